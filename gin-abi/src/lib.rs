@@ -1,0 +1,1 @@
+//! Layouts that NCCL and a ConnectX define.
