@@ -1,0 +1,241 @@
+//! Starting a benchmark's ranks and connecting them.
+//!
+//! Ranks need each other's handles. By default rank 0 starts the others and exchanges handles with
+//! them over their standard streams. Ranks that are started by hand meet at a TCP address instead.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use genever_kernels::{Gpu, gpu_count};
+use genever_transport::{Group, Handle, LinkChoice, Listener, Settings, Space};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The inputs' sums are exact up to here.
+const MAX_RANKS: u64 = 4096;
+/// More processes than this on one host are a slip of the finger.
+const MAX_LOCAL_RANKS: usize = 256;
+/// Far above the handles of the most ranks.
+const MAX_LINE_BYTES: u64 = 4 << 20;
+const RETRY: Duration = Duration::from_millis(20);
+
+#[derive(Args)]
+pub struct JobOptions {
+    /// The number of ranks, each a process
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..=MAX_RANKS).map(|n| n as usize))]
+    ranks: usize,
+    /// The link between them [default: GENEVER_LINK, else auto]
+    #[arg(long, ignore_case = true, value_parser = link_parser())]
+    link: Option<LinkChoice>,
+    /// Be this rank only, instead of starting all ranks on this host
+    #[arg(long, value_name = "R", requires = "root")]
+    rank: Option<usize>,
+    /// Where ranks that are started by hand meet. Rank 0 listens there, and trusts whoever comes
+    #[arg(long, value_name = "HOST:PORT", requires = "rank")]
+    root: Option<String>,
+    /// Be this rank, of a job whose rank 0 started us
+    #[arg(long, hide = true, conflicts_with = "rank")]
+    child: Option<usize>,
+}
+
+fn link_parser() -> impl TypedValueParser<Value = LinkChoice> {
+    PossibleValuesParser::new(LinkChoice::NAMES.iter().map(|&(name, _)| name)).try_map(|typed| {
+        let found = LinkChoice::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&typed));
+        found.map(|&(_, link)| link).ok_or("not a link")
+    })
+}
+
+/// This process's part in a job.
+pub struct Job {
+    group: Group,
+    children: Children,
+}
+
+/// The other ranks, if this process started them. They are killed unless they have been waited for.
+#[derive(Default)]
+struct Children(Vec<Child>);
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            // One that has ended cannot be killed, which is as good.
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// A way to exchange lines of JSON with another rank.
+struct Line(BufReader<Box<dyn Read>>, Box<dyn Write>);
+
+impl Line {
+    fn new(input: impl Read + 'static, output: impl Write + 'static) -> Self {
+        Self(BufReader::new(Box::new(input)), Box::new(output))
+    }
+
+    fn over(stream: TcpStream, timeout: Duration) -> Result<Self> {
+        stream.set_read_timeout(Some(timeout))?;
+        Ok(Self::new(stream.try_clone()?, stream))
+    }
+
+    fn send(&mut self, value: &impl Serialize) -> Result<()> {
+        writeln!(self.1, "{}", serde_json::to_string(value)?)?;
+        Ok(self.1.flush()?)
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut line = String::new();
+        ensure!((&mut self.0).take(MAX_LINE_BYTES).read_line(&mut line)? > 0, "it has ended");
+        Ok(serde_json::from_str(&line)?)
+    }
+}
+
+/// What a rank tells rank 0: its rank, its idea of the number of ranks, and its handle.
+type Greeting = (usize, usize, Vec<u8>);
+
+impl Job {
+    pub fn start(options: &JobOptions) -> Result<Self> {
+        let JobOptions { ranks, link, ref root, child, .. } = *options;
+        let rank = options.rank.or(child).unwrap_or(0);
+        ensure!(rank < ranks, "--rank {rank} is not one of {ranks} ranks: give --ranks too");
+        let mut settings = Settings::from_environment()?;
+        settings.link = link.unwrap_or(settings.link);
+        if root.is_none() {
+            settings.interfaces.get_or_insert_with(|| "=lo".to_owned());
+        }
+        if child.is_some() {
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        }
+        let gpus = if settings.host_memory {
+            0
+        } else {
+            gpu_count().context("set GENEVER_MEMORY=host to do without the GPU")?
+        };
+        let devices = genever_transport::devices(&settings)?;
+        let listener = Listener::new(&devices[rank % devices.len()])?;
+        let handle = listener.handle().to_bytes().to_vec();
+
+        let mut children = Children::default();
+        let handles = match (rank, root) {
+            (0, None) => collect(handle, ranks, spawn(ranks, &mut children)?.into_iter().map(Ok))?,
+            (0, Some(root)) => collect(handle, ranks, accept(root, settings.timeout)?)?,
+            (_, None) => {
+                join(Line::new(std::io::stdin(), std::io::stdout()), (rank, ranks, handle))?
+            }
+            (_, Some(root)) => join(dial(root, settings.timeout)?, (rank, ranks, handle))?,
+        };
+        let handles =
+            handles.iter().map(|bytes| Handle::from_bytes(bytes)).collect::<Result<Vec<_>, _>>()?;
+        let space = if gpus == 0 { Space::host() } else { Space::gpu(Gpu::new(rank % gpus)?)? };
+        Ok(Self {
+            group: Group::connect(listener, &handles, rank, &space, &settings, &|| false)?,
+            children,
+        })
+    }
+
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// Closes the group, and waits for the ranks that this process started.
+    pub fn finish(self) -> Result<()> {
+        let Self { group, mut children } = self;
+        drop(group);
+        for (index, child) in children.0.iter_mut().enumerate() {
+            // A rank that exits with 1 has said why; if elements were wrong, the report says so too.
+            let status = child.wait()?;
+            ensure!(matches!(status.code(), Some(0 | 1)), "rank {} ended with {status}", index + 1);
+        }
+        Ok(())
+    }
+}
+
+/// Starts ranks 1 and up with this process's own arguments.
+fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<Line>> {
+    ensure!(
+        ranks <= MAX_LOCAL_RANKS,
+        "at most {MAX_LOCAL_RANKS} ranks are started on one host, not {ranks}"
+    );
+    let start = |rank: usize| {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args_os().skip(1)).arg(format!("--child={rank}"));
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = child.with_context(|| format!("starting rank {rank}"))?;
+        let streams = child.stdout.take().zip(child.stdin.take());
+        children.0.push(child);
+        streams.map(|(input, output)| Line::new(input, output)).context("a child has no pipes")
+    };
+    (1..ranks).map(start).collect()
+}
+
+/// The connections that come to `root`, until the time is up.
+fn accept(root: &str, timeout: Duration) -> Result<impl Iterator<Item = Result<Line>>> {
+    let listener =
+        TcpListener::bind(root).with_context(|| format!("listening on --root {root}"))?;
+    listener.set_nonblocking(true)?;
+    let start = Instant::now();
+    Ok(std::iter::from_fn(move || {
+        while start.elapsed() < timeout {
+            match listener.accept() {
+                Ok((stream, _)) => return Some(Line::over(stream, timeout)),
+                Err(_) => std::thread::sleep(RETRY),
+            }
+        }
+        None
+    }))
+}
+
+fn dial(root: &str, timeout: Duration) -> Result<Line> {
+    let start = Instant::now();
+    loop {
+        match TcpStream::connect(root) {
+            Ok(stream) => return Line::over(stream, timeout),
+            Err(error)
+                if error.kind() == std::io::ErrorKind::ConnectionRefused
+                    && start.elapsed() < timeout =>
+            {
+                std::thread::sleep(RETRY);
+            }
+            Err(error) => bail!("rank 0 cannot be reached at --root {root}: {error}"),
+        }
+    }
+}
+
+/// Rank 0's side: gathers all handles, and sends them to everyone.
+fn collect(
+    own: Vec<u8>,
+    ranks: usize,
+    mut arrivals: impl Iterator<Item = Result<Line>>,
+) -> Result<Vec<Vec<u8>>> {
+    let mut handles = vec![Vec::new(); ranks];
+    handles[0] = own;
+    let mut lines = Vec::new();
+    while let Some(missing) = handles.iter().position(Vec::is_empty) {
+        let mut line = arrivals
+            .next()
+            .ok_or_else(|| anyhow!("rank {missing} did not arrive in time (GENEVER_TIMEOUT)"))??;
+        let (rank, their_ranks, handle): Greeting =
+            line.receive().context("a rank did not introduce itself")?;
+        ensure!(
+            their_ranks == ranks,
+            "rank {rank} has --ranks {their_ranks}, and rank 0 has --ranks {ranks}"
+        );
+        *handles
+            .get_mut(rank)
+            .filter(|place| place.is_empty())
+            .ok_or_else(|| anyhow!("rank {rank} came twice"))? = handle;
+        lines.push(line);
+    }
+    lines.iter_mut().try_for_each(|line| line.send(&handles))?;
+    Ok(handles)
+}
+
+fn join(mut line: Line, greeting: Greeting) -> Result<Vec<Vec<u8>>> {
+    line.send(&greeting)?;
+    line.receive().context("rank 0 did not send the other ranks' addresses")
+}

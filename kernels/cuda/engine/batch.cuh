@@ -1,0 +1,87 @@
+// Executing up to 32 operations at once, one in each lane, with the result of executing them in order.
+//
+// All copies go first, then a fence, then the adds; so a signal publishes every put before it. Where
+// that could change a result, because operations touch the same bytes, the batch ends early.
+#pragma once
+
+#include "engine/copy.cuh"
+
+namespace genever {
+namespace engine {
+
+// A copy of `amount` bytes, or without a source an add of `amount`. Without a target, nothing.
+struct Operation {
+  u64 source, target, amount;
+
+  __device__ bool copies() const { return source != 0; }
+  __device__ bool adds() const { return source == 0 && target != 0; }
+  __device__ u32 length() const { return copies() ? amount : adds() ? 8 : 0; }
+
+  __device__ Operation of_lane(u32 other) const {
+    return {__shfl_sync(kAllLanes, source, other), __shfl_sync(kAllLanes, target, other),
+            __shfl_sync(kAllLanes, amount, other)};
+  }
+};
+
+__device__ inline bool overlap(u64 a, u32 a_length, u64 b, u32 b_length) {
+  return a < b + b_length && b < a + a_length;
+}
+
+// Shortens `count` to the operations that can run together, and blanks those among them whose
+// bytes a later one writes again.
+__device__ inline u32 independent_prefix(Operation& mine, u32 count) {
+  bool must_wait = false;
+  u32 replaced_by = kWarp;
+  const u32 length = mine.length();
+#pragma unroll 1
+  for (u32 other = 0; other < count; other++) {
+    const Operation theirs = mine.of_lane(other);
+    const u32 their_length = theirs.length();
+    if (!mine.copies()) continue;
+    const bool same_bytes = theirs.copies() && theirs.target == mine.target && their_length == length;
+    if (other > lane() && same_bytes && other < replaced_by) replaced_by = other;
+    if (other >= lane()) continue;
+    must_wait |= !same_bytes && overlap(mine.target, length, theirs.target, their_length);
+    must_wait |= overlap(mine.source, length, theirs.target, their_length);
+    must_wait |= theirs.copies() && overlap(mine.target, length, theirs.source, their_length);
+    // Not a hazard: a signal should not wait for a long put that follows it.
+    must_wait |= theirs.adds() && length > kChunkBytes;
+  }
+  count = leading(lane() < count && !must_wait);
+  if (lane() >= count || replaced_by < count) mine = Operation{};
+  return count;
+}
+
+// Executes a prefix, never empty, of the first `count` lanes' operations and returns its length.
+// Its effects are then visible, beyond this GPU if `other_gpu`.
+__device__ inline u32 execute(const Parameters& engine, Operation mine, u32 count, bool other_gpu) {
+  count = independent_prefix(mine, count);
+
+  const bool small = fits_a_lane(mine.source, mine.target, mine.amount);
+  if (mine.copies() && small) lane_copy(mine.source, mine.target, mine.amount);
+  for (u32 todo = __ballot_sync(kAllLanes, mine.copies() && !small); todo; todo &= todo - 1) {
+    const Operation copy = mine.of_lane(__ffs(todo) - 1);
+    if (copy.amount <= kChunkBytes) {
+      warp_copy(copy.source, copy.target, copy.amount);
+    } else {
+      spread_copy(engine, copy.source, copy.target, copy.amount, other_gpu);
+    }
+  }
+  // Each lane fences the whole warp's copies, so any lane may then add or complete.
+  if (__ballot_sync(kAllLanes, mine.copies())) publish(other_gpu);
+
+  // Adds keep their order. A run of adds to one address needs no fence within it.
+  for (u32 todo = __ballot_sync(kAllLanes, mine.adds()); todo;) {
+    const u64 target = __shfl_sync(kAllLanes, mine.target, __ffs(todo) - 1);
+    const bool pending = todo >> lane() & 1;
+    const u32 run = leading(!pending || mine.target == target);
+    const bool now = pending && lane() < run;
+    if (now) add_relaxed(reinterpret_cast<u64*>(target), mine.amount);
+    todo &= ~__ballot_sync(kAllLanes, now);
+    publish(other_gpu);
+  }
+  return count;
+}
+
+}  // namespace engine
+}  // namespace genever

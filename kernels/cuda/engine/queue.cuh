@@ -1,0 +1,164 @@
+// Serving one send queue with one warp.
+//
+// The warp executes a WQE itself when it is valid and both its ends are mapped GPU memory. Every
+// other WQE goes to the host through the queue's mirror ring, bad ones too: the host has the only
+// decoder that explains a fault. The two paths never overlap, which keeps the queue in order.
+#pragma once
+
+#include "engine/batch.cuh"
+
+namespace genever {
+namespace engine {
+
+enum class Verdict { kExecute, kWait, kAskHost };
+
+// The address of `length` bytes at `offset` of a rank's window, or 0 if they cannot be reached.
+// `key` is in host order.
+__device__ inline u64 resolve(const Directory& directory, const Queue& queue, u32 key, u32 rank,
+                              u64 offset, u64 length) {
+  const u32 slot = key & 0xffff;
+  if (slot >= directory.window_count) return 0;
+  const WindowEntry window = directory.windows[slot];
+  if (window.key != key || window.group != queue.group) return 0;
+  const View view = window.views[rank];
+  if (view.base == 0 || length > view.length || offset > view.length - length) return 0;
+  return view.base + offset;
+}
+
+// Whether a data segment names the sink, where results that nobody reads go.
+__device__ inline bool is_sink(Segment data, u32 least) {
+  const u32 length = swap_bytes(data.x);
+  return swap_bytes(data.y) == kSinkKey && (data.z | data.w) == 0 && least <= length && length <= 8;
+}
+
+__device__ inline Verdict check_wait(const Queue& queue, Segment wait) {
+  if (!queue.awaited || swap_bytes(wait.w) != queue.awaited->number) return Verdict::kAskHost;
+  // `completed` counts successes only, so a counter never reports a failed put.
+  const u32 state = load_acquire(&queue.awaited->state);
+  if (int(u32(load_acquire(&queue.awaited->completed)) - swap_bytes(wait.z)) > 0) return Verdict::kExecute;
+  return state == kFailed ? Verdict::kAskHost : Verdict::kWait;
+}
+
+// Decodes `wqe`, a copy of the ring's `slot`, into `operation`.
+__device__ inline Verdict decode(const Directory& directory, const Queue& queue, u64 index,
+                                 const mlx5::Slot* slot, const mlx5::Slot& wqe, Operation& operation) {
+  const u32 header = swap_bytes(wqe.segments[0].x), number_and_size = swap_bytes(wqe.segments[0].y);
+  const u32 opcode = header & 0xff, segments = number_and_size & 0xff;
+  if (header >> 8 != (index & 0xffff) || number_and_size >> 8 != queue.number) return Verdict::kAskHost;
+  if (opcode == mlx5::kNop && segments == 1) return Verdict::kExecute;
+  if (opcode == mlx5::kDump && segments == 2 && is_sink(wqe.segments[1], 1)) return Verdict::kExecute;
+  if (opcode == mlx5::kWait && segments == 2) return check_wait(queue, wqe.segments[1]);
+
+  const Segment remote = wqe.segments[1], data = wqe.segments[2];
+  const u32 length_field = swap_bytes(data.x);
+  const bool is_add = opcode == mlx5::kAdd;
+  const bool is_inline = opcode == mlx5::kWrite && length_field & mlx5::kInline;
+  const u64 length = is_add ? 8 : is_inline ? length_field & ~mlx5::kInline : length_field;
+  const u64 far = resolve(directory, queue, swap_bytes(remote.z), queue.peer,
+                          mlx5::from_big_endian(remote.x, remote.y), length);
+  const u64 near = resolve(directory, queue, swap_bytes(data.y), queue.rank,
+                           mlx5::from_big_endian(data.z, data.w), length);
+  if (!far || length == 0 || length > mlx5::kMaxTransfer) return Verdict::kAskHost;
+
+  if (is_add) {
+    if (segments != 4 || far % 8 || !is_sink(wqe.segments[3], 8) || !(queue.flags & kAddsDirectly))
+      return Verdict::kAskHost;
+    operation = {0, far, mlx5::from_big_endian(data.x, data.y)};
+  } else if (is_inline) {
+    if (length > mlx5::kMaxInline || segments != 2 + (4 + length + 15) / 16) return Verdict::kAskHost;
+    operation = {reinterpret_cast<u64>(&slot->segments[2].y), far, length};
+  } else if (near && segments == 3 && (opcode == mlx5::kWrite || opcode == mlx5::kRead)) {
+    operation = opcode == mlx5::kWrite ? Operation{near, far, length} : Operation{far, near, length};
+  } else {
+    return Verdict::kAskHost;
+  }
+  return Verdict::kExecute;
+}
+
+// Writes the CQE of WQE `index`. Syndrome 0 is success. One store carries body and ownership.
+__device__ inline void complete(const Queue& queue, u64 index, u32 syndrome) {
+  const u32 kind = syndrome ? mlx5::kCqeError : mlx5::kCqeSuccess;
+  const u32 op_own = kind << 4 | (index & queue.depth ? 1 : 0);
+  queue.completions[index & (queue.depth - 1)].segments[3] =
+      Segment{0, swap_bytes(syndrome), swap_bytes(queue.number), swap_bytes(u32(index) << 16 | op_own)};
+}
+
+// Completes what the host has finished. Its word is (index << 8 | syndrome): all WQEs before the
+// index succeeded, and with a syndrome the WQE at the index failed.
+__device__ inline bool collect_from_host(Queue* shared, Queue& queue) {
+  const u64 word = __shfl_sync(kAllLanes, lane() == 0 ? load_acquire(&queue.mailbox->done) : 0, 0);
+  const u64 done = word >> 8;
+  const u32 syndrome = word & 0xff;
+  if (done <= queue.completed && !syndrome) return false;
+  publish(false);
+  if (lane() == 0) store_relaxed(&shared->completed, done);
+  for (u64 index = queue.completed + lane(); index < (syndrome ? queue.fetched : done); index += kWarp)
+    complete(queue, index, index < done ? 0 : index == done ? syndrome : mlx5::kSyndromeFlushed);
+  queue.completed = done;
+  queue.state = syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork;
+  publish(false);
+  if (lane() == 0) store_relaxed(&shared->state, queue.state);
+  return true;
+}
+
+// Hands the WQEs of the first `count` lanes to the host.
+__device__ inline void send_to_host(Queue* shared, const Queue& queue, const mlx5::Slot& wqe, u32 count) {
+  if (lane() < count) queue.mirror[(queue.fetched + lane()) & (queue.mirror_depth - 1)] = wqe;
+  if (lane() == 0 && queue.state == kRunning) store_relaxed(&queue.mailbox->first, queue.fetched);
+  publish(true);
+  if (lane() == 0) {
+    store_relaxed(&queue.mailbox->end, queue.fetched + count);
+    store_relaxed(&shared->state, kHostHasWork);
+  }
+}
+
+// Takes one batch of WQEs from the queue. Returns whether anything moved.
+__device__ inline bool serve(const Parameters& engine, const Directory& directory, Queue* shared) {
+  Queue queue = snapshot(shared);
+  // Pairs with the release fence that device code puts between its WQEs and the doorbell record.
+  const u32 record = __shfl_sync(kAllLanes, load_acquire(&shared->record), 0);
+  __syncwarp();
+  const bool collected = queue.state == kHostHasWork && collect_from_host(shared, queue);
+
+  const u32 posted = (swap_bytes(record) - u32(queue.fetched)) & 0xffff;
+  const u64 index = queue.fetched + lane();
+  u32 count;
+  if (queue.state == kFailed) {
+    count = leading(lane() < posted && lane() < queue.depth);
+    if (lane() < count) complete(queue, index, mlx5::kSyndromeFlushed);
+  } else {
+    const mlx5::Slot* slot = &queue.requests[index & (queue.depth - 1)];
+    mlx5::Slot wqe{};
+    Operation operation{};
+    Verdict verdict = Verdict::kWait;
+    if (lane() < posted) {
+      wqe = snapshot(slot);
+      verdict = queue.flags & kMapped ? decode(directory, queue, index, slot, wqe, operation) : Verdict::kAskHost;
+    }
+    count = leading(verdict == Verdict::kExecute && queue.state == kRunning);
+    if (count) {
+      count = execute(engine, operation, count, queue.flags & kOtherGpu);
+      if (lane() < count) complete(queue, index, 0);
+      if (lane() < count && operation.copies()) add_relaxed(&shared->executed_bytes, operation.amount);
+      if (lane() == 0) {
+        store_relaxed(&shared->executed, queue.executed + count);
+        store_relaxed(&shared->completed, queue.fetched + count);
+      }
+    } else {
+      count = leading(verdict == Verdict::kAskHost && index < queue.completed + queue.mirror_depth);
+      if (count) send_to_host(shared, queue, wqe, count);
+    }
+  }
+  if (lane() == 0 && count) store_relaxed(&shared->fetched, queue.fetched + count);
+  __syncwarp();
+  return collected || count;
+}
+
+// Whether `serve` may find something to do.
+__device__ inline bool wants_service(const Queue* queue) {
+  const Segment head = load_fresh(reinterpret_cast<const Segment*>(queue));  // record, state, fetched
+  return ((swap_bytes(head.x) ^ head.z) & 0xffff) != 0 || head.y == kHostHasWork;
+}
+
+}  // namespace engine
+}  // namespace genever

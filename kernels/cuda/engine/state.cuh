@@ -1,0 +1,121 @@
+// What the engine kernel shares with the host. `src/engine/state.rs` declares the same structures
+// and says who writes each field.
+#pragma once
+
+#include "mlx5.cuh"
+
+namespace genever {
+namespace engine {
+
+// Eight warps take half of an SM's registers, so the engine fits beside most blocks.
+constexpr u32 kWarps = 8;
+constexpr u32 kMoverWarps = 16;
+constexpr u32 kCommandRings = 8;
+constexpr u32 kCommandsPerRing = 256;
+constexpr u32 kSinkKey = 0xffff;
+
+// Queue::flags
+constexpr u32 kMapped = 1, kAddsDirectly = 2, kOtherGpu = 4;
+// Queue::state
+constexpr u32 kRunning = 0, kHostHasWork = 1, kFailed = 2;
+
+struct Mailbox {
+  u64 first, end, done, unused;
+};
+
+struct alignas(16) Queue {
+  u32 record, state;
+  u64 fetched;
+  u64 completed;
+  u32 number, depth;
+  mlx5::Slot* requests;
+  mlx5::Slot* completions;
+  u32 group, flags, rank, peer;
+  mlx5::Slot* mirror;
+  Mailbox* mailbox;
+  Queue* awaited;
+  u32 mirror_depth, unused;
+  u64 executed, executed_bytes;
+};
+
+struct alignas(16) View {
+  u64 base, length;
+};
+
+struct alignas(16) WindowEntry {
+  const View* views;
+  u32 key, group;
+};
+
+struct Directory {
+  Queue* const* queues;
+  const WindowEntry* windows;
+  u32 queue_count, window_count;
+};
+
+struct alignas(16) Command {
+  u64 source, target, amount, unused;
+};
+
+struct Control {
+  u64 doorbell, unused0[15];
+  u64 posted[kCommandRings], directory, unused1[7];
+  u64 executed[kCommandRings], directory_in_use, started[2], ended[2], movers_wanted, unused2[2];
+  Command commands[kCommandRings][kCommandsPerRing];
+};
+
+struct alignas(16) Job {
+  u64 source, target, length;
+  u32 chunks_done, other_gpu;
+};
+
+struct Board {
+  int chunks_left[kWarps];
+  u32 owner, movers, unused[54];
+  u64 taken[kCommandRings];
+  Job jobs[kWarps];
+};
+
+struct Parameters {
+  Control* control;
+  Board* board;
+  u64 linger_ns, lifetime_ns;
+  u32 launcher, unused;
+};
+
+static_assert(sizeof(Queue) == 112 && sizeof(Directory) == 24 && sizeof(Parameters) == 40, "");
+static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 576, "");
+
+__device__ inline u32 lane() { return threadIdx.x % kWarp; }
+__device__ inline u32 warp() { return threadIdx.x / kWarp; }
+
+// How many lanes, counted from lane 0, pass `true`.
+__device__ inline u32 leading(bool holds) {
+  const u32 others = ~__ballot_sync(kAllLanes, holds);
+  return others ? __ffs(others) - 1 : kWarp;
+}
+
+// Loads a structure of whole segments past the caches.
+template <typename T>
+__device__ inline T snapshot(const T* at) {
+  constexpr u32 kSegments = sizeof(T) / sizeof(Segment);
+  Segment segments[kSegments];
+#pragma unroll
+  for (u32 i = 0; i < kSegments; i++) segments[i] = load_fresh(reinterpret_cast<const Segment*>(at) + i);
+  T value;
+  memcpy(&value, segments, sizeof(T));
+  return value;
+}
+
+// Makes the warp's accesses visible, to this GPU or beyond, before any lane goes on.
+__device__ inline void publish(bool beyond_this_gpu) {
+  __syncwarp();
+  if (beyond_this_gpu) {
+    fence_system();
+  } else {
+    fence_gpu();
+  }
+}
+
+}  // namespace engine
+}  // namespace genever

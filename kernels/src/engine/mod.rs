@@ -1,0 +1,93 @@
+//! The engine kernel, which executes send queues and the host's copies, and its movers.
+
+mod state;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUdevice_attribute;
+pub use state::*;
+
+use crate::launch::{Kernel, Module, ptx};
+use crate::{Context, Result, Stream};
+
+const ENGINE_THREADS: u32 = 256;
+const MOVER_THREADS: u32 = 512;
+/// How long a kernel stays without work. `cudaDeviceSynchronize` waits this much longer.
+const LINGER: Duration = Duration::from_micros(300);
+/// How long a busy engine stays, so that a peer's traffic cannot hold `cudaFree` for ever.
+const LIFETIME: Duration = Duration::from_millis(250);
+
+/// Launches the engine's kernels in one context. Dropping it waits for them.
+#[derive(Debug)]
+pub struct Launcher {
+    // The streams come first: they wait for the kernels before the module is unloaded.
+    engine_stream: Stream,
+    mover_stream: Stream,
+    engine: Kernel,
+    movers: Kernel,
+    mover_blocks: u32,
+    parameters: Parameters,
+}
+
+impl Launcher {
+    /// Loads the kernels. They count their launches under `index` in the control block.
+    ///
+    /// # Safety
+    /// `control` must point to a pinned [`Control`] and `board` to [`BOARD_BYTES`] of VMM memory.
+    /// Both must outlive the launcher, and all that the control block leads to must be valid
+    /// while an engine can see it.
+    pub unsafe fn new(
+        context: &Arc<Context>,
+        index: usize,
+        control: u64,
+        board: u64,
+    ) -> Result<Self> {
+        let module = Module::load(context, ptx!("engine.ptx"))?;
+        let sms = context
+            .gpu()
+            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(Self {
+            engine_stream: Stream::new(context)?,
+            mover_stream: Stream::new(context)?,
+            engine: module.kernel(c"genever_engine")?,
+            movers: module.kernel(c"genever_movers")?,
+            mover_blocks: (sms as u32).div_ceil(2),
+            parameters: Parameters {
+                control,
+                board,
+                linger_ns: LINGER.as_nanos() as u64,
+                lifetime_ns: LIFETIME.as_nanos() as u64,
+                launcher: index as u32,
+                unused: 0,
+            },
+        })
+    }
+
+    /// Launches the engine. The call blocks while the application blocks the context.
+    pub fn launch_engine(&self) -> Result<()> {
+        // SAFETY: the caller of `new` vouches for the parameters.
+        unsafe { self.engine.launch(&self.engine_stream, 1, ENGINE_THREADS, &self.parameters) }
+    }
+
+    /// Launches the movers, unless an earlier launch has not ended.
+    pub fn launch_movers(&self) -> Result<()> {
+        if !self.mover_stream.is_idle()? {
+            return Ok(());
+        }
+        // SAFETY: the caller of `new` vouches for the parameters.
+        unsafe {
+            self.movers.launch(
+                &self.mover_stream,
+                self.mover_blocks,
+                MOVER_THREADS,
+                &self.parameters,
+            )
+        }
+    }
+
+    /// Whether every launched engine has ended. An error means that the context is lost.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.engine_stream.is_idle()
+    }
+}

@@ -1,0 +1,181 @@
+//! What the engine kernel shares with the host. `cuda/engine/state.cuh` declares the same structures.
+//!
+//! The GPU and the CPU have no atomics in common, so each word of pinned memory has one writer, and
+//! is published by a release store after the bytes that it announces. The doorbell is the
+//! exception: everyone stores to it, and only whether it is zero matters.
+
+use std::sync::atomic::AtomicU64;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// Host threads that can give the engine commands, each through a ring of its own.
+pub const COMMAND_RINGS: usize = 8;
+/// Slots in a command ring.
+pub const COMMANDS_PER_RING: usize = 256;
+/// The local key of the 8 bytes that take results which nobody reads. No window has this key.
+pub const SINK_KEY: u32 = 0xffff;
+/// The longest copy that does not make the engine ask for the movers.
+pub const NARROW_COPY_BYTES: usize = 256 << 10;
+/// The size of the kernels' own state in GPU memory, which starts zeroed.
+pub const BOARD_BYTES: usize = 576;
+
+/// In [`Queue::flags`]: the engine executes WQEs whose memory is mapped, instead of the host.
+pub const MAPPED: u32 = 1;
+/// In [`Queue::flags`]: this GPU's atomics are valid on the peer's memory.
+pub const ADDS_DIRECTLY: u32 = 2;
+/// In [`Queue::flags`]: the peer's memory is on another GPU, so fences need system scope.
+pub const OTHER_GPU: u32 = 4;
+/// [`Queue::state`] after an error completion. Every later WQE is flushed.
+pub const FAILED: u32 = 2;
+
+/// The executor's view of one send queue. It lies with the rings, in GPU or host memory, and
+/// whoever executes the rings writes everything but `record`.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Queue {
+    /// The doorbell record, which the application's kernels write.
+    pub record: u32,
+    /// 0, or 1 while the host holds WQEs, or [`FAILED`].
+    pub state: u32,
+    /// WQEs before this index have been taken from the ring.
+    pub fetched: u64,
+    /// WQEs before this index have succeeded.
+    pub completed: u64,
+    /// The number of the queue and of its completion queue.
+    pub number: u32,
+    /// Slots in each of the two rings: a power of two.
+    pub depth: u32,
+    /// Points to the send ring.
+    pub requests: u64,
+    /// Points to the completion ring.
+    pub completions: u64,
+    /// The group whose keys are valid here.
+    pub group: u32,
+    /// [`MAPPED`], [`ADDS_DIRECTLY`] and [`OTHER_GPU`].
+    pub flags: u32,
+    /// The rank that posts.
+    pub rank: u32,
+    /// The rank whose memory remote keys name.
+    pub peer: u32,
+    /// Points to the pinned ring through which WQEs go to the host, at their own indices.
+    pub mirror: u64,
+    /// Points to the [`Mailbox`].
+    pub mailbox: u64,
+    /// For a companion queue, points to the queue that its WAITs name.
+    pub awaited: u64,
+    /// Slots in the mirror ring: a power of two.
+    pub mirror_depth: u32,
+    /// Zero.
+    pub unused: u32,
+    /// WQEs that the engine kernel executed itself.
+    pub executed: u64,
+    /// Their payload.
+    pub executed_bytes: u64,
+}
+
+/// Announces the WQEs in a mirror ring and their completion. In pinned memory.
+#[repr(C, align(32))]
+#[derive(Debug)]
+pub struct Mailbox {
+    /// From the engine: where the current run of WQEs starts. Changes only when the host holds none.
+    pub first: AtomicU64,
+    /// From the engine: where the run ends.
+    pub end: AtomicU64,
+    /// From the host: `index << 8 | syndrome`. WQEs before the index succeeded; with a syndrome,
+    /// the one at the index failed.
+    pub done: AtomicU64,
+}
+
+/// One rank's part of a window, as mapped here.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct View {
+    /// 0 if kernels cannot reach it.
+    pub base: u64,
+    /// In bytes.
+    pub length: u64,
+}
+
+/// The window whose key has this entry's index in its low 16 bits.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct WindowEntry {
+    /// Points to one [`View`] for each rank.
+    pub views: u64,
+    /// The whole key.
+    pub key: u32,
+    /// The window's group; 0 in a free entry.
+    pub group: u32,
+}
+
+/// Everything that one run of the engine serves. Never changed: the host publishes a new one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+pub struct Directory {
+    /// Points to pointers to [`Queue`]s.
+    pub queues: u64,
+    /// Points to [`WindowEntry`]s.
+    pub windows: u64,
+    /// The length of `queues`.
+    pub queue_count: u32,
+    /// The length of `windows`.
+    pub window_count: u32,
+}
+
+/// A copy of `amount` bytes or, with source 0, an add of `amount`. The host has checked it.
+#[repr(C, align(32))]
+#[derive(Debug)]
+pub struct Command {
+    /// A GPU or pinned address.
+    pub source: AtomicU64,
+    /// A GPU or pinned address.
+    pub target: AtomicU64,
+    /// Bytes or the addend.
+    pub amount: AtomicU64,
+}
+
+/// The engine's control block in pinned memory. Each writer has a cache line of its own.
+#[repr(C)]
+#[derive(Debug)]
+pub struct Control {
+    /// Not zero if there may be work. All queues ring here; the engine clears it as it leaves.
+    pub doorbell: AtomicU64,
+    unused0: [u64; 15],
+    /// From the host: how many commands each ring has been given.
+    pub posted: [AtomicU64; COMMAND_RINGS],
+    /// From the host: points to the [`Directory`]. A running engine leaves when it changes.
+    pub directory: AtomicU64,
+    unused1: [u64; 7],
+    /// From the engine: how many commands of each ring have taken effect.
+    pub executed: [AtomicU64; COMMAND_RINGS],
+    /// From the engine: the directory that it read as it started.
+    pub directory_in_use: AtomicU64,
+    /// From the engine: how many launches of each of the two launchers have started.
+    pub started: [AtomicU64; 2],
+    /// From the engine: how many have ended.
+    pub ended: [AtomicU64; 2],
+    /// Set by the engine when a long copy finds no movers, cleared by the host as it launches them.
+    pub movers_wanted: AtomicU64,
+    unused2: [u64; 2],
+    /// From the host.
+    pub commands: [[Command; COMMANDS_PER_RING]; COMMAND_RINGS],
+}
+
+/// The argument of both kernels.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+pub(crate) struct Parameters {
+    pub control: u64,
+    pub board: u64,
+    pub linger_ns: u64,
+    pub lifetime_ns: u64,
+    pub launcher: u32,
+    pub unused: u32,
+}
+
+const _: () = {
+    assert!(
+        size_of::<Queue>() == 112 && size_of::<Directory>() == 24 && size_of::<Mailbox>() == 32
+    );
+    assert!(size_of::<Control>() == 384 + 65536 && size_of::<Parameters>() == 40);
+};

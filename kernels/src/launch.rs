@@ -1,0 +1,193 @@
+//! Streams, modules and kernel launches.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction, CUmodule, CUresult, CUstream, CUstream_flags};
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::driver::{Result, check, cuda, released};
+use crate::gpu::Context;
+
+/// A stream of the highest priority, which does not synchronise with the default stream.
+#[derive(Debug)]
+pub struct Stream {
+    raw: CUstream,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver allows a stream to be used from any thread, also concurrently.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// Creates a stream in `context`.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the outputs are locals.
+        context.enter(|| unsafe {
+            cuda!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            cuda!(cuStreamCreateWithPriority(&mut raw, flags, highest))
+        })?;
+        Ok(Self { raw, context: context.clone() })
+    }
+
+    /// Whether all work on the stream has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream lives as long as `self`.
+        self.context.enter(|| match unsafe { sys::cuStreamQuery(self.raw) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuStreamQuery", status).map(|()| true),
+        })
+    }
+
+    /// Runs `work`, which queues something on the stream, and waits for the stream.
+    fn finish(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.context.enter(|| {
+            work()?;
+            // SAFETY: the stream lives as long as `self`.
+            unsafe { cuda!(cuStreamSynchronize(self.raw)) }
+        })
+    }
+
+    /// Copies `bytes` to the GPU and waits.
+    ///
+    /// # Safety
+    /// `address` must point to as many bytes of GPU memory that the caller may overwrite.
+    pub unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the target, and `bytes` outlives the wait.
+        self.finish(|| unsafe {
+            cuda!(cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.raw))
+        })
+    }
+
+    /// Fills `bytes` from the GPU.
+    ///
+    /// # Safety
+    /// `address` must point to as many bytes of GPU memory.
+    pub unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and `bytes` outlives the wait.
+        self.finish(|| unsafe {
+            cuda!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), self.raw))
+        })
+    }
+
+    /// Zeroes GPU memory and waits.
+    ///
+    /// # Safety
+    /// As for [`Stream::upload`].
+    pub unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the target.
+        self.finish(|| unsafe { cuda!(cuMemsetD8Async(address, 0, length, self.raw)) })
+    }
+}
+
+impl Drop for Stream {
+    /// Waits for the stream, so that what its kernels use can be freed afterwards.
+    fn drop(&mut self) {
+        released(self.finish(|| Ok(())));
+        // SAFETY: the stream is not used again.
+        released(self.context.enter(|| unsafe { cuda!(cuStreamDestroy_v2(self.raw)) }));
+    }
+}
+
+/// Loaded PTX.
+#[derive(Debug)]
+pub(crate) struct Module {
+    raw: CUmodule,
+    context: Arc<Context>,
+}
+
+// SAFETY: modules belong to a context, not to a thread.
+unsafe impl Send for Module {}
+// SAFETY: as above.
+unsafe impl Sync for Module {}
+
+/// Embeds a PTX file as a C string.
+macro_rules! ptx {
+    ($name:literal) => {
+        const {
+            let text =
+                concat!(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/ptx/", $name)), "\0");
+            match std::ffi::CStr::from_bytes_with_nul(text.as_bytes()) {
+                Ok(text) => text,
+                Err(_) => panic!("PTX holds no NUL"),
+            }
+        }
+    };
+}
+pub(crate) use ptx;
+
+impl Module {
+    pub(crate) fn load(context: &Arc<Context>, ptx: &CStr) -> Result<Arc<Self>> {
+        let mut raw = null_mut();
+        // SAFETY: the output is a local and the text is terminated.
+        context.enter(|| unsafe { cuda!(cuModuleLoadData(&mut raw, ptx.as_ptr().cast())) })?;
+        Ok(Arc::new(Self { raw, context: context.clone() }))
+    }
+
+    /// Loads the kernel now: a lazy load at its first launch would wait for running kernels.
+    pub(crate) fn kernel(self: &Arc<Self>, name: &CStr) -> Result<Kernel> {
+        let mut raw = null_mut();
+        // SAFETY: the output is a local and the module lives as long as `self`.
+        self.context.enter(|| unsafe {
+            cuda!(cuModuleGetFunction(&mut raw, self.raw, name.as_ptr()))?;
+            cuda!(cuFuncLoad(raw))
+        })?;
+        Ok(Kernel { raw, module: self.clone() })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: every kernel holds its module, so none is left.
+        released(self.context.enter(|| unsafe { cuda!(cuModuleUnload(self.raw)) }));
+    }
+}
+
+/// A kernel that takes one structure by value.
+#[derive(Debug)]
+pub(crate) struct Kernel {
+    raw: CUfunction,
+    module: Arc<Module>,
+}
+
+// SAFETY: as for `Module`.
+unsafe impl Send for Kernel {}
+// SAFETY: as for `Module`.
+unsafe impl Sync for Kernel {}
+
+impl Kernel {
+    /// # Safety
+    /// `parameters` must be the structure that the kernel declares, and what it points to must
+    /// stay valid until the kernel ends.
+    pub(crate) unsafe fn launch<P: IntoBytes + Immutable>(
+        &self,
+        stream: &Stream,
+        blocks: u32,
+        threads: u32,
+        parameters: &P,
+    ) -> Result<()> {
+        let mut arguments = [parameters.as_bytes().as_ptr().cast_mut().cast::<c_void>()];
+        let (kernel, list) = (self.raw, arguments.as_mut_ptr());
+        // SAFETY: the driver copies the parameters before it returns; the caller vouches for them.
+        self.module.context.enter(|| unsafe {
+            cuda!(cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream.raw,
+                list,
+                null_mut()
+            ))
+        })
+    }
+}

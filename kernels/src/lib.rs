@@ -1,0 +1,17 @@
+//! Genever's CUDA kernels, and the driver calls that load and launch them.
+//!
+//! The sources are in `cuda/`. The library embeds the PTX in `ptx/`, which `ci/kernels` regenerates,
+//! so building needs no CUDA toolkit. The driver is opened at run time.
+
+pub mod all_reduce;
+pub mod channel;
+mod driver;
+pub mod engine;
+mod gpu;
+mod launch;
+mod memory;
+
+pub use driver::{Error, Result, gpu_count};
+pub use gpu::{Context, Gpu};
+pub use launch::Stream;
+pub use memory::{DeviceMemory, Export, PinnedMemory};

@@ -1,0 +1,196 @@
+//! Memory that every context of the process can reach: virtual-memory (VMM) allocations on the GPU,
+//! and portable pinned memory on the host. `cudaMalloc` memory belongs to one context.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    self, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType,
+    CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType,
+};
+
+use crate::driver::{Result, cuda, released};
+use crate::gpu::{Context, Gpu};
+
+const DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+/// One reference to physical memory. Used only while its context is current.
+struct Allocation(CUmemGenericAllocationHandle);
+
+impl Allocation {
+    /// The allocation that is mapped at `address`. Fails for anything but VMM memory.
+    fn at(address: u64) -> Result<Self> {
+        let mut handle = 0;
+        // SAFETY: the driver only looks the address up.
+        unsafe { cuda!(cuMemRetainAllocationHandle(&mut handle, address as *mut c_void))? };
+        Ok(Self(handle))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this reference is ours; a mapping holds its own.
+        released(unsafe { cuda!(cuMemRelease(self.0)) });
+    }
+}
+
+fn location(gpu: Gpu) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu.0 }
+}
+
+/// GPU memory, our own or a peer's, mapped into this process.
+#[derive(Debug)]
+pub struct DeviceMemory {
+    address: u64,
+    length: usize,
+    mapped: bool,
+    context: Arc<Context>,
+}
+
+impl DeviceMemory {
+    /// Allocates at least `length` uninitialised bytes that other processes and NICs can map.
+    pub fn new(context: &Arc<Context>, length: usize) -> Result<Self> {
+        let gpu = context.gpu();
+        let for_nics =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        // SAFETY: all-zero bytes are valid for this C structure: each enum has a variant 0.
+        let mut properties: CUmemAllocationProp = unsafe { std::mem::zeroed() };
+        properties.type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.requestedHandleTypes = DESCRIPTOR;
+        properties.location = location(gpu);
+        properties.allocFlags.gpuDirectRDMACapable = u8::from(gpu.attribute(for_nics)? != 0);
+        context.enter(|| {
+            let (mut granule, mut handle) = (0, 0);
+            let smallest = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+            // SAFETY: the output is a local.
+            unsafe { cuda!(cuMemGetAllocationGranularity(&mut granule, &properties, smallest))? };
+            let length = length.max(1).next_multiple_of(granule);
+            // SAFETY: the output is a local.
+            unsafe { cuda!(cuMemCreate(&mut handle, length, &properties, 0))? };
+            Self::map(context, &Allocation(handle), length)
+        })
+    }
+
+    /// Maps an allocation of `length` bytes that a process exported. Fails if this GPU cannot
+    /// reach it.
+    pub fn import(context: &Arc<Context>, descriptor: BorrowedFd, length: usize) -> Result<Self> {
+        context.enter(|| {
+            let mut handle = 0;
+            let descriptor = descriptor.as_raw_fd() as usize as *mut c_void;
+            // SAFETY: the output is a local, and the driver does not take over the descriptor.
+            unsafe { cuda!(cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))? };
+            Self::map(context, &Allocation(handle), length)
+        })
+    }
+
+    fn map(context: &Arc<Context>, allocation: &Allocation, length: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the output is a local.
+        unsafe { cuda!(cuMemAddressReserve(&mut address, length, 0, 0, 0))? };
+        let mut memory = Self { address, length, mapped: false, context: context.clone() };
+        // SAFETY: the range was just reserved.
+        unsafe { cuda!(cuMemMap(address, length, 0, allocation.0, 0))? };
+        memory.mapped = true;
+        let access = CUmemAccessDesc {
+            location: location(context.gpu()),
+            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the range was just mapped.
+        unsafe { cuda!(cuMemSetAccess(address, length, &access, 1))? };
+        Ok(memory)
+    }
+
+    /// Where the memory starts.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and those who hand its address to kernels keep `self` alive.
+        released(self.context.enter(|| unsafe {
+            if self.mapped {
+                cuda!(cuMemUnmap(self.address, self.length))?;
+            }
+            cuda!(cuMemAddressFree(self.address, self.length))
+        }));
+    }
+}
+
+/// What another process needs to map a range of GPU memory.
+#[derive(Debug)]
+pub struct Export {
+    /// Stands for the whole allocation.
+    pub descriptor: OwnedFd,
+    /// The allocation's length.
+    pub length: usize,
+    /// Where the range starts within it.
+    pub offset: u64,
+}
+
+impl Context {
+    /// Whether `address` lies in a VMM allocation.
+    pub fn is_virtual_memory(&self, address: u64) -> bool {
+        self.enter(|| Allocation::at(address).map(drop)).is_ok()
+    }
+
+    /// Exports a range of VMM memory. `None` if it spans allocations; an error if its allocation
+    /// was not made for sharing.
+    pub fn export(&self, address: u64, length: u64) -> Result<Option<Export>> {
+        self.enter(|| {
+            let (mut start, mut whole, mut descriptor) = (0, 0, -1);
+            // SAFETY: the outputs are locals.
+            unsafe { cuda!(cuMemGetAddressRange_v2(&mut start, &mut whole, address))? };
+            if address + length > start + whole as u64 {
+                return Ok(None);
+            }
+            let allocation = Allocation::at(address)?;
+            // SAFETY: for this handle type the output is one `int`: a new descriptor that we own.
+            let descriptor = unsafe {
+                let output = (&raw mut descriptor).cast();
+                cuda!(cuMemExportToShareableHandle(output, allocation.0, DESCRIPTOR, 0))?;
+                OwnedFd::from_raw_fd(descriptor)
+            };
+            Ok(Some(Export { descriptor, length: whole, offset: address - start }))
+        })
+    }
+}
+
+/// Pinned host memory. Kernels of every context reach it at its host address.
+#[derive(Debug)]
+pub struct PinnedMemory {
+    address: u64,
+    context: Arc<Context>,
+}
+
+impl PinnedMemory {
+    /// Allocates `length` zeroed bytes.
+    pub fn new(context: &Arc<Context>, length: usize) -> Result<Self> {
+        let mut start = null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the output is a local.
+        context.enter(|| unsafe { cuda!(cuMemHostAlloc(&mut start, length, flags)) })?;
+        // SAFETY: the allocation has `length` bytes and no other user yet.
+        unsafe { start.write_bytes(0, length) };
+        Ok(Self { address: start as u64, context: context.clone() })
+    }
+
+    /// Where the memory starts.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and those who hand its address out keep `self` alive.
+        released(
+            self.context.enter(|| unsafe { cuda!(cuMemFreeHost(self.address as *mut c_void)) }),
+        );
+    }
+}

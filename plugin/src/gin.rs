@@ -1,0 +1,286 @@
+//! The GIN tables, of the GDA-KI type: kernels write the work requests.
+//!
+//! Each NCCL release takes the highest table that it knows, and refuses applications built for an older
+//! device layout unless the table can name it. So up to version 13 the table says what the layout is.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use genever_gin_abi::gin::{
+    ConfigV13, ConfigV14, ConfigV15, EarlyTable, FeaturesV14, FeaturesV15, Table, TableV11,
+    TableV12, TableV13, TableV14, TableV15, Upkeep, Windows,
+};
+use genever_gin_abi::nccl::{DEVICE_GIN_GDAKI, DeviceHandle, Opaque, Status};
+use genever_transport::{Layout, QueueOptions, Queues, Result};
+
+use crate::edge::{NAME, Output, entry, input, unsigned};
+use crate::group::{self, Connect};
+use crate::properties::{self, Version};
+use crate::{objects, process};
+
+#[unsafe(export_name = "ncclGinPlugin_v11")]
+static V11: TableV11 = early_table(group::connect, create_context_v11);
+
+#[unsafe(export_name = "ncclGinPlugin_v12")]
+static V12: TableV12 = early_table(connect_v12, create_context_v12);
+
+#[unsafe(export_name = "ncclGinPlugin_v13")]
+static V13: TableV13 = early_table(group::connect, create_context_v13);
+
+#[unsafe(export_name = "ncclGinPlugin_v14")]
+static V14: TableV14 = table(features_v14, group::connect, create_context_v14);
+
+#[unsafe(export_name = "ncclGinPlugin_v15")]
+static V15: TableV15 = table(features_v15, connect_v15, create_context_v15);
+
+const WINDOWS: Windows = Windows {
+    reg_mr_sym: register,
+    reg_mr_sym_dma_buf: register_dma_buf,
+    dereg_mr_sym: objects::close_child,
+    destroy_context: objects::close,
+    close_coll: objects::close,
+    close_listen: objects::close,
+};
+
+const UPKEEP: Upkeep = Upkeep {
+    progress: process::nothing_to_do,
+    query_last_error: group::query_last_error::<Context>,
+    finalize: process::nothing_to_do,
+};
+
+const FEATURES: FeaturesV14 = FeaturesV14 { strong_signals: true, signals_by_address: true };
+
+const fn early_table<P: Version, C, F, const PROXY: usize>(
+    connect: C,
+    create_context: F,
+) -> EarlyTable<P, C, F, PROXY> {
+    EarlyTable {
+        name: NAME,
+        init: process::init,
+        devices: process::devices,
+        get_properties: properties::get::<P, DEVICE_GIN_GDAKI>,
+        listen: group::listen,
+        connect,
+        create_context,
+        windows: WINDOWS,
+        proxy: [None; PROXY],
+        upkeep: UPKEEP,
+    }
+}
+
+const fn table<Features, C, Config>(
+    get_gin_properties: unsafe extern "C" fn(*mut Features) -> Status,
+    connect: C,
+    create_context: genever_gin_abi::gin::CreateContext<Config>,
+) -> Table<Features, C, Config> {
+    Table {
+        name: NAME,
+        init: process::init,
+        devices: process::devices,
+        get_gin_properties,
+        get_properties: properties::get::<_, DEVICE_GIN_GDAKI>,
+        listen: group::listen,
+        connect,
+        create_context,
+        windows: WINDOWS,
+        upkeep: UPKEEP,
+    }
+}
+
+/// NCCL's `ginCtx`.
+struct Context {
+    queues: Queues,
+    handle: DeviceHandle,
+}
+
+// SAFETY: the handle's pointer is only an address for kernels, and the handle never changes.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl AsRef<Queues> for Context {
+    fn as_ref(&self) -> &Queues {
+        &self.queues
+    }
+}
+
+unsafe extern "C" fn features_v14(features: *mut FeaturesV14) -> Status {
+    // SAFETY: NCCL's terms.
+    entry("getGinProperties", || {
+        unsafe { Output::new(features) }.map(|features| features.set(FEATURES))
+    })
+}
+
+unsafe extern "C" fn features_v15(features: *mut FeaturesV15) -> Status {
+    let all = FeaturesV15 { base: FEATURES, barrier_options: 0 };
+    // SAFETY: NCCL's terms.
+    entry("getGinProperties", || unsafe { Output::new(features) }.map(|features| features.set(all)))
+}
+
+unsafe extern "C" fn connect_v12(
+    _: Opaque,
+    handles: *const *const c_void,
+    ranks: c_int,
+    rank: c_int,
+    _contexts: c_int,
+    queue_depth: c_int,
+    listening: Opaque,
+    connection: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        Connect { handles, ranks, rank, listening, connection }.run(queue_depth, std::ptr::null())
+    }
+}
+
+unsafe extern "C" fn connect_v15(
+    _: Opaque,
+    handles: *const *const c_void,
+    ranks: c_int,
+    rank: c_int,
+    listening: Opaque,
+    connection: *mut Opaque,
+    abort_flag: *const u32,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, abort_flag) }
+}
+
+/// The body of every `createContext`. `request` gets the depth that `connect` was given.
+///
+/// # Safety
+/// NCCL's terms.
+unsafe fn create_context(
+    connection: Opaque,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+    request: impl FnOnce(c_int) -> Result<(Layout, ConfigV13)>,
+) -> Status {
+    entry("createContext", || {
+        // SAFETY: passed on to the caller.
+        let (context_output, handle_output) =
+            unsafe { (Output::new(context)?, Output::new(handle)?) };
+        let group::Connection { group, queue_depth } = &*group::find(connection)?;
+        let (layout, config) = request(*queue_depth)?;
+        let options = QueueOptions {
+            layout,
+            contexts: unsigned(config.contexts, "number of contexts")?,
+            signals: unsigned(config.signals, "number of signals")?,
+            counters: unsigned(config.counters, "number of counters")?,
+            depth: unsigned(config.queue_depth, "queue depth")?,
+            ..QueueOptions::default()
+        };
+        let queues = Queues::new(group, &options)?;
+        let handle = DeviceHandle {
+            device_type: DEVICE_GIN_GDAKI,
+            device_version: if layout == Layout::V0 { 100 } else { 200 },
+            handle: queues.device_handle() as *mut c_void,
+            size: 0,
+            needs_proxy_progress: 0,
+        };
+        let context = Arc::new(Context { queues, handle });
+        handle_output.set((&raw const context.handle).cast_mut());
+        context_output.set(objects::keep(connection, context));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn create_context_v11(
+    connection: Opaque,
+    signals: c_int,
+    counters: c_int,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { create_context_v12(connection, signals, counters, 1, context, handle) }
+}
+
+unsafe extern "C" fn create_context_v12(
+    connection: Opaque,
+    signals: c_int,
+    counters: c_int,
+    contexts: c_int,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+) -> Status {
+    let request = |queue_depth| {
+        Ok((Layout::V0, ConfigV13 { signals, counters, contexts, queue_depth, traffic_class: -1 }))
+    };
+    // SAFETY: NCCL's terms.
+    unsafe { create_context(connection, context, handle, request) }
+}
+
+unsafe extern "C" fn create_context_v13(
+    connection: Opaque,
+    config: *const ConfigV13,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        create_context(connection, context, handle, |_| {
+            Ok((Layout::V1, *input(config, "configuration")?))
+        })
+    }
+}
+
+unsafe extern "C" fn create_context_v14(
+    connection: Opaque,
+    config: *const ConfigV14,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+) -> Status {
+    let request =
+        |config: &ConfigV14| Ok((Layout::of_backend_version(config.backend_version)?, config.base));
+    // SAFETY: NCCL's terms.
+    unsafe {
+        create_context(connection, context, handle, |_| request(input(config, "configuration")?))
+    }
+}
+
+/// The list of peers is only a hint, and a peer that is never addressed costs no connection anyway.
+unsafe extern "C" fn create_context_v15(
+    connection: Opaque,
+    config: *const ConfigV15,
+    context: *mut Opaque,
+    handle: *mut *mut DeviceHandle,
+) -> Status {
+    // SAFETY: NCCL's terms. The structure starts with all that version 14's adapter reads.
+    unsafe { create_context_v14(connection, config.cast(), context, handle) }
+}
+
+unsafe extern "C" fn register(
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
+    pointer_type: c_int,
+    _flags: u64,
+    window: *mut Opaque,
+    device_window: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    entry("regMrSym", || unsafe {
+        let (window_output, device_window) = (Output::new(window)?, Output::new(device_window)?);
+        let window = group::register(connection, data, size, pointer_type)?;
+        device_window.set(window.device_handle() as Opaque);
+        window_output.set(objects::keep(connection, window));
+        Ok(())
+    })
+}
+
+/// The address is all that we need.
+unsafe extern "C" fn register_dma_buf(
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
+    pointer_type: c_int,
+    _offset: u64,
+    _descriptor: c_int,
+    flags: u64,
+    window: *mut Opaque,
+    device_window: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { register(connection, data, size, pointer_type, flags, window, device_window) }
+}

@@ -1,0 +1,123 @@
+//! What the GIN and RMA tables share: listening, connecting and registering.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use genever_gin_abi::nccl::{HANDLE_BYTES, Opaque, Status};
+use genever_transport::{Error, Group, Listener, Queues, Result, Space, Window};
+use parking_lot::Mutex;
+
+use crate::edge::{Output, entry, inputs, memory_kind, read_handle, unsigned};
+use crate::objects;
+use crate::process::process;
+
+/// NCCL's `collComm`.
+pub struct Connection {
+    pub group: Group,
+    /// What GIN version 12 asked for as it connected; 0 otherwise.
+    pub queue_depth: c_int,
+}
+
+/// The group takes the listener over, since peers connect to it for as long as the group lives.
+type Listening = Mutex<Option<Listener>>;
+
+pub unsafe extern "C" fn listen(
+    _: Opaque,
+    device: c_int,
+    handle: *mut c_void,
+    listening: *mut Opaque,
+) -> Status {
+    entry("listen", || {
+        // SAFETY: NCCL's terms.
+        let (handle, listening) =
+            unsafe { (Output::<[u8; HANDLE_BYTES]>::new(handle.cast())?, Output::new(listening)?) };
+        let listener = Listener::new(&process()?.adapter(device)?.device)?;
+        handle.set(listener.handle().to_bytes());
+        listening.set(objects::keep::<Listening>(null_mut(), Arc::new(Mutex::new(Some(listener)))));
+        Ok(())
+    })
+}
+
+/// The arguments of every version's `connect`.
+pub struct Connect {
+    pub handles: *const *const c_void,
+    pub ranks: c_int,
+    pub rank: c_int,
+    pub listening: Opaque,
+    pub connection: *mut Opaque,
+}
+
+impl Connect {
+    /// # Safety
+    /// NCCL's terms. `abort_flag` may be null.
+    pub unsafe fn run(self, queue_depth: c_int, abort_flag: *const u32) -> Status {
+        entry("connect", || {
+            let (ranks, rank) =
+                (unsigned(self.ranks, "number of ranks")?, unsigned(self.rank, "rank")?);
+            // SAFETY: passed on to the caller.
+            let (handles, connection) = unsafe {
+                let handles = inputs(self.handles, ranks, "list of handles")?
+                    .iter()
+                    .map(|&handle| read_handle(handle));
+                (handles.collect::<Result<Vec<_>>>()?, Output::new(self.connection)?)
+            };
+            let settings = &process()?.settings;
+            let space = Space::current(settings)?;
+            let listener = objects::find::<Listening>(self.listening, "listener")?.lock().take();
+            let listener = listener
+                .ok_or_else(|| Error::Usage("a listener serves one connect only".to_owned()))?;
+            // SAFETY: passed on to the caller.
+            let aborted = || !abort_flag.is_null() && unsafe { abort_flag.read_volatile() } != 0;
+            let group = Group::connect(listener, &handles, rank, &space, settings, &aborted)?;
+            connection.set(objects::keep(null_mut(), Arc::new(Connection { group, queue_depth })));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn connect(
+    _: Opaque,
+    handles: *const *const c_void,
+    ranks: c_int,
+    rank: c_int,
+    listening: Opaque,
+    connection: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, std::ptr::null()) }
+}
+
+pub fn find(connection: Opaque) -> Result<Arc<Connection>> {
+    objects::find(connection, "collective communicator")
+}
+
+/// The body of every `regMrSym`.
+///
+/// # Safety
+/// NCCL's terms: the memory stays valid until it is deregistered.
+pub unsafe fn register(
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
+    pointer_type: c_int,
+) -> Result<Arc<Window>> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        find(connection)?.group.register(data as u64, size as u64, memory_kind(pointer_type)?)
+    }
+    .map(Arc::new)
+}
+
+/// `queryLastError` of a table whose contexts are `C`. The cause is in the log by the time it is true.
+pub unsafe extern "C" fn query_last_error<C>(context: Opaque, has_error: *mut bool) -> Status
+where
+    C: AsRef<Queues> + Send + Sync + 'static,
+{
+    entry("queryLastError", || {
+        let context = objects::find::<C>(context, "context")?;
+        // SAFETY: NCCL's terms.
+        unsafe { Output::new(has_error)? }.set(C::as_ref(&context).check().is_err());
+        Ok(())
+    })
+}

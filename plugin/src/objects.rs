@@ -1,0 +1,53 @@
+//! Owns the objects that NCCL holds pointers to.
+//!
+//! Set-up and closing look their pointers up here, so a wrong one is an error and not a crash. The data
+//! path follows them directly. An object may have a parent, and goes with it: NCCL closes a group
+//! without destroying the contexts that the application has left.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use genever_gin_abi::nccl::{Opaque, Status};
+use genever_transport::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::edge::entry;
+
+type Object = Arc<dyn Any + Send + Sync>;
+
+/// By address: the parent's address, and the object.
+static OBJECTS: Mutex<BTreeMap<usize, (usize, Object)>> = Mutex::new(BTreeMap::new());
+
+/// Keeps `object` and returns its address. `parent` may be null.
+pub fn keep<T: Any + Send + Sync>(parent: Opaque, object: Arc<T>) -> Opaque {
+    let pointer = Arc::as_ptr(&object).cast_mut().cast();
+    OBJECTS.lock().insert(pointer as usize, (parent as usize, object));
+    pointer
+}
+
+pub fn find<T: Any + Send + Sync>(pointer: Opaque, what: &str) -> Result<Arc<T>> {
+    let object = OBJECTS.lock().get(&(pointer as usize)).map(|(_, object)| object.clone());
+    object
+        .and_then(|object| object.downcast().ok())
+        .ok_or_else(|| Error::Usage(format!("{pointer:p} is not an open {what}")))
+}
+
+/// Drops an object after its children. One that is gone already, or null, is no error.
+pub extern "C" fn close(pointer: Opaque) -> Status {
+    entry("close", || {
+        let mut objects = OBJECTS.lock();
+        let Some(object) = objects.remove(&(pointer as usize)) else { return Ok(()) };
+        let children: Vec<_> =
+            objects.extract_if(.., |_, (parent, _)| *parent == pointer as usize).collect();
+        // Dropping may wait for the GPU or a peer.
+        drop(objects);
+        drop((children, object));
+        Ok(())
+    })
+}
+
+/// `deregMr` and `deregMrSym`.
+pub extern "C" fn close_child(_parent: Opaque, pointer: Opaque) -> Status {
+    close(pointer)
+}

@@ -1,0 +1,280 @@
+//! The RMA table, on which `ncclPutSignal` and NCCL's proxy backend run. Its calls post the same work
+//! requests as kernels do, to queues in host memory.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use genever_gin_abi::gin::Upkeep;
+use genever_gin_abi::nccl::{DEVICE_GIN_PROXY, MAX_REQUESTS, Opaque, Status};
+use genever_gin_abi::rma::{Config, SIGNAL_ADD, SIGNAL_INCREMENT, TableV14};
+use genever_transport::{Error, Place, Poster, QueueOptions, Queues, Result, Ticket, Window};
+use parking_lot::Mutex;
+
+use crate::edge::{NAME, Output, entry, input, unsigned};
+use crate::{group, objects, process, properties};
+
+/// Our `maxRecvs`, by which NCCL multiplies the requests that it keeps outstanding on one queue.
+pub const REQUEST_GROUPS: usize = 2;
+const REQUESTS_PER_QUEUE: usize = REQUEST_GROUPS * MAX_REQUESTS;
+
+#[unsafe(export_name = "ncclRmaPlugin_v14")]
+static V14: TableV14 = TableV14 {
+    name: NAME,
+    init: process::init,
+    devices: process::devices,
+    get_properties: properties::get::<_, DEVICE_GIN_PROXY>,
+    listen: group::listen,
+    connect: group::connect,
+    create_context,
+    reg_mr_sym: register,
+    reg_mr_sym_dma_buf: register_dma_buf,
+    dereg_mr_sym: objects::close_child,
+    destroy_context: objects::close,
+    close_coll: objects::close,
+    close_listen: objects::close,
+    iput: put,
+    iput_signal: put_signal,
+    iget: get,
+    iflush: flush,
+    test,
+    upkeep: Upkeep {
+        progress: process::nothing_to_do,
+        query_last_error: group::query_last_error::<Context>,
+        finalize: process::nothing_to_do,
+    },
+};
+
+/// NCCL's `rmaCtx`.
+struct Context {
+    poster: Arc<Poster>,
+    ranks: usize,
+    /// By context, then by peer.
+    queues: Vec<Requests>,
+}
+
+/// A queue's requests, used in turn. One that is reused before NCCL has tested it stands for a later
+/// operation of the same queue, which completes no earlier.
+struct Requests {
+    next: AtomicUsize,
+    all: [Request; REQUESTS_PER_QUEUE],
+}
+
+struct Request {
+    poster: Arc<Poster>,
+    ticket: Mutex<Ticket>,
+}
+
+impl AsRef<Queues> for Context {
+    fn as_ref(&self) -> &Queues {
+        self.poster.queues()
+    }
+}
+
+unsafe extern "C" fn create_context(
+    connection: Opaque,
+    config: *const Config,
+    context: *mut Opaque,
+) -> Status {
+    entry("createContext", || {
+        // SAFETY: NCCL's terms.
+        let (config, output) = unsafe { (input(config, "configuration")?, Output::new(context)?) };
+        let group = &group::find(connection)?.group;
+        let contexts = unsigned(config.contexts, "number of contexts")?;
+        // A put with a signal takes two slots.
+        let options =
+            QueueOptions { contexts, depth: 2 * REQUESTS_PER_QUEUE, ..QueueOptions::default() };
+        let poster = Arc::new(Poster::new(group, &options)?);
+        let request = |_| Request { poster: poster.clone(), ticket: Mutex::default() };
+        let requests =
+            |_| Requests { next: AtomicUsize::new(0), all: std::array::from_fn(request) };
+        let queues = (0..contexts * group.ranks()).map(requests).collect();
+        output.set(objects::keep(
+            connection,
+            Arc::new(Context { poster, ranks: group.ranks(), queues }),
+        ));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn register(
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
+    pointer_type: c_int,
+    _flags: u64,
+    window: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    entry("regMrSym", || unsafe {
+        Output::new(window)?
+            .set(objects::keep(connection, group::register(connection, data, size, pointer_type)?));
+        Ok(())
+    })
+}
+
+/// The address is all that we need.
+unsafe extern "C" fn register_dma_buf(
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
+    pointer_type: c_int,
+    _offset: u64,
+    _descriptor: c_int,
+    flags: u64,
+    window: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { register(connection, data, size, pointer_type, flags, window) }
+}
+
+/// The body of every call that starts an operation on the queue of context `index` to `peer`.
+///
+/// # Safety
+/// NCCL's terms.
+unsafe fn post(
+    slot: &str,
+    (context, index, peer): (Opaque, c_int, u32),
+    request: *mut Opaque,
+    operation: impl FnOnce(&Poster, usize, usize) -> Result<Ticket>,
+) -> Status {
+    entry(slot, || {
+        // SAFETY: passed on to the caller.
+        let (context, output) =
+            unsafe { (input(context.cast::<Context>(), "context")?, Output::new(request)?) };
+        let (index, peer) = (unsigned(index, "context's index")?, peer as usize);
+        // This also checks the index and the peer.
+        let ticket = operation(&context.poster, index, peer)?;
+        let requests = &context.queues[index * context.ranks + peer];
+        let request =
+            &requests.all[requests.next.fetch_add(1, Ordering::Relaxed) % REQUESTS_PER_QUEUE];
+        *request.ticket.lock() = ticket;
+        output.set(std::ptr::from_ref(request).cast_mut().cast());
+        Ok(())
+    })
+}
+
+/// A window and an offset in it.
+type Argument = (Opaque, u64);
+
+/// # Safety
+/// NCCL's terms.
+unsafe fn place((window, offset): Argument) -> Result<Place> {
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { input(window.cast::<Window>(), "window")? }.at(offset))
+}
+
+/// # Safety
+/// NCCL's terms. The windows of an empty transfer may be null.
+unsafe fn transfer(local: Argument, remote: Argument, size: usize) -> Result<(Place, Place, u64)> {
+    // SAFETY: passed on to the caller.
+    Ok(if size == 0 {
+        Default::default()
+    } else {
+        unsafe { (place(local)?, place(remote)?, size as u64) }
+    })
+}
+
+unsafe extern "C" fn put(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        post("iput", (context, index, peer), request, |poster, index, peer| {
+            poster.put(
+                index,
+                peer,
+                transfer((source, source_offset), (target, target_offset), size)?,
+                None,
+            )
+        })
+    }
+}
+
+/// Every signal is strong.
+unsafe extern "C" fn put_signal(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    signal_offset: u64,
+    signal: Opaque,
+    value: u64,
+    operation: u32,
+    _strong: bool,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        post("iputSignal", (context, index, peer), request, |poster, index, peer| {
+            let addend = match operation {
+                SIGNAL_INCREMENT => 1,
+                SIGNAL_ADD => value,
+                _ => {
+                    return Err(Error::Usage(format!(
+                        "signal operation {operation} is neither increment (1) nor add (2)"
+                    )));
+                }
+            };
+            let bytes = transfer((source, source_offset), (target, target_offset), size)?;
+            poster.put(index, peer, bytes, Some((place((signal, signal_offset))?, addend)))
+        })
+    }
+}
+
+unsafe extern "C" fn get(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        post("iget", (context, index, peer), request, |poster, index, peer| {
+            poster.get(
+                index,
+                peer,
+                transfer((target, target_offset), (source, source_offset), size)?,
+            )
+        })
+    }
+}
+
+/// A get is visible once it is complete, so a flush only waits.
+unsafe extern "C" fn flush(
+    context: Opaque,
+    index: c_int,
+    _window: Opaque,
+    peer: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { post("iflush", (context, index, peer), request, Poster::flush) }
+}
+
+unsafe extern "C" fn test(_connection: Opaque, request: Opaque, done: *mut c_int) -> Status {
+    entry("test", || {
+        // SAFETY: NCCL's terms.
+        let (request, done) =
+            unsafe { (input(request.cast::<Request>(), "request")?, Output::new(done)?) };
+        done.set(request.poster.is_done(*request.ticket.lock())?.into());
+        Ok(())
+    })
+}

@@ -1,0 +1,164 @@
+//! The network devices that this host offers to NCCL.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::path::PathBuf;
+
+use crate::error::{During, Error, Result};
+use crate::settings::Settings;
+
+/// What NCCL assumes of an interface that states no speed.
+const DEFAULT_SPEED_MBPS: u32 = 10_000;
+
+/// A network device.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// The interface's name.
+    pub name: String,
+    /// Its folder under `/sys`, if it is hardware.
+    pub pci_path: Option<PathBuf>,
+    /// Its speed in Mb/s.
+    pub speed_mbps: u32,
+    /// Where listeners bind, with port 0.
+    pub(crate) address: SocketAddr,
+}
+
+/// The devices that `settings` select. Never empty.
+pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
+    let interfaces = if_addrs::get_if_addrs().during("listing the network interfaces")?;
+    let candidates =
+        interfaces.iter().filter(|interface| interface.is_oper_up() || interface.is_loopback());
+    let candidates = candidates.map(|interface| {
+        let address = match interface.ip() {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                SocketAddrV6::new(ip, 0, 0, interface.index.unwrap_or(0)).into()
+            }
+            ip => SocketAddr::new(ip, 0),
+        };
+        (interface.name.clone(), address)
+    });
+    Ok(select(candidates.collect(), settings)?.into_iter().map(describe).collect())
+}
+
+fn describe((name, address): (String, SocketAddr)) -> Device {
+    let folder = PathBuf::from("/sys/class/net").join(&name);
+    let speed = std::fs::read_to_string(folder.join("speed"))
+        .ok()
+        .and_then(|text| text.trim().parse().ok());
+    Device {
+        pci_path: folder.join("device").canonicalize().ok(),
+        speed_mbps: speed.filter(|&speed| speed > 0).unwrap_or(DEFAULT_SPEED_MBPS),
+        name,
+        address,
+    }
+}
+
+/// Picks one address of each interface to use, from those of all interfaces that are up.
+fn select(
+    mut found: Vec<(String, SocketAddr)>,
+    settings: &Settings,
+) -> Result<Vec<(String, SocketAddr)>> {
+    let all: Vec<_> =
+        found.iter().map(|(name, address)| format!("{name} ({})", address.ip())).collect();
+    found.retain(|(name, address)| {
+        settings.ipv6.is_none_or(|ipv6| ipv6 == address.is_ipv6())
+            && settings.interfaces.as_deref().is_none_or(|filter| matches(filter, name))
+    });
+    let link_local =
+        |address: &SocketAddr| matches!(address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+    found.sort_by_key(|(name, address)| (link_local(address), preference(name), address.is_ipv6()));
+    // Peers must be able to reach every device, so all share the best one's kind of address.
+    let Some(best) = found.first().map(|(_, address)| (address.is_ipv6(), link_local(address)))
+    else {
+        return Err(Error::Usage(format!(
+            "no interface that is up fits NCCL_SOCKET_IFNAME={} and NCCL_SOCKET_FAMILY; this host has: {}",
+            settings.interfaces.as_deref().unwrap_or(""),
+            all.join(", ")
+        )));
+    };
+    let mut chosen: Vec<(String, SocketAddr)> = Vec::new();
+    for (name, address) in found {
+        let usable = (address.is_ipv6(), link_local(&address)) == best
+            && (chosen.is_empty() || name != "lo");
+        if usable && chosen.iter().all(|(other, _)| *other != name) {
+            chosen.push((name, address));
+        }
+    }
+    if settings.interfaces.is_none() {
+        chosen.truncate(1);
+    }
+    Ok(chosen)
+}
+
+/// Lower is better.
+fn preference(name: &str) -> u8 {
+    const HOST_ONLY: [&str; 7] = ["docker", "veth", "virbr", "br-", "cni", "flannel", "podman"];
+    match name {
+        "lo" => 3,
+        _ if HOST_ONLY.iter().any(|prefix| name.starts_with(prefix)) => 2,
+        _ if name.starts_with("ib") => 0,
+        _ => 1,
+    }
+}
+
+/// Applies `NCCL_SOCKET_IFNAME`.
+fn matches(filter: &str, name: &str) -> bool {
+    let (exclude, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
+    let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
+    let mut entries = filter.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    exclude != entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(filter: Option<&str>, ipv6: Option<bool>) -> Result<Vec<String>> {
+        let host = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "192.0.2.1"),
+            ("veth12", "192.0.2.9"),
+            ("eth1", "fe80::1"),
+            ("eth1", "2001:db8::1"),
+            ("eth1", "198.51.100.1"),
+            ("eth10", "198.51.100.2"),
+        ];
+        let found =
+            host.map(|(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
+        let settings =
+            Settings { interfaces: filter.map(str::to_owned), ipv6, ..Settings::default() };
+        Ok(select(found.into(), &settings)?
+            .iter()
+            .map(|(name, at)| format!("{name} {}", at.ip()))
+            .collect())
+    }
+
+    #[test]
+    fn the_default_passes_over_container_interfaces() {
+        assert_eq!(chosen(None, None).unwrap(), ["eth1 198.51.100.1"]);
+    }
+
+    #[test]
+    fn ipv6_prefers_a_routable_address() {
+        assert_eq!(chosen(None, Some(true)).unwrap(), ["eth1 2001:db8::1"]);
+    }
+
+    #[test]
+    fn filters_have_nccls_meaning() {
+        assert_eq!(
+            chosen(Some("eth1"), None).unwrap(),
+            ["eth1 198.51.100.1", "eth10 198.51.100.2"]
+        );
+        assert_eq!(chosen(Some("=eth1"), None).unwrap(), ["eth1 198.51.100.1"]);
+        assert_eq!(chosen(Some("^eth, docker"), None).unwrap(), ["veth12 192.0.2.9"]);
+        assert_eq!(chosen(Some("^=eth1,docker0,veth12"), None).unwrap(), ["eth10 198.51.100.2"]);
+        assert_eq!(chosen(Some("lo"), None).unwrap(), ["lo 127.0.0.1"]);
+    }
+
+    #[test]
+    fn a_filter_that_fits_nothing_lists_the_interfaces() {
+        let message = chosen(Some("ens"), None).unwrap_err().to_string();
+        assert!(
+            message.contains("NCCL_SOCKET_IFNAME=ens") && message.contains("eth10 (198.51.100.2)")
+        );
+    }
+}

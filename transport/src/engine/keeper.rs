@@ -1,0 +1,197 @@
+//! Keeping the engine kernel running while there is work.
+//!
+//! The kernel is launched in the application's context, where it shares the GPU with the
+//! application's kernels. But while one of those waits for a signal, the application can block that
+//! context: `cudaFree` and lazy kernel loads stop every launch, and a launch can queue behind a
+//! kernel that cannot start. So each context has a thread that may get stuck, and when the first
+//! launch stays unstarted the second thread launches the same kernel from a private context. That
+//! one takes turns with the application on the GPU, which is slow but always moves.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::time::{Duration, Instant};
+
+use genever_kernels::Context;
+use genever_kernels::engine::{BOARD_BYTES, Control, Launcher};
+use parking_lot::Mutex;
+
+use crate::error::{Fault, Result};
+use crate::memory::{Buffer, Space};
+use crate::threads::Thread;
+
+const PRIMARY: usize = 0;
+const PRIVATE: usize = 1;
+/// How long a launch may stay unstarted before the private context takes over.
+const PATIENCE: Duration = Duration::from_millis(2);
+/// The same before that context exists, since creating it takes time and about 500 MiB.
+const FIRST_PATIENCE: Duration = Duration::from_millis(50);
+/// How often a launcher asks whether its context is still sound while a kernel is out.
+const HEALTH_POLL: Duration = Duration::from_millis(100);
+
+/// Launches the engine kernel when its doorbell is set.
+#[derive(Debug)]
+pub(super) struct Keeper {
+    /// First: the threads wait for their kernels, which use the shared memory.
+    launchers: [Thread; 2],
+    shared: Arc<Shared>,
+    asked_at: Mutex<Instant>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    control: Buffer,
+    board: Buffer,
+    /// How many launches each thread has been asked for.
+    asked: [AtomicU64; 2],
+    movers_asked: AtomicBool,
+    has_private_context: AtomicBool,
+    stop: AtomicBool,
+}
+
+impl Shared {
+    fn control(&self) -> &Control {
+        // SAFETY: the buffer is zeroed, aligned host memory of that size, and holds only atomics.
+        unsafe { &*(self.control.address() as *const Control) }
+    }
+
+    fn launcher(&self, context: &Arc<Context>, index: usize) -> Result<Launcher> {
+        // SAFETY: each launcher is dropped by a thread that holds `self`. The engine publishes a
+        // directory before the doorbell can ring, and frees nothing that a running kernel can see.
+        Ok(unsafe { Launcher::new(context, index, self.control.address(), self.board.address())? })
+    }
+
+    /// Makes the launches that thread `index` is asked for, until told to stop.
+    fn launch_on_demand(
+        &self,
+        index: usize,
+        mut launcher: impl FnMut() -> Result<Arc<Launcher>>,
+    ) -> Result<()> {
+        let mut launched = 0;
+        while !self.stop.load(Ordering::Acquire) {
+            if launched < self.asked[index].load(Ordering::Acquire) {
+                launcher()?.launch_engine()?;
+                launched += 1;
+            } else if index == PRIMARY && self.movers_asked.swap(false, Ordering::Relaxed) {
+                launcher()?.launch_movers()?;
+            } else if launched == self.control().ended[index].load(Ordering::Acquire) {
+                std::thread::park();
+            } else {
+                let since = Instant::now();
+                std::thread::park_timeout(HEALTH_POLL);
+                if since.elapsed() >= HEALTH_POLL {
+                    launcher()?.is_idle()?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Keeper {
+    pub fn new(space: &Space, context: &Arc<Context>, fault: &Arc<Fault>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            control: space.allocate_pinned(size_of::<Control>())?,
+            board: space.allocate_private(BOARD_BYTES)?,
+            asked: Default::default(),
+            movers_asked: AtomicBool::new(false),
+            has_private_context: AtomicBool::new(false),
+            stop: AtomicBool::new(false),
+        });
+        let (primary, theirs) = (Arc::new(shared.launcher(context, PRIMARY)?), shared.clone());
+        let launch_primary = move || theirs.launch_on_demand(PRIMARY, move || Ok(primary.clone()));
+        let (gpu, theirs) = (context.gpu(), shared.clone());
+        let launch_private = move || {
+            let mut private: Option<Arc<Launcher>> = None;
+            theirs.launch_on_demand(PRIVATE, || {
+                if let Some(launcher) = &private {
+                    return Ok(launcher.clone());
+                }
+                log::info!("the application holds up the engine's launch; a private CUDA context takes over when it does");
+                let launcher = Arc::new(theirs.launcher(&gpu.private_context()?, PRIVATE)?);
+                theirs.has_private_context.store(true, Ordering::Relaxed);
+                Ok(private.insert(launcher).clone())
+            })
+        };
+        let first = Thread::spawn("genever-launch", fault.clone(), launch_primary)?;
+        let second = Thread::spawn("genever-rescue", fault.clone(), launch_private);
+        let second = second.inspect_err(|_| shared.stop.store(true, Ordering::Release))?;
+        Ok(Self { launchers: [first, second], shared, asked_at: Mutex::new(Instant::now()) })
+    }
+
+    pub fn control(&self) -> &Control {
+        self.shared.control()
+    }
+
+    /// Tells the kernel of work that the host has just published.
+    pub fn ring(&self) {
+        // Pairs with the fence that follows the kernel's clearing of the doorbell: either it sees
+        // the work, or we see the doorbell clear.
+        fence(Ordering::SeqCst);
+        let doorbell = &self.control().doorbell;
+        if doorbell.load(Ordering::Relaxed) == 0 {
+            doorbell.store(1, Ordering::Release);
+        }
+        self.tend();
+    }
+
+    /// Whether the kernel of launcher `index` is running, and how many of its launches have started.
+    fn state(&self, index: usize) -> (bool, u64) {
+        let ended = self.control().ended[index].load(Ordering::Acquire);
+        let started = self.control().started[index].load(Ordering::Acquire);
+        (started > ended, started)
+    }
+
+    /// Whether a kernel is running.
+    pub fn is_running(&self) -> bool {
+        self.state(PRIMARY).0 || self.state(PRIVATE).0
+    }
+
+    /// Asks for a launch if one is needed. Never blocks. Returns whether a kernel runs or should.
+    pub fn tend(&self) -> bool {
+        let Some(mut asked_at) = self.asked_at.try_lock() else { return true };
+        let (shared, control) = (&*self.shared, self.control());
+        let [(primary_runs, primary_started), (private_runs, private_started)] =
+            [PRIMARY, PRIVATE].map(|index| self.state(index));
+        if primary_runs && control.movers_wanted.load(Ordering::Relaxed) != 0 {
+            control.movers_wanted.store(0, Ordering::Relaxed);
+            shared.movers_asked.store(true, Ordering::Relaxed);
+            self.launchers[PRIMARY].unpark();
+        }
+        if primary_runs || private_runs {
+            return true;
+        }
+        if control.doorbell.load(Ordering::Acquire) == 0 {
+            return false;
+        }
+        let ask = |index: usize, started: u64| {
+            let free = shared.asked[index].load(Ordering::Relaxed) == started;
+            if free {
+                shared.asked[index].store(started + 1, Ordering::Release);
+                self.launchers[index].unpark();
+            }
+            free
+        };
+        let patience = if shared.has_private_context.load(Ordering::Relaxed) {
+            PATIENCE
+        } else {
+            FIRST_PATIENCE
+        };
+        if ask(PRIMARY, primary_started) {
+            *asked_at = Instant::now();
+        } else if asked_at.elapsed() > patience {
+            ask(PRIVATE, private_started);
+        }
+        true
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Ordering::Release);
+        let [primary, private] =
+            self.shared.asked.each_ref().map(|asked| asked.load(Ordering::Relaxed));
+        log::info!(
+            "the engine kernel was launched {primary} times, and {private} times from the private context"
+        );
+    }
+}

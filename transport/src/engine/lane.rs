@@ -1,0 +1,82 @@
+//! A lane: the connections that one thread drives, with its staging memory and its mover.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::mover::Mover;
+use crate::error::Result;
+use crate::group::Member;
+use crate::stream::{Connection, Staging, Tools};
+use crate::threads::Poller;
+use crate::window::WindowTable;
+
+/// How long a closing group may take to send its last acknowledgements.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    pub mover: Mover,
+    staging: Staging,
+    connections: Slab<Connection>,
+    poller: Arc<Poller>,
+}
+
+impl Lane {
+    pub fn new(mover: Mover, staging: Staging, poller: Arc<Poller>) -> Self {
+        Self { mover, staging, connections: Slab::new(), poller }
+    }
+
+    pub fn adopt(&mut self, connection: Connection) -> Result<()> {
+        let entry = self.connections.vacant_entry();
+        if let Some(socket) = connection.socket() {
+            self.poller.watch(socket, entry.key())?;
+        }
+        entry.insert(connection);
+        Ok(())
+    }
+
+    /// Gives each connection one turn. Returns whether anything moved or waits for the GPU.
+    pub fn poll(&mut self, windows: &WindowTable) -> Result<bool> {
+        if self.connections.is_empty() {
+            return Ok(self.mover.commit());
+        }
+        self.poller.collect(|key| self.connections.get_mut(key).map_or((), Connection::signal));
+        // Read first: if the GPU finishes during the pass, another pass must follow.
+        let mut moved = self.mover.reached() != self.mover.ticket();
+        let mut tools = Tools { mover: &mut self.mover, staging: &mut self.staging, windows };
+        for (_, connection) in &mut self.connections {
+            moved |= connection.poll(&mut tools)?;
+        }
+        self.remove(Connection::is_closed)?;
+        Ok(self.mover.commit() || moved)
+    }
+
+    /// Closes a group's connections, after acknowledging what has been applied: its sender may be
+    /// waiting for that, though this rank has all that it needs.
+    pub fn close(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
+        let start = Instant::now();
+        let owes = |(_, connection): (_, &Connection)| {
+            connection.member() == member && connection.owes_reply()
+        };
+        while self.connections.iter().any(owes) && start.elapsed() < FAREWELL {
+            self.poll(windows)?;
+        }
+        self.remove(|connection| connection.member() == member)
+    }
+
+    fn remove(&mut self, unwanted: impl Fn(&Connection) -> bool) -> Result<()> {
+        while let Some((key, _)) =
+            self.connections.iter().find(|(_, connection)| unwanted(connection))
+        {
+            let connection = self.connections.remove(key);
+            if let Some(socket) = connection.socket() {
+                self.poller.unwatch(socket);
+            }
+            self.mover.wait(self.mover.ticket())?;
+            connection.dispose(&mut self.staging);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,290 @@
+//! The engine: what executes queues where no NIC does. All groups of a process that use one GPU, or
+//! host memory, share one.
+//!
+//! | Thread | Work |
+//! |---|---|
+//! | the engine kernel | Executes GPU queues into mapped memory; copies and adds for the host |
+//! | `genever-engine` | Executes all other WQEs, drives lane 0 and watches the kernel's doorbell |
+//! | `genever-stream` | One for each bulk lane: the stripes of long TCP transfers |
+//! | `genever-launch`, `genever-rescue` | Launch the kernel |
+//!
+//! Locks are taken in this order: published, windows, dispatcher, a lane.
+
+mod directory;
+mod dispatcher;
+mod executor;
+mod keeper;
+mod lane;
+mod mover;
+mod route;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use directory::Published;
+use dispatcher::Dispatcher;
+use keeper::Keeper;
+use lane::Lane;
+pub(crate) use mover::Mover;
+use parking_lot::{Mutex, RwLock};
+
+use crate::error::{Fault, Result};
+use crate::group::{Link, Member, Meter, Peer};
+use crate::memory::{MemoryKind, Space};
+use crate::queue::{QueueStates, Rings};
+use crate::rendezvous::Arrival;
+use crate::settings::Settings;
+use crate::stream::{Connection, Staging};
+use crate::threads::{Poller, Thread};
+use crate::window::{Entry, WindowTable};
+
+/// How long the dispatcher sleeps after `idle` without work. Nothing wakes it when a kernel posts, so
+/// this is the latency of the first operation after a pause, traded against the cost of idling.
+fn nap(idle: Duration) -> Duration {
+    Duration::from_micros(match idle.as_millis() {
+        0..10 => 20,
+        10..500 => 150,
+        _ => 1000,
+    })
+}
+
+/// An engine and its threads.
+#[derive(Debug)]
+pub(crate) struct Engine {
+    /// First, so that they are joined before anything else goes.
+    threads: Vec<Thread>,
+    core: Arc<Core>,
+}
+
+/// What the threads share. The keeper waits for its kernels as the last lane or this drops it, and so
+/// comes before the memory that they read.
+#[derive(Debug)]
+struct Core {
+    lanes: Vec<LaneShared>,
+    keeper: Option<Arc<Keeper>>,
+    published: Mutex<Published>,
+    windows: RwLock<WindowTable>,
+    dispatcher: Mutex<Dispatcher>,
+    space: Space,
+    fault: Arc<Fault>,
+}
+
+#[derive(Debug)]
+struct LaneShared {
+    lane: Mutex<Lane>,
+    poller: Arc<Poller>,
+}
+
+impl Engine {
+    /// The process's engine for `space`, started if it has none.
+    pub fn shared(space: &Space, settings: &Settings) -> Result<Arc<Self>> {
+        static ENGINES: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
+        let gpu = |space: &Space| space.context().map(|context| context.gpu());
+        let mut engines = ENGINES.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        let fits = |engine: &Arc<Self>| gpu(engine.space()) == gpu(space) && engine.check().is_ok();
+        if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(fits) {
+            return Ok(engine);
+        }
+        let engine = Arc::new(Self::start(space, settings.tcp_streams)?);
+        engines.push(Arc::downgrade(&engine));
+        Ok(engine)
+    }
+
+    fn start(space: &Space, bulk_lanes: usize) -> Result<Self> {
+        let fault = Arc::new(Fault::default());
+        let keeper = space
+            .context()
+            .map(|context| Keeper::new(space, context, &fault).map(Arc::new))
+            .transpose()?;
+        let lane = |index| -> Result<_> {
+            let poller = Arc::new(Poller::new()?);
+            let mover = Mover::new(keeper.clone(), index, fault.clone());
+            Ok(LaneShared {
+                lane: Mutex::new(Lane::new(mover, Staging::new(space)?, poller.clone())),
+                poller,
+            })
+        };
+        let core = Arc::new(Core {
+            lanes: (0..=bulk_lanes).map(lane).collect::<Result<_>>()?,
+            keeper,
+            published: Mutex::default(),
+            windows: RwLock::default(),
+            dispatcher: Mutex::default(),
+            space: space.clone(),
+            fault,
+        });
+        core.publish(|_| {})?;
+        let mut engine = Self { threads: Vec::new(), core };
+        for index in 0..=bulk_lanes {
+            let (core, name) =
+                (engine.core.clone(), if index == 0 { "genever-engine" } else { "genever-stream" });
+            engine.threads.push(Thread::spawn(name, core.fault.clone(), move || core.run(index))?);
+        }
+        Ok(engine)
+    }
+
+    pub fn space(&self) -> &Space {
+        &self.core.space
+    }
+
+    /// The engine's first fault, after which it executes nothing.
+    pub fn check(&self) -> Result<()> {
+        self.core.fault.check()
+    }
+
+    /// Where kernels ring, on a GPU.
+    pub fn gpu_doorbell(&self) -> Option<u64> {
+        self.core.keeper.as_ref().map(|keeper| keeper.control().doorbell.as_ptr() as u64)
+    }
+
+    /// Tells the dispatcher that a CPU thread has posted.
+    pub fn wake(&self) {
+        self.core.lanes[0].poller.wake();
+    }
+
+    pub fn add_group(
+        &self,
+        member: Member,
+        peers: &[Peer],
+        streams: usize,
+        meters: Arc<[Meter; Link::ALL.len()]>,
+    ) {
+        self.core.dispatcher.lock().add_group(
+            member,
+            peers,
+            streams.min(self.core.lanes.len() - 1),
+            meters,
+        );
+    }
+
+    /// Forgets a group that has no windows or queues left, and closes its connections.
+    pub fn remove_group(&self, member: Member) {
+        let windows = self.core.windows.read();
+        self.core.dispatcher.lock().remove_group(member);
+        for shared in &self.core.lanes {
+            self.core.survive(shared.lane.lock().close(member, &windows));
+        }
+    }
+
+    /// A function that takes the connections which peers open to this member.
+    pub fn adopter(&self, member: Member) -> impl Fn(Arrival) + Send + use<> {
+        let core = self.core.clone();
+        move |arrival| {
+            let from = arrival.hello.from;
+            if let Err(error) =
+                Connection::accept(member, arrival).and_then(|connection| core.adopt(connection))
+            {
+                log::warn!(
+                    "rank {} cannot take a connection from rank {from}: {error}",
+                    member.rank
+                );
+            }
+        }
+    }
+
+    pub fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {
+        let states = rings.states.clone();
+        self.core.dispatcher.lock().add_queues(member, rings);
+        match states.kind() {
+            MemoryKind::Gpu => self.core.publish(|sets| sets.push(states)),
+            MemoryKind::Host => Ok(()),
+        }
+    }
+
+    /// When this returns, nothing reads or writes the set's memory.
+    pub fn remove_queues(&self, states: &Arc<QueueStates>) {
+        self.core.dispatcher.lock().remove_queues(states);
+        self.core.survive(self.core.publish(|sets| sets.retain(|set| !Arc::ptr_eq(set, states))));
+    }
+
+    pub fn reserve_window(&self) -> Result<u32> {
+        self.core.windows.write().reserve()
+    }
+
+    pub fn fill_window(&self, key: u32, entry: Entry) -> Result<()> {
+        self.core.windows.write().fill(key, entry);
+        self.core.publish(|_| {})
+    }
+
+    /// When this returns, the engine no longer touches the window's memory.
+    pub fn release_window(&self, key: u32) {
+        self.core.windows.write().release(key);
+        self.core.survive(self.core.publish(|_| {}));
+        for shared in &self.core.lanes {
+            let mover = &mut shared.lane.lock().mover;
+            self.core.survive(mover.wait(mover.ticket()));
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.core.lanes.iter().for_each(|shared| shared.poller.stop());
+    }
+}
+
+impl Core {
+    fn poller(&self, lane: usize) -> Arc<Poller> {
+        self.lanes[lane].poller.clone()
+    }
+
+    /// Fails the engine if a step of closing failed. That stops its threads, and with them new launches.
+    fn survive(&self, result: Result<()>) {
+        if let Err(error) = result {
+            self.fault.raise(error);
+        }
+    }
+
+    /// Changes the list of GPU queues, and tells the kernel of it and of the current windows.
+    fn publish(&self, change: impl FnOnce(&mut Vec<Arc<QueueStates>>)) -> Result<()> {
+        let Some(keeper) = &self.keeper else { return Ok(()) };
+        let mut published = self.published.lock();
+        change(&mut published.sets);
+        let windows = self.windows.read().for_gpu();
+        published.update(&self.space, keeper, &windows, &self.fault)
+    }
+
+    /// Gives a connection to its lane. A peer may have more bulk lanes than we do.
+    fn adopt(&self, connection: Connection) -> Result<()> {
+        let index =
+            connection.lane().checked_sub(1).map_or(0, |bulk| bulk % (self.lanes.len() - 1) + 1);
+        self.lanes[index].lane.lock().adopt(connection)?;
+        self.lanes[index].poller.wake();
+        Ok(())
+    }
+
+    /// The thread of lane `index`.
+    fn run(&self, index: usize) -> Result<()> {
+        let LaneShared { lane, poller } = &self.lanes[index];
+        if index == 0 {
+            return poller.run(nap, || self.dispatch());
+        }
+        poller.run(
+            |_| Duration::MAX,
+            || {
+                self.fault.check()?;
+                let windows = self.windows.read();
+                lane.lock().poll(&windows)
+            },
+        )
+    }
+
+    /// One pass over the queues and lane 0.
+    fn dispatch(&self) -> Result<bool> {
+        self.fault.check()?;
+        let windows = self.windows.read();
+        let mut dispatcher = self.dispatcher.lock();
+        let mut lane = self.lanes[0].lane.lock();
+        let moved = dispatcher.poll(self, &windows, &mut lane.mover)? | lane.poll(&windows)?;
+        drop(lane);
+        dispatcher.opened.drain(..).try_for_each(|connection| self.adopt(connection))?;
+        drop((dispatcher, windows));
+        // The kernel can hand over work at any moment while it runs.
+        let kernel_runs = self.keeper.as_ref().is_some_and(|keeper| keeper.tend());
+        if kernel_runs && !moved {
+            std::thread::yield_now();
+        }
+        Ok(moved || kernel_runs)
+    }
+}

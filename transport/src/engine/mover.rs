@@ -1,0 +1,114 @@
+//! Touching registered memory: host memory with the CPU, GPU memory through the engine kernel.
+//!
+//! Every add on GPU memory is thus a GPU atomic and every add on host memory a CPU atomic, whichever
+//! link brought it. The two kinds are not atomic against each other.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use genever_kernels::engine::COMMANDS_PER_RING;
+
+use super::keeper::Keeper;
+use crate::error::{Error, Fault, Result};
+use crate::memory::MemoryKind;
+use crate::window::Address;
+
+/// One thread's means of copying and adding. Operations take effect in order, as far as anyone who
+/// waits for an add can tell. They are counted, and a count serves as a ticket.
+#[derive(Debug)]
+pub(crate) struct Mover {
+    /// The kernel, and which of its command rings is ours.
+    gpu: Option<(Arc<Keeper>, usize)>,
+    fault: Arc<Fault>,
+    written: u64,
+    posted: u64,
+}
+
+impl Mover {
+    pub(super) fn new(keeper: Option<Arc<Keeper>>, ring: usize, fault: Arc<Fault>) -> Self {
+        Self { gpu: keeper.map(|keeper| (keeper, ring)), fault, written: 0, posted: 0 }
+    }
+
+    /// Copies `length` bytes. The ranges may overlap only in host memory.
+    ///
+    /// # Safety
+    /// Both ranges must stay valid until the mover has reached its next ticket. If either is GPU
+    /// memory, the other must be GPU or pinned memory.
+    pub unsafe fn copy(&mut self, source: Address, target: Address, length: u64) -> Result<()> {
+        if source.kind == MemoryKind::Gpu || target.kind == MemoryKind::Gpu {
+            return self.command(source.at, target.at, length);
+        }
+        // SAFETY: the caller vouches for the ranges. Kernels poll aligned 8-byte values, so those
+        // are stored whole.
+        unsafe {
+            if length == 8 && target.at.is_multiple_of(8) {
+                let value = (source.at as *const u64).read_unaligned();
+                AtomicU64::from_ptr(target.at as *mut u64).store(value, Ordering::Relaxed);
+            } else {
+                (source.at as *const u8).copy_to(target.at as *mut u8, length as usize);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds to a 64-bit value once all earlier copies are visible.
+    ///
+    /// # Safety
+    /// `target` must be aligned, and stay valid until the mover has reached its next ticket.
+    pub unsafe fn add(&mut self, target: Address, addend: u64) -> Result<()> {
+        if target.kind == MemoryKind::Gpu {
+            return self.command(0, target.at, addend);
+        }
+        self.wait(self.written)?;
+        // SAFETY: the caller vouches for the address.
+        unsafe { AtomicU64::from_ptr(target.at as *mut u64) }.fetch_add(addend, Ordering::AcqRel);
+        Ok(())
+    }
+
+    /// Stands for all operations so far.
+    pub fn ticket(&self) -> u64 {
+        self.written
+    }
+
+    /// The highest ticket whose operations have all taken effect.
+    pub fn reached(&self) -> u64 {
+        self.gpu
+            .as_ref()
+            .map_or(0, |(keeper, ring)| keeper.control().executed[*ring].load(Ordering::Acquire))
+    }
+
+    /// Hands what has gathered to the kernel. Returns whether the kernel still has some of it to do.
+    pub fn commit(&mut self) -> bool {
+        let Some((keeper, ring)) = &self.gpu else { return false };
+        if self.posted != self.written {
+            self.posted = self.written;
+            keeper.control().posted[*ring].store(self.posted, Ordering::Release);
+            keeper.ring();
+        }
+        self.reached() != self.posted && keeper.tend()
+    }
+
+    /// Waits for `ticket`. The kernel never waits for the host, so this ends unless the GPU fails.
+    pub fn wait(&mut self, ticket: u64) -> Result<()> {
+        while self.reached() < ticket {
+            self.commit();
+            self.fault.check()?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn command(&mut self, source: u64, target: u64, amount: u64) -> Result<()> {
+        self.wait((self.written + 1).saturating_sub(COMMANDS_PER_RING as u64))?;
+        let (keeper, ring) = self
+            .gpu
+            .as_ref()
+            .ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
+        let command = &keeper.control().commands[*ring][self.written as usize % COMMANDS_PER_RING];
+        command.source.store(source, Ordering::Relaxed);
+        command.target.store(target, Ordering::Relaxed);
+        command.amount.store(amount, Ordering::Relaxed);
+        self.written += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! Choosing the link to each peer, and counting what each link carries.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED, OTHER_GPU};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::memory::Space;
+use crate::rendezvous::Handle;
+use crate::settings::{LinkChoice, Settings};
+
+/// How operations reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    /// The peer's memory where it can be mapped, else shared host memory.
+    Local,
+    /// TCP connections.
+    Tcp,
+}
+
+impl Link {
+    /// Every link.
+    pub const ALL: [Self; 2] = [Self::Local, Self::Tcp];
+}
+
+impl std::fmt::Display for Link {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Self::Local => "local",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// What a rank has sent or asked for over one link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Traffic {
+    /// Work requests.
+    pub requests: u64,
+    /// Bytes put or got.
+    pub bytes: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Meter {
+    requests: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Meter {
+    pub fn add(&self, traffic: Traffic) {
+        self.requests.fetch_add(traffic.requests, Ordering::Relaxed);
+        self.bytes.fetch_add(traffic.bytes, Ordering::Relaxed);
+    }
+
+    pub fn read(&self) -> Traffic {
+        Traffic {
+            requests: self.requests.load(Ordering::Relaxed),
+            bytes: self.bytes.load(Ordering::Relaxed),
+        }
+    }
+}
+
+/// A rank as one of its peers sees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Peer {
+    pub rank: usize,
+    pub handle: Handle,
+    pub link: Link,
+    /// The flags of its queues, which say what may be done to its mapped memory.
+    pub flags: u32,
+}
+
+impl Peer {
+    /// This rank as its companion queues reach it: always through memory, so that counters are
+    /// updated by one kind of atomic.
+    pub fn loopback(self) -> Self {
+        Self { link: Link::Local, flags: MAPPED | ADDS_DIRECTLY, ..self }
+    }
+}
+
+/// What a rank tells the others as it connects.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Introduction {
+    choice: LinkChoice,
+    gpu: Option<[u8; 16]>,
+}
+
+/// Finds the link to each rank. A rank is local if its local socket answers: then both share a
+/// kernel, a network namespace and a user, whatever their host names say.
+pub(super) fn survey(
+    handles: &[Handle],
+    settings: &Settings,
+    space: &Space,
+) -> Result<(Introduction, Vec<Link>)> {
+    let link = |(rank, handle): (usize, &Handle)| {
+        match settings.link {
+        LinkChoice::Tcp => Ok(Link::Tcp),
+        LinkChoice::Auto => Ok(if handle.reach_locally().is_ok() { Link::Local } else { Link::Tcp }),
+        LinkChoice::Local => handle.reach_locally().map(|_| Link::Local).map_err(|error| {
+            Error::Usage(format!(
+                "GENEVER_LINK=local, but rank {rank} at {} is not in this host's network namespace ({error})",
+                handle.address().ip()
+            ))
+        }),
+    }
+    };
+    let links = handles.iter().enumerate().map(link).collect::<Result<_>>()?;
+    let gpu = space.context().map(|context| context.gpu().uuid()).transpose()?;
+    Ok((Introduction { choice: settings.link, gpu }, links))
+}
+
+/// Completes the picture of each peer with what it has said of itself.
+pub(super) fn peers(
+    handles: &[Handle],
+    links: &[Link],
+    introductions: &[Introduction],
+    rank: usize,
+    settings: &Settings,
+    space: &Space,
+) -> Result<Vec<Peer>> {
+    let me = introductions[rank];
+    let describe = |(other, theirs): (usize, &Introduction)| {
+        if theirs.choice != me.choice {
+            return Err(Error::Usage(format!(
+                "GENEVER_LINK is {:?} on rank {rank} but {:?} on rank {other}: set it alike on all ranks",
+                me.choice, theirs.choice
+            )));
+        }
+        let mut flags = 0;
+        if links[other] == Link::Local {
+            let has_atomics = match (space.context(), theirs.gpu) {
+                (Some(context), Some(uuid)) => context.gpu().has_atomics_on(uuid)?,
+                _ => false,
+            };
+            flags = MAPPED;
+            flags |= if other == rank || has_atomics && !settings.owner_adds {
+                ADDS_DIRECTLY
+            } else {
+                0
+            };
+            flags |= if theirs.gpu == me.gpu { 0 } else { OTHER_GPU };
+        }
+        Ok(Peer { rank: other, handle: handles[other], link: links[other], flags })
+    };
+    introductions.iter().enumerate().map(describe).collect()
+}

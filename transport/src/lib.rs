@@ -1,0 +1,29 @@
+//! Queues that kernels write, and the links that carry what they ask for.
+//!
+//! Ranks exchange [`Listener`] handles by any means and [`Group::connect`]. In a group they register
+//! [`Window`]s and create [`Queues`]. Kernels, or CPU threads through a [`Poster`], write mlx5 work
+//! requests to the queues, and one engine for each GPU of the process executes them. [`net`] carries
+//! two-sided messages over the same networks.
+
+mod device;
+mod engine;
+mod error;
+mod group;
+mod memory;
+pub mod net;
+mod queue;
+mod rendezvous;
+mod settings;
+mod stream;
+mod threads;
+mod window;
+
+pub use device::{Device, devices};
+pub use error::{Error, Result};
+pub use group::{Group, Link};
+pub use memory::{Buffer, MemoryKind, Space};
+pub use queue::{Layout, Poster, QueueOptions, Queues, Ticket};
+pub use rendezvous::{Handle, Listener};
+pub use settings::{LinkChoice, Settings};
+pub use threads::panic_message;
+pub use window::{Place, Window};

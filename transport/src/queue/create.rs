@@ -1,0 +1,331 @@
+//! Creating and destroying a set of queues, with its signals and counters.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use genever_gin_abi::device::{Context, Table};
+use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
+use genever_kernels::engine::{Mailbox, Queue, SINK_KEY};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{Layout, Ring};
+use crate::error::{Error, Fault, Result};
+use crate::group::Group;
+use crate::memory::{Buffer, MemoryKind, Plan, Space};
+use crate::window::Window;
+
+/// NCCL's own default.
+const DEFAULT_DEPTH: usize = 128;
+/// A put with a signal takes two slots and a counter two more; longer puts take one for each GiB.
+const MIN_DEPTH: usize = 16;
+/// The doorbell record has 16 bits, and must tell a full ring from an empty one.
+const MAX_DEPTH: usize = 32_768;
+/// WQEs of one queue that the host holds at once.
+const MAX_MIRROR_DEPTH: usize = 128;
+const MAX_CONTEXTS: usize = 4096;
+/// Device code computes the index of a signal or counter in 32 bits, across all contexts.
+const MAX_VALUES: usize = 1 << 30;
+const MAX_RING_BYTES: usize = 4 << 30;
+
+/// What a set of queues has. Each context has one queue to each rank, and signals and counters of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueOptions {
+    /// The layout that kernels expect.
+    pub layout: Layout,
+    /// The number of contexts.
+    pub contexts: usize,
+    /// Signals in each context.
+    pub signals: usize,
+    /// Counters in each context. With any, each queue has a companion that counts its completions.
+    pub counters: usize,
+    /// The least slots in each queue, or 0 for the default.
+    pub depth: usize,
+    /// Keep the rings in host memory, for a [`Poster`](super::Poster), even if the group has a GPU.
+    pub for_cpu: bool,
+}
+
+impl Default for QueueOptions {
+    fn default() -> Self {
+        Self { layout: Layout::V2, contexts: 1, signals: 0, counters: 0, depth: 0, for_cpu: false }
+    }
+}
+
+/// The counts that follow from checked options.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub ranks: usize,
+    pub contexts: usize,
+    pub depth: usize,
+    /// Main queues come first, by context and then by peer. Companions follow in the same order.
+    pub queues: usize,
+}
+
+impl Shape {
+    fn new(options: &QueueOptions, ranks: usize) -> Result<Self> {
+        let QueueOptions { contexts, signals, counters, depth, .. } = *options;
+        let limit = |what: &str, value: usize, least: usize, most: usize| {
+            if (least..=most).contains(&value) {
+                return Ok(());
+            }
+            Err(Error::Usage(format!(
+                "{value} is not a valid {what}: the range is {least} to {most}"
+            )))
+        };
+        limit("number of contexts", contexts, 1, MAX_CONTEXTS)?;
+        limit("queue depth", depth, 0, MAX_DEPTH)?;
+        limit("number of signals", signals, 0, MAX_VALUES / contexts)?;
+        limit("number of counters", counters, 0, MAX_VALUES / contexts)?;
+        let depth =
+            if depth == 0 { DEFAULT_DEPTH } else { depth.max(MIN_DEPTH).next_power_of_two() };
+        let queues = contexts * ranks * if counters > 0 { 2 } else { 1 };
+        if queues * depth * 2 * SLOT_BYTES > MAX_RING_BYTES {
+            return Err(Error::Usage(format!(
+                "{queues} queues of depth {depth} need more than {} GiB: ask for fewer contexts or less depth",
+                MAX_RING_BYTES >> 30
+            )));
+        }
+        Ok(Self { ranks, contexts, depth, queues })
+    }
+
+    fn main_queues(&self) -> usize {
+        self.contexts * self.ranks
+    }
+}
+
+/// The memory of a set's queues, which starts with their [`Queue`] structures.
+#[derive(Debug)]
+pub(crate) struct QueueStates {
+    memory: Buffer,
+    _mirrors: Option<Buffer>,
+    count: usize,
+    /// The first bad WQE or broken link.
+    pub fault: Fault,
+}
+
+impl QueueStates {
+    pub fn kind(&self) -> MemoryKind {
+        self.memory.kind()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = u64> + use<> {
+        (self.memory.address()..).step_by(size_of::<Queue>()).take(self.count)
+    }
+
+    /// The queues as they are now.
+    pub fn read(&self) -> Result<Vec<Queue>> {
+        let mut queues = vec![Queue::default(); self.count];
+        self.memory.read(0, queues.as_mut_bytes())?;
+        Ok(queues)
+    }
+}
+
+/// What the engine takes over from a new set.
+pub(crate) struct Rings {
+    pub states: Arc<QueueStates>,
+    pub rings: Vec<Ring>,
+    /// How many of the rings are main queues. Ring `i` beyond them is the companion of `i - main`.
+    pub main: usize,
+}
+
+/// A set of queues to every rank of a group: what NCCL calls a GIN context.
+///
+/// Dropping it waits briefly for what is still posted.
+#[derive(Debug)]
+pub struct Queues {
+    pub(super) group: Group,
+    pub(super) shape: Shape,
+    pub(super) states: Arc<QueueStates>,
+    pub(super) signals: Option<Values>,
+    _counters: Option<Values>,
+    contexts: u64,
+}
+
+/// The signals or the counters of all contexts.
+#[derive(Debug)]
+pub(super) struct Values {
+    /// First, so that peers lose access before the memory is freed.
+    pub window: Window,
+    pub memory: Buffer,
+    pub per_context: usize,
+}
+
+impl Values {
+    fn new(
+        group: &Group,
+        space: &Space,
+        contexts: usize,
+        per_context: usize,
+        what: &str,
+    ) -> Result<Option<Self>> {
+        if per_context == 0 {
+            return Ok(None);
+        }
+        let memory = group
+            .agree(&format!("allocating {what}"), space.allocate(8 * contexts * per_context))?;
+        // SAFETY: the memory is dropped after the window.
+        let window =
+            unsafe { group.register(memory.address(), memory.length() as u64, memory.kind())? };
+        Ok(Some(Self { window, memory, per_context }))
+    }
+
+    fn table(values: Option<&Self>, context: usize) -> Table {
+        values.map_or(Table::new_zeroed(), |Self { window, memory, per_context }| Table {
+            buffer: memory.address() + (8 * context * per_context) as u64,
+            rkeys: window.keys_address(),
+            lkey: window.key().into(),
+            offset: (context * per_context) as u32,
+        })
+    }
+}
+
+impl Queues {
+    /// Creates queues. Every rank of the group must call this, with the same counts.
+    pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
+        let QueueOptions { contexts, signals, counters, .. } = *options;
+        let step =
+            format!("creating {contexts} contexts with {signals} signals and {counters} counters");
+        let shape = group.agree(&step, Shape::new(options, group.ranks()))?;
+        let space = if options.for_cpu { Space::host() } else { group.space().clone() };
+        let signals = Values::new(group, &space, contexts, signals, "signals")?;
+        let counters = Values::new(group, &space, contexts, counters, "counters")?;
+        let built =
+            build(group, &space, options.layout, shape, signals.as_ref(), counters.as_ref());
+        let queues = built.and_then(|(rings, contexts)| {
+            let states = rings.states.clone();
+            let queues = Self {
+                group: group.clone(),
+                shape,
+                states,
+                signals,
+                _counters: counters,
+                contexts,
+            };
+            group.serve(rings).map(|()| queues)
+        });
+        group.agree("starting the queues", queues)
+    }
+
+    /// The address of NCCL's context array, which kernels receive.
+    pub fn device_handle(&self) -> u64 {
+        self.contexts
+    }
+
+    /// The number of contexts.
+    pub fn contexts(&self) -> usize {
+        self.shape.contexts
+    }
+
+    /// The first fault of these queues or of their group.
+    pub fn check(&self) -> Result<()> {
+        self.states.fault.check()?;
+        self.group.check()
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        self.group.retire(&self.states);
+    }
+}
+
+/// Numbers have 24 bits and are never 0, so that a doorbell is never 0.
+fn next_number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed) % 0xff_ffff + 1
+}
+
+/// Allocates and fills the rings and everything that describes them. Also returns the context array.
+fn build(
+    group: &Group,
+    space: &Space,
+    layout: Layout,
+    shape: Shape,
+    signals: Option<&Values>,
+    counters: Option<&Values>,
+) -> Result<(Rings, u64)> {
+    let Shape { ranks, contexts, depth, queues: count } = shape;
+    let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
+    let mut plan = Plan(count * size_of::<Queue>());
+    let context_array = plan.add(contexts * layout.context_bytes());
+    let descriptions = plan.add(count * layout.queue_bytes());
+    let completions = plan.add(count * ring_bytes);
+    let filled_bytes = plan.0;
+    let requests = plan.add(count * ring_bytes);
+    let (issued_gets, visible_gets) = (plan.add(8 * main), plan.add(8 * main));
+    let unwatched_doorbell = plan.add(8);
+    let memory = space.allocate_private(plan.0)?;
+    let at = |offset: usize| memory.address() + offset as u64;
+
+    let mirror_depth = depth.min(MAX_MIRROR_DEPTH);
+    let mut mirror_plan = Plan(count * size_of::<Mailbox>());
+    let mirror_rings = mirror_plan.add(count * mirror_depth * SLOT_BYTES);
+    let on_gpu = space.kind() == MemoryKind::Gpu;
+    let mirrors = on_gpu.then(|| space.allocate_pinned(mirror_plan.0)).transpose()?;
+    let pinned_at =
+        |offset: usize| mirrors.as_ref().map_or(0, |mirrors| mirrors.address() + offset as u64);
+    // On the host the dispatcher polls the records, and nothing needs waking.
+    let doorbell =
+        group.engine().gpu_doorbell().filter(|_| on_gpu).unwrap_or(at(unwatched_doorbell));
+
+    let mut image = vec![0; filled_bytes];
+    let mut rings = Vec::with_capacity(count);
+    for place in 0..count {
+        let awaited = place.checked_sub(main);
+        let peer = awaited.is_none().then_some(place % ranks);
+        let queue = Queue {
+            number: next_number(),
+            depth: depth as u32,
+            requests: at(requests + place * ring_bytes),
+            completions: at(completions + place * ring_bytes),
+            group: group.id(),
+            flags: group.engine_flags(peer),
+            rank: group.rank() as u32,
+            peer: peer.unwrap_or(group.rank()) as u32,
+            mirror: pinned_at(mirror_rings + place * mirror_depth * SLOT_BYTES),
+            mailbox: pinned_at(place * size_of::<Mailbox>()),
+            awaited: awaited.map_or(0, |awaited| at(awaited * size_of::<Queue>())),
+            mirror_depth: mirror_depth as u32,
+            ..Queue::default()
+        };
+        let address = at(place * size_of::<Queue>());
+        element(&mut image, 0, place, size_of::<Queue>()).copy_from_slice(queue.as_bytes());
+        layout.describe_queue(
+            &queue,
+            address,
+            doorbell,
+            element(&mut image, descriptions, place, layout.queue_bytes()),
+        );
+        // SAFETY: the engine keeps the memory of the queue for as long as its ring.
+        rings.push(unsafe { Ring::new(queue, address) });
+    }
+    for slot in image[completions..].chunks_exact_mut(SLOT_BYTES) {
+        slot[SLOT_BYTES - 1] = CQE_EMPTY;
+    }
+    for context in 0..contexts {
+        let queues_from =
+            |first: usize| at(descriptions + (first + context * ranks) * layout.queue_bytes());
+        let described = Context {
+            gdqp: queues_from(0),
+            companion_gdqp: if count > main { queues_from(main) } else { 0 },
+            counters_table: Values::table(counters, context),
+            signals_table: Values::table(signals, context),
+            sink_buffer_lkey: SINK_KEY.into(),
+            use_mcst: 1,
+            reserved: [0; 3],
+            last_issued_get: at(issued_gets + 8 * context * ranks),
+            last_visible_get: at(visible_gets + 8 * context * ranks),
+        };
+        element(&mut image, context_array, context, layout.context_bytes())
+            .copy_from_slice(&described.as_bytes()[..layout.context_bytes()]);
+    }
+    memory.write(0, &image)?;
+    let context_array = at(context_array);
+    let states =
+        Arc::new(QueueStates { memory, _mirrors: mirrors, count, fault: Fault::default() });
+    Ok((Rings { states, rings, main }, context_array))
+}
+
+/// Element `index` of an array that starts at `start`.
+fn element(image: &mut [u8], start: usize, index: usize, bytes: usize) -> &mut [u8] {
+    &mut image[start + index * bytes..][..bytes]
+}

@@ -1,0 +1,14 @@
+//! Send queues: making them, posting to them, and reading what was posted.
+
+mod create;
+mod layout;
+mod poster;
+mod ring;
+mod wqe;
+
+pub use create::{QueueOptions, Queues};
+pub(crate) use create::{QueueStates, Rings};
+pub use layout::Layout;
+pub use poster::{Poster, Ticket};
+pub(crate) use ring::Ring;
+pub(crate) use wqe::{Operation, Refusal, Request, decode};

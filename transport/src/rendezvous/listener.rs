@@ -1,0 +1,169 @@
+//! Accepting connections, and turning away those that do not know the secret.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use socket2::{Domain, SockAddr, Socket, Type};
+use zerocopy::TryFromBytes;
+
+use super::handle::{Handle, Hello, require_same_user};
+use crate::device::Device;
+use crate::error::{During, Error, Result};
+
+/// The most connections that have not greeted yet. Beyond it the oldest is closed; a real peer
+/// greets as it connects.
+const MAX_STRANGERS: usize = 256;
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 16_384;
+
+/// Listens on one interface, and on a socket that only this host can reach.
+pub struct Listener {
+    handle: Handle,
+    tcp: Socket,
+    local: Socket,
+    strangers: VecDeque<Stranger>,
+}
+
+/// A non-blocking connection that has proved that it holds the handle.
+pub(crate) struct Arrival {
+    pub hello: Hello,
+    pub socket: Socket,
+    /// What a local peer passed with its greeting.
+    pub descriptor: Option<OwnedFd>,
+}
+
+struct Stranger {
+    socket: Socket,
+    greeting: [u8; size_of::<Hello>()],
+    received: usize,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Listener {
+    /// Starts to listen on `device`.
+    pub fn new(device: &Device) -> Result<Self> {
+        let listen = |domain, address: &SockAddr| -> io::Result<Socket> {
+            let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)?;
+            Ok(socket)
+        };
+        let what = format!("listening on {} ({})", device.name, device.address.ip());
+        let tcp =
+            listen(Domain::for_address(device.address), &device.address.into()).during(&what)?;
+        // Accepted connections inherit this.
+        tcp.set_tcp_nodelay(true).during(&what)?;
+        let bound = tcp.local_addr().during(&what)?.as_socket();
+        let handle =
+            Handle::new(bound.ok_or_else(|| Error::Internal(format!("{what} gave no address")))?)?;
+        let local = handle.local_address().and_then(|address| listen(Domain::UNIX, &address));
+        Ok(Self {
+            handle,
+            tcp,
+            local: local.during("listening on a local socket")?,
+            strangers: VecDeque::new(),
+        })
+    }
+
+    /// What peers need to connect.
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    /// The sockets whose readability means that [`Listener::poll`] has work.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        [&self.tcp, &self.local]
+            .into_iter()
+            .chain(self.strangers.iter().map(|stranger| &stranger.socket))
+    }
+
+    /// The connections that have finished their greeting since the last call. Never blocks.
+    pub(crate) fn poll(&mut self) -> Result<Vec<Arrival>> {
+        let mut arrivals = Vec::new();
+        for stranger in std::mem::take(&mut self.strangers) {
+            self.hear(stranger, &mut arrivals);
+        }
+        for is_local in [false, true] {
+            for _ in 0..MAX_STRANGERS / 2 {
+                let Some(socket) = accept(if is_local { &self.local } else { &self.tcp })? else {
+                    break;
+                };
+                if !is_local || require_same_user(&socket).is_ok() {
+                    let greeting = [0; size_of::<Hello>()];
+                    self.hear(
+                        Stranger { socket, greeting, received: 0, descriptor: None },
+                        &mut arrivals,
+                    );
+                }
+            }
+        }
+        Ok(arrivals)
+    }
+
+    fn hear(&mut self, mut stranger: Stranger, arrivals: &mut Vec<Arrival>) {
+        match stranger.read() {
+            Ok(false) => {
+                if self.strangers.len() == MAX_STRANGERS {
+                    self.strangers.pop_front();
+                }
+                self.strangers.push_back(stranger);
+            }
+            Ok(true) if knows(&self.handle.secret, &stranger.greeting) => {
+                let Stranger { socket, descriptor, greeting, .. } = stranger;
+                arrivals.extend(Hello::try_read_from_bytes(&greeting).map(|hello| Arrival {
+                    hello,
+                    socket,
+                    descriptor,
+                }));
+            }
+            Ok(true) | Err(_) => {}
+        }
+    }
+}
+
+fn accept(listener: &Socket) -> Result<Option<Socket>> {
+    let flags = rustix::net::SocketFlags::CLOEXEC | rustix::net::SocketFlags::NONBLOCK;
+    match rustix::net::accept_with(listener, flags) {
+        Ok(socket) => Ok(Some(socket.into())),
+        Err(error @ (Errno::MFILE | Errno::NFILE)) => {
+            Err(error).during("accepting a peer (raise ulimit -n)")
+        }
+        // No connection, or one that failed before it was accepted.
+        Err(_) => Ok(None),
+    }
+}
+
+/// Compares in a time that does not depend on where the difference is.
+fn knows(secret: &[u8; 16], greeting: &[u8]) -> bool {
+    secret
+        .iter()
+        .zip(greeting)
+        .fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)))
+        == 0
+}
+
+impl Stranger {
+    /// Whether the greeting is whole. Reads nothing beyond it.
+    fn read(&mut self) -> io::Result<bool> {
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut room);
+        let mut rest = [IoSliceMut::new(&mut self.greeting[self.received..])];
+        match rustix::net::recvmsg(&self.socket, &mut rest, &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+        {
+            Ok(message) if message.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(message) => self.received += message.bytes,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        for message in ancillary.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                self.descriptor = descriptors.last();
+            }
+        }
+        Ok(self.received == self.greeting.len())
+    }
+}

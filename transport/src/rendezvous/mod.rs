@@ -1,0 +1,17 @@
+//! How ranks find and trust each other.
+//!
+//! A rank's [`Handle`] holds its addresses and a random secret. Every connection opens with a
+//! [`Hello`] that repeats the secret; nothing else is parsed before that. Ranks agree on things
+//! through a tree of connections, which also tells them when one of them dies.
+
+mod handle;
+mod listener;
+mod switchboard;
+mod tree;
+
+pub use handle::Handle;
+pub(crate) use handle::{Dial, Hello, Purpose};
+pub(crate) use listener::Arrival;
+pub use listener::Listener;
+pub(crate) use switchboard::Switchboard;
+pub(crate) use tree::CONNECT;

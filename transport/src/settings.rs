@@ -1,0 +1,251 @@
+//! Environment variables, read into one typed structure.
+
+use std::fmt::Write;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// The most streams to one peer. With the control stream they take all of the engine's command rings.
+pub(crate) const MAX_STREAMS: usize = genever_kernels::engine::COMMAND_RINGS - 1;
+
+/// What `GENEVER_LINK` asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LinkChoice {
+    /// The best link to each peer.
+    Auto,
+    /// Peer memory; every rank must be on this host.
+    Local,
+    /// TCP, to every rank.
+    Tcp,
+}
+
+impl LinkChoice {
+    /// Every choice, by name.
+    pub const NAMES: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("local", Self::Local), ("tcp", Self::Tcp)];
+}
+
+/// All that users can set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// `GENEVER_LINK`.
+    pub link: LinkChoice,
+    /// `GENEVER_MEMORY=host`: ignore the GPUs.
+    pub host_memory: bool,
+    /// `GENEVER_ADDS=owner`: never use this GPU's atomics on a peer's memory.
+    pub owner_adds: bool,
+    /// `GENEVER_TCP_STREAMS`.
+    pub tcp_streams: usize,
+    /// `GENEVER_TIMEOUT`.
+    pub timeout: Duration,
+    /// `NCCL_SOCKET_IFNAME`.
+    pub interfaces: Option<String>,
+    /// `NCCL_SOCKET_FAMILY`: whether addresses must be, or must not be, IPv6.
+    pub ipv6: Option<bool>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            link: LinkChoice::Auto,
+            host_memory: false,
+            owner_adds: false,
+            tcp_streams: 4,
+            timeout: Duration::from_secs(120),
+            interfaces: None,
+            ipv6: None,
+        }
+    }
+}
+
+/// One variable. Its `read` gets a trimmed, unquoted, non-empty value and says what is allowed if
+/// that is not.
+struct Variable {
+    name: &'static str,
+    default: &'static str,
+    meaning: &'static str,
+    read: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+const VARIABLES: &[Variable] = &[
+    Variable {
+        name: "GENEVER_LINK",
+        default: "`auto`",
+        meaning: "`auto` takes `local` to ranks on this host and `tcp` to the others. `local` or `tcp` takes \
+                  that link to every rank, and fails if it cannot. All ranks must agree.",
+        read: |settings, value| choice(value, LinkChoice::NAMES).map(|link| settings.link = link),
+    },
+    Variable {
+        name: "GENEVER_MEMORY",
+        default: "`auto`",
+        meaning: "`auto` puts queues in GPU memory if there is a GPU. `host` puts them in host memory, for \
+                  programs whose CPU threads play the kernels.",
+        read: |settings, value| {
+            choice(value, &[("auto", false), ("host", true)])
+                .map(|host| settings.host_memory = host)
+        },
+    },
+    Variable {
+        name: "GENEVER_ADDS",
+        default: "`auto`",
+        meaning: "Who adds to a signal on `local`. `auto`: the sender's GPU if it has native atomics on the \
+                  peer's (NVLink, or the same GPU), else the owner. `owner`: always the owner.",
+        read: |settings, value| {
+            choice(value, &[("auto", false), ("owner", true)])
+                .map(|owner| settings.owner_adds = owner)
+        },
+    },
+    Variable {
+        name: "GENEVER_TCP_STREAMS",
+        default: "4",
+        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread.",
+        read: |settings, value| {
+            number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = count)
+        },
+    },
+    Variable {
+        name: "GENEVER_TIMEOUT",
+        default: "120 s",
+        meaning: "How long to wait for a rank that does not arrive or a host that does not answer. Seconds, \
+                  or a number with `ms`, `s`, `min` or `h`.",
+        read: |settings, value| duration(value).map(|timeout| settings.timeout = timeout),
+    },
+    Variable {
+        name: "NCCL_SOCKET_IFNAME",
+        default: "the best one",
+        meaning: "Prefixes of the interfaces to use, separated by commas. A leading `^` excludes them and a \
+                  leading `=` asks for exact names. By default one interface that is up is used; bridges \
+                  of containers and virtual machines, veth pairs and loopback come last.",
+        read: |settings, value| {
+            settings.interfaces = Some(value.to_owned());
+            Ok(())
+        },
+    },
+    Variable {
+        name: "NCCL_SOCKET_FAMILY",
+        default: "IPv4, else IPv6",
+        meaning: "`AF_INET` or `AF_INET6`.",
+        read: |settings, value| {
+            choice(value, &[("AF_INET", false), ("AF_INET6", true)])
+                .map(|ipv6| settings.ipv6 = Some(ipv6))
+        },
+    },
+];
+
+impl Settings {
+    /// Reads the process's environment.
+    pub fn from_environment() -> Result<Self> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    /// Reads `(name, value)` pairs. An empty value means the default. An unknown `GENEVER_` name is
+    /// logged; a bad value is an error.
+    pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, raw) in variables {
+            let value = raw.trim().trim_matches(['"', '\'']).trim();
+            match VARIABLES.iter().find(|variable| variable.name == name) {
+                Some(_) if value.is_empty() => {}
+                Some(variable) => (variable.read)(&mut settings, value).map_err(|allowed| {
+                    Error::Usage(format!("{name}={raw:?} is not valid: it takes {allowed}"))
+                })?,
+                None if name.to_ascii_uppercase().starts_with("GENEVER_") => {
+                    let ours = VARIABLES.iter().map(|variable| variable.name);
+                    let ours: Vec<_> = ours.filter(|name| name.starts_with("GENEVER_")).collect();
+                    log::warn!(
+                        "{name} is not a setting and is ignored; the settings are {}",
+                        ours.join(", ")
+                    );
+                }
+                None => {}
+            }
+        }
+        Ok(settings)
+    }
+
+    /// The reference table of all variables, in Markdown.
+    pub fn reference() -> String {
+        let mut table = "| Variable | Default | Meaning |\n|---|---|---|\n".to_owned();
+        for Variable { name, default, meaning, .. } in VARIABLES {
+            let _ = writeln!(table, "| `{name}` | {default} | {meaning} |");
+        }
+        table
+    }
+}
+
+fn choice<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+    found.map(|&(_, choice)| choice).ok_or_else(|| {
+        format!("one of {}", choices.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+fn number(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let number = value.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+fn duration(value: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+    let (number, unit) =
+        value.split_at(value.find(|c: char| c.is_alphabetic()).unwrap_or(value.len()));
+    let units = [
+        ("", 1.0),
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("sec", 1.0),
+        ("m", 60.0),
+        ("min", 60.0),
+        ("h", 3600.0),
+    ];
+    let seconds =
+        number.trim().parse::<f64>().ok().zip(choice(unit, &units).ok()).map(|(n, unit)| n * unit);
+    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero() && *time <= LONGEST).ok_or_else(|| {
+        "a time above zero and up to a week, such as 120, 90s, 500ms or 10min".to_owned()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables([(name.to_owned(), value.to_owned())])
+    }
+
+    #[test]
+    fn values_mean_what_people_type() {
+        for value in ["tcp", "TCP", " tcp ", "\"tcp\"", "'Tcp'", "tcp\r"] {
+            assert_eq!(read("GENEVER_LINK", value).unwrap().link, LinkChoice::Tcp, "{value:?}");
+        }
+        for (value, millis) in [("90", 90_000), ("1.5 s", 1500), ("500MS", 500), ("2min", 120_000)]
+        {
+            assert_eq!(read("GENEVER_TIMEOUT", value).unwrap().timeout.as_millis(), millis);
+        }
+    }
+
+    #[test]
+    fn an_empty_value_is_the_default() {
+        for variable in VARIABLES {
+            assert_eq!(read(variable.name, " \"\" ").unwrap(), Settings::default());
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_what_is_allowed() {
+        let message = |name, value| read(name, value).unwrap_err().to_string();
+        assert!(
+            message("GENEVER_LINK", "udp")
+                .starts_with("GENEVER_LINK=\"udp\" is not valid: it takes one of auto, local")
+        );
+        assert!(message("GENEVER_TCP_STREAMS", "0").ends_with("from 1 to 7"));
+        for value in ["0", "-1", "soon", "inf", "1e30", "5 days"] {
+            assert!(message("GENEVER_TIMEOUT", value).contains("such as 120"), "{value}");
+        }
+    }
+}

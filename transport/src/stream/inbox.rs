@@ -1,0 +1,115 @@
+//! Reading a stream: cutting it into frames, and placing payloads.
+
+use super::connection::{Broken, Tools};
+use super::frame::{ALIGNMENT, Frame, HEADER_BYTES, Payload};
+use super::staging::{BLOCK_BYTES, Block};
+use super::wire::Wire;
+use crate::engine::Mover;
+use crate::group::Member;
+use crate::window::WindowTable;
+
+/// What the frames of a stream mean.
+pub(super) trait Reader {
+    /// Takes a frame. If a payload follows, says where it goes.
+    fn frame(
+        &mut self,
+        frame: Frame,
+        mover: &mut Mover,
+        windows: &WindowTable,
+    ) -> Result<Option<Payload>, Broken>;
+
+    /// The payload has been handed to the mover.
+    fn payload_placed(&mut self);
+
+    /// Whether the rest of the stream is to be dropped unread.
+    fn is_deaf(&self) -> bool;
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    /// The start of a header or of 16 payload bytes. Placing only whole units keeps payloads aligned
+    /// and 8-byte values whole.
+    carried: arrayvec::ArrayVec<u8, HEADER_BYTES>,
+    payload: Option<Payload>,
+    pub signalled: bool,
+}
+
+impl Inbox {
+    /// Reads at most one block. Returns whether there was anything.
+    pub fn poll(
+        &mut self,
+        wire: &mut dyn Wire,
+        member: Member,
+        reader: &mut impl Reader,
+        tools: &mut Tools,
+    ) -> Result<bool, Broken> {
+        let Tools { mover, staging, windows } = tools;
+        let reached = mover.reached();
+        let Some((block, busy_until)) =
+            staging.for_receiving.iter_mut().find(|(_, ticket)| *ticket <= reached)
+        else {
+            return Ok(false);
+        };
+        // SAFETY: the kernel has finished with the block.
+        let bytes = unsafe { block.bytes(0..BLOCK_BYTES) };
+        let (start, room) = bytes.split_at_mut(self.carried.len());
+        let received = wire.receive(room, &mut self.signalled)?;
+        if received == 0 || reader.is_deaf() {
+            return Ok(received > 0);
+        }
+        start.copy_from_slice(&self.carried);
+        let (filled, ticket) = (start.len() + received, mover.ticket());
+        let parsed = self.parse(block, filled - filled % ALIGNMENT, member, reader, mover, windows);
+        if mover.ticket() != ticket {
+            *busy_until = mover.ticket();
+            mover.commit();
+        }
+        let at = parsed?;
+        self.carried.clear();
+        if !reader.is_deaf() {
+            // SAFETY: the kernel only reads, and only before `at`.
+            self.carried.extend(unsafe { block.bytes(at..filled) }.iter().copied());
+        }
+        Ok(true)
+    }
+
+    /// Works through the first `end` bytes of `block`, and returns how many it has used.
+    fn parse(
+        &mut self,
+        block: &mut Block,
+        end: usize,
+        member: Member,
+        reader: &mut impl Reader,
+        mover: &mut Mover,
+        windows: &WindowTable,
+    ) -> Result<usize, Broken> {
+        let mut at = 0;
+        loop {
+            if let Some(payload) = &mut self.payload {
+                while let Some((place, length)) = payload.take(end - at) {
+                    let target = windows
+                        .own(member.group, member.rank, place, length as u64)
+                        .map_err(Broken::deregistered)?;
+                    // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
+                    unsafe { mover.copy(block.address(at), target, length as u64)? };
+                    at += length;
+                }
+                if !payload.is_finished() {
+                    return Ok(at);
+                }
+                at = at.next_multiple_of(ALIGNMENT);
+                self.payload = None;
+                reader.payload_placed();
+            }
+            if end - at < HEADER_BYTES || reader.is_deaf() {
+                return Ok(at);
+            }
+            let mut header = [0; HEADER_BYTES];
+            // SAFETY: the kernel only reads, and only before `at`.
+            header.copy_from_slice(unsafe { block.bytes(at..at + HEADER_BYTES) });
+            at += HEADER_BYTES;
+            self.payload =
+                reader.frame(Frame::decode(header).ok_or(Broken::GARBLED)?, mover, windows)?;
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Operations over a byte stream: the `tcp` link, and `local` for memory that cannot be mapped.
+//!
+//! A connection has an initiator, which sends operations, and a target, which applies them to its
+//! own memory in order and counts them. It acknowledges that count once they are visible, so a
+//! completion means that the bytes have landed. Bytes pass through pinned staging blocks, where the
+//! engine kernel fills or empties one while the socket works on another.
+
+mod channel;
+mod connection;
+mod frame;
+mod inbox;
+mod outbox;
+mod pipe;
+mod roles;
+mod staging;
+mod wire;
+
+pub(crate) use channel::Channel;
+pub(crate) use connection::{Connection, Tools};
+pub(crate) use frame::Stripes;
+pub(crate) use staging::Staging;
+pub(crate) use wire::{receive_some, send_some};

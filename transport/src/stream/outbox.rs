@@ -1,0 +1,148 @@
+//! Writing a stream: packing frames and payloads into staging blocks, and sending those.
+
+use arrayvec::ArrayVec;
+
+use super::connection::{Broken, Tools};
+use super::frame::{ALIGNMENT, Frame, HEADER_BYTES, Payload};
+use super::staging::{BLOCK_BYTES, Block, Staging};
+use super::wire::Wire;
+use crate::group::Member;
+
+/// The most bytes that a frame brings along itself.
+const MAX_INLINE: usize = 2 * ALIGNMENT;
+
+/// What follows a header.
+pub(super) enum Body {
+    None,
+    Inline(ArrayVec<u8, MAX_INLINE>),
+    Memory(Payload),
+}
+
+/// Where a stream's frames come from.
+pub(super) trait Writer {
+    fn has_frames(&self) -> bool;
+    fn next_frame(&mut self) -> Option<(Frame, Body)>;
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    /// One block is filled while the one before it is sent.
+    parcels: ArrayVec<Parcel, 2>,
+    payload: Option<Payload>,
+}
+
+#[derive(Debug)]
+struct Parcel {
+    block: Block,
+    length: usize,
+    sent: usize,
+    /// The mover's ticket from which the block is filled.
+    ready_at: u64,
+}
+
+impl Outbox {
+    pub fn is_empty(&self) -> bool {
+        self.parcels.is_empty() && self.payload.is_none()
+    }
+
+    /// Fills and sends at most one block each. Returns whether anything moved.
+    pub fn poll(
+        &mut self,
+        wire: &mut dyn Wire,
+        member: Member,
+        writer: &mut impl Writer,
+        tools: &mut Tools,
+    ) -> Result<bool, Broken> {
+        let mut moved = false;
+        if !self.parcels.is_full()
+            && (self.payload.is_some() || writer.has_frames())
+            && let Some(block) = tools.staging.for_sending.pop()
+        {
+            self.parcels.push(Parcel { block, length: 0, sent: 0, ready_at: 0 });
+            self.fill(member, writer, tools)?;
+            tools.mover.commit();
+            moved = true;
+        }
+        if let Some(parcel) =
+            self.parcels.first_mut().filter(|parcel| parcel.ready_at <= tools.mover.reached())
+        {
+            // SAFETY: the kernel has finished filling the block.
+            let sent = wire.send(unsafe { parcel.block.bytes(parcel.sent..parcel.length) })?;
+            parcel.sent += sent;
+            moved |= sent > 0;
+            if parcel.sent == parcel.length {
+                tools.staging.for_sending.push(self.parcels.remove(0).block);
+            }
+        }
+        Ok(moved)
+    }
+
+    fn fill(
+        &mut self,
+        member: Member,
+        writer: &mut impl Writer,
+        tools: &mut Tools,
+    ) -> Result<(), Broken> {
+        let Some(parcel) = self.parcels.last_mut() else { return Ok(()) };
+        let ticket = tools.mover.ticket();
+        loop {
+            if let Some(payload) = &mut self.payload {
+                while let Some((place, length)) = payload.take(BLOCK_BYTES - parcel.length) {
+                    let source = tools
+                        .windows
+                        .own(member.group, member.rank, place, length as u64)
+                        .map_err(Broken::deregistered)?;
+                    // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
+                    unsafe {
+                        tools.mover.copy(
+                            source,
+                            parcel.block.address(parcel.length),
+                            length as u64,
+                        )?
+                    };
+                    parcel.length += length;
+                }
+                if !payload.is_finished() {
+                    break;
+                }
+                self.payload = None;
+                parcel.pad();
+            }
+            if BLOCK_BYTES - parcel.length < HEADER_BYTES + MAX_INLINE {
+                break;
+            }
+            let Some((frame, body)) = writer.next_frame() else { break };
+            parcel.append(&frame.encode());
+            match body {
+                Body::None => {}
+                Body::Inline(bytes) => {
+                    parcel.append(&bytes);
+                    parcel.pad();
+                }
+                Body::Memory(payload) => self.payload = Some(payload),
+            }
+        }
+        if tools.mover.ticket() != ticket {
+            parcel.ready_at = tools.mover.ticket();
+        }
+        Ok(())
+    }
+
+    /// Returns the blocks, which the kernel must have finished with.
+    pub fn dispose(self, staging: &mut Staging) {
+        staging.for_sending.extend(self.parcels.into_iter().map(|parcel| parcel.block));
+    }
+}
+
+impl Parcel {
+    fn append(&mut self, bytes: &[u8]) {
+        // SAFETY: the kernel writes only before `length`.
+        unsafe { self.block.bytes(self.length..self.length + bytes.len()) }.copy_from_slice(bytes);
+        self.length += bytes.len();
+    }
+
+    /// Pads with zeros, since the block may hold another communicator's bytes.
+    fn pad(&mut self) {
+        self.append(&[0; ALIGNMENT][..self.length.next_multiple_of(ALIGNMENT) - self.length]);
+    }
+}

@@ -1,0 +1,122 @@
+//! A wire between two processes of one host: two rings in shared memory.
+//!
+//! The memory is an anonymous file that only the two hold, so nothing outlives them. The socket that
+//! passed it stays open to tell each of the other's end. A ring's writer stores the bytes and then,
+//! with release order, its count; the reader does the same with its own.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, SealFlags};
+use socket2::Socket;
+
+use super::wire::{Wire, receive_some};
+use crate::rendezvous::{Handle, Hello};
+
+const RING_BYTES: usize = 1 << 20;
+
+#[repr(C, align(128))]
+struct Count(AtomicU64);
+
+/// What precedes a ring's bytes.
+#[repr(C)]
+struct Counts {
+    written: Count,
+    read: Count,
+}
+
+const HALF_BYTES: usize = size_of::<Counts>() + RING_BYTES;
+
+pub(super) struct Pipe {
+    memory: MmapRaw,
+    /// The half that this end writes.
+    outgoing: usize,
+    socket: Socket,
+}
+
+impl Pipe {
+    /// Makes a pipe and passes its other end to a listener.
+    pub fn open(handle: &Handle, hello: Hello) -> io::Result<Self> {
+        let file = rustix::fs::memfd_create(
+            "genever-pipe",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
+        rustix::fs::ftruncate(&file, 2 * HALF_BYTES as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        Self::map(handle.pass(hello, file.as_fd())?, &file, 0)
+    }
+
+    /// Takes the end that [`Pipe::open`] passed.
+    pub fn accept(socket: Socket, file: &OwnedFd) -> io::Result<Self> {
+        Self::map(socket, file, 1)
+    }
+
+    fn map(socket: Socket, file: &OwnedFd, outgoing: usize) -> io::Result<Self> {
+        let memory = MmapRaw::map_raw(file)?;
+        // Touching a page that the peer has cut off would kill this process.
+        if memory.len() != 2 * HALF_BYTES
+            || !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
+        {
+            return Err(io::Error::other("the shared memory is not a pipe"));
+        }
+        Ok(Self { memory, outgoing, socket })
+    }
+
+    /// A half's counts and the start of its ring.
+    fn half(&self, index: usize) -> (&Counts, *mut u8) {
+        // SAFETY: both halves lie in the mapping and are aligned; the counts are atomics.
+        unsafe {
+            let start = self.memory.as_mut_ptr().add(index * HALF_BYTES);
+            (&*start.cast(), start.add(size_of::<Counts>()))
+        }
+    }
+
+    fn take(&self, room: &mut [u8]) -> usize {
+        let (counts, ring) = self.half(1 - self.outgoing);
+        let read = counts.read.0.load(Ordering::Relaxed);
+        let filled = counts.written.0.load(Ordering::Acquire).wrapping_sub(read);
+        let (at, length) = contiguous(read, filled.min(room.len() as u64));
+        if length > 0 {
+            // SAFETY: the range lies in the ring, whatever the counts are.
+            unsafe { room.as_mut_ptr().copy_from_nonoverlapping(ring.add(at), length) };
+            counts.read.0.store(read.wrapping_add(length as u64), Ordering::Release);
+        }
+        length
+    }
+}
+
+/// The offset of `position` in a ring, and how many of `wanted` bytes follow it before the ring's end.
+fn contiguous(position: u64, wanted: u64) -> (usize, usize) {
+    let at = position as usize % RING_BYTES;
+    (at, (wanted as usize).min(RING_BYTES - at))
+}
+
+impl Wire for Pipe {
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (counts, ring) = self.half(self.outgoing);
+        let written = counts.written.0.load(Ordering::Relaxed);
+        let free = (RING_BYTES as u64)
+            .saturating_sub(written.wrapping_sub(counts.read.0.load(Ordering::Acquire)));
+        let (at, length) = contiguous(written, free.min(bytes.len() as u64));
+        // SAFETY: the range lies in the ring, whatever the counts are.
+        unsafe { bytes.as_ptr().copy_to_nonoverlapping(ring.add(at), length) };
+        counts.written.0.store(written.wrapping_add(length as u64), Ordering::Release);
+        Ok(length)
+    }
+
+    fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize> {
+        // The socket first: what the peer wrote before it left must still be read.
+        let alive = if *signalled { receive_some(&self.socket, &mut [0]) } else { Ok(0) };
+        *signalled = alive.is_err();
+        match self.take(room) {
+            0 => alive.map(|_| 0),
+            taken => Ok(taken),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The registered windows of one engine, by key.
+//!
+//! A key is a local name: its low 16 bits are a slot of this table and its high 16 bits count the
+//! slot's uses, so an old key finds nothing. Kernels use the same key for every rank's part of a
+//! window, and the table knows what each peer calls it.
+
+use genever_kernels::engine::{SINK_KEY, WindowEntry};
+
+use super::Place;
+use crate::error::{Error, Result};
+use crate::memory::MemoryKind;
+
+/// Slot numbers stay below the sink's key.
+const MAX_WINDOWS: usize = SINK_KEY as usize;
+
+/// A checked address in this process.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Address {
+    pub at: u64,
+    pub kind: MemoryKind,
+}
+
+/// One rank's part of a window.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    /// The owner's key.
+    pub key: u32,
+    pub length: u64,
+    /// The address in the owner's process.
+    pub base: u64,
+    /// The address in this process, if it is our own or mapped.
+    pub mapped: Option<Address>,
+}
+
+/// A window as the engine sees it.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub group: u32,
+    /// By rank.
+    pub parts: Vec<Part>,
+    /// Points to the same for the engine kernel.
+    pub views: u64,
+}
+
+/// Why bytes cannot be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Miss {
+    #[error("no window of this communicator has that key")]
+    Key,
+    #[error("that overruns a window of {0} bytes")]
+    Range(u64),
+    #[error("that is not aligned to 8 bytes")]
+    Alignment,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct WindowTable {
+    slots: Vec<Slot>,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    key: u32,
+    taken: bool,
+    entry: Option<Entry>,
+}
+
+impl WindowTable {
+    /// Sets a key aside. It finds nothing until [`WindowTable::fill`].
+    pub fn reserve(&mut self) -> Result<u32> {
+        let index = self.slots.iter().position(|slot| !slot.taken).unwrap_or(self.slots.len());
+        if index == MAX_WINDOWS {
+            return Err(Error::Usage(format!(
+                "a process can register at most {MAX_WINDOWS} windows for each GPU"
+            )));
+        }
+        if index == self.slots.len() {
+            self.slots.push(Slot::default());
+        }
+        let slot = &mut self.slots[index];
+        let generation = (slot.key >> 16) % 0xffff + 1;
+        (slot.key, slot.taken) = (generation << 16 | index as u32, true);
+        Ok(slot.key)
+    }
+
+    pub fn fill(&mut self, key: u32, entry: Entry) {
+        self.slots[key as usize & 0xffff].entry = Some(entry);
+    }
+
+    pub fn release(&mut self, key: u32) {
+        self.slots[key as usize & 0xffff] = Slot { key, taken: false, entry: None };
+    }
+
+    /// The part of `rank` that holds `length` bytes at `place`.
+    pub fn part(&self, group: u32, rank: usize, place: Place, length: u64) -> Result<&Part, Miss> {
+        let slot = self.slots.get(place.key as usize & 0xffff).filter(|slot| slot.key == place.key);
+        let entry = slot.and_then(|slot| slot.entry.as_ref()).filter(|entry| entry.group == group);
+        let part = entry.and_then(|entry| entry.parts.get(rank)).ok_or(Miss::Key)?;
+        match place.offset.checked_add(length) {
+            Some(end) if end <= part.length => Ok(part),
+            _ => Err(Miss::Range(part.length)),
+        }
+    }
+
+    /// The address of `length` bytes of this process, which is `rank` in the group.
+    pub fn own(&self, group: u32, rank: usize, place: Place, length: u64) -> Result<Address, Miss> {
+        self.part(group, rank, place, length)?.locate(place).ok_or(Miss::Key)
+    }
+
+    /// The table as the engine kernel reads it.
+    pub fn for_gpu(&self) -> Vec<WindowEntry> {
+        let describe = |slot: &Slot| {
+            let entry = slot.entry.as_ref()?;
+            Some(WindowEntry { views: entry.views, key: slot.key, group: entry.group })
+        };
+        self.slots.iter().map(|slot| describe(slot).unwrap_or_default()).collect()
+    }
+}
+
+impl Part {
+    /// Where `place`, which lies in this part, is mapped.
+    pub fn locate(&self, place: Place) -> Option<Address> {
+        self.mapped.map(|start| Address { at: start.at + place.offset, ..start })
+    }
+
+    /// Checks that an atomic may work on `place`, which lies in this part.
+    pub fn aligned(&self, place: Place) -> Result<&Self, Miss> {
+        if self.base.wrapping_add(place.offset).is_multiple_of(8) {
+            Ok(self)
+        } else {
+            Err(Miss::Alignment)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn register(table: &mut WindowTable, group: u32) -> u32 {
+        let key = table.reserve().unwrap();
+        let parts = vec![Part { key, length: 100, base: 4096, mapped: None }];
+        table.fill(key, Entry { group, parts, views: 0 });
+        key
+    }
+
+    #[test]
+    fn a_key_dies_with_its_window_though_the_slot_is_reused() {
+        let mut table = WindowTable::default();
+        let old = register(&mut table, 1);
+        table.release(old);
+        let new = register(&mut table, 1);
+        assert_eq!(old & 0xffff, new & 0xffff);
+        assert_eq!(table.part(1, 0, Place { key: old, offset: 0 }, 1).unwrap_err(), Miss::Key);
+        assert!(table.part(1, 0, Place { key: new, offset: 0 }, 1).is_ok());
+    }
+
+    #[test]
+    fn a_key_is_valid_in_its_group_and_range_only() {
+        let mut table = WindowTable::default();
+        let key = register(&mut table, 1);
+        let miss =
+            |group, offset, length| table.part(group, 0, Place { key, offset }, length).err();
+        assert_eq!(miss(1, 99, 1), None);
+        assert_eq!(miss(2, 0, 1), Some(Miss::Key));
+        assert_eq!(miss(1, 99, 2), Some(Miss::Range(100)));
+        assert_eq!(miss(1, u64::MAX, 2), Some(Miss::Range(100)));
+    }
+}
