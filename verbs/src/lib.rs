@@ -1,0 +1,25 @@
+//! libibverbs, opened at run time, with one owner type for each object.
+//!
+//! Building needs neither rdma-core nor libclang. Every child keeps its parents alive, so owners
+//! may be dropped in any order. Only reliable-connection queue pairs are covered, and no policy:
+//! which port, GID or timeout to use is the caller's business.
+
+mod batch;
+mod completion;
+mod device;
+mod error;
+#[cfg(test)]
+mod layout_tests;
+mod library;
+mod memory;
+mod port;
+mod queue_pair;
+mod sys;
+
+pub use batch::{Batch, LocalSpan, MAX_INLINE, Operation, RemoteAddress};
+pub use completion::{Completion, CompletionQueue, Status};
+pub use device::{Context, Device, DeviceAttributes, Event, devices};
+pub use error::{Errno, Error, Result};
+pub use memory::{Access, MemoryRegion, ProtectionDomain};
+pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes, PortState};
+pub use queue_pair::{GlobalRoute, QueuePair, ReceivePath, SendPolicy};
