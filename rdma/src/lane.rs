@@ -1,0 +1,125 @@
+//! One queue pair's send queue: batching, room and completion.
+//!
+//! Work requests are numbered from 1 as they are pushed, and a request's number is its *mark*. They
+//! complete in order, so one counter says which are done, and only some need to be signalled.
+
+use genever_verbs::{self as verbs, Batch, LocalSpan, Operation, QueuePair, RemoteAddress};
+
+use crate::MAX_TRANSFER;
+
+/// With messages of this size, the largest transfer still fits a [`DEEP`] queue.
+pub(crate) const SMALLEST_MAX_MESSAGE: u32 = 4 << 20;
+/// The depth of a send queue that carries users' transfers.
+pub(crate) const DEEP: usize = 512;
+const _: () = assert!(MAX_TRANSFER / (SMALLEST_MAX_MESSAGE as usize) < DEEP);
+
+/// Room comes back in steps of this many requests even while a long batch runs.
+const SIGNAL_EVERY: u64 = 64;
+/// A work request's id is its lane's index above this many bits of mark or receive slot.
+const INDEX_SHIFT: u32 = 56;
+
+pub(crate) struct Lane {
+    pub queue_pair: QueuePair,
+    batch: Batch,
+    index: usize,
+    depth: usize,
+    pushed: u64,
+    completed: u64,
+}
+
+/// The lane index and the mark or slot in a work request's id.
+pub(crate) fn split_id(id: u64) -> (usize, u64) {
+    ((id >> INDEX_SHIFT) as usize, id & ((1 << INDEX_SHIFT) - 1))
+}
+
+impl Lane {
+    pub fn new(queue_pair: QueuePair, index: usize, depth: usize) -> Self {
+        let batch = Batch::with_capacity(depth);
+        Self { queue_pair, batch, index, depth, pushed: 0, completed: 0 }
+    }
+
+    /// How many more requests may be pushed. Callers ask first.
+    pub fn room(&self) -> usize {
+        self.depth - (self.pushed - self.completed) as usize
+    }
+
+    /// The mark of the last request pushed.
+    pub fn mark(&self) -> u64 {
+        self.pushed
+    }
+
+    pub fn has_completed(&self, mark: u64) -> bool {
+        self.completed >= mark
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.has_completed(self.pushed)
+    }
+
+    pub fn complete(&mut self, mark: u64) {
+        self.completed = mark;
+    }
+
+    pub fn push(&mut self, operation: Operation, local: LocalSpan) {
+        self.append(|batch, id| batch.push(id, operation, local, false));
+    }
+
+    /// Pushes a request that starts only when all earlier reads and adds have finished.
+    pub fn push_fenced(&mut self, operation: Operation, local: LocalSpan) {
+        self.append(|batch, id| batch.push(id, operation, local, true));
+    }
+
+    pub fn push_inline_write(&mut self, bytes: &[u8], to: RemoteAddress) {
+        self.append(|batch, id| batch.push_inline_write(id, bytes, to));
+    }
+
+    /// Pushes a read or a write as `len.div_ceil(max_message)` requests.
+    pub fn push_pieces(
+        &mut self,
+        operation: fn(RemoteAddress) -> Operation,
+        (local, remote): (LocalSpan, RemoteAddress),
+        max_message: u32,
+    ) {
+        for offset in (0..local.len).step_by(max_message as usize) {
+            let (local, remote) =
+                part((local, remote), offset, max_message.min(local.len - offset));
+            self.push(operation(remote), local);
+        }
+    }
+
+    fn append(&mut self, add: impl FnOnce(&mut Batch, u64)) {
+        debug_assert!(self.room() > 0);
+        self.pushed += 1;
+        let id = self.id(self.pushed);
+        add(&mut self.batch, id);
+        if self.pushed.is_multiple_of(SIGNAL_EVERY) {
+            self.batch.signal_last();
+        }
+    }
+
+    pub fn post(&mut self) -> verbs::Result<()> {
+        self.batch.signal_last();
+        self.queue_pair.post(&mut self.batch)
+    }
+
+    pub fn post_receive(&mut self, slot: usize, into: LocalSpan) -> verbs::Result<()> {
+        self.queue_pair.post_receive(self.id(slot as u64), into)
+    }
+
+    fn id(&self, number: u64) -> u64 {
+        (self.index as u64) << INDEX_SHIFT | number
+    }
+}
+
+/// `len` bytes of a transfer, from `offset` on.
+pub(crate) fn part(
+    (local, remote): (LocalSpan, RemoteAddress),
+    offset: u32,
+    len: u32,
+) -> (LocalSpan, RemoteAddress) {
+    let offset = u64::from(offset);
+    (
+        LocalSpan { address: local.address + offset, len, ..local },
+        RemoteAddress { address: remote.address + offset, ..remote },
+    )
+}

@@ -1,0 +1,169 @@
+//! The receiving end of a net connection.
+
+use genever_verbs::{Operation, RemoteAddress};
+use zerocopy::IntoBytes;
+
+use super::wire::{BLOCK, Offer, StripeEnd, Target};
+use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, RequestId, Sender};
+use crate::handshake::Role;
+use crate::link::{Arrival, Link, Shape};
+use crate::{MAX_TRANSFER, Region, Result, probe};
+
+/// The receiving end of a connection for tagged messages.
+pub struct Receiver {
+    link: Link,
+    /// By id.
+    receives: [Receive; MAX_RECEIVES],
+    /// The mark of each outstanding flush on the loopback lane. Their ids follow the receives'.
+    flushes: [Option<u64>; MAX_RECEIVES],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Receive {
+    /// How many buffers it has; 0 if the slot is free.
+    count: usize,
+    /// How many of them are complete.
+    filled: usize,
+    capacities: [usize; MAX_GROUP],
+    sizes: [usize; MAX_GROUP],
+    /// How many stripes each buffer still lacks, once its first has come.
+    missing: [Option<usize>; MAX_GROUP],
+}
+
+impl Role for Receiver {
+    const SHAPE: &'static Shape = &Shape {
+        role: "Receiver",
+        striped: true,
+        loopback: true,
+        // An offer's completion may trail the data that answers it.
+        send_depth: 2 * MAX_RECEIVES,
+        // Every outstanding message may have a stripe on the same queue pair.
+        receive_depth: MAX_REQUESTS,
+        receive_len: 0,
+        own_len: MAX_RECEIVES * size_of::<Offer>(),
+    };
+    type Peer = Sender;
+
+    fn from_link(link: Link) -> Self {
+        Self { link, receives: [Receive::default(); MAX_RECEIVES], flushes: [None; MAX_RECEIVES] }
+    }
+}
+
+impl Receiver {
+    /// Posts a group of 1 to [`MAX_GROUP`] buffers as one request. Groups are filled in order.
+    /// `None` means "not now": [`MAX_RECEIVES`] are outstanding, or the queue is full.
+    pub fn receive(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
+        self.link.progress()?;
+        let count = buffers.len();
+        if !(1..=MAX_GROUP).contains(&count) {
+            let problem = format!("a receive takes 1 to {MAX_GROUP} buffers, not {count}");
+            return Err(self.link.nic.bad_request(problem));
+        }
+        let free = self.receives.iter().position(|receive| receive.count == 0);
+        let Some(slot) = free.filter(|_| self.link.lanes[0].room() > 0) else {
+            return Ok(None);
+        };
+        let mut receive = Receive { count, ..Receive::default() };
+        let mut offer =
+            Offer { slot: (slot as u16).into(), count: (count as u16).into(), ..Offer::default() };
+        for (index, buffer) in buffers.iter().enumerate() {
+            let buffer = Buffer { len: buffer.len.min(MAX_TRANSFER), ..*buffer };
+            let span = buffer.span(&self.link.nic)?;
+            receive.capacities[index] = buffer.len;
+            offer.targets[index] = Target {
+                address: span.address.into(),
+                len: span.len.into(),
+                rkey: buffer.region.map_or(0, Region::rkey).into(),
+                tag: buffer.tag.into(),
+            };
+        }
+        // The slot's last offer was answered, so the peer has it and it may be overwritten.
+        let offset = Self::SHAPE.own_offset() + slot * size_of::<Offer>();
+        self.link.memory.write(offset, offer.as_bytes());
+        self.link.lanes[0].push(Operation::Send, self.link.memory.span(offset, offer.wire_len()));
+        self.link.post(0)?;
+        self.receives[slot] = receive;
+        Ok(Some(RequestId(slot)))
+    }
+
+    /// Makes data that has been received into these buffers of one GPU visible to it, by reading a
+    /// byte back over the same PCIe path. `None` means that all are empty, so nothing is needed.
+    pub fn flush(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
+        self.link.check()?;
+        let Some(last) = buffers.iter().rfind(|buffer| buffer.len != 0) else {
+            return Ok(None);
+        };
+        let address = Buffer { len: 1, ..*last }.span(&self.link.nic)?.address;
+        let byte = RemoteAddress { address, rkey: last.region.map_or(0, Region::rkey) };
+        let Some(slot) = self.flushes.iter().position(Option::is_none) else {
+            let problem = format!("more than {MAX_RECEIVES} flushes are outstanding");
+            return Err(self.link.nic.bad_request(problem));
+        };
+        let loopback = self.link.width;
+        self.link.lanes[loopback]
+            .push(Operation::Read(byte), self.link.memory.span(probe::SINK, 1));
+        self.link.post(loopback)?;
+        self.flushes[slot] = Some(self.link.lanes[loopback].mark());
+        Ok(Some(RequestId(MAX_RECEIVES + slot)))
+    }
+
+    /// Once a request is done, the size of each message in it; a flush has none. The id is free
+    /// from then on.
+    pub fn test(&mut self, RequestId(id): RequestId) -> Result<Option<&[usize]>> {
+        self.link.progress()?;
+        let flush = id.checked_sub(MAX_RECEIVES).and_then(|slot| self.flushes.get_mut(slot));
+        if let Some(flush @ Some(_)) = flush {
+            let loopback = &self.link.lanes[self.link.width];
+            return Ok(flush.take_if(|mark| loopback.has_completed(*mark)).map(|_| &[][..]));
+        }
+        if self.receives.get(id).is_none_or(|receive| receive.count == 0) {
+            return Err(self.link.nic.bad_request(format!("request {id} is not outstanding")));
+        }
+        while let Some(arrival) = self.link.next_arrival()? {
+            self.accept_stripe(&arrival)?;
+        }
+        let receive = &mut self.receives[id];
+        if receive.filled < receive.count {
+            return self.link.heartbeat().map(|()| None);
+        }
+        Ok(Some(&receive.sizes[..std::mem::take(&mut receive.count)]))
+    }
+
+    fn accept_stripe(&mut self, arrival: &Arrival) -> Result<()> {
+        let end = arrival.immediate.map(StripeEnd::from);
+        if end.and_then(|end| self.receives[end.slot].record(end, arrival.len)).is_none() {
+            return Err(self.link.protocol_error(format!("data that fits no receive: {end:?}")));
+        }
+        self.link.repost(arrival.lane, arrival.slot)
+    }
+}
+
+impl Receive {
+    /// `None` if this stripe cannot belong here.
+    fn record(&mut self, end: StripeEnd, tail: usize) -> Option<()> {
+        let capacity = *self.capacities[..self.count].get(end.buffer)?;
+        let size = self.sizes[end.buffer] + end.blocks as usize * BLOCK as usize + tail;
+        let missing = self.missing[end.buffer].unwrap_or(end.stripes).checked_sub(1)?;
+        (size <= capacity).then(|| {
+            self.sizes[end.buffer] = size;
+            self.missing[end.buffer] = Some(missing);
+            self.filled += usize::from(missing == 0);
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stripes_that_fit_no_receive_are_refused() {
+        let mut receive = Receive { count: 1, capacities: [8200; MAX_GROUP], ..Receive::default() };
+        let end = StripeEnd { slot: 0, buffer: 0, stripes: 1, blocks: 1 };
+        assert_eq!(receive.record(StripeEnd { buffer: 1, ..end }, 8), None, "no such buffer");
+        assert_eq!(receive.record(end, 9), None, "too long");
+        assert_eq!(receive.record(end, 8), Some(()));
+        assert_eq!(receive.record(StripeEnd { blocks: 0, ..end }, 0), None, "already full");
+        assert_eq!((receive.filled, receive.sizes[0]), (1, 8200));
+    }
+}

@@ -1,0 +1,184 @@
+//! One usable port.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use genever_verbs::{self as verbs, Context, DeviceAttributes, Gid, LinkLayer, ProtectionDomain};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::health::Health;
+use crate::port::{DOWN, Port};
+use crate::region::RegionCache;
+use crate::{Error, Result, Settings};
+
+/// An open device, shared by its ports.
+pub(crate) struct Device {
+    pub name: String,
+    pub context: Arc<Context>,
+    pub attributes: DeviceAttributes,
+    pub health: Health,
+}
+
+/// One usable port, with its own protection domain. It prints as `mlx5_0 port 1`.
+pub struct Nic {
+    pub(crate) label: Arc<str>,
+    pub(crate) settings: Settings,
+    pub(crate) regions: RegionCache,
+    pub(crate) domain: Arc<ProtectionDomain>,
+    pub(crate) device: Arc<Device>,
+    discovered: Port,
+    properties: Properties,
+}
+
+/// What a port was like when it was discovered.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    /// The device's name, such as `mlx5_0`.
+    pub name: String,
+    /// The port's number on the device, from 1.
+    pub port: u8,
+    /// The device's folder under `/sys/devices`. A software device has none.
+    pub pci_path: Option<PathBuf>,
+    /// The device's node GUID.
+    pub guid: u64,
+    /// The link's speed in Mb/s.
+    pub speed_mbps: u32,
+    /// What the port is plugged into.
+    pub link_layer: LinkLayer,
+    /// The GID chosen for it.
+    pub gid: Gid,
+    /// How many queue pairs the device can hold.
+    pub max_queue_pairs: u32,
+    /// Whether it claims 64-bit atomics. Each connection then checks their byte order:
+    /// see [`OneSided::has_atomics`](crate::OneSided::has_atomics).
+    pub atomics: bool,
+    /// Whether the driver can register a dma-buf.
+    pub dma_buf: bool,
+}
+
+impl Nic {
+    pub(crate) fn open(
+        device: &Arc<Device>,
+        number: u8,
+        settings: &Settings,
+    ) -> std::result::Result<Self, String> {
+        let port = Port::read(&device.context, number, &settings.gid, None)?;
+        let domain = ProtectionDomain::new(&device.context).map_err(|error| error.to_string())?;
+        let properties = Properties {
+            name: device.name.clone(),
+            port: number,
+            pci_path: device.context.sysfs_path().join("device").canonicalize().ok(),
+            guid: device.attributes.guid,
+            speed_mbps: port.attributes.speed_mbps,
+            link_layer: port.attributes.link_layer,
+            gid: port.gid.gid,
+            max_queue_pairs: device.attributes.max_queue_pairs,
+            atomics: device.attributes.atomics,
+            dma_buf: domain.supports_dma_buf(),
+        };
+        let label = label(&device.name, number).into();
+        log::info!(
+            "{label}: {} at {} Mb/s, MTU {}, GID {} (index {}, {:?}), atomics {}, dma-buf {}",
+            properties.link_layer,
+            properties.speed_mbps,
+            port.attributes.mtu.bytes(),
+            port.gid.gid.to_canonical(),
+            port.gid.index,
+            port.gid.kind,
+            properties.atomics,
+            properties.dma_buf,
+        );
+        Ok(Self {
+            label,
+            settings: settings.clone(),
+            regions: RegionCache::default(),
+            domain,
+            device: device.clone(),
+            discovered: port,
+            properties,
+        })
+    }
+
+    /// What the port is like.
+    pub fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    /// Why the port cannot carry traffic now, if it cannot. Cheap enough for a polling loop, and at
+    /// most 10 ms out of date. It clears when the port returns; connections that were open do not.
+    pub fn fault(&self) -> Option<Error> {
+        let health = &self.device.health;
+        health.refresh_if_due(Instant::now());
+        let down = health.port(self.properties.port).down.load(Relaxed);
+        self.device_fault().or_else(|| down.then(|| self.port_error(DOWN)))
+    }
+
+    /// How often the port had gone down when its events were last read.
+    pub(crate) fn outages(&self) -> u64 {
+        self.device.health.port(self.properties.port).outages.load(Relaxed)
+    }
+
+    /// What has happened since [`outages`](Self::outages) returned this number.
+    pub(crate) fn fault_since(&self, outages: u64) -> Option<Error> {
+        const LOST: &str = "the port went down (check its cable, its switch port and `rdma link`)";
+        self.device_fault().or_else(|| (self.outages() != outages).then(|| self.port_error(LOST)))
+    }
+
+    fn device_fault(&self) -> Option<Error> {
+        const FAILED: &str = "the device failed or was removed (the kernel log may say why)";
+        self.device.health.has_failed().then(|| self.port_error(FAILED))
+    }
+
+    pub(crate) fn current_port(&self) -> Result<Port> {
+        let previous = Some(self.discovered.gid);
+        Port::read(&self.device.context, self.properties.port, &self.settings.gid, previous)
+            .map_err(|problem| self.port_error(&problem))
+    }
+
+    fn port_error(&self, problem: &str) -> Error {
+        Error::Port { nic: self.label.clone(), problem: problem.into() }
+    }
+
+    pub(crate) fn bad_request(&self, problem: String) -> Error {
+        Error::Request { nic: self.label.clone(), problem }
+    }
+
+    pub(crate) fn driver_error(&self, cause: verbs::Error) -> Error {
+        Error::Driver { nic: self.label.clone(), cause }
+    }
+
+    /// Blames the locked-memory limit where it may be the cause. Queues count against it too.
+    pub(crate) fn locked_memory_error(&self, action: &str, cause: &verbs::Error) -> Option<Error> {
+        let limit = getrlimit(Resource::Memlock).current?;
+        let errno = Errno::from_raw_os_error(cause.errno().filter(|&errno| errno != 0)?);
+        (errno == Errno::NOMEM || (errno == Errno::PERM && limit == 0)).then(|| {
+            let (nic, action, cause) = (self.label.clone(), action.into(), cause.clone());
+            Error::LockedMemory { nic, action, cause, limit }
+        })
+    }
+
+    pub(crate) fn queue_error(&self, cause: verbs::Error) -> Error {
+        self.locked_memory_error("creating queues", &cause)
+            .unwrap_or_else(|| self.driver_error(cause))
+    }
+}
+
+pub(crate) fn label(device: &str, port: u8) -> String {
+    format!("{device} port {port}")
+}
+
+impl fmt::Display for Nic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.label)
+    }
+}
+
+impl fmt::Debug for Nic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.properties.fmt(f)
+    }
+}

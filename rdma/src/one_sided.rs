@@ -1,0 +1,186 @@
+//! Writes, reads and adds on a peer's memory.
+//!
+//! # Why an add never overtakes a write
+//!
+//! 1. *On the wire.* Everything goes through one queue pair. Adaptive routing may place the packets
+//!    of plain writes out of order, but the responder executes an atomic only after every earlier
+//!    request. (So a plain write must never serve as a signal.)
+//! 2. *On the peer's PCIe link.* Only a transaction that is itself marked relaxed may pass earlier
+//!    writes. An add to a strict region is not, so it pushes even relaxed writes ahead of it.
+//! 3. An add to a relaxed region could pass them. A PCIe read cannot, so such an add is preceded by
+//!    a read of its word and fenced until that read returns, at the cost of one round trip.
+
+use std::collections::VecDeque;
+
+use genever_verbs::{LocalSpan, MAX_INLINE, Operation, RemoteAddress};
+
+use crate::handshake::Role;
+use crate::lane::{DEEP, Lane};
+use crate::link::{Link, Shape};
+use crate::{Region, RemoteRegion, Result, probe};
+
+/// One end of a connection for one-sided operations. Either end may start them; the other needs
+/// only to exist.
+///
+/// Each operation returns a ticket, counting from 1, or `None` if the queue is full: then
+/// [`flush`](Self::flush), [`poll`](Self::poll) and try again. Nothing is sent before `flush`.
+pub struct OneSided {
+    link: Link,
+    /// The last mark of each operation that has not completed.
+    pending: VecDeque<u64>,
+    completed: u64,
+    last_read: u64,
+    /// Whether any write has not been followed by the read of step 3.
+    written: bool,
+}
+
+impl Role for OneSided {
+    const SHAPE: &'static Shape = &Shape {
+        role: "OneSided",
+        striped: false,
+        loopback: false,
+        send_depth: DEEP,
+        receive_depth: 1,
+        receive_len: 0,
+        own_len: 0,
+    };
+    type Peer = Self;
+
+    fn from_link(link: Link) -> Self {
+        let pending = VecDeque::with_capacity(DEEP);
+        Self { link, pending, completed: 0, last_read: 0, written: false }
+    }
+}
+
+impl OneSided {
+    /// Whether [`fetch_add`](Self::fetch_add) works: both NICs have atomics, and the probe saw the
+    /// peer's count in this host's byte order.
+    pub fn has_atomics(&self) -> bool {
+        self.link.peer.atomics
+    }
+
+    /// Copies up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) bytes to the peer. Each place is a region
+    /// and an offset in it.
+    pub fn write(
+        &mut self,
+        from: (&Region, u64),
+        to: (&RemoteRegion, u64),
+        len: usize,
+    ) -> Result<Option<u64>> {
+        self.written = true;
+        self.transfer(Operation::Write, from, to, len)
+    }
+
+    /// Copies up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) bytes from the peer. A later write may
+    /// overtake it; a later add does not.
+    pub fn read(
+        &mut self,
+        into: (&Region, u64),
+        from: (&RemoteRegion, u64),
+        len: usize,
+    ) -> Result<Option<u64>> {
+        let ticket = self.transfer(Operation::Read, into, from, len)?;
+        self.last_read = ticket.unwrap_or(self.last_read);
+        Ok(ticket)
+    }
+
+    /// Writes up to [`MAX_INLINE`] bytes, which are copied at once and need no region.
+    pub fn write_inline(&mut self, bytes: &[u8], to: (&RemoteRegion, u64)) -> Result<Option<u64>> {
+        let to = self.target(to, bytes.len())?;
+        if bytes.len() > MAX_INLINE {
+            let problem = format!("an inline write of {} bytes exceeds {MAX_INLINE}", bytes.len());
+            return Err(self.link.nic.bad_request(problem));
+        }
+        self.written = true;
+        Ok(self.enqueue(1, |lane| lane.push_inline_write(bytes, to)))
+    }
+
+    /// Adds to an aligned 64-bit word of the peer's, after all earlier writes and reads.
+    pub fn fetch_add(&mut self, to: (&RemoteRegion, u64), value: u64) -> Result<Option<u64>> {
+        let word = self.target(to, 8)?;
+        if !self.has_atomics() {
+            return Err(self.link.nic.bad_request("this connection has no atomics".into()));
+        }
+        if !word.address.is_multiple_of(8) {
+            let problem = format!("an add at {:#x} is not aligned to 8 bytes", word.address);
+            return Err(self.link.nic.bad_request(problem));
+        }
+        let drain = self.written && to.0.is_relaxed();
+        let fence = drain || self.last_read > self.completed;
+        let sink = self.link.memory.span(probe::SINK, 8);
+        let ticket = self.enqueue(1 + usize::from(drain), |lane| {
+            if drain {
+                lane.push(Operation::Read(word), sink);
+            }
+            let push = if fence { Lane::push_fenced } else { Lane::push };
+            push(lane, Operation::FetchAdd(word, value), sink);
+        });
+        if drain && ticket.is_some() {
+            self.written = false;
+        }
+        Ok(ticket)
+    }
+
+    /// Posts the operations since the last flush, with one call to the driver.
+    pub fn flush(&mut self) -> Result<()> {
+        self.link.check()?;
+        self.link.post(0)
+    }
+
+    /// How many operations have completed: those whose tickets are at most this. A completed write
+    /// has been acknowledged by the peer's NIC. An end with nothing in flight learns here that its
+    /// port has gone down.
+    pub fn poll(&mut self) -> Result<u64> {
+        self.link.progress()?;
+        let lane = &self.link.lanes[0];
+        let done = self.pending.iter().take_while(|&&mark| lane.has_completed(mark)).count();
+        self.pending.drain(..done);
+        self.completed += done as u64;
+        // The one posted receive completes only if the queue pair fails.
+        if done == 0 && self.link.next_arrival()?.is_some() {
+            return Err(self.link.protocol_error("a message on a one-sided connection".into()));
+        }
+        Ok(self.completed)
+    }
+
+    fn transfer(
+        &mut self,
+        operation: fn(RemoteAddress) -> Operation,
+        (region, offset): (&Region, u64),
+        remote: (&RemoteRegion, u64),
+        len: usize,
+    ) -> Result<Option<u64>> {
+        let remote = self.target(remote, len)?;
+        let local = region.span(&self.link.nic, offset, len)?;
+        let max_message = self.link.peer.max_message;
+        Ok(match local.len.div_ceil(max_message) {
+            0 => {
+                let anywhere = self.link.peer_at(0);
+                self.enqueue(1, |lane| lane.push(Operation::Write(anywhere), LocalSpan::default()))
+            }
+            pieces => self.enqueue(pieces as usize, |lane| {
+                lane.push_pieces(operation, (local, remote), max_message);
+            }),
+        })
+    }
+
+    fn target(&self, (region, offset): (&RemoteRegion, u64), len: usize) -> Result<RemoteAddress> {
+        self.link.check()?;
+        region.at(offset, len).ok_or_else(|| {
+            self.link.nic.bad_request(format!(
+                "{len} bytes at offset {offset} overrun a remote region of {} bytes",
+                region.size()
+            ))
+        })
+    }
+
+    fn enqueue(&mut self, requests: usize, push: impl FnOnce(&mut Lane)) -> Option<u64> {
+        let lane = &mut self.link.lanes[0];
+        if lane.room() < requests {
+            return None;
+        }
+        push(lane);
+        self.pending.push_back(lane.mark());
+        Some(self.completed + self.pending.len() as u64)
+    }
+}

@@ -1,0 +1,241 @@
+//! Registered memory, and the cache that lets many connections register one buffer once.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use genever_verbs::{self as verbs, Access, LocalSpan, MemoryRegion, RemoteAddress};
+use parking_lot::Mutex;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::{Error, MAX_TRANSFER, Nic, Result};
+
+/// How the NIC's PCIe writes to a region are ordered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MemoryOrdering {
+    /// None passes an earlier one. Best for signals: an add to it needs no extra round trip.
+    #[default]
+    Strict,
+    /// They may pass each other, which is faster on many hosts. Best for data.
+    Relaxed,
+}
+
+/// The dma-buf that backs some memory.
+#[derive(Clone, Copy, Debug)]
+pub struct DmaBuf<'a> {
+    /// It may be closed once the memory is registered.
+    pub fd: BorrowedFd<'a>,
+    /// Where the memory's first byte, or the page that holds it, lies in the dma-buf.
+    pub offset: u64,
+}
+
+/// How to register memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RegisterOptions<'a> {
+    /// `NCCL_IB_PCI_RELAXED_ORDERING=0` makes every region strict.
+    pub ordering: MemoryOrdering,
+    /// Tried before the plain address.
+    pub dma_buf: Option<DmaBuf<'a>>,
+}
+
+/// Memory that one NIC, and any peer that is told [`remote`](Self::remote), can reach.
+/// Clones share the registration.
+#[derive(Clone)]
+pub struct Region(Arc<Lease>);
+
+/// One caller's part of a registration.
+struct Lease {
+    range: Range<u64>,
+    ordering: MemoryOrdering,
+    /// An empty region needs none.
+    memory: Option<Arc<MemoryRegion>>,
+    nic: Arc<Nic>,
+}
+
+/// A region as a peer names it. Plain bytes, to be sent by any means.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+)]
+#[repr(C)]
+pub struct RemoteRegion {
+    address: U64,
+    len: U64,
+    rkey: U32,
+    relaxed: U32,
+}
+
+/// The leases that are alive. Only a live lease vouches that its addresses still mean the pages
+/// that were pinned, so a request must lie within a lease, not merely within its registration.
+#[derive(Default)]
+pub(crate) struct RegionCache(Mutex<Vec<Weak<Lease>>>);
+
+impl Nic {
+    /// Registers `len` bytes at `address`: through the dma-buf if there is one, and otherwise by
+    /// address, which for GPU memory is what nvidia-peermem serves. Memory within a live region of
+    /// the same ordering shares its registration. Data calls on other threads are not held up.
+    ///
+    /// # Safety
+    /// The NIC may read and write the memory at any time, so it must stay allocated, and be touched
+    /// only in ways that allow for that, until the region and all its clones are dropped. No
+    /// operation on it, ours or a peer's, may be in flight or be started after that.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        address: u64,
+        len: usize,
+        options: RegisterOptions<'_>,
+    ) -> Result<Region> {
+        let end = address.checked_add(len as u64).ok_or_else(|| {
+            self.bad_request(format!("{len} bytes at {address:#x} pass the end of memory"))
+        })?;
+        let ordering =
+            if self.settings.relaxed_ordering { options.ordering } else { MemoryOrdering::Strict };
+
+        let mut leases = self.regions.0.lock();
+        leases.retain(|lease| lease.strong_count() != 0);
+        let covering = leases.iter().filter_map(Weak::upgrade).find(|lease| {
+            lease.ordering == ordering && lease.range.start <= address && end <= lease.range.end
+        });
+        let memory = match covering {
+            Some(lease) => lease.memory.clone(),
+            None if len == 0 => None,
+            None => {
+                let options = RegisterOptions { ordering, ..options };
+                // SAFETY: the caller's promise.
+                Some(Arc::new(unsafe { self.pin(address, len, options) }?))
+            }
+        };
+        let lease = Arc::new(Lease { range: address..end, ordering, memory, nic: self.clone() });
+        leases.push(Arc::downgrade(&lease));
+        Ok(Region(lease))
+    }
+
+    /// # Safety
+    /// As for [`register`](Self::register).
+    unsafe fn pin(
+        &self,
+        address: u64,
+        len: usize,
+        options: RegisterOptions<'_>,
+    ) -> Result<MemoryRegion> {
+        let access = Access {
+            atomics: self.properties().atomics,
+            relaxed_ordering: options.ordering == MemoryOrdering::Relaxed,
+        };
+        let by_dma_buf = options.dma_buf.map(|DmaBuf { fd, offset }| {
+            let page = rustix::param::page_size() as u64;
+            let lead = address % page;
+            let (offset, len) = (offset - offset % page, len + lead as usize);
+            // SAFETY: the caller's promise.
+            unsafe { self.domain.register_dma_buf(fd, offset, address - lead, len, access) }
+        });
+        let dma_buf_error = match by_dma_buf {
+            Some(Ok(memory)) => return Ok(memory),
+            Some(Err(error)) => Some(error),
+            None => None,
+        };
+        // SAFETY: the caller's promise.
+        let memory = unsafe { self.domain.register(address, len, access) }
+            .map_err(|error| self.registration_error(address, len, &dma_buf_error, &error))?;
+        if let Some(error) = dma_buf_error {
+            log::info!("{self}: registered {len} bytes by address, because {error}");
+        }
+        Ok(memory)
+    }
+
+    fn registration_error(
+        &self,
+        address: u64,
+        len: usize,
+        by_dma_buf: &Option<verbs::Error>,
+        by_address: &verbs::Error,
+    ) -> Error {
+        let action = format!("registering {len} bytes");
+        self.locked_memory_error(&action, by_address).unwrap_or_else(|| {
+            let causes = match by_dma_buf {
+                Some(first) => format!("{first}; {by_address}"),
+                None => by_address.to_string(),
+            };
+            Error::Registration { nic: self.label.clone(), address, len, causes }
+        })
+    }
+}
+
+impl Region {
+    /// The region as a peer names it.
+    pub fn remote(&self) -> RemoteRegion {
+        let Lease { range, ordering, .. } = &*self.0;
+        RemoteRegion {
+            address: range.start.into(),
+            len: (range.end - range.start).into(),
+            rkey: self.rkey().into(),
+            relaxed: u32::from(*ordering == MemoryOrdering::Relaxed).into(),
+        }
+    }
+
+    pub(crate) fn rkey(&self) -> u32 {
+        self.0.memory.as_ref().map_or(0, |memory| memory.rkey())
+    }
+
+    pub(crate) fn lkey(&self) -> u32 {
+        self.0.memory.as_ref().map_or(0, |memory| memory.lkey())
+    }
+
+    /// Checks that `nic` may move these bytes in one operation.
+    pub(crate) fn span(&self, nic: &Nic, offset: u64, len: usize) -> Result<LocalSpan> {
+        let Lease { range, nic: owner, .. } = &*self.0;
+        let size = range.end - range.start;
+        let problem = if !std::ptr::eq(nic, &**owner) {
+            format!("the region was registered with {owner}")
+        } else if len > MAX_TRANSFER {
+            format!("a transfer of {len} bytes exceeds the limit of {MAX_TRANSFER}")
+        } else if !fits(offset, len, size) {
+            format!("{len} bytes at offset {offset} overrun a local region of {size} bytes")
+        } else {
+            let address = range.start + offset;
+            return Ok(LocalSpan { address, len: len as u32, lkey: self.lkey() });
+        };
+        Err(nic.bad_request(problem))
+    }
+
+    /// As [`span`](Self::span), by address.
+    pub(crate) fn span_at(&self, nic: &Nic, address: u64, len: usize) -> Result<LocalSpan> {
+        let start = self.0.range.start;
+        let offset = address.checked_sub(start).ok_or_else(|| {
+            nic.bad_request(format!("the buffer at {address:#x} precedes its region at {start:#x}"))
+        })?;
+        self.span(nic, offset, len)
+    }
+}
+
+impl RemoteRegion {
+    /// Its size in bytes.
+    pub fn size(&self) -> u64 {
+        self.len.get()
+    }
+
+    pub(crate) fn is_relaxed(&self) -> bool {
+        self.relaxed != 0
+    }
+
+    /// Where `offset` is, if the region holds `len` bytes there.
+    pub(crate) fn at(&self, offset: u64, len: usize) -> Option<RemoteAddress> {
+        let whole = self.address.get().checked_add(self.size()).is_some();
+        (whole && fits(offset, len, self.size()))
+            .then(|| RemoteAddress { address: self.address.get() + offset, rkey: self.rkey.get() })
+    }
+}
+
+fn fits(offset: u64, len: usize, size: u64) -> bool {
+    offset.checked_add(len as u64).is_some_and(|end| end <= size)
+}

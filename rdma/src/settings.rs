@@ -1,0 +1,236 @@
+//! NCCL's variables for RDMA, with NCCL's meanings.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+
+use crate::gid::{Family, GidPolicy};
+use crate::hca_list::HcaList;
+use crate::{Error, Result};
+
+pub(crate) const MAX_QUEUE_PAIRS: usize = 128;
+pub(crate) const MAX_SERVICE_LEVEL: u8 = 15;
+const MAX_RETRIES: u8 = 7;
+
+/// The `NCCL_IB_*` variables and `NCCL_GIN_IB_TC`.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(crate) disabled: bool,
+    pub(crate) ports: HcaList,
+    pub(crate) gid: GidPolicy,
+    pub(crate) pkey_index: u16,
+    pub(crate) timeout: u8,
+    pub(crate) retries: u8,
+    pub(crate) queue_pairs: u8,
+    pub(crate) relaxed_ordering: bool,
+    service_level: Option<u8>,
+    class: Option<u8>,
+    gin_class: Option<u8>,
+}
+
+/// What a connection carries, which decides the variable that sets its traffic class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// NCCL's net table.
+    Net,
+    /// GIN and RMA.
+    Gin,
+}
+
+/// The priority of a connection's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TrafficClass {
+    /// On RoCE v2, the IP header's DSCP (upper six bits) and ECN.
+    pub class: u8,
+    /// The InfiniBand service level, up to 15.
+    pub service_level: u8,
+}
+
+impl Settings {
+    /// Reads the variables through `lookup`. An empty value counts as unset.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let variables = Variables(&lookup);
+        // Cluster scripts often ask for more retries than the 3-bit field holds.
+        let retries = variables.number("NCCL_IB_RETRY_CNT", 0..=u8::MAX)?.unwrap_or(MAX_RETRIES);
+        if retries > MAX_RETRIES {
+            log::warn!("NCCL_IB_RETRY_CNT={retries} is more than a NIC can count: using 7");
+        }
+        let ports = variables.parsed("NCCL_IB_HCA", "[^][=]name[:port],...", HcaList::parse)?;
+        let queue_pairs = 1..=MAX_QUEUE_PAIRS as u8;
+        Ok(Self {
+            disabled: variables.parsed("NCCL_IB_DISABLE", "0 or 1", integer)?.unwrap_or(0) != 0,
+            ports: ports.unwrap_or_default(),
+            gid: variables.gid_policy()?,
+            pkey_index: variables.number("NCCL_IB_PKEY", 0..=u16::MAX)?.unwrap_or(0),
+            timeout: variables.number("NCCL_IB_TIMEOUT", 0..=31)?.unwrap_or(20),
+            retries: retries.min(MAX_RETRIES),
+            queue_pairs: variables.number("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)?.unwrap_or(1),
+            relaxed_ordering: variables.number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)? != Some(0),
+            service_level: variables.byte_or_unset("NCCL_IB_SL", MAX_SERVICE_LEVEL)?,
+            class: variables.byte_or_unset("NCCL_IB_TC", u8::MAX)?,
+            gin_class: variables.byte_or_unset("NCCL_GIN_IB_TC", u8::MAX)?,
+        })
+    }
+
+    /// Chooses and logs the priority of a communicator's traffic. `communicator` is the
+    /// `trafficClass` of its configuration, negative if it has none; the variables override it.
+    pub fn traffic_class(&self, traffic: Traffic, communicator: i32) -> Result<TrafficClass> {
+        const CONFIGURED: &str = "the communicator's trafficClass";
+        let configured = match communicator {
+            ..0 => None,
+            value => Some(u8::try_from(value).map_err(|_| Error::Setting {
+                name: CONFIGURED,
+                value: value.to_string(),
+                expected: "a number from 0 to 255".into(),
+            })?),
+        };
+        let first = |choices: &[(Option<u8>, &'static str)]| {
+            let set = choices.iter().find_map(|&(value, source)| Some((value?, source)));
+            set.unwrap_or((0, "the default"))
+        };
+        let (class, class_source) = first(&[
+            (self.gin_class.filter(|_| traffic == Traffic::Gin), "NCCL_GIN_IB_TC"),
+            (self.class, "NCCL_IB_TC"),
+            (configured, CONFIGURED),
+        ]);
+        let (service_level, level_source) = first(&[
+            (self.service_level, "NCCL_IB_SL"),
+            (configured.filter(|&level| level <= MAX_SERVICE_LEVEL), CONFIGURED),
+        ]);
+        log::info!(
+            "{traffic:?} traffic: RoCE traffic class {class} (DSCP {}) from {class_source}, \
+             service level {service_level} from {level_source}",
+            class >> 2
+        );
+        Ok(TrafficClass { class, service_level })
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn parsed<T>(
+        &self,
+        name: &'static str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.0(name).filter(|value| !value.trim().is_empty()) else {
+            return Ok(None);
+        };
+        match parse(value.trim()) {
+            None => Err(Error::Setting { name, value, expected: expected.into() }),
+            parsed => Ok(parsed),
+        }
+    }
+
+    fn number<T>(&self, name: &'static str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
+    {
+        let expected = format!("a number from {} to {}", range.start(), range.end());
+        self.parsed(name, &expected, |text| {
+            T::try_from(integer(text)?).ok().filter(|value| range.contains(value))
+        })
+    }
+
+    /// For the variables whose default NCCL spells as -1.
+    fn byte_or_unset(&self, name: &'static str, max: u8) -> Result<Option<u8>> {
+        Ok(self.number(name, -1..=i16::from(max))?.and_then(|value| value.try_into().ok()))
+    }
+
+    fn gid_policy(&self) -> Result<GidPolicy> {
+        let family =
+            self.parsed("NCCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", |text| match text {
+                "AF_INET" => Some(Family::V4),
+                "AF_INET6" => Some(Family::V6),
+                _ => None,
+            })?;
+        let expected = "a network of NCCL_IB_ADDR_FAMILY's family, such as 10.1.0.0/16 or fd00::/8";
+        let range = self.parsed("NCCL_IB_ADDR_RANGE", expected, |text| {
+            let fits = |address: IpAddr| family.is_none_or(|family| family == Family::of(address));
+            text.parse::<IpNet>().ok().filter(|range| fits(range.addr()))
+        })?;
+        Ok(GidPolicy { index: self.byte_or_unset("NCCL_IB_GID_INDEX", u8::MAX)?, family, range })
+    }
+}
+
+/// Decimal, hexadecimal or octal, as NCCL reads numbers.
+fn integer(text: &str) -> Option<i64> {
+    match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+        Some(digits) => i64::from_str_radix(digits, 16).ok(),
+        None => i64::from_str_radix(text, if text.starts_with('0') { 8 } else { 10 }).ok(),
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    /// Settings from space-separated assignments.
+    pub fn settings(assignments: &str) -> Result<Settings> {
+        Settings::from_lookup(|name| {
+            let mut pairs = assignments.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        })
+    }
+
+    #[test]
+    fn defaults_are_nccls() {
+        let unset = settings("NCCL_IB_TIMEOUT= NCCL_IB_GID_INDEX=-1").unwrap();
+        assert_eq!((unset.timeout, unset.retries, unset.queue_pairs), (20, 7, 1));
+        assert_eq!((unset.pkey_index, unset.gid.index), (0, None));
+        assert!(!unset.disabled && unset.relaxed_ordering);
+    }
+
+    #[test]
+    fn numbers_are_read_as_c_reads_them() {
+        let read = settings("NCCL_IB_PKEY=0x10 NCCL_IB_TIMEOUT=010 NCCL_IB_RETRY_CNT=13").unwrap();
+        assert_eq!((read.pkey_index, read.timeout, read.retries), (16, 8, 7));
+    }
+
+    #[test]
+    fn bad_values_are_refused_by_name() {
+        for assignments in [
+            "NCCL_IB_HCA=mlx5_0:one",
+            "NCCL_IB_DISABLE=yes",
+            "NCCL_IB_GID_INDEX=256",
+            "NCCL_IB_ADDR_FAMILY=ipv4",
+            "NCCL_IB_ADDR_RANGE=10.0.0.0",
+            "NCCL_IB_ADDR_RANGE=10.0.0.0/33",
+            "NCCL_IB_ADDR_RANGE=fd00::/8 NCCL_IB_ADDR_FAMILY=AF_INET",
+            "NCCL_IB_PKEY=65536",
+            "NCCL_IB_TIMEOUT=32",
+            "NCCL_IB_RETRY_CNT=-1",
+            "NCCL_IB_QPS_PER_CONNECTION=0",
+            "NCCL_IB_QPS_PER_CONNECTION=129",
+            "NCCL_IB_PCI_RELAXED_ORDERING=3",
+            "NCCL_IB_SL=16",
+            "NCCL_IB_TC=256",
+            "NCCL_GIN_IB_TC=-2",
+        ] {
+            let message = settings(assignments).unwrap_err().to_string();
+            assert!(message.starts_with(assignments.split(' ').next().unwrap()), "{message}");
+        }
+    }
+
+    #[test]
+    fn variables_override_the_communicators_traffic_class() {
+        let both = "NCCL_IB_TC=106 NCCL_GIN_IB_TC=162";
+        for (assignments, traffic, communicator, expected) in [
+            ("", Traffic::Net, -1, (0, 0)),
+            ("", Traffic::Gin, i32::MIN, (0, 0)),
+            ("", Traffic::Net, 3, (3, 3)),
+            ("", Traffic::Gin, 104, (104, 0)),
+            ("NCCL_IB_SL=5 NCCL_IB_TC=-1", Traffic::Net, 3, (3, 5)),
+            ("NCCL_IB_TC=106", Traffic::Gin, 3, (106, 3)),
+            (both, Traffic::Net, 3, (106, 3)),
+            (both, Traffic::Gin, 3, (162, 3)),
+        ] {
+            let got = settings(assignments).unwrap().traffic_class(traffic, communicator).unwrap();
+            assert_eq!((got.class, got.service_level), expected, "{assignments} {traffic:?}");
+        }
+        assert!(settings("").unwrap().traffic_class(Traffic::Net, 256).is_err());
+    }
+}
