@@ -266,6 +266,12 @@ static enum ibv_wc_status execute(struct queue_pair *pair, struct ibv_send_wr *r
     return request->opcode == IBV_WR_RDMA_WRITE ? IBV_WC_SUCCESS : deliver(peer, request, NULL, len);
 }
 
+static void fail(struct queue_pair *pair) {
+    struct ibv_wc flushed = {.status = IBV_WC_WR_FLUSH_ERR, .qp_num = pair->qp.qp_num};
+    pair->qp.state = IBV_QPS_ERR;
+    for (; pair->receive_head < pair->receive_tail; pair->receive_head++) complete(pair->qp.recv_cq, flushed, 0);
+}
+
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused) {
     struct queue_pair *pair = (void *)qp;
     int count = 0, signalled = 0;
@@ -274,7 +280,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
         if (pair->posted++ - pair->freed == pair->cap.max_send_wr) return ENOMEM;
         struct ibv_wc wc = {.wr_id = request->wr_id, .qp_num = qp->qp_num};
         wc.status = qp->state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : execute(pair, request);
-        if (wc.status) qp->state = IBV_QPS_ERR;
+        if (wc.status) fail(pair);
         if (wc.status || request->send_flags & IBV_SEND_SIGNALED) {
             complete(qp->send_cq, wc, pair->posted);
             signalled++;

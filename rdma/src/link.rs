@@ -147,6 +147,12 @@ impl Link {
     pub(crate) fn progress(&mut self) -> Result<()> {
         self.check()?;
         self.now = Instant::now();
+        self.collect_sends()?;
+        self.nic.device.health.refresh_if_due(self.now);
+        self.nic.fault_since(self.outages).map_or(Ok(()), |fault| Err(self.fail(fault)))
+    }
+
+    fn collect_sends(&mut self) -> Result<()> {
         let mut room = [Completion::default(); 16];
         loop {
             let completions = self.sends.poll(&mut room).map_err(|cause| self.refused(cause))?;
@@ -155,11 +161,9 @@ impl Link {
                 self.lanes[lane].complete(mark);
             }
             if completions.len() < room.len() {
-                break;
+                return Ok(());
             }
         }
-        self.nic.device.health.refresh_if_due(self.now);
-        self.nic.fault_since(self.outages).map_or(Ok(()), |fault| Err(self.fail(fault)))
     }
 
     /// To be called after `progress` by an end that waits for its peer. With nothing of ours in
@@ -179,6 +183,10 @@ impl Link {
         else {
             return Ok(None);
         };
+        if completion.failure().is_some() {
+            // A send that fails flushes the receives, and only its own completion says why.
+            self.collect_sends()?;
+        }
         let (lane, slot) = self.accept(completion)?;
         let (len, immediate) = (completion.byte_len(), completion.immediate());
         Ok(Some(Arrival { lane, slot: slot as usize, len, immediate }))
