@@ -1,0 +1,1 @@
+//! Checks the built library from outside.
