@@ -1,0 +1,108 @@
+// What device code needs to compile as C++: CUDA's built-ins, and ptx.cuh written for a CPU.
+#pragma once
+
+#include <chrono>
+#include <cstring>
+
+#include "grid.h"
+#include "types.cuh"
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+#define __builtin_assume(condition)
+#define threadIdx emulated::position.thread
+#define blockIdx emulated::position.block
+#define blockDim emulated::position.block_size
+#define gridDim emulated::position.grid_size
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+inline int __ffs(unsigned value) { return __builtin_ffs(value); }
+inline void __syncwarp() { emulated::warp_exchange(0); }
+inline void __syncthreads() { emulated::block_barrier(false); }
+inline int __syncthreads_or(int value) { return emulated::block_barrier(value); }
+
+// Warp functions take the whole warp, whatever their mask says.
+template <typename T>
+T __shfl_sync(unsigned, T value, unsigned lane) {
+  return T(emulated::warp_exchange(uint64_t(value))[lane % 32]);
+}
+
+inline unsigned __ballot_sync(unsigned, bool value) {
+  const uint64_t* values = emulated::warp_exchange(value);
+  unsigned mask = 0;
+  for (unsigned lane = 0; lane < 32; lane++) mask |= unsigned(values[lane]) << lane;
+  return mask;
+}
+
+template <typename T, typename U>
+T atomicAdd(T* at, U value) {
+  return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST);
+}
+
+template <typename T, typename U>
+T atomicSub(T* at, U value) {
+  return __atomic_fetch_sub(at, value, __ATOMIC_SEQ_CST);
+}
+
+template <typename T, typename U>
+T atomicExch(T* at, U value) {
+  return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST);
+}
+
+template <typename T>
+T atomicCAS(T* at, T expected, T value) {
+  __atomic_compare_exchange_n(at, &expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+  return expected;
+}
+
+template <typename T>
+T atomicMax(T* at, T value) {
+  T old = __atomic_load_n(at, __ATOMIC_RELAXED);
+  while (old < value && !__atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED)) continue;
+  return old;
+}
+
+#define GENEVER_PTX_CUH
+
+namespace genever {
+
+// A GPU faults on a misaligned access, which most CPUs would let pass.
+template <typename T>
+T* aligned(T* at) {
+  if (reinterpret_cast<u64>(at) % alignof(T)) __builtin_trap();
+  return at;
+}
+
+template <typename T>
+T load_acquire(const T* at) {
+  emulated::yield();
+  return __atomic_load_n(aligned(at), __ATOMIC_ACQUIRE);
+}
+
+template <typename T>
+T load_relaxed(const T* at) {
+  return load_acquire(at);
+}
+
+template <typename T>
+T load_fresh(const T* at) {
+  asm volatile("" : : : "memory");
+  return *aligned(at);
+}
+
+inline void store_relaxed(u32* at, u32 value) { __atomic_store_n(aligned(at), value, __ATOMIC_RELEASE); }
+inline void store_relaxed(u64* at, u64 value) { __atomic_store_n(aligned(at), value, __ATOMIC_RELEASE); }
+inline void add_relaxed(u64* at, u64 value) { atomicAdd(aligned(at), value); }
+inline void fence_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+inline void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+inline void pause_ns(u32) { emulated::yield(); }
+inline u32 swap_bytes(u32 value) { return __builtin_bswap32(value); }
+
+}  // namespace genever

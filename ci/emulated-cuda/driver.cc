@@ -1,0 +1,71 @@
+// Devices and contexts of the stand-in driver. Its "GPU memory" is shared host memory.
+//
+// Settings:
+//   EMULATED_CUDA_GPUS=N         how many GPUs there are (1)
+//   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
+//   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
+#include "driver.h"
+
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+using namespace emulated;
+
+namespace {
+
+constexpr int kMaxGpus = 8;
+thread_local std::vector<Context*> stack;
+
+}  // namespace
+
+Context* emulated::current() { return stack.empty() ? nullptr : stack.back(); }
+
+extern "C" {
+
+int cuInit(unsigned) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
+int cuDeviceGetCount(int* count) { return *count = std::stoi(setting("EMULATED_CUDA_GPUS", "1")), 0; }
+int cuDeviceGet(int* gpu, int index) { return *gpu = index, index < kMaxGpus ? 0 : kInvalidValue; }
+int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "emulated GPU (CPU threads)"), 0; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu + 1, 16), 0; }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
+
+int cuGetErrorName(int error, const char** name) {
+  *name = error == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
+  return *name ? 0 : kInvalidValue;
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  constexpr int kMultiprocessors = 16, kCapabilityMajor = 75;
+  *value = attribute == kMultiprocessors ? 2 : attribute == kCapabilityMajor ? 8 : 0;
+  return 0;
+}
+
+int cuDeviceGetP2PAttribute(int* value, int, int, int) {
+  return *value = setting("EMULATED_CUDA_PEERS", "nvlink") == "nvlink", 0;
+}
+
+int cuDevicePrimaryCtxRetain(Context** context, int gpu) {
+  static Context primaries[kMaxGpus] = {{0, true}, {1, true}, {2, true}, {3, true}, {4, true}, {5, true}, {6, true}, {7, true}};
+  return *context = &primaries[gpu], 0;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
+int cuCtxPushCurrent_v2(Context* context) { return stack.push_back(context), 0; }
+int cuCtxCreate_v2(Context** context, unsigned, int gpu) { return cuCtxPushCurrent_v2(*context = new Context{gpu, false}); }
+int cuCtxDestroy_v2(Context* context) { return delete context, 0; }
+int cuCtxGetCurrent(Context** context) { return *context = current(), 0; }
+
+int cuCtxPopCurrent_v2(Context** context) {
+  REQUIRE_CONTEXT();
+  if (context) *context = current();
+  return stack.pop_back(), 0;
+}
+
+int cuCtxGetDevice(int* gpu) {
+  REQUIRE_CONTEXT();
+  return *gpu = current()->gpu, 0;
+}
+
+}  // extern "C"

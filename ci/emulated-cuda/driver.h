@@ -1,0 +1,27 @@
+// What the parts of the stand-in driver share. Functions return `CUresult` values.
+#pragma once
+
+#include <cstdlib>
+#include <string>
+
+namespace emulated {
+
+constexpr int kInvalidValue = 1, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
+
+struct Context {
+  int gpu;
+  bool primary;
+};
+
+// The calling thread's context, or null.
+Context* current();
+
+inline std::string setting(const char* name, const char* otherwise) {
+  const char* value = getenv(name);
+  return value ? value : otherwise;
+}
+
+}  // namespace emulated
+
+#define REQUIRE_CONTEXT() \
+  if (!emulated::current()) return emulated::kInvalidContext
