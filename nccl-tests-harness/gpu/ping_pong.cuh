@@ -1,0 +1,33 @@
+// Round trips of an 8-byte put with a signal, made with NCCL's device code.
+#pragma once
+
+#include "rank.cuh"
+
+// One side of a game. Each value is checked as it arrives.
+struct Player {
+  ncclDevComm device;
+  Window window;
+  int side;  // 0 serves
+  int peer;
+
+  // Plays rounds `first` to `last`, counted from 1, and returns the mean round trip in microseconds.
+  __device__ double play(uint64_t first, uint64_t last, unsigned* wrong) const {
+    const ncclTeam world = ncclTeamWorld(device);
+    ncclGin gin(device, 0);
+    volatile uint64_t* words = reinterpret_cast<uint64_t*>(window.bytes);
+    const int other = 1 - side;
+    // Each side has a word to send from, a word to receive in, and a signal, on lines of their own.
+    const auto send = [&](uint64_t round) {
+      words[64 * side] = round;
+      gin.put(world, peer, window.handle, 512 * other + 256, window.handle, 512 * side, 8, ncclGin_SignalInc{ncclGinSignal_t(other)});
+    };
+    const uint64_t start = now_ns();
+    for (uint64_t round = first; round <= last; round++) {
+      if (side == 0) send(round);
+      gin.waitSignal(ncclCoopThread(), side, round);
+      if (words[64 * side + 32] != round) atomicAdd(wrong, 1);
+      if (side == 1) send(round);
+    }
+    return (now_ns() - start) / 1e3 / (last - first + 1);
+  }
+};

@@ -1,0 +1,61 @@
+//! A private MPS daemon, under which processes share a GPU without taking turns.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// A folder in which clients look for a daemon, and perhaps a daemon in it.
+pub struct Mps {
+    pipes: PathBuf,
+    logs: PathBuf,
+    running: bool,
+}
+
+impl Mps {
+    /// Without `start`, clients find no daemon even if the host has one.
+    pub fn new(logs: &Path, start: bool) -> Result<Self> {
+        // A socket's path must be short.
+        let pipes = std::env::temp_dir().join(format!("genever-mps-{}", std::process::id()));
+        std::fs::create_dir(&pipes).with_context(|| format!("creating {}", pipes.display()))?;
+        let mut mps = Self { pipes, logs: logs.to_owned(), running: false };
+        if start {
+            let status =
+                mps.control().arg("-d").status().context("running nvidia-cuda-mps-control")?;
+            ensure!(status.success(), "the MPS daemon did not start: {status}");
+            mps.running = true;
+        }
+        Ok(mps)
+    }
+
+    /// The variable that directs a client here.
+    pub fn variable(&self) -> (&'static str, &Path) {
+        ("CUDA_MPS_PIPE_DIRECTORY", &self.pipes)
+    }
+
+    fn control(&self) -> Command {
+        let mut command = Command::new("nvidia-cuda-mps-control");
+        command
+            .envs([self.variable(), ("CUDA_MPS_LOG_DIRECTORY", &self.logs)])
+            .stdout(Stdio::null());
+        command
+    }
+
+    fn quit(&self) -> std::io::Result<()> {
+        let mut control = self.control().stdin(Stdio::piped()).spawn()?;
+        // After a killed client, the server may not leave by itself.
+        control.stdin.take().map_or(Ok(()), |mut input| input.write_all(b"quit -t 5\n"))?;
+        control.wait().map(drop)
+    }
+}
+
+impl Drop for Mps {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.running.then(|| self.quit()) {
+            eprintln!("the MPS daemon in {} could not be stopped: {error}", self.pipes.display());
+            return;
+        }
+        let _ = std::fs::remove_dir_all(&self.pipes);
+    }
+}

@@ -1,0 +1,148 @@
+//! Reading what a job printed and logged.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+/// What a job left behind.
+pub struct Output {
+    ranks: usize,
+    /// Standard output and error of all processes, in the order of the ranks.
+    pub text: String,
+    /// NCCL's log, one for each process.
+    pub logs: Vec<String>,
+}
+
+impl Output {
+    pub fn read(folder: &Path, ranks: usize) -> Result<Self> {
+        let mut paths = std::fs::read_dir(folder)?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<Result<Vec<_>>>()?;
+        paths.sort();
+        let contents = |extension: &str| -> Result<Vec<String>> {
+            let paths =
+                paths.iter().filter(|path| path.extension().is_some_and(|its| its == extension));
+            paths
+                .map(|path| Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned()))
+                .collect()
+        };
+        Ok(Self { ranks, text: contents("txt")?.concat(), logs: contents("log")? })
+    }
+
+    fn warning(&self) -> Option<&str> {
+        let mut lines = self.logs.iter().flat_map(|log| log.lines());
+        lines.find_map(|line| line.split_once("NCCL WARN ")).map(|(_, warning)| warning)
+    }
+
+    /// What most likely explains a failure.
+    pub fn last_words(&self) -> String {
+        self.warning()
+            .or(self.text.lines().rfind(|line| !line.trim().is_empty()))
+            .unwrap_or("no output")
+            .to_owned()
+    }
+
+    /// What follows `label` on the lines that start with it.
+    pub fn labelled(&self, label: &str) -> Vec<&str> {
+        self.text.lines().filter_map(|line| line.strip_prefix(label)).collect()
+    }
+
+    /// Requires every rank of one of our programs to have found nothing wrong. Returns its figures.
+    pub fn require_verdicts(&self) -> Result<String> {
+        let verdicts = self.labelled("wrong: ");
+        ensure!(verdicts == vec!["0"; self.ranks], "the ranks report {verdicts:?} wrong");
+        Ok(self.labelled("figure: ").join("; "))
+    }
+
+    /// Requires one of nccl-tests to have checked `sizes` rows and found nothing wrong. Returns the
+    /// first row's time and the last row's bus bandwidth.
+    pub fn require_rows(&self, sizes: usize) -> Result<String> {
+        // size, count, type, operation, root; then time, two bandwidths and wrong elements, twice.
+        let fields = self.text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let rows: Vec<_> =
+            fields.filter(|row| row.len() == 13 && row[0].parse::<u64>().is_ok()).collect();
+        ensure!(rows.len() == sizes, "{} rows instead of {sizes}", rows.len());
+        for row in &rows {
+            // There is no all-to-all in place.
+            ensure!(
+                row[8] == "0" && matches!(row[12], "0" | "N/A"),
+                "wrong elements in: {}",
+                row.join(" ")
+            );
+        }
+        let (first, last) = rows.first().zip(rows.last()).context("no rows")?;
+        Ok(format!("{} us at {} B, {} GB/s at {} B", first[5], first[0], last[7], last[0]))
+    }
+
+    /// Requires every rank's log to contain `text`.
+    pub fn require_logged(&self, text: &str) -> Result<()> {
+        let count = self.logs.iter().filter(|log| log.contains(text)).count();
+        ensure!(count == self.ranks, "{count} of {} ranks logged {text:?}", self.ranks);
+        Ok(())
+    }
+
+    /// Requires that the queues of the job's ranks carried at least `bytes` each on average over `link`.
+    pub fn require_queue_traffic(&self, link: &str, bytes: u64) -> Result<()> {
+        self.require_traffic(" work requests and ", link, bytes)
+    }
+
+    /// The same for the net table.
+    pub fn require_net_traffic(&self, link: &str, bytes: u64) -> Result<()> {
+        self.require_traffic(" messages and ", link, bytes)
+    }
+
+    /// NCCL falls back to its own transports silently, so only our log proves who carried the bytes.
+    fn require_traffic(&self, kind: &str, link: &str, bytes: u64) -> Result<()> {
+        let (end, lines) =
+            (format!(" bytes over {link}"), self.logs.iter().flat_map(|log| log.lines()));
+        let ours: Vec<_> = lines.filter(|line| line.contains("Genever: ")).collect();
+        if let Some(warning) = ours.iter().find(|line| line.contains("NCCL WARN")) {
+            anyhow::bail!("the library warned: {warning}");
+        }
+        let amount = |line: &&str| line.split_once(kind)?.1.split_once(&end)?.0.parse::<u64>().ok();
+        let (carried, least) =
+            (ours.iter().filter_map(amount).sum::<u64>(), bytes * self.ranks as u64);
+        ensure!(
+            carried >= least,
+            "the library carried {carried}{end}, and the job must have moved {least}"
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn output(text: &str, log: &str) -> Output {
+        Output { ranks: 1, text: text.to_owned(), logs: vec![log.to_owned()] }
+    }
+
+    #[test]
+    fn a_wrong_or_unchecked_row_fails() {
+        let row = |wrong| {
+            format!(
+                "# header\n  1024 128 float none -1  20.1 0.05 0.03 {wrong}  19.9 0.05 0.03 N/A\n"
+            )
+        };
+        assert_eq!(
+            output(&row("0"), "").require_rows(1).unwrap(),
+            "20.1 us at 1024 B, 0.03 GB/s at 1024 B"
+        );
+        assert!(output(&row("0"), "").require_rows(2).is_err());
+        assert!(output(&row("3"), "").require_rows(1).is_err());
+        assert!(output(&row("N/A"), "").require_rows(1).is_err());
+    }
+
+    #[test]
+    fn traffic_must_be_on_the_right_link_and_table() {
+        let output = output(
+            "",
+            "h:1:1 [0] NCCL INFO Genever: rank 0 carried 9 work requests and 4096 bytes over tcp",
+        );
+        assert!(output.require_queue_traffic("tcp", 4096).is_ok());
+        assert!(output.require_queue_traffic("tcp", 4097).is_err());
+        assert!(output.require_queue_traffic("local", 1).is_err());
+        assert!(output.require_net_traffic("tcp", 1).is_err());
+    }
+}

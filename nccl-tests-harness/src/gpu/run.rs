@@ -1,0 +1,236 @@
+//! Starting a job's ranks on one GPU, and ending them in time.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::mps::Mps;
+use super::output::Output;
+use crate::Options;
+
+/// Where one check runs.
+pub struct Site<'a> {
+    pub options: &'a Options,
+    mps: &'a Mps,
+    folder: PathBuf,
+}
+
+/// One job of a check. Each rank has a host id of its own, so NCCL uses the network between them.
+pub struct Job<'a> {
+    site: &'a Site<'a>,
+    folder: PathBuf,
+    ranks: usize,
+    variables: BTreeMap<String, OsString>,
+    release: Option<PathBuf>,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(options: &'a Options, mps: &'a Mps, name: &str) -> Result<Self> {
+        let folder = options.logs.join(name.replace(' ', "-"));
+        if folder.exists() {
+            std::fs::remove_dir_all(&folder)?;
+        }
+        Ok(Self { options, mps, folder })
+    }
+
+    /// A job without the plugin. `name` tells it from the check's other jobs.
+    pub fn stock_job(&self, name: &str, ranks: usize) -> Job<'_> {
+        let folder = self.folder.join(name);
+        let job = Job {
+            site: self,
+            folder: folder.clone(),
+            ranks,
+            variables: BTreeMap::new(),
+            release: None,
+        };
+        let (mps_name, mps_pipes) = self.mps.variable();
+        job.with(mps_name, mps_pipes)
+            .with("HARNESS_FOLDER", &folder)
+            .with("WORLD_SIZE", ranks.to_string())
+            .with("NCCL_DEBUG", "INFO")
+            .with("NCCL_DEBUG_SUBSYS", "INIT,NET")
+            .with("NCCL_DEBUG_FILE", folder.join("nccl-%p.log"))
+            .with("NCCL_SOCKET_IFNAME", "lo")
+            .with("NCCL_NVLS_ENABLE", "0")
+            .with("NCCL_RAS_ENABLE", "0")
+            .with("NCCL_TESTS_DEVICE", "0")
+            .with("NCCL_NET_PLUGIN", "none")
+    }
+
+    /// A job with the plugin, on `link`.
+    pub fn job(&self, link: &str, ranks: usize) -> Job<'_> {
+        self.stock_job("genever", ranks)
+            .with("NCCL_NET_PLUGIN", self.library())
+            .with("GENEVER_LINK", link)
+    }
+
+    pub fn library(&self) -> PathBuf {
+        self.options.build.join("libnccl_net_genever.so")
+    }
+}
+
+impl Job<'_> {
+    pub fn with(mut self, name: &str, value: impl Into<OsString>) -> Self {
+        self.variables.insert(name.to_owned(), value.into());
+        self
+    }
+
+    /// Uses this NCCL release instead of whichever the program would find.
+    pub fn on(mut self, release: &str) -> Result<Self> {
+        let folder = self.site.options.releases.join(release);
+        ensure!(
+            folder.join("lib/libnccl.so.2").exists(),
+            "{} has no lib/libnccl.so.2",
+            folder.display()
+        );
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let path = std::env::join_paths(
+            [folder.join("lib")].into_iter().chain(std::env::split_paths(&inherited)),
+        )?;
+        self.release = Some(folder);
+        Ok(self.with("LD_LIBRARY_PATH", path))
+    }
+
+    fn binary(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.release.as_ref().context("the job has no NCCL release")?.join("bin").join(name))
+    }
+
+    /// Runs one of nccl-tests under mpirun.
+    pub fn nccl_test(self, name: &str, arguments: &str) -> Result<Output> {
+        let binary = self.binary(name)?;
+        ensure!(binary.exists(), "{} is missing", binary.display());
+        let mut mpirun = Command::new("mpirun");
+        mpirun.args(
+            "--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca pml ob1"
+                .split(' '),
+        );
+        // Several mpiruns would race to create the same folder.
+        mpirun
+            .env("TMPDIR", &self.folder)
+            .args(["--timeout", &self.site.options.timeout.to_string()]);
+        for rank in 0..self.ranks {
+            // Through `env`, so that mpirun itself gets none of the job's variables.
+            mpirun.args((rank > 0).then_some(":")).args(["-np", "1", "env"]);
+            mpirun.args(
+                self.variables_of(rank)
+                    .map(|(name, value)| [OsString::from(name), value].join("=".as_ref())),
+            );
+            mpirun.arg(&binary).args(arguments.split_whitespace());
+        }
+        self.finish(vec![mpirun])
+    }
+
+    /// Runs one of our test programs, building it first if the release lacks it.
+    pub fn program(self, name: &str, arguments: &str) -> Result<Output> {
+        static BUILDING: Mutex<()> = Mutex::new(());
+        let binary = self.binary(name)?;
+        let building = BUILDING.lock();
+        if let Some(release) = self.release.as_ref().filter(|_| !binary.exists()) {
+            std::fs::create_dir_all(release.join("bin"))?;
+            let mut nvcc = Command::new("nvcc");
+            nvcc.args([
+                "-std=c++17",
+                "--extended-lambda",
+                "-O2",
+                "-arch=native",
+                "-l:libnccl.so.2",
+                "-o",
+            ])
+            .arg(&binary);
+            nvcc.arg("-I").arg(release.join("include")).arg("-L").arg(release.join("lib"));
+            let built = nvcc
+                .arg(self.site.options.programs.join(name).with_extension("cu"))
+                .output()
+                .context("running nvcc")?;
+            ensure!(
+                built.status.success(),
+                "{name} does not build: {}",
+                String::from_utf8_lossy(&built.stderr)
+            );
+        }
+        drop(building);
+        self.each_rank(
+            &binary,
+            &arguments.split_whitespace().map(OsString::from).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Runs one of our Python programs.
+    pub fn python(self, name: &str, arguments: &str) -> Result<Output> {
+        let script = self.site.options.programs.join(name).into_os_string();
+        let arguments: Vec<_> =
+            [script].into_iter().chain(arguments.split_whitespace().map(OsString::from)).collect();
+        self.each_rank("python3".as_ref(), &arguments)
+    }
+
+    /// Runs `program` once for each rank.
+    pub fn each_rank(self, program: &Path, arguments: &[OsString]) -> Result<Output> {
+        let command = |rank| {
+            let mut command = Command::new(program);
+            command.args(arguments).envs(self.variables_of(rank));
+            command
+        };
+        let commands = (0..self.ranks).map(command).collect();
+        self.finish(commands)
+    }
+
+    fn variables_of(&self, rank: usize) -> impl Iterator<Item = (String, OsString)> {
+        let own = [("RANK", rank.to_string()), ("NCCL_HOSTID", format!("host{rank}"))];
+        own.map(|(name, value)| (name.to_owned(), value.into()))
+            .into_iter()
+            .chain(self.variables.clone())
+    }
+
+    /// Starts the commands and waits for all to succeed.
+    fn finish(self, commands: Vec<Command>) -> Result<Output> {
+        std::fs::create_dir_all(&self.folder)?;
+        let mut children = Children(Vec::new());
+        for (index, mut command) in commands.into_iter().enumerate() {
+            let file = File::create(self.folder.join(format!("output-{index}.txt")))?;
+            let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
+            children.0.push(
+                child.with_context(|| format!("running {}", command.get_program().display()))?,
+            );
+        }
+        // mpirun has the time itself, and needs a moment to end its ranks.
+        let ended = children.wait(Duration::from_secs(self.site.options.timeout + 3));
+        drop(children);
+        let output = Output::read(&self.folder, self.ranks)?;
+        ended.with_context(|| output.last_words())?;
+        Ok(output)
+    }
+}
+
+/// Processes that are killed unless they have ended.
+struct Children(Vec<Child>);
+
+impl Children {
+    fn wait(&mut self, limit: Duration) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < limit {
+            let statuses = self.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
+            if let Some(status) = statuses.iter().flatten().find(|status| !status.success()) {
+                bail!("a process ended with {status}");
+            } else if statuses.iter().all(Option::is_some) {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        bail!("no end after {limit:?}")
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}

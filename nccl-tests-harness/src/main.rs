@@ -1,0 +1,52 @@
+//! Runs the checks that need a GPU, with one summary.
+
+mod gpu;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Checks the built library on one GPU, under stock NCCL, nccl-tests and PyTorch.
+///
+/// Ranks are processes that share GPU 0, under a private MPS daemon unless a check is about doing
+/// without. Each check also requires the library's log to show that it carried the traffic.
+#[derive(Parser)]
+#[command(name = "genever-harness", version)]
+pub struct Options {
+    /// Has a folder for each NCCL release, such as `2.30.7`, with `lib/libnccl.so.2`, `include/`, and
+    /// in `bin/` nccl-tests built with MPI against that release
+    pub releases: PathBuf,
+    /// The folder with libnccl_net_genever.so and genever
+    #[arg(long, default_value = "target/release")]
+    pub build: PathBuf,
+    /// The sources of the test programs. nvcc builds them into a release's `bin/` unless they are there
+    #[arg(long, default_value = "nccl-tests-harness/gpu")]
+    pub programs: PathBuf,
+    /// Where each check keeps its output and logs
+    #[arg(long, default_value = "target/gpu-checks")]
+    pub logs: PathBuf,
+    /// Run only the checks whose names contain one of these
+    #[arg(long, value_name = "TEXT")]
+    pub only: Vec<String>,
+    /// How many checks run at once. Those that measure run alone
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    pub jobs: u8,
+    /// The seconds that one program may take
+    #[arg(long, default_value_t = 90)]
+    pub timeout: u64,
+    /// Only list the checks
+    #[arg(long)]
+    pub list: bool,
+}
+
+fn main() -> ExitCode {
+    match gpu::run(Options::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("genever-harness: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
