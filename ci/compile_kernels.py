@@ -9,11 +9,14 @@ import sys
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parent.parent / "kernels"
+INCLUDE = KERNELS.parent / "include"
 OPTIONS = [
     "--gpu-architecture=compute_80",
     "--std=c++17",
     "--device-as-default-execution-space",
     f"--include-path={KERNELS / 'cuda'}",
+    f"--include-path={INCLUDE}",
+    f"--include-path={INCLUDE / 'genever'}",
 ]
 
 

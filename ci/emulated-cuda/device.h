@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cmath>
 #include <cstring>
 
 #include "grid.h"
@@ -9,6 +10,8 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 #define __builtin_assume(condition)
@@ -17,10 +20,7 @@
 #define blockDim emulated::position.block_size
 #define gridDim emulated::position.grid_size
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline void __syncwarp() { emulated::warp_exchange(0); }
 inline void __syncthreads() { emulated::block_barrier(false); }
@@ -104,5 +104,12 @@ inline void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline u64 now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 inline void pause_ns(u32) { emulated::yield(); }
 inline u32 swap_bytes(u32 value) { return __builtin_bswap32(value); }
+inline float from_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline u16 to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+
+inline u16 to_bf16(float value) {
+  const u32 bits = __builtin_bit_cast(u32, value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 }  // namespace genever

@@ -53,6 +53,7 @@ int cuDevicePrimaryCtxRetain(Context** context, int gpu) {
 
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuCtxPushCurrent_v2(Context* context) { return stack.push_back(context), 0; }
+int cuCtxSetCurrent(Context* context) { return stack.assign(1, context), 0; }
 int cuCtxCreate_v2(Context** context, unsigned, int gpu) { return cuCtxPushCurrent_v2(*context = new Context{gpu, false}); }
 int cuCtxDestroy_v2(Context* context) { return delete context, 0; }
 int cuCtxGetCurrent(Context** context) { return *context = current(), 0; }

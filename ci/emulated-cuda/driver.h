@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <functional>
 #include <string>
 
 namespace emulated {
@@ -15,6 +16,9 @@ struct Context {
 
 // The calling thread's context, or null.
 Context* current();
+
+// Queues work on a stream, or adds it to the graph that the stream is capturing.
+int enqueue(void* stream, std::function<void()> work);
 
 inline std::string setting(const char* name, const char* otherwise) {
   const char* value = getenv(name);

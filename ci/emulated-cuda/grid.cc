@@ -108,7 +108,7 @@ void run_block(Position where, const std::function<void()>& kernel) {
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   std::vector<std::thread> workers;
   for (unsigned index = 0; index < blocks; index++)
-    workers.emplace_back(run_block, Position{{0}, {index}, {threads}, {blocks}}, std::cref(kernel));
+    workers.emplace_back(run_block, Position{{0}, {index}, {threads, 1, 1}, {blocks, 1, 1}}, std::cref(kernel));
   for (std::thread& worker : workers) worker.join();
 }
 

@@ -7,7 +7,7 @@
 namespace emulated {
 
 struct Index {
-  unsigned x;
+  unsigned x, y, z;
 };
 
 struct Position {

@@ -1,11 +1,9 @@
-// Streams and kernels of the stand-in driver. PTX serves only to find a kernel's parameter size; its
+// Kernels of the stand-in driver. PTX serves only to find a kernel's parameter size; its
 // code is the same source, compiled into this library.
 #include <dlfcn.h>
 
-#include <condition_variable>
 #include <cstring>
 #include <deque>
-#include <mutex>
 #include <thread>
 
 #include "driver.h"
@@ -31,76 +29,9 @@ struct Module {
   std::deque<Kernel> kernels;
 };
 
-class Stream {
- public:
-  ~Stream() {
-    add(nullptr);
-    worker_.join();
-  }
-
-  int add(std::function<void()> work) {
-    std::lock_guard guard(lock_);
-    queue_.push_back(std::move(work));
-    changed_.notify_all();
-    return 0;
-  }
-
-  int query() {
-    std::lock_guard guard(lock_);
-    return queue_.empty() ? 0 : kNotReady;
-  }
-
-  int synchronize() {
-    std::unique_lock guard(lock_);
-    changed_.wait(guard, [&] { return queue_.empty(); });
-    return 0;
-  }
-
- private:
-  void run() {
-    for (std::unique_lock guard(lock_);; changed_.notify_all()) {
-      changed_.wait(guard, [&] { return !queue_.empty(); });
-      const auto work = queue_.front();
-      if (!work) return;
-      guard.unlock();
-      work();
-      guard.lock();
-      queue_.pop_front();
-    }
-  }
-
-  std::mutex lock_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> queue_;
-  std::thread worker_{&Stream::run, this};
-};
-
 }  // namespace
 
 extern "C" {
-
-int cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return *lowest = 0, *highest = -5, 0; }
-
-int cuStreamCreateWithPriority(void** stream, unsigned, int) {
-  REQUIRE_CONTEXT();
-  return *stream = new Stream, 0;
-}
-
-int cuStreamDestroy_v2(void* stream) { return delete static_cast<Stream*>(stream), 0; }
-int cuStreamQuery(void* stream) { return static_cast<Stream*>(stream)->query(); }
-int cuStreamSynchronize(void* stream) { return static_cast<Stream*>(stream)->synchronize(); }
-
-int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t length, void* stream) {
-  return static_cast<Stream*>(stream)->add([=] { memcpy(target, source, length); });
-}
-
-int cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t length, void* stream) {
-  return cuMemcpyHtoDAsync_v2(target, source, length, stream);
-}
-
-int cuMemsetD8Async(void* target, unsigned char value, size_t length, void* stream) {
-  return static_cast<Stream*>(stream)->add([=] { memset(target, value, length); });
-}
 
 int cuModuleLoadData(void** module, const char* ptx) {
   REQUIRE_CONTEXT();
@@ -128,7 +59,7 @@ int cuLaunchKernel(void* opaque, unsigned blocks, unsigned, unsigned, unsigned t
     std::this_thread::sleep_for(std::chrono::milliseconds(std::stoi(setting("EMULATED_CUDA_STUCK_MS", "0"))));
   Parameters parameters{};
   memcpy(parameters.bytes, arguments[0], kernel.parameter_bytes);
-  return static_cast<Stream*>(stream)->add([=, entry = kernel.entry] { run_grid(blocks, threads, [&] { entry(parameters); }); });
+  return enqueue(stream, [=, entry = kernel.entry] { run_grid(blocks, threads, [&] { entry(parameters); }); });
 }
 
 }  // extern "C"

@@ -2,6 +2,7 @@
 
 mod bench;
 mod logger;
+mod run;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -22,6 +23,8 @@ enum Command {
     /// Measure a collective on Genever's queues, and check its results
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Run a program with Genever as NCCL's network, and preloaded for its collectives
+    Run(run::Run),
     /// List the environment variables that Genever reads, as a Markdown table
     Settings,
 }
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
     logger::install();
     let result = match arguments.command {
         Command::Bench(benchmark) => benchmark.run(),
+        Command::Run(run) => run.run(),
         Command::Settings => {
             write!(std::io::stdout(), "{}", Settings::reference()).map_err(Into::into)
         }

@@ -1,79 +1,142 @@
-//! The all-reduce in the calling thread: the steps of `all_reduce.cu`, for one stripe.
+//! Running schedules in the calling thread, as one lane of `kernels/cuda/collective.cu` does.
 
-use genever_transport::{Buffer, Group, Place, Poster, QueueOptions, Result, Window};
+use std::collections::HashMap;
 
-use crate::plan::{Plan, Vectors};
+use genever_transport::{Error, Group, Place, Poster, QueueOptions, Result};
 
-const SCATTERED: usize = 0;
-const GATHERED: usize = 1;
+use crate::communicator::{Plan, Region};
+use crate::reduce::{Operand, Reducer};
+use crate::schedule::{Message, Move, Phase, Shape, Span};
 
 #[derive(Debug)]
 pub struct Runner {
+    /// Signal `r` counts the messages of rank `r`.
     poster: Poster,
+    schedules: HashMap<Shape, Vec<Phase>>,
+    awaited: Vec<u64>,
+    rounds: usize,
     rank: usize,
-    ranks: usize,
-    round: u64,
+    /// A call that ended halfway has left the counts apart.
+    failure: Option<Error>,
 }
 
 impl Runner {
     pub fn new(group: &Group) -> Result<Self> {
-        let poster = Poster::new(group, &QueueOptions { signals: 2, ..QueueOptions::default() })?;
-        Ok(Self { poster, rank: group.rank(), ranks: group.ranks(), round: 0 })
+        let (rank, ranks) = (group.rank(), group.ranks());
+        let poster =
+            Poster::new(group, &QueueOptions { signals: ranks, ..QueueOptions::default() })?;
+        let schedules = Shape::all(ranks as u32).map(|it| (it, it.phases(rank as u32))).collect();
+        Ok(Self { poster, schedules, awaited: vec![0; ranks], rounds: 0, rank, failure: None })
     }
 
-    pub fn run(
-        &mut self,
-        window: &Window,
-        memory: &Buffer,
-        vectors: Vectors,
-        plan: Plan,
-    ) -> Result<()> {
-        self.round += 1;
-        let offset = |vector: usize, owner: usize| {
-            (vector + size_of::<f32>() * plan.part_of(owner).start) as u64
-        };
-        let bytes = |owner: usize| (size_of::<f32>() * plan.part_of(owner).len()) as u64;
-        let (rank, length) = (self.rank, plan.part_of(self.rank).len());
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or_else(|| self.poster.queues().check(), Err)
+    }
 
-        self.exchange(SCATTERED, |peer| {
-            (
-                window.at(offset(vectors.input, peer)),
-                window.at(offset(vectors.scratch, rank)),
-                bytes(peer),
-            )
-        })?;
-        let part = |vector, owner| (memory.address() + offset(vector, owner)) as *mut f32;
-        // SAFETY: the parts lie in the memory. Peers have finished writing the scratch vector, and write
-        // neither it nor our part of the output before they have our sums.
-        unsafe {
-            let sums = std::slice::from_raw_parts_mut(part(vectors.output, rank), length);
-            sums.fill(0.0);
-            for from in 0..plan.ranks {
-                let terms = part(if from == rank { vectors.input } else { vectors.scratch }, from);
-                sums.iter_mut()
-                    .zip(std::slice::from_raw_parts(terms, length))
-                    .for_each(|(sum, term)| *sum += term);
+    /// # Safety
+    /// The plan's regions must be host memory of the lengths that it implies.
+    pub unsafe fn run(&mut self, plan: &Plan) -> Result<()> {
+        self.play(plan).inspect_err(|error| self.failure = Some(error.clone()))
+    }
+
+    fn play(&mut self, plan: &Plan) -> Result<()> {
+        let phases = &self.schedules[&plan.shape];
+        for start in (0..plan.geometry.part_bytes).step_by(plan.geometry.piece_bytes) {
+            let round = Round { plan, start, half: self.rounds % 2 * plan.scratch.half_bytes };
+            self.rounds += 1;
+            for phase in phases {
+                for peer in phase.waits.iter().map(|&peer| peer as usize) {
+                    self.awaited[peer] += 1;
+                    self.poster.wait_signal(0, peer, self.awaited[peer])?;
+                }
+                round.reduce(phase);
+                phase.copies.iter().for_each(|copy| round.copy(copy));
+                self.send(&round, &phase.sends)?;
             }
         }
-        let sums = window.at(offset(vectors.output, rank));
-        self.exchange(GATHERED, |_| (sums, sums, bytes(rank)))?;
-        self.peers().try_for_each(|peer| self.poster.wait(self.poster.flush(0, peer)?))
-    }
-
-    /// Starting after this rank, so that not all address the same peer at once.
-    fn peers(&self) -> impl Iterator<Item = usize> {
-        (1..self.ranks).map(|distance| (self.rank + distance) % self.ranks)
-    }
-
-    /// Puts to each peer, then waits until every peer has done the same.
-    fn exchange(
-        &self,
-        signal: usize,
-        transfer: impl Fn(usize) -> (Place, Place, u64),
-    ) -> Result<()> {
-        for peer in self.peers() {
-            self.poster.put(0, peer, transfer(peer), Some((self.poster.signal(0, signal)?, 1)))?;
+        if plan.shape.registered {
+            // The application may change its buffers once the call returns.
+            for message in phases.iter().flat_map(|phase| &phase.sends) {
+                self.poster.wait(self.poster.flush(0, message.peer as usize)?)?;
+            }
         }
-        self.poster.wait_signal(0, signal, self.round * (self.ranks as u64 - 1))
+        Ok(())
+    }
+
+    fn send(&self, round: &Round, messages: &[Message]) -> Result<()> {
+        let (signal, mut staged) = (self.poster.signal(0, self.rank)?, None);
+        for &Message { peer, data, via } in messages {
+            let transfer = data.map(|data| {
+                let source = via.map_or(data.from, Span::Slot);
+                if via.is_some() && std::mem::replace(&mut staged, via) != via {
+                    round.copy(&Move { to: source, ..data });
+                }
+                (round.place(source), round.place(data.to), round.moved(&data) as u64)
+            });
+            self.poster.put(0, peer as usize, transfer.unwrap_or_default(), Some((signal, 1)))?;
+        }
+        Ok(())
+    }
+}
+
+/// Exists only within [`Runner::run`], whose caller vouches for the plan's memory.
+struct Round<'a> {
+    plan: &'a Plan<'a>,
+    start: usize,
+    half: usize,
+}
+
+impl Round<'_> {
+    fn locate(&self, span: Span) -> (&Region<'_>, u64) {
+        let [input, output, scratch] = &self.plan.regions;
+        let (region, first) = match span {
+            Span::Input(_) => (input, 0),
+            Span::Output(_) => (output, 0),
+            Span::Slot(_) | Span::Partial(_) => (scratch, self.half),
+        };
+        (region, (first + self.plan.geometry.offset(span, self.start)) as u64)
+    }
+
+    fn operand(&self, span: Span) -> Operand {
+        let (region, offset) = self.locate(span);
+        Operand {
+            address: region.base.wrapping_add(offset),
+            partial: matches!(span, Span::Partial(_)),
+        }
+    }
+
+    fn place(&self, span: Span) -> Place {
+        let (region, offset) = self.locate(span);
+        let held =
+            region.window.expect("the checker proves that only windows are sent from and to");
+        held.window.at(held.offset.wrapping_add(offset))
+    }
+
+    fn moved(&self, data: &Move) -> usize {
+        let geometry = &self.plan.geometry;
+        let widening = if matches!(data.from, Span::Partial(_)) { geometry.widening } else { 1 };
+        geometry.length(data.part, self.start) * widening
+    }
+
+    fn copy(&self, data: &Move) {
+        let (from, to) = (self.operand(data.from).address, self.operand(data.to).address);
+        if from != to {
+            // SAFETY: both spans lie in the plan's memory, and the checker proves them free of races.
+            unsafe { (from as *const u8).copy_to(to as *mut u8, self.moved(data)) };
+        }
+    }
+
+    fn reduce(&self, phase: &Phase) {
+        let Some(reduction) = &phase.reduction else { return };
+        let Plan { call, shape, geometry, .. } = self.plan;
+        let reducer = Reducer {
+            datatype: call.datatype,
+            operation: call.operation,
+            ranks: shape.ranks as usize,
+            count: geometry.length(reduction.part, self.start) / call.datatype.bytes(),
+        };
+        let terms = reduction.terms.iter().map(|&term| self.operand(term));
+        // SAFETY: as in `copy`.
+        unsafe { reducer.run(terms, self.operand(reduction.to)) };
     }
 }

@@ -1,96 +1,168 @@
-//! The all-reduce in a kernel.
+//! Running schedules in the collective kernel. All of them are uploaded once, so a call is one launch.
 
-use genever_kernels::Stream;
-use genever_kernels::all_reduce::{AllReduce, Parameters, SIGNALS_PER_BLOCK};
-use genever_kernels::channel::{ABORTED, Handle, explain};
-use genever_transport::{Buffer, Error, Group, QueueOptions, Queues, Result, Window};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use genever_kernels::RawStream;
+use genever_kernels::collective::{self as kernel, Job, Launcher, Step};
+use genever_transport::{Buffer, Endpoint, EndpointOptions, Error, Group, Result};
 use zerocopy::IntoBytes;
 
-use crate::plan::{MAX_STRIPES, Plan, Vectors};
+use crate::communicator::{Plan, Region};
+use crate::schedule::{Message, Move, Phase, Shape, Span};
 
-/// Blocks share this many queues to each peer.
-const CONTEXTS: usize = 4;
+/// A large job's lanes share queues, since each context has one to every rank.
+const MAX_QUEUES: usize = 512;
 
 #[derive(Debug)]
 pub struct Runner {
     /// First: dropping it waits for the kernels.
-    stream: Stream,
-    kernel: AllReduce,
-    queues: Queues,
-    status: Buffer,
-    handle: Handle,
+    launcher: Launcher,
+    endpoint: Arc<Endpoint>,
+    programs: HashMap<Shape, Program>,
+    code: Buffer,
+}
+
+/// Where a schedule lies in the code.
+#[derive(Clone, Copy, Debug)]
+struct Program {
+    phases: u64,
+    steps: u64,
+    phase_count: u32,
 }
 
 impl Runner {
-    pub fn new(group: &Group) -> Result<Self> {
-        let options = QueueOptions {
-            contexts: CONTEXTS,
-            signals: MAX_STRIPES * SIGNALS_PER_BLOCK,
-            ..QueueOptions::default()
-        };
-        let queues = Queues::new(group, &options)?;
-        let context = group
-            .space()
-            .context()
-            .ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
-        let status = group.space().allocate_pinned(size_of::<u64>())?;
-        let handle = Handle {
-            contexts: queues.device_handle(),
-            status: status.address(),
-            timeout_ns: group.settings().timeout.as_nanos() as u64,
-            context_count: CONTEXTS as u32,
-            rank: group.rank() as u32,
-            ranks: group.ranks() as u32,
-            unused: 0,
-        };
-        Ok(Self {
-            stream: Stream::new(context)?,
-            kernel: AllReduce::load(context)?,
-            queues,
-            status,
-            handle,
-        })
+    pub fn new(group: &Group, contexts: usize, timeout: Duration) -> Result<Self> {
+        let contexts = contexts.min(MAX_QUEUES / group.ranks()).max(1);
+        let options = EndpointOptions { contexts, signals: 0, timeout: Some(timeout) };
+        let endpoint = Arc::new(Endpoint::new(group, &options)?);
+        group.agree("loading the collective kernel", Self::load(group, endpoint))
     }
 
-    pub fn run(
-        &mut self,
-        window: &Window,
-        memory: &Buffer,
-        vectors: Vectors,
-        plan: Plan,
-        times: usize,
-    ) -> Result<()> {
-        let parameters = Parameters {
-            handle: self.handle,
-            window: window.device_handle(),
-            base: memory.address(),
-            input: vectors.input as u64,
-            output: vectors.output as u64,
-            scratch: vectors.scratch as u64,
-            count: plan.count as u64,
-            part: plan.part as u64,
+    fn load(group: &Group, endpoint: Arc<Endpoint>) -> Result<Self> {
+        let context = group.space().context();
+        let context =
+            context.ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
+        let mut image = Vec::new();
+        let program =
+            |shape: Shape| (shape, encode(&shape.phases(group.rank() as u32), &mut image));
+        let programs = Shape::all(group.ranks() as u32).map(program).collect();
+        let code = group.space().allocate_private(image.len())?;
+        code.write(0, &image)?;
+        Ok(Self { launcher: Launcher::new(context)?, endpoint, programs, code })
+    }
+
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+
+    /// # Safety
+    /// The stream must exist, and the plan's regions must be valid whenever the kernel runs.
+    pub unsafe fn enqueue(&mut self, plan: &Plan, stream: RawStream) -> Result<()> {
+        let Plan { call, shape, geometry, scratch, regions } = plan;
+        let program = self.programs[shape];
+        let job = Job {
+            device: self.endpoint.device_handle(),
+            regions: regions.map(region),
+            phases: self.code.address() + program.phases,
+            steps: self.code.address() + program.steps,
+            total_bytes: geometry.total_bytes as u64,
+            part_bytes: geometry.part_bytes as u64,
+            piece_bytes: geometry.piece_bytes as u64,
+            slot_bytes: geometry.slot_bytes as u64,
+            half_bytes: scratch.half_bytes as u64,
+            lane_bytes: scratch.lane_bytes as u64,
+            phase_count: program.phase_count,
+            widening: geometry.widening as u32,
+            datatype: call.datatype as u32,
+            operation: call.operation as u32,
+            flushes: shape.registered.into(),
+            unused: 0,
         };
-        for _ in 0..times {
-            // SAFETY: the vectors have room for any plan, the queues have signals for the most stripes,
-            // and the owner drops the stream before either.
-            unsafe { self.kernel.launch(&self.stream, plan.stripes as u32, &parameters)? };
-        }
-        while !self.stream.is_idle()? {
-            if self.queues.check().is_err() {
-                self.status.write(0, ABORTED.as_bytes())?;
+        let blocks = geometry.rounds().min(scratch.lanes) as u32;
+        // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
+        Ok(unsafe { self.launcher.launch(stream, blocks, &job)? })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        while !self.launcher.is_idle()? {
+            if self.endpoint.check().is_err() {
+                self.endpoint.abort();
             }
             std::thread::yield_now();
         }
-        let mut status = 0u64;
-        self.status.read(0, status.as_mut_bytes())?;
-        if status != 0 {
-            self.queues.check()?;
-            return Err(Error::Remote(format!(
-                "rank {}: {} (GENEVER_TIMEOUT)",
-                self.handle.rank,
-                explain(status)
-            )));
-        }
         Ok(())
     }
+}
+
+impl Drop for Runner {
+    /// The launcher alone would wait for ever for a peer that has died.
+    fn drop(&mut self) {
+        if self.wait().is_err() {
+            self.endpoint.abort();
+        }
+    }
+}
+
+fn region(Region { base, window }: Region) -> kernel::Region {
+    let unregistered = kernel::Region { base, ..kernel::Region::default() };
+    window.map_or(unregistered, |held| kernel::Region {
+        base,
+        window: held.window.device_handle(),
+        offset: held.offset,
+        mapped: held.mapped,
+    })
+}
+
+/// `Span` of `kernels/cuda/collective/job.cuh`.
+fn span(span: Option<Span>) -> u32 {
+    let (area, index) = match span {
+        Some(Span::Input(part)) => (0, part),
+        Some(Span::Output(part)) => (1, part),
+        Some(Span::Slot(slot)) => (2, slot),
+        Some(Span::Partial(slot)) => (3, slot),
+        None => (4, 0),
+    };
+    area << 28 | index
+}
+
+fn step(Message { peer, data, via }: Message) -> Step {
+    Step {
+        peer,
+        part: data.map_or(0, |data| data.part),
+        from: span(data.map(|data| data.from)),
+        to: span(data.map(|data| data.to)),
+        via: span(via.map(Span::Slot)),
+    }
+}
+
+/// Appends a schedule to `image`.
+fn encode(phases: &[Phase], image: &mut Vec<u8>) -> Program {
+    let (mut counts, mut steps) = (Vec::new(), Vec::new());
+    let local = |data| step(Message { peer: 0, data: Some(data), via: None });
+    for Phase { waits, reduction, copies, sends } in phases {
+        let terms = reduction.iter().flat_map(|reduction| {
+            reduction.terms.iter().map(|&from| Move {
+                part: reduction.part,
+                from,
+                to: reduction.to,
+            })
+        });
+        counts.push(kernel::Phase {
+            waits: waits.len() as u32,
+            terms: terms.clone().count() as u32,
+            copies: copies.len() as u32,
+            sends: sends.len() as u32,
+        });
+        steps.extend(waits.iter().map(|&peer| step(Message { peer, data: None, via: None })));
+        steps.extend(terms.chain(copies.iter().copied()).map(local));
+        steps.extend(sends.iter().copied().map(step));
+    }
+    let mut append = |bytes: &[u8]| {
+        image.extend(bytes);
+        (image.len() - bytes.len()) as u64
+    };
+    let (phases, steps) = (append(counts.as_bytes()), append(steps.as_bytes()));
+    Program { phases, steps, phase_count: counts.len() as u32 }
 }

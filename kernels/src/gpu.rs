@@ -121,7 +121,7 @@ impl Gpu {
 pub struct Context {
     raw: CUcontext,
     gpu: Gpu,
-    primary: bool,
+    pub(crate) primary: bool,
 }
 
 // SAFETY: the driver allows a context to be current on any number of threads.
@@ -137,7 +137,7 @@ impl Context {
 
     /// Runs `work` with this context current, then restores the thread's state. Capture mode is
     /// relaxed meanwhile, so that `work` cannot spoil a graph that the application is capturing.
-    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context lives as long as `self`, and `mode` is a local.
         unsafe {

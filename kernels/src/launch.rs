@@ -9,6 +9,40 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::driver::{Result, check, cuda, released};
 use crate::gpu::Context;
+use crate::reservation::Share;
+
+/// Anyone's `CUstream`, or `cudaStream_t`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RawStream(pub usize);
+
+impl RawStream {
+    pub(crate) fn raw(self) -> CUstream {
+        self.0 as CUstream
+    }
+}
+
+impl Context {
+    fn create_stream(&self, share: Option<&Share>, urgent: bool) -> Result<CUstream> {
+        let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the outputs are locals.
+        self.enter(|| unsafe {
+            cuda!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            let priority = if urgent { highest } else { lowest };
+            match share {
+                Some(share) => share.stream(flags, priority),
+                None => cuda!(cuStreamCreateWithPriority(&mut raw, flags, priority)).map(|()| raw),
+            }
+        })
+    }
+
+    /// A stream for the application, whose kernels keep off the reserved SMs. The caller destroys it.
+    pub fn create_compute_stream(&self) -> Result<RawStream> {
+        let raw = self.create_stream(self.shares().map(|[_, rest]| rest), false)?;
+        Ok(RawStream(raw as usize))
+    }
+}
 
 /// A stream of the highest priority, which does not synchronise with the default stream.
 #[derive(Debug)]
@@ -25,14 +59,18 @@ unsafe impl Sync for Stream {}
 impl Stream {
     /// Creates a stream in `context`.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the outputs are locals.
-        context.enter(|| unsafe {
-            cuda!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            cuda!(cuStreamCreateWithPriority(&mut raw, flags, highest))
-        })?;
+        Ok(Self { raw: context.create_stream(None, true)?, context: context.clone() })
+    }
+
+    /// Creates a stream on the reserved SMs, if the context has any.
+    pub(crate) fn reserved(context: &Arc<Context>) -> Result<Self> {
+        let raw = context.create_stream(context.shares().map(|[ours, _]| ours), true)?;
         Ok(Self { raw, context: context.clone() })
+    }
+
+    /// The driver's handle, which is valid as long as `self`.
+    pub fn raw(&self) -> RawStream {
+        RawStream(self.raw as usize)
     }
 
     /// Whether all work on the stream has ended.
@@ -163,10 +201,10 @@ unsafe impl Sync for Kernel {}
 impl Kernel {
     /// # Safety
     /// `parameters` must be the structure that the kernel declares, and what it points to must
-    /// stay valid until the kernel ends.
+    /// stay valid until the kernel ends. The stream must exist.
     pub(crate) unsafe fn launch<P: IntoBytes + Immutable>(
         &self,
-        stream: &Stream,
+        stream: RawStream,
         blocks: u32,
         threads: u32,
         parameters: &P,
@@ -184,7 +222,7 @@ impl Kernel {
                 1,
                 1,
                 0,
-                stream.raw,
+                stream.raw(),
                 list,
                 null_mut()
             ))

@@ -3,15 +3,17 @@
 //! The sources are in `cuda/`. The library embeds the PTX in `ptx/`, which `ci/kernels` regenerates,
 //! so building needs no CUDA toolkit. The driver is opened at run time.
 
-pub mod all_reduce;
 pub mod channel;
+pub mod collective;
 mod driver;
 pub mod engine;
 mod gpu;
 mod launch;
 mod memory;
+mod order;
+mod reservation;
 
 pub use driver::{Error, Result, gpu_count};
 pub use gpu::{Context, Gpu};
-pub use launch::Stream;
+pub use launch::{RawStream, Stream};
 pub use memory::{DeviceMemory, Export, PinnedMemory};

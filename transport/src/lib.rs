@@ -6,6 +6,7 @@
 //! two-sided messages over the same networks.
 
 mod device;
+mod endpoint;
 mod engine;
 mod error;
 mod group;
@@ -19,11 +20,12 @@ mod threads;
 mod window;
 
 pub use device::{Device, devices};
+pub use endpoint::{Endpoint, EndpointOptions, OwnedWindow};
 pub use error::{Error, Result};
 pub use group::{Group, Link};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use queue::{Layout, Poster, QueueOptions, Queues, Ticket};
 pub use rendezvous::{Handle, Listener};
-pub use settings::{LinkChoice, Settings};
+pub use settings::{DropIn, LinkChoice, Settings};
 pub use threads::panic_message;
 pub use window::{Place, Window};

@@ -60,12 +60,19 @@ impl Space {
         if settings.host_memory || gpu_count()? == 0 {
             return Ok(Self::host());
         }
-        Self::gpu(Gpu::current()?.ok_or_else(|| {
+        let gpu = Gpu::current()?.ok_or_else(|| {
             Error::Usage(
                 "this thread has no current CUDA device: call cudaSetDevice first, or set GENEVER_MEMORY=host"
                     .to_owned(),
             )
-        })?)
+        })?;
+        Self::reserving(gpu, settings)
+    }
+
+    /// The memory of `gpu`, whose SMs are reserved as the settings say.
+    pub fn reserving(gpu: Gpu, settings: &Settings) -> Result<Self> {
+        gpu.reserve(settings.sms)?;
+        Self::gpu(gpu)
     }
 
     /// The kind of memory that [`Space::allocate`] returns.
@@ -91,7 +98,7 @@ impl Space {
     }
 
     /// Zeroed memory for structures that only this rank's kernels use.
-    pub(crate) fn allocate_private(&self, length: usize) -> Result<Buffer> {
+    pub fn allocate_private(&self, length: usize) -> Result<Buffer> {
         let Some(space) = &self.0 else { return Buffer::host(length) };
         let grow = |length| {
             DeviceMemory::new(&space.context, length).map(|chunk| (chunk.address(), chunk))

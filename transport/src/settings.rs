@@ -28,6 +28,23 @@ impl LinkChoice {
         &[("auto", Self::Auto), ("local", Self::Local), ("tcp", Self::Tcp)];
 }
 
+/// What `GENEVER_COLLECTIVES` asks of the preloaded library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropIn {
+    /// Serve the calls that were measured faster than NCCL's.
+    Auto,
+    /// Serve every call that can be served.
+    Always,
+    /// Pass every call to NCCL.
+    Never,
+}
+
+impl DropIn {
+    /// Every choice, by name.
+    pub const NAMES: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("always", Self::Always), ("never", Self::Never)];
+}
+
 /// All that users can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -45,6 +62,12 @@ pub struct Settings {
     pub interfaces: Option<String>,
     /// `NCCL_SOCKET_FAMILY`: whether addresses must be, or must not be, IPv6.
     pub ipv6: Option<bool>,
+    /// `GENEVER_COLLECTIVES`.
+    pub drop_in: DropIn,
+    /// `GENEVER_SCRATCH`.
+    pub scratch_bytes: usize,
+    /// `GENEVER_SMS`.
+    pub sms: usize,
 }
 
 impl Default for Settings {
@@ -57,6 +80,9 @@ impl Default for Settings {
             timeout: Duration::from_secs(120),
             interfaces: None,
             ipv6: None,
+            drop_in: DropIn::Auto,
+            scratch_bytes: 128 << 20,
+            sms: 0,
         }
     }
 }
@@ -112,6 +138,32 @@ const VARIABLES: &[Variable] = &[
         meaning: "How long to wait for a rank that does not arrive or a host that does not answer. Seconds, \
                   or a number with `ms`, `s`, `min` or `h`.",
         read: |settings, value| duration(value).map(|timeout| settings.timeout = timeout),
+    },
+    Variable {
+        name: "GENEVER_COLLECTIVES",
+        default: "`auto`",
+        meaning: "Which NCCL collectives the preloaded library serves. `auto`: those that were measured faster \
+                  on this kind of job. `always`: all that it can. `never`: none. All ranks must agree.",
+        read: |settings, value| choice(value, DropIn::NAMES).map(|mode| settings.drop_in = mode),
+    },
+    Variable {
+        name: "GENEVER_SCRATCH",
+        default: "128 MiB",
+        meaning: "The memory through which one communicator's collectives pass, whatever their size: 64K to 4G. \
+                  The least of the ranks' values counts.",
+        read: |settings, value| {
+            let bytes = parse_size::Config::new().with_binary().parse_size(value).ok();
+            let bytes = bytes.filter(|bytes| (64 << 10..=4 << 30).contains(bytes));
+            settings.scratch_bytes = bytes.ok_or("a size from 64K to 4G, such as 32M")? as usize;
+            Ok(())
+        },
+    },
+    Variable {
+        name: "GENEVER_SMS",
+        default: "0",
+        meaning: "How many SMs to reserve for the engine and the collective kernels, in a green context. The \
+                  driver rounds up, to a multiple of 8 on Hopper. 0 reserves none.",
+        read: |settings, value| number(value, 0..=1024).map(|sms| settings.sms = sms),
     },
     Variable {
         name: "NCCL_SOCKET_IFNAME",

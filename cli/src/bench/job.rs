@@ -131,7 +131,11 @@ impl Job {
         };
         let handles =
             handles.iter().map(|bytes| Handle::from_bytes(bytes)).collect::<Result<Vec<_>, _>>()?;
-        let space = if gpus == 0 { Space::host() } else { Space::gpu(Gpu::new(rank % gpus)?)? };
+        let space = if gpus == 0 {
+            Space::host()
+        } else {
+            Space::reserving(Gpu::new(rank % gpus)?, &settings)?
+        };
         Ok(Self {
             group: Group::connect(listener, &handles, rank, &space, &settings, &|| false)?,
             children,

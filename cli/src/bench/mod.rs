@@ -1,15 +1,18 @@
 //! `genever bench`.
 
-mod all_reduce;
+mod collective;
 mod job;
 mod report;
 
 use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
+use collective::Work;
+use genever_collectives::{Algorithm, Collective};
 use job::{Job, JobOptions};
 use report::Report;
 
-/// Each vector exists three times on every rank, and twice more for checking.
+/// Each vector exists twice on every rank, and twice more for checking.
 const MAX_BYTES: u64 = 16 << 30;
 
 #[derive(Subcommand)]
@@ -23,6 +26,15 @@ One rank on each of two hosts:
   genever bench all-reduce --rank 0 --root host0:7700
   genever bench all-reduce --rank 1 --root host0:7700")]
     AllReduce(Options),
+    /// Give every rank every rank's vector. Sizes are those of the output
+    AllGather(Options),
+    /// Sum float vectors, and give each rank one part. Sizes are those of the input
+    ReduceScatter(Options),
+    /// Give each rank one part of every rank's vector
+    #[command(alias = "alltoall")]
+    AllToAll(Options),
+    /// Give every rank the vector of rank 0
+    Broadcast(Options),
 }
 
 #[derive(Args)]
@@ -35,9 +47,24 @@ pub struct Options {
     /// The largest vector [default: 16M; the smallest is 8 by default]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     max_bytes: Option<usize>,
+    /// Use this algorithm at every size [default: the library's choice]
+    #[arg(long, ignore_case = true, value_parser = algorithm_parser())]
+    algorithm: Option<Algorithm>,
+    /// Register the vectors as windows, which saves the staging copies
+    #[arg(long)]
+    registered: bool,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
+}
+
+fn algorithm_parser() -> impl TypedValueParser<Value = Algorithm> {
+    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name)).try_map(|typed| {
+        Algorithm::ALL
+            .into_iter()
+            .find(|it| it.name().eq_ignore_ascii_case(&typed))
+            .ok_or("not an algorithm")
+    })
 }
 
 /// Suffixes are powers of 1024, as in nccl-tests.
@@ -69,11 +96,22 @@ impl Options {
 
 impl Benchmark {
     pub fn run(self) -> Result<()> {
-        let Self::AllReduce(options) = self;
+        let (collective, options) = match self {
+            Self::AllReduce(options) => (Collective::AllReduce, options),
+            Self::AllGather(options) => (Collective::AllGather, options),
+            Self::ReduceScatter(options) => (Collective::ReduceScatter, options),
+            Self::AllToAll(options) => (Collective::AllToAll, options),
+            Self::Broadcast(options) => (Collective::Broadcast, options),
+        };
+        let Options { algorithm, registered, .. } = options;
+        if let Some(algorithm) = algorithm {
+            ensure!(algorithm.serves(collective), "{collective} has no {algorithm} algorithm");
+        }
         let counts = options.counts()?;
         let job = Job::start(&options.job)?;
-        let mut report = Report::new(&job, options.json)?;
-        all_reduce::measure(job.group(), &counts, |row| report.add(row))?;
+        let mut report = Report::new(&job, collective, options.json)?;
+        let work = Work { collective, algorithm, registered };
+        collective::measure(job.group(), work, &counts, |row| report.add(row))?;
         job.finish()?;
         report.finish()
     }

@@ -4,6 +4,7 @@ use std::io::{Write, stdout};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use genever_collectives::Collective;
 use genever_transport::MemoryKind;
 use serde::Serialize;
 
@@ -21,10 +22,21 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(bytes: usize, ranks: usize, time: Duration, wrong: usize) -> Self {
+    pub fn new(
+        collective: Collective,
+        bytes: usize,
+        ranks: usize,
+        time: Duration,
+        wrong: usize,
+    ) -> Self {
         let time_us = time.as_nanos().max(1) as f64 / 1e3;
         // As in nccl-tests: each rank sends and receives this share of the vector.
-        let share = 2.0 * (ranks - 1) as f64 / ranks as f64;
+        let others = (ranks - 1) as f64 / ranks as f64;
+        let share = match collective {
+            Collective::AllReduce => 2.0 * others,
+            Collective::Broadcast => 1.0,
+            _ => others,
+        };
         Self { bytes, time_us, busbw_gb_s: share * bytes as f64 / time_us / 1e3, wrong }
     }
 }
@@ -49,7 +61,7 @@ enum Format {
 
 impl Report {
     /// Every rank must call this.
-    pub fn new(job: &Job, json: bool) -> Result<Self> {
+    pub fn new(job: &Job, collective: Collective, json: bool) -> Result<Self> {
         let group = job.group();
         let links: Vec<_> = group.links().map(|link| link.to_string()).collect();
         let gpu = group.space().context().map(|context| context.gpu());
@@ -73,7 +85,8 @@ impl Report {
         let (link, ranks) = (links.join("+"), group.ranks());
         if format == Format::Table {
             let mut out = stdout().lock();
-            writeln!(out, "# all-reduce (float, sum), ranks: {ranks}, link: {link}")?;
+            let what = if collective.reduces() { "float, sum" } else { "float" };
+            writeln!(out, "# {collective} ({what}), ranks: {ranks}, link: {link}")?;
             match gpu {
                 Some(gpu) => {
                     writeln!(out, "# Runs in GPU kernels, on {} x {}", gpus.len(), gpu.name()?)?

@@ -5,7 +5,6 @@ mod state;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUdevice_attribute;
 pub use state::*;
 
 use crate::launch::{Kernel, Module, ptx};
@@ -44,15 +43,12 @@ impl Launcher {
         board: u64,
     ) -> Result<Self> {
         let module = Module::load(context, ptx!("engine.ptx"))?;
-        let sms = context
-            .gpu()
-            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Self {
-            engine_stream: Stream::new(context)?,
-            mover_stream: Stream::new(context)?,
+            engine_stream: Stream::reserved(context)?,
+            mover_stream: Stream::reserved(context)?,
             engine: module.kernel(c"genever_engine")?,
             movers: module.kernel(c"genever_movers")?,
-            mover_blocks: (sms as u32).div_ceil(2),
+            mover_blocks: context.usable_sms()?.div_ceil(2),
             parameters: Parameters {
                 control,
                 board,
@@ -67,7 +63,7 @@ impl Launcher {
     /// Launches the engine. The call blocks while the application blocks the context.
     pub fn launch_engine(&self) -> Result<()> {
         // SAFETY: the caller of `new` vouches for the parameters.
-        unsafe { self.engine.launch(&self.engine_stream, 1, ENGINE_THREADS, &self.parameters) }
+        unsafe { self.engine.launch(self.engine_stream.raw(), 1, ENGINE_THREADS, &self.parameters) }
     }
 
     /// Launches the movers, unless an earlier launch has not ended.
@@ -78,7 +74,7 @@ impl Launcher {
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe {
             self.movers.launch(
-                &self.mover_stream,
+                self.mover_stream.raw(),
                 self.mover_blocks,
                 MOVER_THREADS,
                 &self.parameters,

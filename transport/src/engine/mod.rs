@@ -15,6 +15,7 @@ mod dispatcher;
 mod executor;
 mod keeper;
 mod lane;
+mod mapping;
 mod mover;
 mod route;
 

@@ -1,0 +1,174 @@
+//! Timing and checking a collective.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use genever_collectives::{Algorithm, Call, Collective, Communicator, Datatype};
+use genever_kernels::Stream;
+use genever_transport::{Buffer, Group};
+use zerocopy::IntoBytes;
+
+use super::report::Row;
+
+/// About how long each size is timed.
+const BUDGET: Duration = Duration::from_millis(100);
+const MAX_ITERATIONS: usize = 200;
+
+/// What to measure.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub collective: Collective,
+    pub algorithm: Option<Algorithm>,
+    pub registered: bool,
+}
+
+/// Measures each of `sizes`, which rise and count the elements of the longer buffer. Every rank gets the
+/// same rows.
+pub fn measure(
+    group: &Group,
+    work: Work,
+    sizes: &[usize],
+    mut report: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    let (inputs, outputs) = work.collective.multiples(group.ranks());
+    let parts = inputs.max(outputs);
+    let mut counts: Vec<_> = sizes.iter().map(|size| (size / parts).max(1)).collect();
+    counts.dedup();
+    let mut bench = Bench::new(group, work, counts.last().copied().unwrap_or(0))?;
+    for count in counts {
+        let (estimate, wrong_in_warm_up) = bench.phase(count, 2)?;
+        let iterations = (BUDGET.div_duration_f64(estimate) as usize).clamp(2, MAX_ITERATIONS);
+        let (time, wrong) = bench.phase(count, iterations)?;
+        let bytes = count * parts * size_of::<f32>();
+        report(Row::new(work.collective, bytes, group.ranks(), time, wrong_in_warm_up + wrong))?;
+    }
+    Ok(())
+}
+
+struct Bench {
+    /// First: it may have the buffers registered, and waits for its calls.
+    communicator: Communicator,
+    stream: Option<Stream>,
+    input: Buffer,
+    output: Buffer,
+    work: Work,
+    seeds: fastrand::Rng,
+}
+
+impl Bench {
+    fn new(group: &Group, work: Work, most: usize) -> Result<Self> {
+        let (inputs, outputs) = work.collective.multiples(group.ranks());
+        let allocate = |multiple: usize| {
+            group.agree(
+                "allocating a vector",
+                group.space().allocate(multiple * most * size_of::<f32>()),
+            )
+        };
+        let (input, output) = (allocate(inputs)?, allocate(outputs)?);
+        let mut communicator = Communicator::new(group, group.settings().timeout)?;
+        for buffer in [&input, &output].into_iter().filter(|_| work.registered) {
+            // SAFETY: the buffers are dropped after the communicator.
+            unsafe { communicator.register(buffer.address(), buffer.length() as u64)? };
+        }
+        let stream = group.space().context().map(Stream::new).transpose()?;
+        let seeds =
+            fastrand::Rng::with_seed(group.all_gather("drawing a seed", fastrand::u64(..))?[0]);
+        Ok(Self { communicator, stream, input, output, work, seeds })
+    }
+
+    /// The slowest rank's time for one call, and all ranks' wrong elements. Each phase has inputs of its
+    /// own, so that a result left by the one before cannot pass.
+    fn phase(&mut self, count: usize, iterations: usize) -> Result<(Duration, usize)> {
+        let (group, Work { collective, algorithm, .. }) =
+            (self.communicator.group().clone(), self.work);
+        let data = Data { collective, count, ranks: group.ranks(), seed: self.seeds.u64(..) };
+        self.input.write(0, data.input(group.rank()).collect::<Vec<_>>().as_bytes())?;
+        let call = Call::new(
+            collective,
+            self.input.address(),
+            self.output.address(),
+            count,
+            Datatype::F32,
+        );
+        let stream = self.stream.as_ref().map(Stream::raw).unwrap_or_default();
+        group.all_gather(&format!("timing {count} elements"), ())?;
+
+        let start = Instant::now();
+        for _ in 0..iterations {
+            // SAFETY: the buffers have room for the largest count, and only these calls use them now.
+            unsafe { self.communicator.enqueue(&Call { algorithm, ..call }, stream)? };
+        }
+        self.communicator.wait()?;
+        let time = start.elapsed() / iterations as u32;
+
+        let mut output = vec![f32::NAN; count * collective.multiples(group.ranks()).1];
+        self.output.read(0, output.as_mut_bytes())?;
+        let results = group
+            .all_gather("comparing results", (time, data.count_wrong(&output, group.rank())))?;
+        Ok(results.into_iter().fold((Duration::ZERO, 0), |(slowest, sum), (time, wrong)| {
+            (slowest.max(time), sum + wrong)
+        }))
+    }
+}
+
+/// The inputs of one phase.
+#[derive(Clone, Copy)]
+struct Data {
+    collective: Collective,
+    count: usize,
+    ranks: usize,
+    seed: u64,
+}
+
+impl Data {
+    /// `count` random multiples of 2^-8 below 16 in magnitude, and never 0. Their sums are exact in any
+    /// order, for up to 4,096 ranks.
+    fn part(self, rank: usize, part: usize) -> impl Iterator<Item = f32> {
+        let place = (rank * self.ranks + part) as u64;
+        let mut random =
+            fastrand::Rng::with_seed(self.seed ^ place.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        std::iter::repeat_with(move || (random.i32(-2048..2048) * 2 + 1) as f32 / 256.0)
+            .take(self.count)
+    }
+
+    fn input(self, rank: usize) -> impl Iterator<Item = f32> {
+        (0..self.collective.multiples(self.ranks).0).flat_map(move |part| self.part(rank, part))
+    }
+
+    /// Compares every element of `rank`'s output with a plain sum or copy of the inputs.
+    fn count_wrong(self, output: &[f32], rank: usize) -> usize {
+        let part = if self.collective.multiples(self.ranks).0 > 1 { rank } else { 0 };
+        let senders = if self.collective == Collective::Broadcast { 1 } else { self.ranks };
+        let mut expected = vec![0.0; output.len()];
+        for sender in 0..senders {
+            let first = if self.collective.reduces() { 0 } else { sender * self.count };
+            expected[first..]
+                .iter_mut()
+                .zip(self.part(sender, part))
+                .for_each(|(sum, term)| *sum += term);
+        }
+        output.iter().zip(expected).filter(|&(&got, expected)| got != expected).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_check_counts_missing_terms_and_unwritten_elements() {
+        let data = Data { collective: Collective::AllReduce, count: 100, ranks: 2, seed: 9 };
+        let mut output: Vec<f32> = data.input(0).zip(data.input(1)).map(|(a, b)| a + b).collect();
+        assert_eq!(data.count_wrong(&output, 0), 0);
+        assert_eq!(data.count_wrong(&data.input(0).collect::<Vec<_>>(), 0), 100);
+        output[7] = f32::NAN;
+        assert_eq!(data.count_wrong(&output, 0), 1);
+    }
+
+    #[test]
+    fn the_check_counts_parts_that_went_to_the_wrong_rank() {
+        let data = Data { collective: Collective::AllToAll, count: 10, ranks: 2, seed: 9 };
+        let output: Vec<f32> = data.input(0).skip(10).chain(data.input(1).skip(10)).collect();
+        assert_eq!((data.count_wrong(&output, 1), data.count_wrong(&output, 0)), (0, 20));
+    }
+}

@@ -1,0 +1,159 @@
+//! Every rank's spans as the checker sees them: what they hold, and who touched them last.
+
+use std::ops::Range;
+
+use super::Flaw;
+use super::values::Value;
+use crate::Collective;
+use crate::schedule::{Shape, Span};
+
+/// Counts a rank's phases from 1. Time 0 is before the round.
+pub type Time = u16;
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    /// Made by a rank itself.
+    Phase { rank: u32, time: Time },
+    /// Made by a transfer, at any moment until its receiver has waited for it.
+    Message(u32),
+}
+
+#[derive(Clone)]
+struct Cell {
+    value: Option<Value>,
+    partial: bool,
+    written: Access,
+    read: Vec<Access>,
+}
+
+pub struct Memory {
+    shape: Shape,
+    in_place: bool,
+    /// By rank: the inputs, the outputs, then the slots.
+    cells: Vec<Vec<Cell>>,
+    /// By message: the rank and the phase that waited for it.
+    delivered: Vec<Option<(u32, Time)>>,
+}
+
+impl Memory {
+    pub fn new(shape: &Shape, in_place: bool) -> Self {
+        let mut memory = Self { shape: *shape, in_place, cells: Vec::new(), delivered: Vec::new() };
+        for rank in 0..shape.ranks {
+            let empty = |time| Cell {
+                value: None,
+                partial: false,
+                written: Access::Phase { rank, time },
+                read: Vec::new(),
+            };
+            // The application has its buffers until the rank begins. Slots are free before that.
+            let mut cells = vec![empty(1); 2 * shape.parts() as usize];
+            cells.resize(cells.len() + shape.slots() as usize, empty(0));
+            for part in memory.input_parts(rank) {
+                cells[part as usize].value = Some(Value::Input { rank, part });
+            }
+            memory.cells.push(cells);
+        }
+        memory
+    }
+
+    fn input_parts(&self, rank: u32) -> Range<u32> {
+        match self.shape.collective {
+            Collective::AllGather => rank..rank + 1,
+            Collective::Broadcast if rank != self.shape.root => 0..0,
+            _ => 0..self.shape.parts(),
+        }
+    }
+
+    pub fn output_parts(&self, rank: u32) -> Range<u32> {
+        match self.shape.collective {
+            Collective::ReduceScatter => rank..rank + 1,
+            _ => 0..self.shape.parts(),
+        }
+    }
+
+    pub fn output(&self, rank: u32, part: u32) -> Option<Value> {
+        self.cells[rank as usize][self.index(rank, Span::Output(part)).ok()?].value
+    }
+
+    fn index(&self, rank: u32, span: Span) -> Result<usize, Flaw> {
+        let (parts, slots) = (self.shape.parts(), self.shape.slots());
+        Ok(match span {
+            Span::Input(part) if self.input_parts(rank).contains(&part) => part,
+            Span::Output(part) if self.output_parts(rank).contains(&part) => {
+                if self.in_place {
+                    part
+                } else {
+                    parts + part
+                }
+            }
+            Span::Slot(slot) if slot < slots => 2 * parts + slot,
+            Span::Partial(slot) if slot < slots && self.shape.has_partials() => 2 * parts + slot,
+            _ => return Err(Flaw::BadSpan { rank, span }),
+        } as usize)
+    }
+
+    pub fn next_message(&mut self) -> u32 {
+        self.delivered.push(None);
+        self.delivered.len() as u32 - 1
+    }
+
+    pub fn deliver(&mut self, message: u32, rank: u32, time: Time) {
+        self.delivered[message as usize] = Some((rank, time));
+    }
+
+    /// Whether a rank with this clock knows that `access` is over.
+    fn is_over(&self, access: Access, clock: &[Time]) -> bool {
+        let end = match access {
+            Access::Phase { rank, time } => Some((rank, time)),
+            Access::Message(number) => self.delivered[number as usize],
+        };
+        end.is_some_and(|(rank, time)| clock[rank as usize] >= time)
+    }
+
+    pub fn read(
+        &mut self,
+        rank: u32,
+        span: Span,
+        access: Access,
+        clock: &[Time],
+    ) -> Result<Option<Value>, Flaw> {
+        let index = self.index(rank, span)?;
+        if !self.is_over(self.cells[rank as usize][index].written, clock) {
+            return Err(Flaw::ReadTooEarly { rank, span });
+        }
+        let cell = &mut self.cells[rank as usize][index];
+        if cell.value.is_some() && cell.partial != matches!(span, Span::Partial(_)) {
+            return Err(Flaw::Mismatch { rank, span });
+        }
+        cell.read.push(access);
+        Ok(cell.value)
+    }
+
+    pub fn write(
+        &mut self,
+        rank: u32,
+        span: Span,
+        value: Option<Value>,
+        access: Access,
+        clock: &[Time],
+    ) -> Result<(), Flaw> {
+        if matches!(span, Span::Input(_)) {
+            return Err(Flaw::BadSpan { rank, span });
+        }
+        let index = self.index(rank, span)?;
+        let cell = &self.cells[rank as usize][index];
+        // In place, a rank's own part is where it belongs already, and nothing is copied.
+        let stays =
+            self.in_place && matches!((span, access), (Span::Output(_), Access::Phase { .. }));
+        if stays && value == cell.value {
+            return Ok(());
+        }
+        if !cell.read.iter().chain([&cell.written]).all(|&earlier| self.is_over(earlier, clock)) {
+            return Err(Flaw::ReusedEarly { rank, span });
+        }
+        let partial = matches!(span, Span::Partial(_));
+        self.cells[rank as usize][index] =
+            Cell { value, partial, written: access, read: Vec::new() };
+        Ok(())
+    }
+}

@@ -1,0 +1,253 @@
+//! Proving a schedule correct.
+//!
+//! The checker plays one round on symbols instead of numbers, in one order that the waits allow. Vector
+//! clocks show that every two conflicting accesses are ordered by messages; then all orders give the same
+//! result, and one play stands for them all.
+
+mod memory;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::rc::Rc;
+
+use memory::{Access, Memory, Time};
+use values::{Value, Values};
+
+use super::{Message, Move, Phase, Shape, Span};
+use crate::Collective;
+
+/// What is wrong with a schedule.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Flaw {
+    #[error("rank {rank} waits for a message that rank {peer} never sends")]
+    UnmetWait { rank: u32, peer: u32 },
+    #[error("rank {rank} never waits for a message of rank {peer}")]
+    StrayMessage { rank: u32, peer: u32 },
+    #[error(
+        "rank {rank} names rank {peer}, which is itself, does not exist, or is named twice in a phase"
+    )]
+    BadPeer { rank: u32, peer: u32 },
+    #[error("{span:?} of rank {rank} does not exist, or may not be used that way")]
+    BadSpan { rank: u32, span: Span },
+    #[error("{span:?} of rank {rank} is read before its data is sure to be there")]
+    ReadTooEarly { rank: u32, span: Span },
+    #[error("{span:?} of rank {rank} is written while it may still be in use")]
+    ReusedEarly { rank: u32, span: Span },
+    #[error("{span:?} of rank {rank} holds another part, or another width, than the step says")]
+    Mismatch { rank: u32, span: Span },
+    #[error("rank {rank} reduces the contribution of rank {of} twice")]
+    Duplicate { rank: u32, of: u32 },
+    #[error("rank {rank} rounds a result that lacks contributions")]
+    Incomplete { rank: u32 },
+    #[error("part {part} of rank {rank}'s output is not what the collective asks for")]
+    WrongResult { rank: u32, part: u32 },
+    #[error("rank {rank} gets part {part} in another order of operations than rank 0")]
+    Diverges { rank: u32, part: u32 },
+    #[error("rank {rank} can end the round before rank {peer} has begun it")]
+    RunsAhead { rank: u32, peer: u32 },
+}
+
+/// Proves of `schedules`, one for each rank, that each contribution arrives exactly once, all ranks get
+/// the same bits, no memory is read early or reused early, every wait is met, and no rank ends before
+/// all have begun. It does so with separate buffers, and in place where the shape allows that.
+pub fn check(shape: &Shape, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
+    assert_eq!(schedules.len(), shape.ranks as usize, "one schedule for each rank");
+    Play::new(shape, false).run(schedules)?;
+    if shape.works_in_place() { Play::new(shape, true).run(schedules) } else { Ok(()) }
+}
+
+/// A message on its way: its number, and what its sender knew.
+type Sent = (u32, Rc<[Time]>);
+
+struct Play<'a> {
+    shape: &'a Shape,
+    memory: Memory,
+    values: Values,
+    /// For each rank, the latest phase of every rank that it knows to have run. Phases count from 1.
+    clocks: Vec<Vec<Time>>,
+    /// By receiver and sender.
+    in_flight: HashMap<(u32, u32), VecDeque<Sent>>,
+}
+
+impl<'a> Play<'a> {
+    fn new(shape: &'a Shape, in_place: bool) -> Self {
+        let ranks = shape.ranks as usize;
+        Self {
+            shape,
+            memory: Memory::new(shape, in_place),
+            values: Values::default(),
+            clocks: vec![vec![0; ranks]; ranks],
+            in_flight: HashMap::new(),
+        }
+    }
+
+    fn run(mut self, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
+        let mut remaining: Vec<&[Phase]> = schedules.iter().map(Vec::as_slice).collect();
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for (rank, phases) in (0..).zip(&mut remaining) {
+                while phases.first().is_some_and(|next| self.missing(rank, next).is_none()) {
+                    self.step(rank, &phases[0])?;
+                    (*phases, moved) = (&phases[1..], true);
+                }
+            }
+        }
+        for (rank, phases) in (0..).zip(remaining) {
+            if let Some(peer) = phases.first().and_then(|next| self.missing(rank, next)) {
+                return Err(Flaw::UnmetWait { rank, peer });
+            }
+        }
+        if let Some(&(rank, peer)) = self.in_flight.keys().min() {
+            return Err(Flaw::StrayMessage { rank, peer });
+        }
+        self.check_results()?;
+        for (rank, clock) in (0..).zip(&self.clocks) {
+            if let Some((peer, _)) = (0..).zip(clock).find(|&(peer, &at)| peer != rank && at == 0) {
+                return Err(Flaw::RunsAhead { rank, peer });
+            }
+        }
+        Ok(())
+    }
+
+    /// A peer whose message the phase still lacks.
+    fn missing(&self, rank: u32, phase: &Phase) -> Option<u32> {
+        phase.waits.iter().copied().find(|&peer| !self.in_flight.contains_key(&(rank, peer)))
+    }
+
+    /// Kernels give each peer of a phase to another thread.
+    fn check_peers(&self, rank: u32, mut peers: impl Iterator<Item = u32>) -> Result<(), Flaw> {
+        let mut seen = HashSet::from([rank]);
+        let bad = peers.find(|&peer| peer >= self.shape.ranks || !seen.insert(peer));
+        bad.map_or(Ok(()), |peer| Err(Flaw::BadPeer { rank, peer }))
+    }
+
+    fn step(&mut self, rank: u32, phase: &Phase) -> Result<(), Flaw> {
+        self.check_peers(rank, phase.waits.iter().copied())?;
+        self.check_peers(rank, phase.sends.iter().map(|message| message.peer))?;
+        let mut clock = std::mem::take(&mut self.clocks[rank as usize]);
+        clock[rank as usize] += 1;
+        let time = clock[rank as usize];
+        let now = Access::Phase { rank, time };
+        for &peer in &phase.waits {
+            let queue = self.in_flight.get_mut(&(rank, peer)).expect("the phase can run");
+            let (number, theirs) = queue.pop_front().expect("empty queues are removed");
+            if queue.is_empty() {
+                self.in_flight.remove(&(rank, peer));
+            }
+            clock.iter_mut().zip(&*theirs).for_each(|(mine, &theirs)| *mine = theirs.max(*mine));
+            self.memory.deliver(number, rank, time);
+        }
+        if let Some(reduction) = &phase.reduction {
+            let read = |&span| self.read(rank, span, reduction.part, now, &clock);
+            let terms = reduction.terms.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+            let value = self.values.reduce(rank, reduction.part, terms)?;
+            if !matches!(reduction.to, Span::Partial(_)) && !self.is_complete(value) {
+                return Err(Flaw::Incomplete { rank });
+            }
+            self.memory.write(rank, reduction.to, Some(value), now, &clock)?;
+        }
+        for copy in &phase.copies {
+            let value = self.take(rank, copy, now, &clock)?;
+            self.memory.write(rank, copy.to, Some(value), now, &clock)?;
+        }
+        let (known, mut staged) = (Rc::<[Time]>::from(clock.as_slice()), None);
+        for message in &phase.sends {
+            let number = self.memory.next_message();
+            self.send(rank, message, Access::Message(number), &mut staged, &clock)?;
+            let queue = self.in_flight.entry((message.peer, rank)).or_default();
+            queue.push_back((number, known.clone()));
+        }
+        self.clocks[rank as usize] = clock;
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        rank: u32,
+        &Message { peer, data, via }: &Message,
+        transfer: Access,
+        staged: &mut Option<(u32, Span)>,
+        clock: &[Time],
+    ) -> Result<(), Flaw> {
+        let Some(data) = data else { return Ok(()) };
+        let in_window = |rank, span| match span {
+            Span::Input(_) | Span::Output(_) if !self.shape.registered => {
+                Err(Flaw::BadSpan { rank, span })
+            }
+            _ => Ok(()),
+        };
+        in_window(peer, data.to)?;
+        let value = if let Some(slot) = via {
+            let now = Access::Phase { rank, time: clock[rank as usize] };
+            let value = self.take(rank, &data, now, clock)?;
+            // Nothing else may read the slot: toward a mapped peer it is never filled.
+            if staged.replace((slot, data.from)) != Some((slot, data.from)) {
+                self.memory.write(rank, Span::Slot(slot), None, now, clock)?;
+            }
+            self.memory.read(rank, Span::Slot(slot), transfer, clock)?;
+            value
+        } else {
+            in_window(rank, data.from)?;
+            self.take(rank, &data, transfer, clock)?
+        };
+        self.memory.write(peer, data.to, Some(value), transfer, clock)
+    }
+
+    /// Reads the source of a move, which copies bytes and cannot change their width.
+    fn take(
+        &mut self,
+        rank: u32,
+        data: &Move,
+        access: Access,
+        clock: &[Time],
+    ) -> Result<Value, Flaw> {
+        if matches!(data.from, Span::Partial(_)) != matches!(data.to, Span::Partial(_)) {
+            return Err(Flaw::Mismatch { rank, span: data.from });
+        }
+        self.read(rank, data.from, data.part, access, clock)
+    }
+
+    fn read(
+        &mut self,
+        rank: u32,
+        span: Span,
+        part: u32,
+        access: Access,
+        clock: &[Time],
+    ) -> Result<Value, Flaw> {
+        let value = self.memory.read(rank, span, access, clock)?;
+        let value = value.ok_or(Flaw::ReadTooEarly { rank, span })?;
+        if value.part() == part { Ok(value) } else { Err(Flaw::Mismatch { rank, span }) }
+    }
+
+    fn is_complete(&self, value: Value) -> bool {
+        self.values.contributions(value) == self.shape.ranks as usize
+    }
+
+    fn check_results(&self) -> Result<(), Flaw> {
+        let Shape { collective, root, ranks, .. } = *self.shape;
+        for rank in 0..ranks {
+            for part in self.memory.output_parts(rank) {
+                let got = self.memory.output(rank, part);
+                let right = match collective {
+                    Collective::AllReduce | Collective::ReduceScatter => {
+                        got.is_some_and(|got| got.part() == part && self.is_complete(got))
+                    }
+                    Collective::AllGather => got == Some(Value::Input { rank: part, part }),
+                    Collective::AllToAll => got == Some(Value::Input { rank: part, part: rank }),
+                    Collective::Broadcast => got == Some(Value::Input { rank: root, part }),
+                };
+                if !right {
+                    return Err(Flaw::WrongResult { rank, part });
+                }
+                if collective == Collective::AllReduce && got != self.memory.output(0, part) {
+                    return Err(Flaw::Diverges { rank, part });
+                }
+            }
+        }
+        Ok(())
+    }
+}

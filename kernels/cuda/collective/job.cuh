@@ -1,0 +1,53 @@
+// What the host tells the collective kernel. `src/collective.rs` declares and explains the same.
+#pragma once
+
+#include "genever.cuh"
+
+namespace genever {
+namespace collective {
+
+constexpr u32 kThreads = 512;
+
+enum Area : u32 { kInput, kOutput, kSlot, kPartial, kNothing };
+enum Datatype : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBF16 };
+enum Operation : u32 { kSum, kProduct, kMax, kMin, kAverage };
+
+struct Span {
+  u32 bits;
+
+  __device__ Area area() const { return Area(bits >> 28); }
+  __device__ u32 index() const { return bits & 0xfffffff; }
+};
+
+struct Step {
+  u32 peer, part;
+  Span from, to, via;
+};
+
+struct Phase {
+  u32 waits, terms, copies, sends;
+};
+
+struct Region {
+  u8* base;
+  const genever_device_window* window;
+  u64 offset;
+  u8* const* mapped;
+};
+
+struct Job {
+  genever_device device;
+  Region regions[3];  // by Area
+  const Phase* phases;
+  const Step* steps;
+  u64 total_bytes, part_bytes, piece_bytes, slot_bytes, half_bytes, lane_bytes;
+  u32 phase_count, widening;
+  Datatype datatype;
+  Operation operation;
+  u32 flushes, unused;
+};
+
+static_assert(sizeof(Step) == 20 && sizeof(Job) == 224, "");
+
+}  // namespace collective
+}  // namespace genever

@@ -1,0 +1,134 @@
+//! The kernel of `cuda/collective.cu`, which runs a schedule, and the form in which it reads one.
+
+use std::sync::Arc;
+
+use zerocopy::{Immutable, IntoBytes};
+
+use crate::channel::Handle;
+use crate::launch::{Kernel, Module, ptx};
+use crate::order::Order;
+use crate::{Context, RawStream, Result};
+
+const THREADS: u32 = 512;
+
+/// A copy, a term, a send or a wait. A span is an area in the top four bits and an index below them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+pub struct Step {
+    /// Who is sent to or waited for.
+    pub peer: u32,
+    /// The part whose length applies.
+    pub part: u32,
+    /// The span that is read.
+    pub from: u32,
+    /// The span that is written.
+    pub to: u32,
+    /// The span where a send is staged.
+    pub via: u32,
+}
+
+/// How many steps of each kind come next, in this order.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+pub struct Phase {
+    /// Waits, each for another peer.
+    pub waits: u32,
+    /// Terms of one reduction.
+    pub terms: u32,
+    /// Local copies.
+    pub copies: u32,
+    /// Sends, each to another peer.
+    pub sends: u32,
+}
+
+/// The input, the output or the scratch memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, IntoBytes, Immutable)]
+pub struct Region {
+    /// Where part 0 is, or would be.
+    pub base: u64,
+    /// The device handle of the window that holds it, or 0.
+    pub window: u64,
+    /// Where `base` lies in the window.
+    pub offset: u64,
+    /// Points to each rank's address of the window in this process: 0 for a rank behind a queue.
+    pub mapped: u64,
+}
+
+/// The kernel's argument.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+pub struct Job {
+    /// The queues.
+    pub device: Handle,
+    /// The input, the output and the scratch memory.
+    pub regions: [Region; 3],
+    /// Points to the phases.
+    pub phases: u64,
+    /// Points to their steps.
+    pub steps: u64,
+    /// The length of all parts together.
+    pub total_bytes: u64,
+    /// The distance between parts.
+    pub part_bytes: u64,
+    /// How much of each part a round takes: a multiple of 16.
+    pub piece_bytes: u64,
+    /// The distance between slots.
+    pub slot_bytes: u64,
+    /// The length of one round's slots.
+    pub half_bytes: u64,
+    /// The distance between the blocks' scratch memories: two halves and [`counter_bytes`].
+    pub lane_bytes: u64,
+    /// The number of phases.
+    pub phase_count: u32,
+    /// How many times wider than an element a partial result is.
+    pub widening: u32,
+    /// An `ncclDataType_t`.
+    pub datatype: u32,
+    /// An `ncclRedOp_t`.
+    pub operation: u32,
+    /// Whether the queues read the application's buffers, and so must be flushed.
+    pub flushes: u32,
+    /// Zero.
+    pub unused: u32,
+}
+
+const _: () = assert!(size_of::<Step>() == 20 && size_of::<Job>() == 224);
+
+/// What each block needs for counting rounds and messages.
+pub fn counter_bytes(ranks: usize) -> usize {
+    size_of::<u64>() * (1 + 2 * ranks)
+}
+
+/// Launches the kernel, one launch after the other. Dropping it waits for them.
+#[derive(Debug)]
+pub struct Launcher {
+    /// First: it waits for the launches before the module is unloaded.
+    order: Order,
+    kernel: Kernel,
+}
+
+impl Launcher {
+    /// Loads the kernel into `context`.
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let kernel =
+            Module::load(context, ptx!("collective.ptx"))?.kernel(c"genever_collective")?;
+        Ok(Self { order: Order::new(context)?, kernel })
+    }
+
+    /// Queues a job on `stream`, which may be capturing a graph.
+    ///
+    /// # Safety
+    /// The stream must exist, and all that the job names must be valid whenever the kernel runs.
+    pub unsafe fn launch(&mut self, stream: RawStream, blocks: u32, job: &Job) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.order.enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, job))
+        }
+    }
+
+    /// Whether every launch has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.order.is_idle()
+    }
+}

@@ -1,0 +1,17 @@
+//! Telling kernels which peers they can reach without a queue.
+
+use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
+
+use crate::{Group, MemoryKind, Window};
+
+impl Group {
+    /// Where `peer`'s part of `window` starts in this process, if this GPU can store there and its
+    /// atomics hold there.
+    pub fn mapped_address(&self, window: &Window, peer: usize) -> Option<u64> {
+        let windows = self.engine().core.windows.read();
+        let start = windows.part(self.id(), peer, window.at(0), 0).ok()?.mapped?;
+        let needed = MAPPED | ADDS_DIRECTLY;
+        let reachable = self.engine_flags(Some(peer)) & needed == needed;
+        (reachable && start.kind == MemoryKind::Gpu).then_some(start.at)
+    }
+}
