@@ -15,21 +15,22 @@ constexpr u32 kQueueWarps = kWarps - 1;
 constexpr u32 kChunksPerVisit = 2;
 
 struct Shared {
-  Directory directory;
+  Catalogue catalogue;
   u64 directory_address, last_work;
   u32 owns, leaving;
 };
 
 enum Leaving : u32 { kStay, kIdle, kDue };
 
-__device__ inline bool serve_queues(const Parameters& engine, const Directory& directory, Queue* first) {
+__device__ inline bool serve_queues(const Parameters& engine, const Catalogue& catalogue, Queue* first) {
+  const Directory& directory = catalogue.directory;
   bool worked = false;
   for (u32 row = warp(); row < directory.queue_count; row += kQueueWarps * kWarp) {
     const u32 place = row + lane() * kQueueWarps;
     Queue* mine = row == warp() ? first : place < directory.queue_count ? directory.queues[place] : nullptr;
     for (u32 todo = __ballot_sync(kAllLanes, mine && wants_service(mine)); todo; todo &= todo - 1) {
       const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), __ffs(todo) - 1);
-      worked |= serve(engine, directory, reinterpret_cast<Queue*>(queue));
+      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue));
     }
   }
   return worked;
@@ -61,22 +62,25 @@ __device__ inline bool serve_commands(const Parameters& engine, volatile Shared&
   return true;
 }
 
-__device__ inline bool pass(const Parameters& engine, volatile Shared& shared, const Directory& directory,
-                            Queue* first) {
-  const bool served = warp() < kQueueWarps ? serve_queues(engine, directory, first) : serve_commands(engine, shared);
-  return help(engine.board, open_jobs(engine.board), kChunksPerVisit) || served;
+__device__ inline bool pass(const Parameters& engine, Shared& shared, Queue* first) {
+  const u32 left = chunks_left(engine.board);  // Loads beside the doorbell records.
+  const bool served = warp() < kQueueWarps ? serve_queues(engine, shared.catalogue, first) : serve_commands(engine, shared);
+  return help(engine.board, open_jobs(left), kChunksPerVisit) || served;
 }
 
 __device__ inline void run(const Parameters& engine, Shared& state) {
   volatile Shared& shared = state;
-  const Directory directory = state.directory;
+  const Directory& directory = state.catalogue.directory;
+  static_assert(Catalogue::kCached == kWarps * kWarp, "each thread caches one window");
+  if (threadIdx.x < directory.window_count) state.catalogue.cached[threadIdx.x] = directory.windows[threadIdx.x];
+  __syncthreads();
   const u32 place = warp() + lane() * kQueueWarps;
   Queue* first = place < directory.queue_count ? directory.queues[place] : nullptr;
   const u64 due = now_ns() + engine.lifetime_ns;
 
   // `checking` marks the pass that follows a cleared doorbell: if it finds nothing, nothing was missed.
   for (bool checking = false;;) {
-    const bool worked = pass(engine, shared, directory, first);
+    const bool worked = pass(engine, state, first);
     if (lane() == 0 && worked) shared.last_work = now_ns();
     if (checking) {
       const bool busy = __syncthreads_or(worked);
@@ -96,7 +100,7 @@ __device__ inline void run(const Parameters& engine, Shared& state) {
       if (now > due) shared.leaving = kDue;
     }
     if (!__shfl_sync(kAllLanes, shared.leaving, 0)) continue;
-    while (help(engine.board, open_jobs(engine.board), kChunksPerVisit)) continue;
+    while (help(engine.board, open_jobs(chunks_left(engine.board)), kChunksPerVisit)) continue;
     __syncthreads();
     if (threadIdx.x == 0) {
       store_relaxed(&engine.control->doorbell, 0);
@@ -126,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp, 2) genever_engine(co
     fence_sequential();
     shared.directory_address = load_acquire(&control->directory);
     if (shared.owns) {
-      shared.directory = *reinterpret_cast<const Directory*>(shared.directory_address);
+      shared.catalogue.directory = *reinterpret_cast<const Directory*>(shared.directory_address);
       store_relaxed(&control->directory_in_use, shared.directory_address);
     }
     shared.last_work = now_ns();
@@ -151,10 +155,10 @@ extern "C" __global__ void __launch_bounds__(kMoverWarps* kWarp, 2) genever_move
     bool found = false;
     if (warp() == 0) {
       const u64 due = now_ns() + engine.linger_ns;
-      while (!(found = open_jobs(board)) && __shfl_sync(kAllLanes, now_ns() < due, 0)) pause_ns(64);
+      while (!(found = open_jobs(chunks_left(board))) && __shfl_sync(kAllLanes, now_ns() < due, 0)) pause_ns(64);
     }
     if (!__syncthreads_or(found)) break;
-    while (help(board, open_jobs(board), ~0u)) continue;
+    while (help(board, open_jobs(chunks_left(board)), ~0u)) continue;
   }
   if (threadIdx.x == 0) atomicSub(&board->movers, 1u);
 }

@@ -93,11 +93,13 @@ __device__ inline void work_on(Board* board, u32 place, u32 most) {
   if (lane() == 0) atomicAdd(&board->jobs[place].chunks_done, copied);
 }
 
-// A mask of the places whose jobs have unclaimed chunks.
-__device__ inline u32 open_jobs(Board* board) {
-  const u32* left = reinterpret_cast<const u32*>(board->chunks_left);
-  return __ballot_sync(kAllLanes, lane() < kWarps && int(load_relaxed(left + lane())) > 0);
+// Each of the first lanes looks at one place.
+__device__ inline u32 chunks_left(Board* board) {
+  return load_relaxed(reinterpret_cast<const u32*>(board->chunks_left) + lane() % kWarps);
 }
+
+// A mask of the places whose jobs have unclaimed chunks.
+__device__ inline u32 open_jobs(u32 left) { return __ballot_sync(kAllLanes, lane() < kWarps && int(left) > 0); }
 
 // Works on one of the `open` jobs, if there is any. Warps start their search at different places.
 __device__ inline bool help(Board* board, u32 open, u32 most) {

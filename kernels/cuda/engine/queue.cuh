@@ -12,17 +12,25 @@ namespace engine {
 
 enum class Verdict { kExecute, kWait, kAskHost };
 
-// The address of `length` bytes at `offset` of a rank's window, or 0 if they cannot be reached.
-// `key` is in host order.
-__device__ inline u64 resolve(const Directory& directory, const Queue& queue, u32 key, u32 rank,
-                              u64 offset, u64 length) {
-  const u32 slot = key & 0xffff;
-  if (slot >= directory.window_count) return 0;
-  const WindowEntry window = directory.windows[slot];
-  if (window.key != key || window.group != queue.group) return 0;
-  const View view = window.views[rank];
-  if (view.base == 0 || length > view.length || offset > view.length - length) return 0;
-  return view.base + offset;
+// The directory as the warps use it. The first windows, which are all that most processes have, are
+// in shared memory: the engine's fences keep emptying the L1 cache.
+struct Catalogue {
+  static constexpr u32 kCached = 256;
+  Directory directory;
+  WindowEntry cached[kCached];
+
+  // A rank's part of the window with this big-endian key; empty if there is none.
+  __device__ View find(u32 big_endian_key, u32 group, u32 rank) const {
+    const u32 key = swap_bytes(big_endian_key), slot = key & 0xffff;
+    WindowEntry window{};
+    if (slot < directory.window_count) window = slot < kCached ? cached[slot] : directory.windows[slot];
+    return window.key == key && window.group == group ? window.views[rank] : View{};
+  }
+};
+
+// The address of `length` bytes at `offset`, or 0 if they cannot be reached.
+__device__ inline u64 resolve(View view, u64 offset, u64 length) {
+  return view.base == 0 || length > view.length || offset > view.length - length ? 0 : view.base + offset;
 }
 
 // Whether a data segment names the sink, where results that nobody reads go.
@@ -40,7 +48,7 @@ __device__ inline Verdict check_wait(const Queue& queue, Segment wait) {
 }
 
 // Decodes `wqe`, a copy of the ring's `slot`, into `operation`.
-__device__ inline Verdict decode(const Directory& directory, const Queue& queue, u64 index,
+__device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue, u64 index,
                                  const mlx5::Slot* slot, const mlx5::Slot& wqe, Operation& operation) {
   const u32 header = swap_bytes(wqe.segments[0].x), number_and_size = swap_bytes(wqe.segments[0].y);
   const u32 opcode = header & 0xff, segments = number_and_size & 0xff;
@@ -54,10 +62,10 @@ __device__ inline Verdict decode(const Directory& directory, const Queue& queue,
   const bool is_add = opcode == mlx5::kAdd;
   const bool is_inline = opcode == mlx5::kWrite && length_field & mlx5::kInline;
   const u64 length = is_add ? 8 : is_inline ? length_field & ~mlx5::kInline : length_field;
-  const u64 far = resolve(directory, queue, swap_bytes(remote.z), queue.peer,
-                          mlx5::from_big_endian(remote.x, remote.y), length);
-  const u64 near = resolve(directory, queue, swap_bytes(data.y), queue.rank,
-                           mlx5::from_big_endian(data.z, data.w), length);
+  const View theirs = catalogue.find(remote.z, queue.group, queue.peer);
+  const View ours = catalogue.find(data.y, queue.group, queue.rank);
+  const u64 far = resolve(theirs, mlx5::from_big_endian(remote.x, remote.y), length);
+  const u64 near = resolve(ours, mlx5::from_big_endian(data.z, data.w), length);
   if (!far || length == 0 || length > mlx5::kMaxTransfer) return Verdict::kAskHost;
 
   if (is_add) {
@@ -75,12 +83,22 @@ __device__ inline Verdict decode(const Directory& directory, const Queue& queue,
   return Verdict::kExecute;
 }
 
-// Writes the CQE of WQE `index`. Syndrome 0 is success. One store carries body and ownership.
-__device__ inline void complete(const Queue& queue, u64 index, u32 syndrome) {
-  const u32 kind = syndrome ? mlx5::kCqeError : mlx5::kCqeSuccess;
-  const u32 op_own = kind << 4 | (index & queue.depth ? 1 : 0);
-  queue.completions[index & (queue.depth - 1)].segments[3] =
-      Segment{0, swap_bytes(syndrome), swap_bytes(queue.number), swap_bytes(u32(index) << 16 | op_own)};
+// Writes the CQEs from `first` to `end`. Those before `failed` succeeded; that one has `syndrome`.
+//
+// They must appear in order. A kernel that sees one takes all before it as written, and the CQE of a
+// slot's last lap then reads as that of its next, which would let the kernel overrun the send ring.
+__device__ inline void complete(const Queue& queue, u64 first, u64 end, u64 failed, u32 syndrome) {
+  __syncwarp();
+#pragma unroll 1
+  for (u64 index = first; index < end && lane() == 0; index++) {
+    const u32 kind = index < failed ? mlx5::kCqeSuccess : mlx5::kCqeError;
+    const u32 its_syndrome = index < failed ? 0 : index == failed ? syndrome : mlx5::kSyndromeFlushed;
+    const u32 op_own = kind << 4 | (index & queue.depth ? 1 : 0);
+    fence_gpu();
+    // One store carries both body and ownership.
+    queue.completions[index & (queue.depth - 1)].segments[3] =
+        Segment{0, swap_bytes(its_syndrome), swap_bytes(queue.number), swap_bytes(u32(index) << 16 | op_own)};
+  }
 }
 
 // Completes what the host has finished. Its word is (index << 8 | syndrome): all WQEs before the
@@ -90,10 +108,8 @@ __device__ inline bool collect_from_host(Queue* shared, Queue& queue) {
   const u64 done = word >> 8;
   const u32 syndrome = word & 0xff;
   if (done <= queue.completed && !syndrome) return false;
-  publish(false);
+  complete(queue, queue.completed, syndrome ? queue.fetched : done, done, syndrome);
   if (lane() == 0) store_relaxed(&shared->completed, done);
-  for (u64 index = queue.completed + lane(); index < (syndrome ? queue.fetched : done); index += kWarp)
-    complete(queue, index, index < done ? 0 : index == done ? syndrome : mlx5::kSyndromeFlushed);
   queue.completed = done;
   queue.state = syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork;
   publish(false);
@@ -113,7 +129,7 @@ __device__ inline void send_to_host(Queue* shared, const Queue& queue, const mlx
 }
 
 // Takes one batch of WQEs from the queue. Returns whether anything moved.
-__device__ inline bool serve(const Parameters& engine, const Directory& directory, Queue* shared) {
+__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared) {
   Queue queue = snapshot(shared);
   // Pairs with the release fence that device code puts between its WQEs and the doorbell record.
   const u32 record = __shfl_sync(kAllLanes, load_acquire(&shared->record), 0);
@@ -125,7 +141,7 @@ __device__ inline bool serve(const Parameters& engine, const Directory& director
   u32 count;
   if (queue.state == kFailed) {
     count = leading(lane() < posted && lane() < queue.depth);
-    if (lane() < count) complete(queue, index, mlx5::kSyndromeFlushed);
+    complete(queue, queue.fetched, queue.fetched + count, 0, mlx5::kSyndromeFlushed);
   } else {
     const mlx5::Slot* slot = &queue.requests[index & (queue.depth - 1)];
     mlx5::Slot wqe{};
@@ -133,12 +149,12 @@ __device__ inline bool serve(const Parameters& engine, const Directory& director
     Verdict verdict = Verdict::kWait;
     if (lane() < posted) {
       wqe = snapshot(slot);
-      verdict = queue.flags & kMapped ? decode(directory, queue, index, slot, wqe, operation) : Verdict::kAskHost;
+      verdict = queue.flags & kMapped ? decode(catalogue, queue, index, slot, wqe, operation) : Verdict::kAskHost;
     }
     count = leading(verdict == Verdict::kExecute && queue.state == kRunning);
     if (count) {
       count = execute(engine, operation, count, queue.flags & kOtherGpu);
-      if (lane() < count) complete(queue, index, 0);
+      complete(queue, queue.fetched, queue.fetched + count, ~0ull, 0);
       if (lane() < count && operation.copies()) add_relaxed(&shared->executed_bytes, operation.amount);
       if (lane() == 0) {
         store_relaxed(&shared->executed, queue.executed + count);

@@ -62,7 +62,7 @@ pub fn run(mut options: Options) -> Result<bool> {
         *path = path.canonicalize().with_context(|| format!("opening {}", path.display()))?;
     }
     let gpu = std::process::Command::new("nvidia-smi")
-        .args(["-i0", "--format=csv,noheader", "--query-gpu=name,driver_version"])
+        .args(["--id=0", "--format=csv,noheader", "--query-gpu=name,driver_version"])
         .output();
     println!(
         "GPU and driver: {}",
