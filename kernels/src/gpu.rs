@@ -53,6 +53,11 @@ impl Gpu {
         Ok(value)
     }
 
+    /// The major number of its compute capability.
+    pub fn architecture(self) -> Result<u32> {
+        Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32)
+    }
+
     /// Identifies the GPU across processes.
     pub fn uuid(self) -> Result<[u8; 16]> {
         let mut uuid = CUuuid { bytes: [0; 16] };
@@ -91,7 +96,7 @@ impl Gpu {
 
     /// The context that the CUDA runtime, and so the application, uses on this GPU.
     pub fn primary_context(self) -> Result<Arc<Context>> {
-        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let major = self.architecture()?;
         if major < 8 {
             return Err(Error::Unsupported(format!(
                 "{} has compute capability {major}.x, and Genever needs 8.0 or later",

@@ -1,15 +1,18 @@
 //! The library that NCCL loads. Each exported table translates its calls and delegates to
 //! `genever-transport`; a later version reuses the adapters of those signatures that did not change.
+//! It also exports Genever's C API, and NCCL's own entry points for when it is preloaded.
 //!
 //! Every function in a table is `unsafe` on the terms of NCCL's plugin interface: a pointer is null or
 //! valid for what its slot describes, and an object is not used after the call that closes it.
 
+mod capi;
 mod edge;
 mod gin;
 mod group;
 mod logger;
 mod net;
 mod objects;
+mod preload;
 mod process;
 mod properties;
 mod rma;

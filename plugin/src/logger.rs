@@ -1,6 +1,7 @@
 //! Sends our log to NCCL's logger, so that `NCCL_DEBUG` and `NCCL_DEBUG_FILE` govern it.
 
 use std::ffi::{CString, c_int, c_ulong};
+use std::io::Write;
 
 use genever_gin_abi::nccl::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_INIT, SUBSYSTEM_NET};
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -20,13 +21,22 @@ pub fn install(logger: Option<Logger>) {
     }
 }
 
+/// For a program that preloads the library or calls its C API, until NCCL brings a logger.
+fn to_standard_error(record: &Record) {
+    let verbose = |level: String| matches!(&*level.to_ascii_uppercase(), "INFO" | "TRACE");
+    if record.level() <= Level::Warn || std::env::var("NCCL_DEBUG").is_ok_and(verbose) {
+        // One write, so that the lines of several ranks do not mix.
+        let _ = std::io::stderr().write_all(format!("Genever: {}\n", record.args()).as_bytes());
+    }
+}
+
 impl Log for NcclLog {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.level() <= Level::Info
     }
 
     fn log(&self, record: &Record) {
-        let Some(logger) = *self.0.read() else { return };
+        let Some(logger) = *self.0.read() else { return to_standard_error(record) };
         let text = |text: String| CString::new(text.replace('\0', " ")).unwrap_or_default();
         let (level, subsystems) = if record.level() <= Level::Warn {
             (LOG_WARN, c_ulong::MAX)

@@ -1,0 +1,97 @@
+//! The collectives that Genever can serve.
+
+use std::ffi::c_int;
+
+use genever_collectives::{Call, Collective, Datatype, Operation, RawStream};
+use genever_gin_abi::nccl::Status;
+use genever_transport::Result;
+
+use super::nccl::{self, Comm, Pointer};
+use super::shadow::Shadow;
+use super::{group, intercept};
+
+/// `ncclFloat8e4m3` and `ncclFloat8e5m2`, which can be moved as bytes but not reduced.
+const FLOAT8: [c_int; 2] = [10, 11];
+
+fn numbered<T: Copy>(all: &[T], number: c_int) -> Option<T> {
+    all.get(usize::try_from(number).ok()?).copied()
+}
+
+/// What the five calls have in common.
+struct Request {
+    input: Pointer,
+    output: Pointer,
+    count: usize,
+    datatype: c_int,
+    comm: Comm,
+    stream: RawStream,
+}
+
+impl Request {
+    fn call(&self, collective: Collective, operation: c_int, root: c_int) -> Option<Call> {
+        let as_bytes = !collective.reduces() && FLOAT8.contains(&self.datatype);
+        let datatype =
+            if as_bytes { Datatype::U8 } else { numbered(&Datatype::ALL, self.datatype)? };
+        let call =
+            Call::new(collective, self.input as u64, self.output as u64, self.count, datatype);
+        // A negative root becomes one that no job has.
+        Some(Call { operation: numbered(&Operation::ALL, operation)?, root: root as usize, ..call })
+    }
+
+    /// # Safety
+    /// NCCL's terms for the call.
+    unsafe fn serve(
+        &self,
+        (collective, operation, root): (Collective, c_int, c_int),
+        pass_on: impl FnOnce() -> Result<Status>,
+    ) -> Result<Status> {
+        let Some(shadow) = Shadow::find(self.comm) else { return pass_on() };
+        let Some(call) = shadow.accept(self.call(collective, operation, root)) else {
+            return pass_on();
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { group::launch(shadow, call, self.stream) }.map(|()| Status::SUCCESS)
+    }
+}
+
+/// Defines an entry point from the name of its one further argument, if any, and what the call means.
+macro_rules! entry_point {
+    ($name:ident($($further:ident)?) = $real:path, $meaning:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            input: Pointer,
+            output: Pointer,
+            count: usize,
+            datatype: c_int,
+            $($further: c_int,)?
+            comm: Comm,
+            stream: RawStream,
+        ) -> Status {
+            let request = Request { input, output, count, datatype, comm, stream };
+            // SAFETY: NCCL's terms.
+            intercept(stringify!($name), || unsafe {
+                request.serve($meaning, || $real(input, output, count, datatype, $($further,)? comm, stream))
+            })
+        }
+    };
+}
+
+entry_point!(ncclAllReduce(op) = nccl::all_reduce, (Collective::AllReduce, op, 0));
+entry_point!(ncclReduceScatter(op) = nccl::reduce_scatter, (Collective::ReduceScatter, op, 0));
+entry_point!(ncclAllGather() = nccl::all_gather, (Collective::AllGather, 0, 0));
+entry_point!(ncclAlltoAll() = nccl::all_to_all, (Collective::AllToAll, 0, 0));
+entry_point!(ncclBroadcast(root) = nccl::broadcast, (Collective::Broadcast, 0, root));
+
+/// One rank may call this while another calls `ncclBroadcast`, so both must take the same way.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclBcast(
+    buffer: Pointer,
+    count: usize,
+    datatype: c_int,
+    root: c_int,
+    comm: Comm,
+    stream: RawStream,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { ncclBroadcast(buffer, buffer, count, datatype, root, comm, stream) }
+}

@@ -1,0 +1,173 @@
+//! What Genever keeps beside each of NCCL's communicators.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use genever_collectives::{Call, Communicator, RawStream, Registration};
+use genever_gin_abi::nccl::Status;
+use genever_transport::{Error, Result};
+use parking_lot::{Mutex, RwLock};
+
+use super::measured::Gains;
+use super::nccl::{self, Comm};
+
+static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
+
+/// Which of the calls that can be served are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    Always,
+    Where(Gains),
+}
+
+/// A buffer that NCCL has been asked to make a window of.
+pub struct Window {
+    pub address: u64,
+    pub bytes: u64,
+    /// Where NCCL puts its handle.
+    pub handle_at: usize,
+}
+
+pub struct Shadow {
+    pub comm: Comm,
+    rank: usize,
+    ranks: usize,
+    /// `None` if NCCL keeps every call.
+    service: Option<Service>,
+    served: AtomicU64,
+    /// Calls that went to NCCL for their type or operation, and for any other reason.
+    unsupported: AtomicU64,
+    declined: AtomicU64,
+}
+
+struct Service {
+    policy: Policy,
+    abort: Box<dyn Fn() + Send + Sync>,
+    communicator: Mutex<Communicator>,
+    /// By NCCL's handle.
+    windows: Mutex<BTreeMap<usize, Registration>>,
+}
+
+impl Shadow {
+    pub fn add(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) {
+        let service = served.map(|(communicator, policy)| Service {
+            policy,
+            abort: Box::new(communicator.aborter()),
+            communicator: Mutex::new(communicator),
+            windows: Mutex::default(),
+        });
+        let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
+        let shadow = Self { comm, rank, ranks, service, served, unsupported, declined };
+        SHADOWS.write().insert(comm, Arc::new(shadow));
+    }
+
+    /// `None` also when NCCL calls itself, which is none of our business.
+    pub fn find(comm: Comm) -> Option<Arc<Self>> {
+        if nccl::is_reentering() { None } else { SHADOWS.read().get(&comm).cloned() }
+    }
+
+    pub fn remove(comm: Comm) -> Option<Arc<Self>> {
+        SHADOWS.write().remove(&comm)
+    }
+
+    /// Decides on a call and counts it. `None` stands for a type or an operation that Genever lacks. A
+    /// call with bad arguments goes to NCCL, which refuses it in its own words.
+    pub fn accept(&self, call: Option<Call>) -> Option<Call> {
+        let wanted = |call: &Call| match self.service.as_ref().map(|service| service.policy) {
+            None => false,
+            Some(Policy::Where(gains)) if !gains.covers(call) => false,
+            Some(_) => call.check(self.rank, self.ranks).is_ok(),
+        };
+        let accepted = call.filter(wanted);
+        let counter = match (call, accepted) {
+            (None, _) => &self.unsupported,
+            (_, None) => &self.declined,
+            _ => &self.served,
+        };
+        counter.fetch_add(1, Ordering::Relaxed);
+        accepted
+    }
+
+    /// # Safety
+    /// NCCL's terms for the call, which [`Shadow::accept`] must have returned.
+    pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
+        let service = self
+            .service
+            .as_ref()
+            .ok_or_else(|| Error::Internal("a call was not accepted".to_owned()))?;
+        // SAFETY: passed on to the caller.
+        unsafe { service.communicator.lock().enqueue(call, stream) }
+    }
+
+    /// Never waits: while another thread is in a call, that call reports any fault.
+    pub fn check(&self) -> Result<()> {
+        let communicator =
+            self.service.as_ref().and_then(|service| service.communicator.try_lock());
+        communicator.map_or(Ok(()), |communicator| communicator.check())
+    }
+
+    pub fn abort(&self) {
+        self.service.iter().for_each(|service| (service.abort)());
+    }
+
+    /// Registers what NCCL has made a window of on every rank. Any other buffer is staged.
+    pub fn register(&self, window: &Window) {
+        let Some(service) =
+            self.service.as_ref().filter(|service| service.policy == Policy::Always)
+        else {
+            return;
+        };
+        // SAFETY: the registering call has not returned, and NCCL writes no handle once it has finished.
+        let handle = unsafe {
+            let finished = nccl::state(self.comm) == Ok(Status::SUCCESS);
+            if finished { *(window.handle_at as *const usize) } else { 0 }
+        };
+        // Without a handle, nothing would tell us when the memory goes.
+        let made = if handle == 0 {
+            Err(Error::Usage("NCCL has not made a window".to_owned()))
+        } else {
+            Ok(())
+        };
+        let mut communicator = service.communicator.lock();
+        let registered =
+            communicator.group().agree("following NCCL's window", made).and_then(|()| {
+                // SAFETY: NCCL's terms: the memory stays until it is deregistered.
+                unsafe { communicator.register(window.address, window.bytes) }
+            });
+        let (rank, bytes) = (self.rank, window.bytes);
+        match registered {
+            Ok(registration) => {
+                service.windows.lock().insert(handle, registration);
+                log::info!(
+                    "rank {rank}: collectives in a window of {bytes} bytes skip the staging copies"
+                );
+            }
+            Err(error) => log::info!(
+                "rank {rank}: collectives in a buffer of {bytes} bytes are staged: {error}"
+            ),
+        }
+    }
+
+    pub fn deregister(&self, handle: usize) {
+        let Some(service) = &self.service else { return };
+        if let Some(registration) = service.windows.lock().remove(&handle) {
+            // The window is gone even so, and the fault is for `ncclCommGetAsyncError` to report.
+            let _ = service.communicator.lock().deregister(registration);
+        }
+    }
+}
+
+impl Drop for Shadow {
+    fn drop(&mut self) {
+        let [served, unsupported, declined] =
+            [&mut self.served, &mut self.unsupported, &mut self.declined]
+                .map(|count| *count.get_mut());
+        log::info!(
+            "rank {} of {} served {served} collectives and passed {} to NCCL, {unsupported} for their type or operation",
+            self.rank,
+            self.ranks,
+            unsupported + declined
+        );
+    }
+}
