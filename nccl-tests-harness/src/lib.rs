@@ -1,1 +1,3 @@
 //! Checks the built library from outside.
+
+pub mod tables;

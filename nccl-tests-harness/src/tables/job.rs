@@ -1,0 +1,123 @@
+//! Running a scenario in several processes.
+//!
+//! A test calls [`Job::run`], which starts the test binary again for each rank. There the same test
+//! runs, passes over its earlier jobs, and plays its rank in the one that it was started for.
+
+use std::cell::Cell;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use super::library::library_path;
+use super::rank::{self, Rank};
+use super::setup::Setup;
+
+/// The exit code of a rank that reached its scenario's end. The test runner itself never gives it.
+const FINISHED: i32 = 77;
+const TIME_LIMIT: Duration = Duration::from_secs(400);
+
+thread_local! {
+    /// How many times the current test has started ranks.
+    static STARTS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A scenario's processes.
+pub struct Job {
+    ranks: usize,
+    variables: Vec<(&'static str, &'static str)>,
+    victim: Option<usize>,
+}
+
+impl Job {
+    /// A job of `ranks` processes.
+    pub fn new(ranks: usize) -> Self {
+        Self { ranks, variables: Vec::new(), victim: None }
+    }
+
+    /// Sets an environment variable in every rank.
+    pub fn env(mut self, name: &'static str, value: &'static str) -> Self {
+        self.variables.push((name, value));
+        self
+    }
+
+    /// Announces that `rank` will end in [`Rank::die`].
+    pub fn victim(self, rank: usize) -> Self {
+        Self { victim: Some(rank), ..self }
+    }
+
+    /// Runs `scenario` on every rank, once for each set-up.
+    pub fn run(&self, scenario: impl Fn(&Rank)) {
+        for setup in Setup::all() {
+            let start = STARTS.replace(STARTS.get() + 1);
+            let Ok(role) = std::env::var("HARNESS_ROLE") else {
+                self.supervise(start, &setup);
+                continue;
+            };
+            let (its_start, rank) = role.split_once(':').unwrap();
+            if its_start.parse() == Ok(start) {
+                Rank::play(rank.parse().unwrap(), self.ranks, setup, &scenario);
+                std::process::exit(FINISHED);
+            }
+        }
+    }
+
+    fn supervise(&self, start: usize, setup: &Setup) {
+        let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
+        let (mut output, sink) = std::io::pipe().unwrap();
+        let spawn = |rank| {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let child = Command::new(std::env::current_exe().unwrap())
+                .args([&test, "--exact", "--include-ignored", "--nocapture"])
+                .env("HARNESS_ROLE", format!("{start}:{rank}"))
+                .env("HARNESS_LIBRARY", library_path())
+                .envs(setup.variables())
+                .envs(self.variables.iter().copied())
+                .stdin(OwnedFd::from(theirs))
+                .stdout(std::process::Stdio::null())
+                .stderr(sink.try_clone().unwrap())
+                .spawn();
+            (child.unwrap(), ours)
+        };
+        let (mut children, lines): (Vec<_>, Vec<_>) = (0..self.ranks).map(spawn).unzip();
+        drop(sink);
+        let mut transcript = Vec::new();
+        let verdict = std::thread::scope(|scope| {
+            scope.spawn(|| rank::relay(lines));
+            scope.spawn(|| output.read_to_end(&mut transcript));
+            let verdict = self.watch(&mut children);
+            for child in &mut children {
+                child.kill().and_then(|()| child.wait()).unwrap();
+            }
+            verdict
+        });
+        if let Err(failure) = verdict {
+            let transcript = String::from_utf8_lossy(&transcript);
+            panic!("job {start} of this test, with {setup:?}: {failure}\n{transcript}");
+        }
+    }
+
+    /// Waits until all ranks have ended as they should, or one has not.
+    fn watch(&self, children: &mut [Child]) -> Result<(), String> {
+        let start = Instant::now();
+        while start.elapsed() < TIME_LIMIT {
+            let mut running = false;
+            for (rank, child) in children.iter_mut().enumerate() {
+                let is_victim = self.victim == Some(rank);
+                match child.try_wait().unwrap() {
+                    None => running = true,
+                    Some(status) if is_victim && status.signal() == Some(libc::SIGKILL) => {}
+                    Some(status) if !is_victim && status.code() == Some(FINISHED) => {}
+                    Some(status) => return Err(format!("rank {rank} ended with {status}")),
+                }
+            }
+            if !running {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Err(format!("it did not end within {TIME_LIMIT:?}"))
+    }
+}

@@ -1,0 +1,13 @@
+//! Scenarios that drive the built library through its exported tables, with a process for each rank.
+//! `genever_harness::tables` lists the variables that choose links and memory.
+
+mod bad_requests;
+mod edge;
+mod life_cycle;
+mod net;
+mod operations;
+mod peers;
+mod queues;
+mod rma;
+mod support;
+mod versions;
