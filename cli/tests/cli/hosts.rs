@@ -1,0 +1,150 @@
+//! The main job across hosts, which are network namespaces joined by a veth pair.
+//!
+//! They belong to a user namespace of the test's own, so the real network is neither used nor changed.
+
+use std::io::{Read, Write};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::Duration;
+
+use crate::support::{check_report, failed, genever_behind, succeeded};
+
+const INTERFACE: &str = "wire0";
+
+/// A process that holds a namespace until its standard input closes.
+struct Host(Child);
+
+impl Host {
+    fn new(unshare: &[String]) -> Result<Self, String> {
+        let mut command = Command::new(&unshare[0]);
+        command.args(&unshare[1..]).args(["sh", "-c", "echo && exec cat"]);
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut host = Self(child.map_err(|error| format!("{}: {error}", unshare[0]))?);
+        let started = host.0.stdout.as_mut().unwrap().read_exact(&mut [0]);
+        started.map(|()| host).map_err(|_| format!("`{}` failed", unshare.join(" ")))
+    }
+
+    /// A command that runs its further arguments on this host.
+    fn enter(&self, then: &str) -> Vec<String> {
+        words(&format!(
+            "nsenter --target {} --user --net --preserve-credentials {then}",
+            self.0.id()
+        ))
+    }
+
+    fn ip(&self, arguments: &str) -> Result<String, String> {
+        let command = self.enter(&format!("ip {arguments}"));
+        let output = Command::new(&command[0]).args(&command[1..]).output();
+        let output = output.map_err(|error| format!("{}: {error}", command[0]))?;
+        if !output.status.success() {
+            return Err(format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr)));
+        }
+        Ok(String::from_utf8(output.stdout).unwrap())
+    }
+
+    fn is_up(&self) -> bool {
+        self.ip(&format!("link show {INTERFACE}")).unwrap().contains("state UP")
+    }
+
+    fn bytes_received(&self) -> u64 {
+        let text = self.ip(&format!("-json -stats link show {INTERFACE}")).unwrap();
+        let links: serde_json::Value = serde_json::from_str(&text).unwrap();
+        links[0]["stats64"]["rx"]["bytes"].as_u64().unwrap()
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        // This closes its standard input first.
+        self.0.wait().unwrap();
+    }
+}
+
+fn words(line: &str) -> Vec<String> {
+    line.split_whitespace().map(str::to_owned).collect()
+}
+
+struct Network([Host; 2]);
+
+impl Network {
+    fn build() -> Result<Self, String> {
+        let first = Host::new(&words("unshare --map-root-user --net"))?;
+        let second = Host::new(&first.enter("unshare --net"))?;
+        let far_end = format!("peer name {INTERFACE} netns {}", second.0.id());
+        first.ip(&format!("link add {INTERFACE} type veth {far_end}"))?;
+        for (host, number) in [(&first, 1), (&second, 2)] {
+            host.ip(&format!("address add 192.0.2.{number}/24 dev {INTERFACE}"))?;
+            host.ip(&format!("link set {INTERFACE} up"))?;
+            host.ip("link set lo up")?;
+        }
+        // The kernel notices a carrier a moment later.
+        let pause = |_: &_| std::thread::sleep(Duration::from_millis(20));
+        assert!((0..3000).inspect(pause).any(|_| first.is_up() && second.is_up()));
+        Ok(Self([first, second]))
+    }
+
+    /// Two hosts, or a notice where they cannot be had.
+    fn new() -> Option<Self> {
+        let skip = |reason: &String| {
+            assert!(
+                std::env::var("CI").as_deref() != Ok("true"),
+                "no network namespaces: {reason}"
+            );
+            // The test runner hides what `eprintln!` prints.
+            writeln!(std::io::stderr(), "SKIPPED: a test needs network namespaces: {reason}")
+                .unwrap();
+        };
+        Self::build().inspect_err(skip).ok()
+    }
+
+    /// Runs one job, with each rank on the host that `placement` gives it.
+    fn run(&self, placement: &[usize], options: &str) -> Vec<Output> {
+        let start = |(rank, &host): (usize, &usize)| {
+            let arguments = format!(
+                "bench all-reduce --rank {rank} --ranks {} --root 192.0.2.1:7700 --json {options}",
+                placement.len()
+            );
+            let mut command = genever_behind(&self.0[host].enter(""), &arguments);
+            command.env("NCCL_SOCKET_IFNAME", INTERFACE).spawn().unwrap()
+        };
+        let ranks: Vec<_> = placement.iter().enumerate().map(start).collect();
+        ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect()
+    }
+}
+
+fn both_links_are_used(placement: &[usize]) {
+    let Some(network) = Network::new() else { return };
+    for bytes in [12, 2_400_004] {
+        let outputs = network.run(placement, &format!("--min-bytes {bytes} --max-bytes {bytes}"));
+        // Only rank 0 prints.
+        let report: String = outputs.into_iter().map(succeeded).collect();
+        check_report(&report, "local+tcp", placement.len(), &[bytes]);
+    }
+    assert!(network.0.iter().all(|host| host.bytes_received() > 2_400_004));
+}
+
+#[test]
+fn two_hosts_of_one_rank() {
+    let Some(network) = Network::new() else { return };
+    let outputs = network.run(&[0, 1], "--link tcp --min-bytes 1M --max-bytes 2M");
+    let report: String = outputs.into_iter().map(succeeded).collect();
+    check_report(&report, "tcp", 2, &[1 << 20, 2 << 20]);
+    assert!(network.0.iter().all(|host| host.bytes_received() > 3 << 20));
+}
+
+#[test]
+fn two_hosts_of_two_ranks_mix_both_links() {
+    both_links_are_used(&[0, 0, 1, 1]);
+}
+
+#[test]
+fn ranks_may_alternate_between_hosts() {
+    both_links_are_used(&[0, 1, 0]);
+}
+
+#[test]
+fn the_local_link_is_refused_between_hosts() {
+    let Some(network) = Network::new() else { return };
+    for output in network.run(&[0, 1], "--link local") {
+        failed(output, &["GENEVER_LINK=local", "192.0.2."]);
+    }
+}

@@ -1,0 +1,9 @@
+//! Runs the `genever` command as a user would.
+//!
+//! With `HARNESS_MEMORY=emulated-gpu` and `ci/emulated-cuda` in `LD_LIBRARY_PATH`, the jobs run in the
+//! kernels' code.
+
+mod arguments;
+mod bench;
+mod hosts;
+mod support;
