@@ -231,6 +231,11 @@ fn a_refusal_by_the_owner_fails_no_other_queue() {
     Job::new(2).run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         put_to_a_window_that_its_owner_has_deregistered(rank, &group, 100);
-        exercise(rank, &group, 0);
+        let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, 5));
+        let queue = contexts.gin(0).queue(rank.next());
+        queue.post(&[Wqe::inline(b"value", window.remote(rank.next(), 0))]);
+        queue.flush();
+        rank.barrier();
+        window.expect(0, b"value");
     });
 }
