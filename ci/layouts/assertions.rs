@@ -107,7 +107,7 @@ fn requests_and_completions() {
     structure!(DataSegment, named("wqe_data_seg");
         length as "byte_count", key as "lkey", address as "addr");
     structure!(AtomicSegment, named("wqe_atomic_seg"); addend as "swap_add", compare);
-    structure!(WaitSegment, named("wqe_wait_seg"); index as "max_index", queue as "qpn_cqn");
+    structure!(WaitSegment, "WaitSegment"; index as "max_index", queue as "qpn_cqn");
     structure!(Completion, named("cqe64");
         opcode_and_queue as "sop_drop_qpn", wqe_counter, signature, op_own);
     structure!(Completion, named("err_cqe_ex");

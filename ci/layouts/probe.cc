@@ -16,6 +16,8 @@
   (NCCL_MAJOR * 10000 + NCCL_MINOR * 100 + NCCL_PATCH >= major * 10000 + minor * 100 + patch)
 
 using Table = ncclGinGdakiGlobalGPUBufferTable<uint64_t>;
+// Its own name differs between releases.
+using WaitSegment = decltype(doca_gpu_dev_verbs_wqe::wait_dseg);
 
 #define WIDTH(type, field) sizeof(static_cast<type*>(nullptr)->field)
 #define FIELD(type, field, offset, width) \

@@ -90,8 +90,8 @@ impl Network {
                 "no network namespaces: {reason}"
             );
             // The test runner hides what `eprintln!` prints.
-            writeln!(std::io::stderr(), "SKIPPED: a test needs network namespaces: {reason}")
-                .unwrap();
+            let notice = format!("SKIPPED: a test needs network namespaces: {reason}\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
         };
         Self::build().inspect_err(skip).ok()
     }
