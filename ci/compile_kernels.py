@@ -1,6 +1,6 @@
 """Compile the kernels to the PTX that the library embeds.
 
-A driver loads no PTX that is newer than itself, so this uses NVRTC from the oldest supported toolkit.
+A driver loads no PTX that is newer than itself, so this uses the oldest supported NVRTC.
 """
 
 import argparse

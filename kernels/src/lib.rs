@@ -5,6 +5,7 @@
 
 pub mod all_reduce;
 pub mod channel;
+mod dma_buf;
 mod driver;
 pub mod engine;
 mod gpu;

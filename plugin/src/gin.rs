@@ -105,8 +105,8 @@ impl AsRef<Queues> for Context {
 }
 
 unsafe extern "C" fn features_v14(features: *mut FeaturesV14) -> Status {
-    // SAFETY: NCCL's terms.
     entry("getGinProperties", || {
+        // SAFETY: NCCL's terms.
         unsafe { Output::new(features) }.map(|features| features.set(FEATURES))
     })
 }
@@ -168,6 +168,7 @@ unsafe fn create_context(
             signals: unsigned(config.signals, "number of signals")?,
             counters: unsigned(config.counters, "number of counters")?,
             depth: unsigned(config.queue_depth, "queue depth")?,
+            traffic_class: config.traffic_class,
             ..QueueOptions::default()
         };
         let queues = Queues::new(group, &options)?;
@@ -255,14 +256,14 @@ unsafe extern "C" fn register(
     data: *mut c_void,
     size: usize,
     pointer_type: c_int,
-    _flags: u64,
+    flags: u64,
     window: *mut Opaque,
     device_window: *mut Opaque,
 ) -> Status {
     // SAFETY: NCCL's terms.
     entry("regMrSym", || unsafe {
         let (window_output, device_window) = (Output::new(window)?, Output::new(device_window)?);
-        let window = group::register(connection, data, size, pointer_type)?;
+        let window = group::register(connection, data, size, pointer_type, flags)?;
         device_window.set(window.device_handle() as Opaque);
         window_output.set(objects::keep(connection, window));
         Ok(())

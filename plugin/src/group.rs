@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use genever_gin_abi::gin::STRICT_ORDERING;
 use genever_gin_abi::nccl::{HANDLE_BYTES, Opaque, Status};
 use genever_transport::{Error, Group, Listener, Queues, Result, Space, Window};
 use parking_lot::Mutex;
@@ -101,12 +102,12 @@ pub unsafe fn register(
     data: *mut c_void,
     size: usize,
     pointer_type: c_int,
+    flags: u64,
 ) -> Result<Arc<Window>> {
+    let (group, kind) = (&find(connection)?.group, memory_kind(pointer_type)?);
+    let strict = flags & STRICT_ORDERING != 0;
     // SAFETY: passed on to the caller.
-    unsafe {
-        find(connection)?.group.register(data as u64, size as u64, memory_kind(pointer_type)?)
-    }
-    .map(Arc::new)
+    unsafe { group.register_with(data as u64, size as u64, kind, strict) }.map(Arc::new)
 }
 
 /// `queryLastError` of a table whose contexts are `C`. The cause is in the log by the time it is true.

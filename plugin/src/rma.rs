@@ -82,8 +82,12 @@ unsafe extern "C" fn create_context(
         let group = &group::find(connection)?.group;
         let contexts = unsigned(config.contexts, "number of contexts")?;
         // A put with a signal takes two slots.
-        let options =
-            QueueOptions { contexts, depth: 2 * REQUESTS_PER_QUEUE, ..QueueOptions::default() };
+        let options = QueueOptions {
+            contexts,
+            depth: 2 * REQUESTS_PER_QUEUE,
+            traffic_class: config.traffic_class,
+            ..QueueOptions::default()
+        };
         let poster = Arc::new(Poster::new(group, &options)?);
         let request = |_| Request { poster: poster.clone(), ticket: Mutex::default() };
         let requests =
@@ -102,13 +106,15 @@ unsafe extern "C" fn register(
     data: *mut c_void,
     size: usize,
     pointer_type: c_int,
-    _flags: u64,
+    flags: u64,
     window: *mut Opaque,
 ) -> Status {
     // SAFETY: NCCL's terms.
     entry("regMrSym", || unsafe {
-        Output::new(window)?
-            .set(objects::keep(connection, group::register(connection, data, size, pointer_type)?));
+        Output::new(window)?.set(objects::keep(
+            connection,
+            group::register(connection, data, size, pointer_type, flags)?,
+        ));
         Ok(())
     })
 }
@@ -167,12 +173,11 @@ unsafe fn place((window, offset): Argument) -> Result<Place> {
 /// # Safety
 /// NCCL's terms. The windows of an empty transfer may be null.
 unsafe fn transfer(local: Argument, remote: Argument, size: usize) -> Result<(Place, Place, u64)> {
+    if size == 0 {
+        return Ok(Default::default());
+    }
     // SAFETY: passed on to the caller.
-    Ok(if size == 0 {
-        Default::default()
-    } else {
-        unsafe { (place(local)?, place(remote)?, size as u64) }
-    })
+    Ok(unsafe { (place(local)?, place(remote)?, size as u64) })
 }
 
 unsafe extern "C" fn put(

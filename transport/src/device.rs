@@ -5,14 +5,15 @@ use std::path::PathBuf;
 
 use crate::error::{During, Error, Result};
 use crate::settings::Settings;
+use crate::verbs::Port;
 
 /// What NCCL assumes of an interface that states no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
 
-/// A network device.
+/// A network device: an RDMA port, or without any an interface.
 #[derive(Clone, Debug)]
 pub struct Device {
-    /// The interface's name.
+    /// Unique on this host.
     pub name: String,
     /// Its folder under `/sys`, if it is hardware.
     pub pci_path: Option<PathBuf>,
@@ -20,6 +21,34 @@ pub struct Device {
     pub speed_mbps: u32,
     /// Where listeners bind, with port 0.
     pub(crate) address: SocketAddr,
+    pub(crate) port: Option<Port>,
+}
+
+/// What kinds of GPU memory a device's NIC takes for messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GpuAccess {
+    /// By address, through nvidia-peermem.
+    pub by_address: bool,
+    /// As a dma-buf.
+    pub dma_buf: bool,
+}
+
+impl Device {
+    /// The chip's GUID and the port's number, if the device is an RDMA port.
+    pub fn rdma_identity(&self) -> Option<(u64, u8)> {
+        self.port.as_ref().map(|port| port.nic.properties()).map(|nic| (nic.guid, nic.port))
+    }
+
+    /// How messages can reach GPU memory.
+    pub fn gpu_access(&self) -> GpuAccess {
+        const PEER_MEMORY: [&str; 2] =
+            ["/sys/module/nvidia_peermem", "/sys/kernel/mm/memory_peers/nv_mem"];
+        let access = |port: &Port| GpuAccess {
+            by_address: PEER_MEMORY.iter().any(|path| std::path::Path::new(path).exists()),
+            dma_buf: port.nic.properties().dma_buf,
+        };
+        self.port.as_ref().filter(|port| port.gpu_direct).map(access).unwrap_or_default()
+    }
 }
 
 /// The devices that `settings` select. Never empty.
@@ -36,7 +65,19 @@ pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
         };
         (interface.name.clone(), address)
     });
-    Ok(select(candidates.collect(), settings)?.into_iter().map(describe).collect())
+    let (interfaces, ports) = (select(candidates.collect(), settings)?, Port::discover(settings)?);
+    if ports.is_empty() {
+        return Ok(interfaces.into_iter().map(describe).collect());
+    }
+    // Ranks find each other over the best interface, whichever port they then use.
+    let device = |port: Port| {
+        let nic = port.nic.properties();
+        let name =
+            if nic.port == 1 { nic.name.clone() } else { format!("{}:{}", nic.name, nic.port) };
+        let (pci_path, speed_mbps) = (nic.pci_path.clone(), nic.speed_mbps);
+        Device { name, pci_path, speed_mbps, address: interfaces[0].1, port: Some(port) }
+    };
+    Ok(ports.into_iter().map(device).collect())
 }
 
 fn describe((name, address): (String, SocketAddr)) -> Device {
@@ -49,6 +90,7 @@ fn describe((name, address): (String, SocketAddr)) -> Device {
         speed_mbps: speed.filter(|&speed| speed > 0).unwrap_or(DEFAULT_SPEED_MBPS),
         name,
         address,
+        port: None,
     }
 }
 

@@ -16,9 +16,10 @@ mod rendezvous;
 mod settings;
 mod stream;
 mod threads;
+mod verbs;
 mod window;
 
-pub use device::{Device, devices};
+pub use device::{Device, GpuAccess, devices};
 pub use error::{Error, Result};
 pub use group::{Group, Link};
 pub use memory::{Buffer, MemoryKind, Space};

@@ -1,5 +1,6 @@
 //! Environment variables, read into one typed structure.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -20,17 +21,23 @@ pub enum LinkChoice {
     Local,
     /// TCP, to every rank.
     Tcp,
+    /// An RDMA NIC, to every rank.
+    Verbs,
 }
 
 impl LinkChoice {
     /// Every choice, by name.
     pub const NAMES: &[(&str, Self)] =
-        &[("auto", Self::Auto), ("local", Self::Local), ("tcp", Self::Tcp)];
+        &[("auto", Self::Auto), ("local", Self::Local), ("tcp", Self::Tcp), ("verbs", Self::Verbs)];
 }
 
 /// All that users can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    /// The `NCCL_IB_*` variables and `NCCL_GIN_IB_TC`, which are read when RDMA ports are looked for.
+    pub rdma: BTreeMap<String, String>,
+    /// False if `NCCL_NET_GDR_LEVEL` keeps NICs from GPU memory.
+    pub gpu_direct: bool,
     /// `GENEVER_LINK`.
     pub link: LinkChoice,
     /// `GENEVER_MEMORY=host`: ignore the GPUs.
@@ -50,6 +57,8 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            rdma: BTreeMap::new(),
+            gpu_direct: true,
             link: LinkChoice::Auto,
             host_memory: false,
             owner_adds: false,
@@ -74,8 +83,9 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_LINK",
         default: "`auto`",
-        meaning: "`auto` takes `local` to ranks on this host and `tcp` to the others. `local` or `tcp` takes \
-                  that link to every rank, and fails if it cannot. All ranks must agree.",
+        meaning: "`auto` takes `local` if all ranks are on one host, else `verbs` if all have a working \
+                  RDMA port, else `local` within hosts and `tcp` between them. `local`, `tcp` or `verbs` \
+                  takes that link to every rank, and fails if it cannot. All ranks must agree.",
         read: |settings, value| choice(value, LinkChoice::NAMES).map(|link| settings.link = link),
     },
     Variable {
@@ -91,8 +101,8 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_ADDS",
         default: "`auto`",
-        meaning: "Who adds to a signal on `local`. `auto`: the sender's GPU if it has native atomics on the \
-                  peer's (NVLink, or the same GPU), else the owner. `owner`: always the owner.",
+        meaning: "Who adds to a signal. `auto`: on `local` the sender's GPU if it has native atomics on the \
+                  peer's (NVLink, or the same GPU), on `verbs` the NIC if all have atomics, else the owner. `owner`: always the owner.",
         read: |settings, value| {
             choice(value, &[("auto", false), ("owner", true)])
                 .map(|owner| settings.owner_adds = owner)
@@ -121,6 +131,15 @@ const VARIABLES: &[Variable] = &[
                   of containers and virtual machines, veth pairs and loopback come last.",
         read: |settings, value| {
             settings.interfaces = Some(value.to_owned());
+            Ok(())
+        },
+    },
+    Variable {
+        name: "NCCL_NET_GDR_LEVEL",
+        default: "NCCL's",
+        meaning: "`LOC` or `0` keeps NICs from GPU memory, so that `verbs` stages it.",
+        read: |settings, value| {
+            settings.gpu_direct = value != "0" && !value.eq_ignore_ascii_case("LOC");
             Ok(())
         },
     },
@@ -160,6 +179,9 @@ impl Settings {
                         "{name} is not a setting and is ignored; the settings are {}",
                         ours.join(", ")
                     );
+                }
+                None if name.starts_with("NCCL_IB_") || name == "NCCL_GIN_IB_TC" => {
+                    settings.rdma.insert(name, value.to_owned());
                 }
                 None => {}
             }

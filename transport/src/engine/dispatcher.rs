@@ -2,14 +2,33 @@
 
 use std::sync::Arc;
 
+use genever_rdma::TrafficClass;
+
 use super::executor::{Executor, Turn};
 use super::route::Route;
 use super::{Core, Mover};
 use crate::error::Result;
 use crate::group::{Link, Member, Meter, Peer, Traffic};
 use crate::queue::{QueueStates, Rings};
+use crate::rendezvous::Alert;
 use crate::stream::Connection;
+use crate::verbs::Fabric;
 use crate::window::WindowTable;
+
+/// What the dispatcher knows of a group.
+#[derive(Debug)]
+pub(crate) struct Routing {
+    pub member: Member,
+    /// By rank.
+    pub peers: Vec<Peer>,
+    /// How many TCP streams share a long transfer.
+    pub streams: usize,
+    /// On the `verbs` link.
+    pub fabric: Option<Arc<Fabric>>,
+    /// By link.
+    pub meters: [Meter; Link::ALL.len()],
+    pub alert: Alert,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Dispatcher {
@@ -20,13 +39,12 @@ pub(super) struct Dispatcher {
 
 #[derive(Debug)]
 struct Served {
-    member: Member,
     /// By peer.
     routes: Vec<Route>,
     /// For the companion queues.
     loopback: Route,
     sets: Vec<Set>,
-    meters: Arc<[Meter; Link::ALL.len()]>,
+    routing: Arc<Routing>,
 }
 
 #[derive(Debug)]
@@ -35,78 +53,74 @@ struct Set {
     main: Vec<Executor>,
     /// In the same order, or empty.
     companions: Vec<Executor>,
+    class: TrafficClass,
     states: Arc<QueueStates>,
 }
 
 impl Dispatcher {
-    pub fn add_group(
-        &mut self,
-        member: Member,
-        peers: &[Peer],
-        streams: usize,
-        meters: Arc<[Meter; Link::ALL.len()]>,
-    ) {
-        let routes = peers.iter().map(|&peer| Route::new(member, peer, streams)).collect();
-        let loopback = Route::new(member, peers[member.rank].loopback(), 1);
-        self.groups.push(Served { member, routes, loopback, sets: Vec::new(), meters });
+    pub fn add_group(&mut self, routing: &Arc<Routing>) {
+        let routes = routing.peers.iter().copied().map(Route::new).collect();
+        let loopback = Route::new(routing.peers[routing.member.rank].loopback());
+        self.groups.push(Served { routes, loopback, sets: Vec::new(), routing: routing.clone() });
     }
 
     pub fn remove_group(&mut self, member: Member) {
-        self.groups.retain(|group| group.member != member);
+        self.groups.retain(|group| group.routing.member != member);
     }
 
-    pub fn add_queues(&mut self, member: Member, Rings { states, rings, main }: Rings) {
-        let Some(group) = self.groups.iter_mut().find(|group| group.member == member) else {
-            return;
-        };
-        let ranks = group.routes.len();
-        let mut executors: Vec<_> = rings
-            .into_iter()
-            .enumerate()
-            .map(|(place, ring)| Executor::new(ring, place % main / ranks))
-            .collect();
+    pub fn add_queues(&mut self, member: Member, Rings { states, rings, main, class }: Rings) {
+        let served = self.groups.iter_mut().find(|group| group.routing.member == member);
+        let Some(group) = served else { return };
+        let executor = |(place, ring)| Executor::new(ring, place % main / group.routes.len());
+        let mut executors: Vec<_> = rings.into_iter().enumerate().map(executor).collect();
         let companions = executors.split_off(main);
-        group.sets.push(Set { main: executors, companions, states });
+        group.sets.push(Set { main: executors, companions, class, states });
     }
 
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
-        self.groups
-            .iter_mut()
-            .for_each(|group| group.sets.retain(|set| !Arc::ptr_eq(&set.states, states)));
+        for group in &mut self.groups {
+            group.sets.retain(|set| !Arc::ptr_eq(&set.states, states));
+        }
     }
 
     /// Gives each queue that has work one turn. Returns whether anything moved.
     pub fn poll(&mut self, core: &Core, windows: &WindowTable, mover: &mut Mover) -> Result<bool> {
         let (mut moved, mut kernel_has_news) = (false, false);
-        for Served { routes, loopback, sets, meters, .. } in &mut self.groups {
-            for Set { main, companions, states } in sets {
+        for Served { routes, loopback, sets, routing } in &mut self.groups {
+            for Set { main, companions, class, states } in sets {
+                let (class, fault, opened) = (*class, &states.fault, &mut self.opened);
+                let mut turn = Turn {
+                    core,
+                    windows,
+                    mover,
+                    routing,
+                    class,
+                    fault,
+                    opened,
+                    traffic: Traffic::default(),
+                };
                 let mut serve = |queue: &mut Executor,
                                  route: &mut Route,
                                  awaited: Option<&Executor>|
                  -> Result<()> {
-                    let (fault, opened, traffic) =
-                        (&states.fault, &mut self.opened, Traffic::default());
-                    let mut turn =
-                        Turn { core, windows, mover, route, awaited, fault, opened, traffic };
-                    if queue.serve(&mut turn)? {
-                        meters[turn.route.peer.link as usize].add(turn.traffic);
+                    if queue.has_work() && queue.serve(route, awaited, &mut turn)? {
+                        routing.meters[route.peer.link as usize]
+                            .add(std::mem::take(&mut turn.traffic));
                         moved = true;
                         kernel_has_news |= queue.is_mirrored();
                     }
                     Ok(())
                 };
                 for context in main.chunks_mut(routes.len()) {
-                    for (queue, route) in context.iter_mut().zip(routes.iter_mut()) {
-                        if queue.has_work() {
-                            serve(queue, route, None)?;
-                        }
-                    }
+                    context
+                        .iter_mut()
+                        .zip(routes.iter_mut())
+                        .try_for_each(|(queue, route)| serve(queue, route, None))?;
                 }
-                for (queue, main) in companions.iter_mut().zip(main.iter()) {
-                    if queue.has_work() {
-                        serve(queue, loopback, Some(main))?;
-                    }
-                }
+                companions
+                    .iter_mut()
+                    .zip(main.iter())
+                    .try_for_each(|(queue, main)| serve(queue, loopback, Some(main)))?;
             }
         }
         if let Some(keeper) = core.keeper.as_ref().filter(|_| kernel_has_news) {

@@ -3,9 +3,12 @@
 use std::collections::VecDeque;
 
 use genever_gin_abi::mlx5::syndrome;
+use genever_kernels::engine::Queue;
+use genever_rdma::TrafficClass;
 
-use super::route::{Path, Route};
-use super::{Core, Mover};
+use super::check::{Checked, Path};
+use super::route::Route;
+use super::{Core, Mover, Routing};
 use crate::error::{Error, Fault, Result};
 use crate::group::Traffic;
 use crate::queue::{Operation, Refusal, Request, Ring, decode};
@@ -17,14 +20,13 @@ const TURN: u64 = 64;
 /// WQEs that one queue may have in flight.
 const MAX_IN_FLIGHT: usize = 256;
 
-/// What a queue works with during one turn.
+/// What the queues of one set work with during a pass.
 pub(super) struct Turn<'a> {
     pub core: &'a Core,
     pub windows: &'a WindowTable,
     pub mover: &'a mut Mover,
-    pub route: &'a mut Route,
-    /// For a companion, its main queue.
-    pub awaited: Option<&'a Executor>,
+    pub routing: &'a Routing,
+    pub class: TrafficClass,
     pub fault: &'a Fault,
     /// Connections that were opened, for their lanes to adopt.
     pub opened: &'a mut Vec<Connection>,
@@ -60,17 +62,25 @@ impl Executor {
         self.ring.queue.mailbox != 0
     }
 
-    /// Returns whether anything moved. An error is the engine's, not the queue's.
-    pub fn serve(&mut self, turn: &mut Turn) -> Result<bool> {
-        let mut moved = self.retire(turn);
+    /// Returns whether anything moved. `awaited` is a companion's main queue. An error is the
+    /// engine's, not the queue's.
+    pub fn serve(
+        &mut self,
+        route: &mut Route,
+        awaited: Option<&Self>,
+        turn: &mut Turn,
+    ) -> Result<bool> {
+        let mut moved = self.retire(route, turn);
         if self.failure.is_none() {
             for _ in 0..self.ring.posted().min(TURN) {
-                if self.in_flight.len() == self.in_flight.capacity() || !self.start_next(turn)? {
+                if self.in_flight.len() == self.in_flight.capacity()
+                    || !self.start_next(route, awaited, turn)?
+                {
                     break;
                 }
                 moved = true;
             }
-            moved |= self.retire(turn);
+            moved |= self.retire(route, turn);
         }
         if let Some(syndrome) = self.failure.filter(|_| self.in_flight.is_empty()) {
             moved |= self.ring.fail(syndrome);
@@ -78,11 +88,11 @@ impl Executor {
         Ok(moved)
     }
 
-    fn retire(&mut self, turn: &Turn) -> bool {
+    fn retire(&mut self, route: &mut Route, turn: &Turn) -> bool {
         if self.in_flight.is_empty() {
             return false;
         }
-        let (reached, health) = turn.route.progress(self.course.0, turn.mover);
+        let (reached, health) = route.progress(self.course.0, turn);
         let done = self.in_flight.partition_point(|&ticket| ticket <= reached);
         if done > 0 {
             self.in_flight.drain(..done);
@@ -90,25 +100,38 @@ impl Executor {
         }
         if let Some(error) = health.err().filter(|_| !self.in_flight.is_empty()) {
             self.in_flight.clear();
-            let syndrome = if matches!(error, Error::Usage(_)) {
-                syndrome::REMOTE_ACCESS
-            } else {
-                syndrome::RETRIES_EXCEEDED
-            };
-            self.fail(turn, self.ring.completed(), syndrome, Error::Remote, &error);
+            let refused = matches!(error, Error::Usage(_));
+            let syndrome =
+                if refused { syndrome::REMOTE_ACCESS } else { syndrome::RETRIES_EXCEEDED };
+            let cause =
+                self.fail(route, turn, self.ring.completed(), syndrome, Error::Remote, &error);
+            if !refused {
+                // The peer may be waiting for what was lost, and others for the peer.
+                turn.routing.alert.raise(cause);
+            }
         }
         done > 0
     }
 
     /// Starts the next WQE. Returns false if it must wait or has failed.
-    fn start_next(&mut self, turn: &mut Turn) -> Result<bool> {
+    fn start_next(
+        &mut self,
+        route: &mut Route,
+        awaited: Option<&Self>,
+        turn: &mut Turn,
+    ) -> Result<bool> {
         let index = self.ring.fetched();
         let ticket = match decode(&self.ring.peek(), self.ring.queue.number, index) {
             Ok(Request::Nothing) => Ok(Some(self.last_ticket())),
             Ok(Request::Wait { number, index }) => self
-                .has_completed(turn.awaited, number, index)
+                .has_completed(awaited, number, index)
                 .map(|done| done.then(|| self.last_ticket())),
-            Ok(Request::Operation(operation)) => self.start(turn, operation)?,
+            Ok(Request::Operation(operation)) => {
+                match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
+                    Ok(checked) => Ok(self.start(&checked, route, turn)?),
+                    Err(refusal) => Err(refusal),
+                }
+            }
             Err(refusal) => Err(refusal),
         };
         match ticket {
@@ -120,7 +143,7 @@ impl Executor {
             }
             Ok(None) => {}
             Err(Refusal { syndrome, reason }) => {
-                self.fail(turn, index, syndrome, Error::Usage, &reason)
+                drop(self.fail(route, turn, index, syndrome, Error::Usage, &reason))
             }
         }
         Ok(false)
@@ -132,28 +155,22 @@ impl Executor {
 
     fn start(
         &mut self,
+        checked: &Checked,
+        route: &mut Route,
         turn: &mut Turn,
-        operation: Operation,
-    ) -> Result<Result<Option<u64>, Refusal>> {
-        let checked = match turn.route.check(turn.windows, operation) {
-            Ok(checked) => checked,
-            Err(refusal) => return Ok(Err(refusal)),
-        };
-        let course = (
-            checked.path,
-            checked.path != Path::Memory && matches!(operation, Operation::Get { .. }),
-        );
+    ) -> Result<Option<u64>> {
+        let Checked { operation, path, .. } = *checked;
+        let course = (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
         // Ticket 0 is complete on every path.
         if course != self.course && self.last_ticket() != 0 {
-            return Ok(Ok(None));
+            return Ok(None);
         }
         self.course = course;
-        // SAFETY: `turn.windows` is the locked table that checked the operation.
-        let ticket = unsafe { turn.route.submit(&checked, turn.mover, turn.core, turn.opened)? };
+        let ticket = route.submit(checked, turn)?;
         if ticket.is_some() && !matches!(operation, Operation::Add { .. }) {
             turn.traffic.bytes += operation.length();
         }
-        Ok(Ok(ticket))
+        Ok(ticket)
     }
 
     /// Whether the WQE that a WAIT names has succeeded. The engine kernel settles the WAITs of its own
@@ -180,24 +197,27 @@ impl Executor {
         Ok(done)
     }
 
+    /// Fails the queue at WQE `index`, and returns what it has logged.
     #[cold]
     fn fail(
         &mut self,
+        route: &Route,
         turn: &Turn,
         index: u64,
         syndrome: u8,
         sort: fn(String) -> Error,
         reason: &dyn std::fmt::Display,
-    ) {
+    ) -> String {
         self.failure = Some(syndrome);
-        let Route { member, peer, .. } = &*turn.route;
-        let role = if turn.awaited.is_some() { "companion " } else { "" };
-        let error = sort(format!(
-            "rank {}, peer {} ({}), context {}, {role}queue {:#x}, WQE {index}: {reason}",
-            member.rank, peer.rank, peer.link, self.context, self.ring.queue.number
-        ));
+        let Queue { rank, peer, number, awaited, .. } = self.ring.queue;
+        let (link, context, role) =
+            (route.peer.link, self.context, if awaited == 0 { "" } else { "companion " });
+        let text = format!(
+            "rank {rank}, peer {peer} ({link}), context {context}, {role}queue {number:#x}, WQE {index}: {reason}"
+        );
         // Each queue's failure is logged, not only the set's first.
-        log::warn!("{error}");
-        turn.fault.note(error);
+        log::warn!("{text}");
+        turn.fault.note(sort(text.clone()));
+        text
     }
 }

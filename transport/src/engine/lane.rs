@@ -57,10 +57,10 @@ impl Lane {
     /// waiting for that, though this rank has all that it needs.
     pub fn close(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
         let start = Instant::now();
-        let owes = |(_, connection): (_, &Connection)| {
+        let owes = |(_, connection): (_, &mut Connection)| {
             connection.member() == member && connection.owes_reply()
         };
-        while self.connections.iter().any(owes) && start.elapsed() < FAREWELL {
+        while self.connections.iter_mut().any(owes) && start.elapsed() < FAREWELL {
             self.poll(windows)?;
         }
         self.remove(|connection| connection.member() == member)

@@ -10,6 +10,7 @@
 //!
 //! Locks are taken in this order: published, windows, dispatcher, a lane.
 
+mod check;
 mod directory;
 mod dispatcher;
 mod executor;
@@ -23,16 +24,16 @@ use std::time::Duration;
 
 use directory::Published;
 use dispatcher::Dispatcher;
+pub(crate) use dispatcher::Routing;
 use keeper::Keeper;
 use lane::Lane;
 pub(crate) use mover::Mover;
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::{Fault, Result};
-use crate::group::{Link, Member, Meter, Peer};
+use crate::group::Member;
 use crate::memory::{MemoryKind, Space};
 use crate::queue::{QueueStates, Rings};
-use crate::rendezvous::Arrival;
 use crate::settings::Settings;
 use crate::stream::{Connection, Staging};
 use crate::threads::{Poller, Thread};
@@ -143,19 +144,8 @@ impl Engine {
         self.core.lanes[0].poller.wake();
     }
 
-    pub fn add_group(
-        &self,
-        member: Member,
-        peers: &[Peer],
-        streams: usize,
-        meters: Arc<[Meter; Link::ALL.len()]>,
-    ) {
-        self.core.dispatcher.lock().add_group(
-            member,
-            peers,
-            streams.min(self.core.lanes.len() - 1),
-            meters,
-        );
+    pub fn add_group(&self, routing: &Arc<Routing>) {
+        self.core.dispatcher.lock().add_group(routing);
     }
 
     /// Forgets a group that has no windows or queues left, and closes its connections.
@@ -167,18 +157,12 @@ impl Engine {
         }
     }
 
-    /// A function that takes the connections which peers open to this member.
-    pub fn adopter(&self, member: Member) -> impl Fn(Arrival) + Send + use<> {
+    /// A function that takes the connections which peers open. If it cannot, the peer sees them close.
+    pub fn adopter(&self) -> impl Fn(Result<Connection>) + Send + use<> {
         let core = self.core.clone();
-        move |arrival| {
-            let from = arrival.hello.from;
-            if let Err(error) =
-                Connection::accept(member, arrival).and_then(|connection| core.adopt(connection))
-            {
-                log::warn!(
-                    "rank {} cannot take a connection from rank {from}: {error}",
-                    member.rank
-                );
+        move |connection| {
+            if let Err(error) = connection.and_then(|connection| core.adopt(connection)) {
+                log::warn!("a peer's connection is lost: {error}");
             }
         }
     }

@@ -2,50 +2,28 @@
 
 use std::sync::Arc;
 
-use genever_gin_abi::mlx5::syndrome;
-use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
+use genever_rdma::TrafficClass;
 
-use super::{Core, Mover};
+use super::check::{Checked, Path};
+use super::executor::Turn;
+use super::{Mover, Routing};
 use crate::error::Result;
-use crate::group::{Link, Member, Peer};
+use crate::group::{Member, Peer};
 use crate::memory::MemoryKind;
-use crate::queue::{Operation, Refusal};
+use crate::queue::Operation;
 use crate::stream::{Channel, Connection, Stripes};
-use crate::window::{Address, Miss, Place, WindowTable};
+use crate::verbs::{NicPath, Verb};
+use crate::window::{Address, Place};
 
-/// From this length, striping gains more than the round trip that a signal after it must wait.
-const STRIPED_BYTES: u64 = 512 << 10;
-
-/// A way to the peer. Operations keep their order along one path, but not between two, so a queue
-/// changes paths only when it has nothing in flight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Path {
-    /// The peer's memory is mapped here.
-    Memory,
-    /// One connection, on the dispatcher's lane.
-    Stream,
-    /// One connection on each bulk lane.
-    Striped,
-}
-
-/// An operation whose keys and ranges are valid.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Checked {
-    /// With the peer's own key for its memory.
-    pub operation: Operation,
-    pub path: Path,
-    local: Option<Address>,
-    remote: Option<Address>,
-}
-
-/// Everything that leads to one peer. Connections are opened at their first use.
+/// Everything that leads to one peer. Connections are opened at their first use, and all queues to the
+/// peer share them.
 #[derive(Debug)]
 pub(super) struct Route {
-    pub member: Member,
     pub peer: Peer,
-    streams: usize,
     stream: Bundle,
     striped: Bundle,
+    /// One for each traffic class in use.
+    nics: Vec<Nic>,
 }
 
 /// Channels that are all given the same operations.
@@ -55,101 +33,120 @@ struct Bundle {
     submitted: u64,
 }
 
+#[derive(Debug)]
+struct Nic {
+    path: NicPath,
+    /// The last put into the peer's GPU, if nothing has pushed it there since.
+    unpushed: Option<Place>,
+    /// The ticket of the last read-back.
+    pushed_at: u64,
+}
+
 impl Route {
-    pub fn new(member: Member, peer: Peer, streams: usize) -> Self {
-        Self { member, peer, streams, stream: Bundle::default(), striped: Bundle::default() }
+    pub fn new(peer: Peer) -> Self {
+        Self { peer, stream: Bundle::default(), striped: Bundle::default(), nics: Vec::new() }
     }
 
-    /// Checks `operation` against the windows, and picks its path.
-    pub fn check(
-        &self,
-        windows: &WindowTable,
-        mut operation: Operation,
-    ) -> Result<Checked, Refusal> {
-        let (Member { group, rank }, length) = (self.member, operation.length());
-        let (name, is_add) = (operation.name(), matches!(operation, Operation::Add { .. }));
-        let refuse = |syndrome, side: &str, Place { key, offset }, miss: Miss| {
-            Refusal::new(
-                syndrome,
-                format_args!(
-                    "{name} of {length} bytes at offset {offset} of {side} key {key:#x}: {miss}"
-                ),
-            )
-        };
-        let local = operation.local().map(|place| {
-            windows
-                .own(group, rank, place, length)
-                .map_err(|miss| refuse(syndrome::LOCAL_PROTECTION, "local", place, miss))
-        });
-        let local = local.transpose()?;
-        let place = *operation.remote();
-        let part = windows.part(group, self.peer.rank, place, length);
-        let part = part.map_err(|miss| refuse(syndrome::REMOTE_ACCESS, "remote", place, miss))?;
-        if is_add {
-            part.aligned(place)
-                .map_err(|miss| refuse(syndrome::REMOTE_INVALID_REQUEST, "remote", place, miss))?;
-        }
-        operation.remote().key = part.key;
-
-        // A kernel cannot reach ordinary host memory, so a copy between the kinds is staged.
-        let needed = if is_add { MAPPED | ADDS_DIRECTLY } else { MAPPED };
-        let same_kind = |remote: &Address| {
-            is_add || local.map_or(MemoryKind::Host, |local| local.kind) == remote.kind
-        };
-        let remote = part
-            .locate(place)
-            .filter(|remote| self.peer.flags & needed == needed && same_kind(remote));
-        let path = match remote {
-            Some(_) => Path::Memory,
-            None if self.peer.link == Link::Tcp && self.streams > 1 && length >= STRIPED_BYTES => {
-                Path::Striped
-            }
-            None => Path::Stream,
-        };
-        Ok(Checked { operation, path, local, remote })
-    }
-
-    /// Starts an operation and returns its ticket on its path, or `None` if the path is full.
-    ///
-    /// # Safety
-    /// The window table that checked the operation must still be locked.
-    pub unsafe fn submit(
-        &mut self,
-        checked: &Checked,
-        mover: &mut Mover,
-        core: &Core,
-        opened: &mut Vec<Connection>,
-    ) -> Result<Option<u64>> {
+    /// Starts an operation and returns its ticket on its path, or `None` if it has to wait.
+    pub fn submit(&mut self, checked: &Checked, turn: &mut Turn) -> Result<Option<u64>> {
         let (bundle, count) = match checked.path {
-            // SAFETY: a window is released only under the table's lock and after the movers have caught up.
             Path::Memory => {
-                return unsafe { execute(checked, mover) }.map(|()| Some(mover.ticket()));
+                return execute(checked, turn.mover).map(|()| Some(turn.mover.ticket()));
             }
+            Path::Nic => return Ok(self.submit_verb(checked, turn)),
+            Path::Stream if !self.has_pushed_puts(turn) => return Ok(None),
             Path::Stream => (&mut self.stream, 1),
-            Path::Striped => (&mut self.striped, self.streams),
+            Path::Striped => {
+                (&mut self.striped, turn.routing.streams.min(turn.core.lanes.len() - 1))
+            }
         };
         for index in bundle.channels.len()..count {
             let lane = if checked.path == Path::Striped { index + 1 } else { 0 };
-            let channel = Arc::new(Channel::new(core.poller(lane), core.poller(0)));
+            let channel = Arc::new(Channel::new(turn.core.poller(lane), turn.core.poller(0)));
             bundle.channels.push(channel.clone());
-            let stripes = Stripes { index: index as u8, count: count as u8 };
-            opened.extend(Connection::open(self.member, &self.peer, lane, stripes, channel));
+            let (Routing { member, fabric, .. }, stripes) =
+                (turn.routing, Stripes { index: index as u8, count: count as u8 });
+            let rdma = fabric.as_ref().map(|fabric| (&fabric.dialler, turn.class));
+            turn.opened.extend(Connection::open(*member, &self.peer, rdma, lane, stripes, channel));
         }
         if !bundle.channels.iter().all(|channel| channel.has_room(bundle.submitted)) {
             return Ok(None);
         }
-        bundle
-            .channels
-            .iter()
-            .for_each(|channel| channel.push(checked.operation, checked.path == Path::Striped));
+        let mut operation = checked.operation;
+        operation.remote().key = checked.part.key;
+        for channel in &bundle.channels {
+            channel.push(operation, checked.path == Path::Striped);
+        }
         bundle.submitted += 1;
         Ok(Some(bundle.submitted))
     }
 
+    fn nic(&mut self, class: TrafficClass) -> Option<&mut Nic> {
+        self.nics.iter_mut().find(|nic| nic.path.class == class)
+    }
+
+    fn submit_verb(&mut self, checked: &Checked, turn: &Turn) -> Option<u64> {
+        if self.nic(turn.class).is_none() {
+            let path = NicPath::open(
+                turn.routing.fabric.as_ref()?,
+                self.peer.rank,
+                self.peer.handle,
+                turn.class,
+            );
+            self.nics.push(Nic { path, unpushed: None, pushed_at: 0 });
+        }
+        let (nic, verb) = (self.nic(turn.class)?, checked.verb()?);
+        let Some(ticket) = nic.path.submit(verb) else {
+            // What fills the path may belong to no queue, and then nobody else makes room.
+            let _ = nic.path.progress();
+            return None;
+        };
+        match verb {
+            Verb::Write { .. } | Verb::WriteInline { .. }
+                if checked.part.kind == MemoryKind::Gpu =>
+            {
+                nic.unpushed = Some(checked.place);
+            }
+            Verb::Add { .. } => nic.unpushed = None,
+            _ => {}
+        }
+        Some(ticket)
+    }
+
+    /// Whether a signal on the stream can follow the puts that the NIC has made. Sees to it if not.
+    fn has_pushed_puts(&mut self, turn: &Turn) -> bool {
+        let (Member { group, .. }, peer) = (turn.routing.member, self.peer.rank);
+        let Some(nic) = self.nic(turn.class) else { return true };
+        if let Some(place) = nic.unpushed {
+            // A window that is gone needs no pushing.
+            if let Some(region) =
+                turn.windows.part(group, peer, place, 1).ok().and_then(|part| part.region.as_ref())
+            {
+                let ticket = nic.path.submit(Verb::ReadBack { from: (region, place.offset) });
+                nic.unpushed = nic.unpushed.filter(|_| ticket.is_none());
+                nic.pushed_at = ticket.unwrap_or(nic.pushed_at);
+            } else {
+                nic.unpushed = None;
+            }
+        }
+        // On a failed path the queue waits for the group's end, which the failure brings.
+        let (reached, health) = nic.path.progress();
+        if let Err(error) = health {
+            turn.routing.alert.raise(format!(
+                "rank {} cannot reach rank {peer}: {error}",
+                turn.routing.member.rank
+            ));
+        }
+        nic.unpushed.is_none() && reached >= nic.pushed_at
+    }
+
     /// The highest ticket of `path` that is complete, and whether the path can complete more.
-    pub fn progress(&self, path: Path, mover: &Mover) -> (u64, Result<()>) {
+    pub fn progress(&mut self, path: Path, turn: &Turn) -> (u64, Result<()>) {
         let channels = match path {
-            Path::Memory => return (mover.reached(), Ok(())),
+            Path::Memory => return (turn.mover.reached(), Ok(())),
+            Path::Nic => {
+                return self.nic(turn.class).map_or((0, Ok(())), |nic| nic.path.progress());
+            }
             Path::Stream => &self.stream.channels,
             Path::Striped => &self.striped.channels,
         };
@@ -159,20 +156,18 @@ impl Route {
     }
 }
 
-/// # Safety
-/// The addresses must stay valid until the mover has caught up.
-unsafe fn execute(checked: &Checked, mover: &mut Mover) -> Result<()> {
+fn execute(checked: &Checked, mover: &mut Mover) -> Result<()> {
     let length = checked.operation.length();
-    // SAFETY: `check` has resolved both ranges, and chose this path only if they are of one kind.
+    // SAFETY: both ranges are checked and of one kind. `checked` borrows the locked table, and a window
+    // is released only under that lock and after the movers have caught up.
     unsafe {
-        match (&checked.operation, checked.local, checked.remote) {
+        match (&checked.operation, checked.local, checked.part.locate(checked.place)) {
             (Operation::Put { .. }, Some(local), Some(remote)) => mover.copy(local, remote, length),
             (Operation::Get { .. }, Some(local), Some(remote)) => mover.copy(remote, local, length),
-            (Operation::PutInline { bytes, .. }, _, Some(remote)) => mover.copy(
-                Address { at: bytes.as_ptr() as u64, kind: MemoryKind::Host },
-                remote,
-                length,
-            ),
+            (Operation::PutInline { bytes, .. }, _, Some(remote)) => {
+                let source = Address { at: bytes.as_ptr() as u64, kind: MemoryKind::Host };
+                mover.copy(source, remote, length)
+            }
             (Operation::Add { addend, .. }, _, Some(remote)) => mover.add(remote, *addend),
             _ => unreachable!("the memory path has its addresses"),
         }

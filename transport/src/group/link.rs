@@ -17,11 +17,13 @@ pub enum Link {
     Local,
     /// TCP connections.
     Tcp,
+    /// An RDMA NIC.
+    Verbs,
 }
 
 impl Link {
     /// Every link.
-    pub const ALL: [Self; 2] = [Self::Local, Self::Tcp];
+    pub const ALL: [Self; 3] = [Self::Local, Self::Tcp, Self::Verbs];
 }
 
 impl std::fmt::Display for Link {
@@ -29,6 +31,7 @@ impl std::fmt::Display for Link {
         formatter.write_str(match self {
             Self::Local => "local",
             Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
         })
     }
 }
@@ -73,6 +76,11 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// The peer in a group that uses `verbs`, as it then does for all.
+    pub fn over_verbs(self, nic_atomics: bool) -> Self {
+        Self { link: Link::Verbs, flags: if nic_atomics { ADDS_DIRECTLY } else { 0 }, ..self }
+    }
+
     /// This rank as its companion queues reach it: always through memory, so that counters are
     /// updated by one kind of atomic.
     pub fn loopback(self) -> Self {
@@ -85,18 +93,39 @@ impl Peer {
 pub(super) struct Introduction {
     choice: LinkChoice,
     gpu: Option<[u8; 16]>,
+    has_port: bool,
+    has_remote_peers: bool,
 }
 
-/// Finds the link to each rank. A rank is local if its local socket answers: then both share a
+/// Whether the group should try `verbs`. Every rank comes to the same answer.
+pub(super) fn verbs_is_best(all: &[Introduction]) -> bool {
+    let wanted = |one: &Introduction| match one.choice {
+        LinkChoice::Auto => one.has_remote_peers,
+        choice => choice == LinkChoice::Verbs,
+    };
+    let lacking = all.iter().position(|one| !one.has_port);
+    if let Some(rank) =
+        lacking.filter(|_| all.iter().any(wanted) && all.iter().any(|one| one.has_port))
+    {
+        log::warn!("the group uses TCP between hosts, since rank {rank} has no usable RDMA port");
+    }
+    lacking.is_none() && all.iter().any(wanted)
+}
+
+/// Finds the software link to each rank. A rank is local if its local socket answers: then both share a
 /// kernel, a network namespace and a user, whatever their host names say.
 pub(super) fn survey(
     handles: &[Handle],
+    has_port: bool,
     settings: &Settings,
     space: &Space,
 ) -> Result<(Introduction, Vec<Link>)> {
+    if settings.link == LinkChoice::Verbs && !has_port {
+        return Err(Error::Usage("GENEVER_LINK=verbs, but the device has no RDMA port".to_owned()));
+    }
     let link = |(rank, handle): (usize, &Handle)| {
         match settings.link {
-        LinkChoice::Tcp => Ok(Link::Tcp),
+        LinkChoice::Tcp | LinkChoice::Verbs => Ok(Link::Tcp),
         LinkChoice::Auto => Ok(if handle.reach_locally().is_ok() { Link::Local } else { Link::Tcp }),
         LinkChoice::Local => handle.reach_locally().map(|_| Link::Local).map_err(|error| {
             Error::Usage(format!(
@@ -106,9 +135,10 @@ pub(super) fn survey(
         }),
     }
     };
-    let links = handles.iter().enumerate().map(link).collect::<Result<_>>()?;
+    let links: Vec<_> = handles.iter().enumerate().map(link).collect::<Result<_>>()?;
     let gpu = space.context().map(|context| context.gpu().uuid()).transpose()?;
-    Ok((Introduction { choice: settings.link, gpu }, links))
+    let has_remote_peers = links.contains(&Link::Tcp);
+    Ok((Introduction { choice: settings.link, gpu, has_port, has_remote_peers }, links))
 }
 
 /// Completes the picture of each peer with what it has said of itself.

@@ -1,5 +1,6 @@
 //! A group of connected ranks: what NCCL calls a collective communicator.
 
+mod connect;
 mod link;
 
 use std::sync::Arc;
@@ -13,14 +14,14 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::engine::Engine;
-use crate::error::{Error, Fault, Result};
+use crate::engine::{Engine, Routing};
+use crate::error::{Fault, Result};
 use crate::memory::Space;
 use crate::queue::{QueueStates, Rings};
-use crate::rendezvous::{CONNECT, Handle, Listener, Switchboard};
+use crate::rendezvous::{Handle, Switchboard};
 use crate::settings::Settings;
+use crate::verbs::{Broker, Port};
 
-const MAX_RANKS: usize = 65_536;
 /// Posted work is given up when it has not moved for this long and its window or queue is closing.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -38,15 +39,14 @@ pub(crate) struct Member {
 pub struct Group(Arc<Inner>);
 
 struct Inner {
-    member: Member,
-    peers: Vec<Peer>,
+    routing: Arc<Routing>,
     settings: Settings,
     fault: Arc<Fault>,
-    meters: Arc<[Meter; Link::ALL.len()]>,
     sets: Mutex<Vec<Arc<QueueStates>>>,
     registrations: AtomicU32,
-    /// Before `attachment`, so that no connection arrives after the engine has closed the group's.
+    /// These two come first, so that no connection arrives after the engine has closed the group's.
     switchboard: Mutex<Switchboard>,
+    _broker: Option<Broker>,
     attachment: Attachment,
 }
 
@@ -63,84 +63,26 @@ impl Drop for Attachment {
 }
 
 impl Group {
-    /// Connects as `rank` to the ranks whose listeners made `handles`, and waits for all of them.
-    /// Gives up when `aborted` returns true.
-    pub fn connect(
-        listener: Listener,
-        handles: &[Handle],
-        rank: usize,
-        space: &Space,
-        settings: &Settings,
-        aborted: &dyn Fn() -> bool,
-    ) -> Result<Self> {
-        static GROUPS: AtomicU32 = AtomicU32::new(0);
-        let ranks = handles.len();
-        if ranks > MAX_RANKS {
-            return Err(Error::Usage(format!(
-                "a group has at most {MAX_RANKS} ranks, not {ranks}"
-            )));
-        }
-        if handles.get(rank) != Some(&listener.handle()) {
-            return Err(Error::Usage(format!(
-                "the handle of rank {rank} of {ranks} is not this listener's"
-            )));
-        }
-        let member = Member { group: GROUPS.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1, rank };
-        // A rank whose engine does not start still joins the tree, to tell the others why.
-        let attachment =
-            Engine::shared(space, settings).map(|engine| Attachment { engine, member });
-        let adopt = attachment.as_ref().ok().map(|attachment| attachment.engine.adopter(member));
-        let adopt = move |arrival| adopt.iter().next().map_or((), |adopt| adopt(arrival));
-        let fault = Arc::new(Fault::default());
-        let mut switchboard =
-            Switchboard::start(listener, handles, rank, settings.timeout, fault.clone(), adopt)?;
-
-        let survey = attachment
-            .and_then(|attachment| Ok((attachment, link::survey(handles, settings, space)?)));
-        let introduction =
-            survey.as_ref().map(|(_, (introduction, _))| *introduction).map_err(Clone::clone);
-        let introductions = switchboard.all_gather(CONNECT, introduction, aborted)?;
-        let (attachment, (_, links)) = survey?;
-        let peers = link::peers(handles, &links, &introductions, rank, settings, space)?;
-        let meters = Arc::<[Meter; Link::ALL.len()]>::default();
-        attachment.engine.add_group(member, &peers, settings.tcp_streams, meters.clone());
-        let group = Self(Arc::new(Inner {
-            member,
-            peers,
-            settings: settings.clone(),
-            fault,
-            meters,
-            sets: Mutex::default(),
-            registrations: AtomicU32::new(0),
-            switchboard: Mutex::new(switchboard),
-            attachment,
-        }));
-        let memory = if space.context().is_some() { "GPU" } else { "host" };
-        let count =
-            |link| format!("{link} to {}", links.iter().filter(|&&its| its == link).count());
-        let counts: Vec<_> = group.links().map(count).collect();
-        log::info!("rank {rank} of {ranks} connected on {memory} memory: {}", counts.join(", "));
-        Ok(group)
-    }
-
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.0.member.rank
+        self.0.routing.member.rank
     }
 
     /// The number of ranks.
     pub fn ranks(&self) -> usize {
-        self.0.peers.len()
+        self.0.routing.peers.len()
     }
 
     /// The link to `peer`, which must be below [`Group::ranks`].
     pub fn link(&self, peer: usize) -> Link {
-        self.0.peers[peer].link
+        self.0.routing.peers[peer].link
     }
 
     /// The links that this rank uses.
     pub fn links(&self) -> impl Iterator<Item = Link> {
-        Link::ALL.into_iter().filter(|&link| self.0.peers.iter().any(|peer| peer.link == link))
+        Link::ALL
+            .into_iter()
+            .filter(|&link| self.0.routing.peers.iter().any(|peer| peer.link == link))
     }
 
     /// Where the group's queues live.
@@ -177,20 +119,26 @@ impl Group {
     }
 
     pub(crate) fn id(&self) -> u32 {
-        self.0.member.group
+        self.0.routing.member.group
     }
 
     pub(crate) fn handle(&self, peer: usize) -> &Handle {
-        &self.0.peers[peer].handle
+        &self.0.routing.peers[peer].handle
     }
 
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.attachment.engine
     }
 
+    /// The RDMA port, on the `verbs` link.
+    pub(crate) fn port(&self) -> Option<&Port> {
+        self.0.routing.fabric.as_ref().map(|fabric| &fabric.dialler.port)
+    }
+
     /// The flags of a main queue to `peer`, or of a companion queue.
     pub(crate) fn engine_flags(&self, peer: Option<usize>) -> u32 {
-        peer.map_or(self.0.peers[self.rank()].loopback(), |peer| self.0.peers[peer]).flags
+        peer.map_or(self.0.routing.peers[self.rank()].loopback(), |peer| self.0.routing.peers[peer])
+            .flags
     }
 
     /// Takes the control connections for one registration, and numbers it.
@@ -202,7 +150,7 @@ impl Group {
     /// Starts to execute a set of queues.
     pub(crate) fn serve(&self, rings: Rings) -> Result<()> {
         self.0.sets.lock().push(rings.states.clone());
-        self.engine().add_queues(self.0.member, rings)
+        self.engine().add_queues(self.0.routing.member, rings)
     }
 
     /// Stops executing a set of queues, once what is posted has completed.
@@ -211,7 +159,7 @@ impl Group {
         self.engine().remove_queues(states);
         self.0.sets.lock().retain(|set| !Arc::ptr_eq(set, states));
         for queue in states.read().unwrap_or_default() {
-            self.0.meters[Link::Local as usize]
+            self.0.routing.meters[Link::Local as usize]
                 .add(Traffic { requests: queue.executed, bytes: queue.executed_bytes });
         }
     }
@@ -256,11 +204,11 @@ impl Group {
 impl Drop for Inner {
     fn drop(&mut self) {
         for link in Link::ALL {
-            let Traffic { requests, bytes } = self.meters[link as usize].read();
+            let Traffic { requests, bytes } = self.routing.meters[link as usize].read();
             if requests > 0 {
                 log::info!(
                     "rank {} carried {requests} work requests and {bytes} bytes over {link}",
-                    self.member.rank
+                    self.routing.member.rank
                 );
             }
         }

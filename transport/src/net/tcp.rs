@@ -10,10 +10,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use genever_gin_abi::nccl::MAX_REQUESTS;
 use socket2::Socket;
 
-use super::workers::{Piece, Strand};
-use super::{MAX_MESSAGE_BYTES, MAX_REQUESTS, Network};
+use super::MAX_MESSAGE_BYTES;
+use super::workers::{Piece, Strand, Workers};
 use crate::error::{Error, Fault, Result};
 use crate::stream::{receive_some, send_some};
 
@@ -62,7 +63,7 @@ struct Request {
 
 #[derive(Debug)]
 pub(super) struct Messages {
-    network: Arc<Network>,
+    workers: Arc<Workers>,
     socket: Socket,
     strands: Vec<Arc<Strand>>,
     progress: Arc<Progress>,
@@ -70,12 +71,11 @@ pub(super) struct Messages {
     /// Requests whose part on stream 0 is not finished, oldest first.
     order: VecDeque<usize>,
     lookahead: Lookahead,
-    totals: (u64, u64),
 }
 
 impl Messages {
     pub fn new(
-        network: Arc<Network>,
+        workers: Arc<Workers>,
         direction: Direction,
         mut sockets: Vec<Socket>,
     ) -> Result<Self> {
@@ -89,17 +89,16 @@ impl Messages {
             fault: Fault::default(),
         });
         let mut messages = Self {
-            network,
+            workers,
             socket,
             strands: Vec::new(),
             progress,
             requests: Default::default(),
             order: VecDeque::with_capacity(MAX_REQUESTS),
             lookahead: Lookahead { bytes: vec![0; LOOKAHEAD_BYTES], unread: 0..0 },
-            totals: (0, 0),
         };
         for (index, socket) in sockets.into_iter().enumerate() {
-            messages.strands.push(messages.network.workers.hire(
+            messages.strands.push(messages.workers.hire(
                 index,
                 socket,
                 messages.progress.clone(),
@@ -108,8 +107,18 @@ impl Messages {
         Ok(messages)
     }
 
+    pub fn direction(&self) -> Direction {
+        self.progress.direction
+    }
+
+    pub fn peer(&self) -> &str {
+        &self.progress.peer
+    }
+
+    /// Sends `size` bytes, or receives at most that many.
+    ///
     /// # Safety
-    /// As for [`Connection::post`](super::Connection::post).
+    /// The bytes must be host memory that stays valid until the request is done or `self` dropped.
     pub unsafe fn post(&mut self, address: u64, size: usize) -> Result<Option<usize>> {
         self.check()?;
         let sends = self.progress.direction == Direction::Send;
@@ -138,13 +147,12 @@ impl Messages {
             return self.check().map(|()| None);
         }
         self.requests[id].in_use = false;
-        self.totals = (self.totals.0 + 1, self.totals.1 + size as u64);
         Ok(Some(size))
     }
 
     fn check(&self) -> Result<()> {
         self.progress.fault.check()?;
-        self.network.workers.check()
+        self.workers.check()
     }
 
     /// The bytes of a message of `size` that stream `index` carries.
@@ -238,14 +246,7 @@ impl Messages {
 
 impl Drop for Messages {
     fn drop(&mut self) {
-        self.strands.iter().for_each(|strand| self.network.workers.dismiss(strand));
-        let (messages, bytes) = self.totals;
-        if self.progress.direction == Direction::Send && messages > 0 {
-            log::info!(
-                "sent {messages} messages and {bytes} bytes over tcp to {}",
-                self.progress.peer
-            );
-        }
+        self.strands.iter().for_each(|strand| self.workers.dismiss(strand));
     }
 }
 

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
+use genever_gin_abi::nccl::MAX_REQUESTS;
 use parking_lot::Mutex;
 use socket2::Socket;
 
-use super::MAX_REQUESTS;
 use super::tcp::{Direction, Progress};
 use crate::error::{Fault, Result};
 use crate::stream::{receive_some, send_some};
@@ -29,12 +29,12 @@ impl Piece {
     /// # Safety
     /// The buffer must be valid, and nobody may write to it.
     pub unsafe fn bytes<'a>(self) -> &'a [u8] {
-        // SAFETY: passed on to the caller. An empty buffer may be null.
+        // An empty buffer may be null.
         if self.length == 0 {
-            &[]
-        } else {
-            unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
+            return &[];
         }
+        // SAFETY: passed on to the caller.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
     }
 
     /// # Safety

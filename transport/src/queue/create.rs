@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use genever_gin_abi::device::{Context, Table};
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_kernels::engine::{Mailbox, Queue, SINK_KEY};
+use genever_rdma::{Traffic, TrafficClass};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Layout, Ring};
@@ -42,11 +43,21 @@ pub struct QueueOptions {
     pub depth: usize,
     /// Keep the rings in host memory, for a [`Poster`](super::Poster), even if the group has a GPU.
     pub for_cpu: bool,
+    /// The RDMA traffic class, or a negative number for the default.
+    pub traffic_class: i32,
 }
 
 impl Default for QueueOptions {
     fn default() -> Self {
-        Self { layout: Layout::V2, contexts: 1, signals: 0, counters: 0, depth: 0, for_cpu: false }
+        Self {
+            layout: Layout::V2,
+            contexts: 1,
+            signals: 0,
+            counters: 0,
+            depth: 0,
+            for_cpu: false,
+            traffic_class: -1,
+        }
     }
 }
 
@@ -58,10 +69,12 @@ pub(super) struct Shape {
     pub depth: usize,
     /// Main queues come first, by context and then by peer. Companions follow in the same order.
     pub queues: usize,
+    pub class: TrafficClass,
 }
 
 impl Shape {
-    fn new(options: &QueueOptions, ranks: usize) -> Result<Self> {
+    fn new(options: &QueueOptions, group: &Group) -> Result<Self> {
+        let ranks = group.ranks();
         let QueueOptions { contexts, signals, counters, depth, .. } = *options;
         let limit = |what: &str, value: usize, least: usize, most: usize| {
             if (least..=most).contains(&value) {
@@ -84,7 +97,9 @@ impl Shape {
                 MAX_RING_BYTES >> 30
             )));
         }
-        Ok(Self { ranks, contexts, depth, queues })
+        let class =
+            group.port().map(|port| port.traffic_class(Traffic::Gin, options.traffic_class));
+        Ok(Self { ranks, contexts, depth, queues, class: class.transpose()?.unwrap_or_default() })
     }
 
     fn main_queues(&self) -> usize {
@@ -125,6 +140,7 @@ pub(crate) struct Rings {
     pub rings: Vec<Ring>,
     /// How many of the rings are main queues. Ring `i` beyond them is the companion of `i - main`.
     pub main: usize,
+    pub class: TrafficClass,
 }
 
 /// A set of queues to every rank of a group: what NCCL calls a GIN context.
@@ -163,8 +179,9 @@ impl Values {
         let memory = group
             .agree(&format!("allocating {what}"), space.allocate(8 * contexts * per_context))?;
         // SAFETY: the memory is dropped after the window.
-        let window =
-            unsafe { group.register(memory.address(), memory.length() as u64, memory.kind())? };
+        let window = unsafe {
+            group.register_with(memory.address(), memory.length() as u64, memory.kind(), true)?
+        };
         Ok(Some(Self { window, memory, per_context }))
     }
 
@@ -184,7 +201,7 @@ impl Queues {
         let QueueOptions { contexts, signals, counters, .. } = *options;
         let step =
             format!("creating {contexts} contexts with {signals} signals and {counters} counters");
-        let shape = group.agree(&step, Shape::new(options, group.ranks()))?;
+        let shape = group.agree(&step, Shape::new(options, group))?;
         let space = if options.for_cpu { Space::host() } else { group.space().clone() };
         let signals = Values::new(group, &space, contexts, signals, "signals")?;
         let counters = Values::new(group, &space, contexts, counters, "counters")?;
@@ -243,7 +260,7 @@ fn build(
     signals: Option<&Values>,
     counters: Option<&Values>,
 ) -> Result<(Rings, u64)> {
-    let Shape { ranks, contexts, depth, queues: count } = shape;
+    let Shape { ranks, contexts, depth, queues: count, .. } = shape;
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
     let mut plan = Plan(count * size_of::<Queue>());
     let context_array = plan.add(contexts * layout.context_bytes());
@@ -322,7 +339,7 @@ fn build(
     let context_array = at(context_array);
     let states =
         Arc::new(QueueStates { memory, _mirrors: mirrors, count, fault: Fault::default() });
-    Ok((Rings { states, rings, main }, context_array))
+    Ok((Rings { states, rings, main, class: shape.class }, context_array))
 }
 
 /// Element `index` of an array that starts at `start`.

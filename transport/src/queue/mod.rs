@@ -11,4 +11,4 @@ pub(crate) use create::{QueueStates, Rings};
 pub use layout::Layout;
 pub use poster::{Poster, Ticket};
 pub(crate) use ring::Ring;
-pub(crate) use wqe::{Operation, Refusal, Request, decode};
+pub(crate) use wqe::{MAX_INLINE, Operation, Refusal, Request, decode};

@@ -7,7 +7,7 @@ use genever_gin_abi::mlx5::{
     AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, MAX_TRANSFER, RemoteSegment,
     SEGMENT_BYTES, SLOT_BYTES, opcode,
 };
-use genever_kernels::engine::{FAILED, Queue, SINK_KEY};
+use genever_kernels::engine::{Queue, SINK_KEY};
 use parking_lot::Mutex;
 use zerocopy::{FromZeros, transmute};
 
@@ -97,13 +97,10 @@ impl Poster {
 
     /// Whether all that `ticket` stands for has succeeded.
     pub fn is_done(&self, ticket: Ticket) -> Result<bool> {
-        let progress = self.writers[ticket.queue].progress();
-        let failed = progress.state.load(Ordering::Acquire) == FAILED;
+        // The faults first: what completed before one still counts.
+        let (health, progress) = (self.queues.check(), self.writers[ticket.queue].progress());
         let done = progress.completed.load(Ordering::Acquire) >= ticket.end;
-        if !done && failed {
-            self.queues.check()?;
-        }
-        Ok(done)
+        if done { Ok(true) } else { health.map(|()| false) }
     }
 
     /// Waits until all that `ticket` stands for has succeeded.

@@ -147,6 +147,12 @@ pub(crate) enum Purpose {
     Stream = 3,
     /// Carries two-sided messages. The number is the stream, and `from` how many there are.
     Messages = 4,
+    /// Exchanges the addresses of an RDMA connection for queues' operations.
+    RdmaQueue = 5,
+    /// The same for an RDMA byte pipe.
+    RdmaPipe = 6,
+    /// The same for two-sided messages.
+    RdmaMessages = 7,
 }
 
 /// The first bytes of every connection.

@@ -13,6 +13,7 @@ use zerocopy::TryFromBytes;
 use super::handle::{Handle, Hello, require_same_user};
 use crate::device::Device;
 use crate::error::{During, Error, Result};
+use crate::verbs::Port;
 
 /// The most connections that have not greeted yet. Beyond it the oldest is closed; a real peer
 /// greets as it connects.
@@ -23,6 +24,7 @@ const BACKLOG: i32 = 16_384;
 /// Listens on one interface, and on a socket that only this host can reach.
 pub struct Listener {
     handle: Handle,
+    port: Option<Port>,
     tcp: Socket,
     local: Socket,
     strangers: VecDeque<Stranger>,
@@ -63,6 +65,7 @@ impl Listener {
         let local = handle.local_address().and_then(|address| listen(Domain::UNIX, &address));
         Ok(Self {
             handle,
+            port: device.port.clone(),
             tcp,
             local: local.during("listening on a local socket")?,
             strangers: VecDeque::new(),
@@ -72,6 +75,11 @@ impl Listener {
     /// What peers need to connect.
     pub fn handle(&self) -> Handle {
         self.handle
+    }
+
+    /// The RDMA port of the listener's device.
+    pub(crate) fn port(&self) -> Option<&Port> {
+        self.port.as_ref()
     }
 
     /// The sockets whose readability means that [`Listener::poll`] has work.

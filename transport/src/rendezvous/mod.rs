@@ -13,5 +13,5 @@ pub use handle::Handle;
 pub(crate) use handle::{Dial, Hello, Purpose};
 pub(crate) use listener::Arrival;
 pub use listener::Listener;
-pub(crate) use switchboard::Switchboard;
+pub(crate) use switchboard::{Alert, Switchboard};
 pub(crate) use tree::CONNECT;

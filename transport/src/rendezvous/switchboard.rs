@@ -31,15 +31,41 @@ enum Event {
     Descriptor { from: usize, number: u32, descriptor: OwnedFd },
 }
 
+/// Lets any thread fail the group, on all ranks.
+#[derive(Clone, Debug)]
+pub(crate) struct Alert {
+    orders: Sender<Message>,
+    alarm: Arc<Alarm>,
+    fault: Arc<Fault>,
+}
+
+impl Alert {
+    /// Does nothing if the group has failed already.
+    pub fn raise(&self, cause: String) {
+        if self.fault.check().is_ok() {
+            self.order(Message::Failed(cause));
+        }
+    }
+
+    /// The group's fault on this rank.
+    pub fn fault(&self) -> Arc<Fault> {
+        self.fault.clone()
+    }
+
+    fn order(&self, message: Message) {
+        // If the thread has ended, its fault says why.
+        let _ = self.orders.send(message);
+        self.alarm.ring();
+    }
+}
+
 /// The rank's end of its control thread. Dropping it tells the neighbours that the rank is leaving.
 pub(crate) struct Switchboard {
     rank: usize,
     timeout: Duration,
-    fault: Arc<Fault>,
-    orders: Sender<Message>,
+    alert: Alert,
     events: Receiver<Event>,
     descriptors: HashMap<(usize, u32), OwnedFd>,
-    alarm: Arc<Alarm>,
     _thread: Thread,
 }
 
@@ -81,22 +107,12 @@ impl Switchboard {
         let thread_alarm = alarm.clone();
         let thread =
             Thread::spawn("genever-control", fault.clone(), move || operator.run(&thread_alarm))?;
-        Ok(Self {
-            rank,
-            timeout,
-            fault,
-            orders,
-            events,
-            descriptors: HashMap::new(),
-            alarm,
-            _thread: thread,
-        })
+        let alert = Alert { orders, alarm, fault };
+        Ok(Self { rank, timeout, alert, events, descriptors: HashMap::new(), _thread: thread })
     }
 
-    fn order(&self, message: Message) {
-        // If the thread has ended, its fault says why.
-        let _ = self.orders.send(message);
-        self.alarm.ring();
+    pub fn alert(&self) -> Alert {
+        self.alert.clone()
     }
 
     /// Gives every rank every rank's value. If any rank brings an error, all get it.
@@ -108,7 +124,7 @@ impl Switchboard {
     ) -> Result<Vec<T>> {
         let garbled = |error| Error::Internal(format!("a message at {step} is garbled: {error}"));
         let contribution = postcard::to_stdvec(&mine).map_err(garbled)?;
-        self.order(Message::Arrived { rank: self.rank, step: step.to_owned(), contribution });
+        self.alert.order(Message::Arrived { rank: self.rank, step: step.to_owned(), contribution });
         let due = Instant::now() + self.timeout + GRACE;
         let gathered = loop {
             if let Some(gathered) = self.wait(step, due, aborted)? {
@@ -157,17 +173,17 @@ impl Switchboard {
                 parent(rank).unwrap_or(0),
                 self.timeout
             ),
-            _ => return self.fault.check().map(|()| None),
+            _ => return self.alert.fault.check().map(|()| None),
         };
-        self.order(Message::Failed(cause.clone()));
-        self.fault.note(Error::Remote(cause.clone()));
+        self.alert.raise(cause.clone());
+        self.alert.fault.note(Error::Remote(cause.clone()));
         Err(Error::Remote(cause))
     }
 }
 
 impl Drop for Switchboard {
     fn drop(&mut self) {
-        self.order(Message::Leaving);
+        self.alert.order(Message::Leaving);
     }
 }
 
@@ -235,8 +251,7 @@ impl Operator {
                     let _ = self.events.send(Event::Descriptor { from, number, descriptor });
                 }
             }
-            Purpose::Stream => (self.adopt)(arrival),
-            Purpose::Messages => {}
+            _ => (self.adopt)(arrival),
         }
     }
 

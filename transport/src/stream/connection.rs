@@ -4,9 +4,12 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use genever_rdma::TrafficClass;
+
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::pipe::Pipe;
+use super::rdma_pipe::RdmaPipe;
 use super::roles::{Initiator, Target};
 use super::wire::Wire;
 use super::{Channel, Staging, Stripes};
@@ -14,6 +17,7 @@ use crate::engine::Mover;
 use crate::error::{During, Error, Result};
 use crate::group::{Link, Member, Peer};
 use crate::rendezvous::{Arrival, Dial, Purpose};
+use crate::verbs::Dialler;
 use crate::window::{Miss, WindowTable};
 
 /// What a lane lends a connection for one turn.
@@ -77,19 +81,24 @@ impl Connection {
     pub fn open(
         member: Member,
         peer: &Peer,
+        rdma: Option<(&Dialler, TrafficClass)>,
         lane: usize,
         stripes: Stripes,
         channel: Arc<Channel>,
     ) -> Option<Self> {
-        let hello = peer.handle.hello(Purpose::Stream, member.rank, lane as u32);
-        let (name, wire) = match peer.link {
-            Link::Local => {
-                (format!("rank {}", peer.rank), Pipe::open(&peer.handle, hello).map(boxed))
+        let (hello, mut name) = (
+            peer.handle.hello(Purpose::Stream, member.rank, lane as u32),
+            format!("rank {}", peer.rank),
+        );
+        let wire = match (peer.link, rdma) {
+            (Link::Local, _) => Pipe::open(&peer.handle, hello).map(boxed),
+            (Link::Verbs, Some((dialler, class))) => {
+                Ok(boxed(RdmaPipe::Connecting(dialler.dial(peer.handle, class))))
             }
-            Link::Tcp => (
-                format!("rank {} at {}", peer.rank, peer.handle.address()),
-                Dial::start(&peer.handle, hello).map(boxed),
-            ),
+            _ => {
+                name = format!("{name} at {}", peer.handle.address());
+                Dial::start(&peer.handle, hello).map(boxed)
+            }
         };
         let wire = wire.inspect_err(|error| {
             channel.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
@@ -117,6 +126,12 @@ impl Connection {
             wire,
             Role::Target(Target::new(member, peer)),
         ))
+    }
+
+    /// Takes an RDMA pipe that `peer` opened.
+    pub fn accept_rdma(member: Member, peer: usize, pipe: genever_rdma::Pipe) -> Self {
+        let wire = boxed(RdmaPipe::Open(Box::new(pipe)));
+        Self::new(member, format!("rank {peer}"), 0, wire, Role::Target(Target::new(member, peer)))
     }
 
     fn new(member: Member, name: String, lane: usize, wire: Box<dyn Wire>, role: Role) -> Self {
@@ -155,8 +170,8 @@ impl Connection {
     }
 
     /// Whether the peer waits for something that this end has yet to send.
-    pub fn owes_reply(&self) -> bool {
-        matches!(&self.role, Role::Target(target) if target.owes_reply() || !self.outbox.is_empty())
+    pub fn owes_reply(&mut self) -> bool {
+        matches!(&self.role, Role::Target(target) if target.owes_reply() || !self.outbox.is_empty() || self.wire.holds_bytes())
     }
 
     /// Takes one turn. Returns whether anything moved. An error is the engine's: the connection's own
@@ -203,7 +218,9 @@ impl Connection {
             Broken::Protocol(what) => {
                 Error::Remote(format!("the connection to {name} failed: {what}"))
             }
-            Broken::Refused(what) => Error::Usage(format!("{name} refused {what}")),
+            Broken::Refused(what) => Error::Usage(format!(
+                "{name} has closed the connection that all queues to it share, after refusing {what}"
+            )),
             Broken::Engine(error) => error.clone(),
         };
         match &mut self.role {

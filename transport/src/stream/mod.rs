@@ -1,4 +1,4 @@
-//! Operations over a byte stream: the `tcp` link, and `local` for memory that cannot be mapped.
+//! Operations over a byte stream: the `tcp` link, and the others for memory that they cannot reach.
 //!
 //! A connection has an initiator, which sends operations, and a target, which applies them to its
 //! own memory in order and counts them. It acknowledges that count once they are visible, so a
@@ -11,6 +11,7 @@ mod frame;
 mod inbox;
 mod outbox;
 mod pipe;
+mod rdma_pipe;
 mod roles;
 mod staging;
 mod wire;

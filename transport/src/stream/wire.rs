@@ -23,6 +23,11 @@ pub(super) trait Wire: Send {
 
     /// `signalled` is set whenever the socket has an event. The wire clears it when it has dealt with all.
     fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize>;
+
+    /// Whether dropping the wire now would lose bytes that it has taken.
+    fn holds_bytes(&mut self) -> bool {
+        false
+    }
 }
 
 /// Sends what the socket takes now. A closed peer is an error, never a signal.

@@ -5,6 +5,7 @@
 //! window, and the table knows what each peer calls it.
 
 use genever_kernels::engine::{SINK_KEY, WindowEntry};
+use genever_rdma::{Region, RemoteRegion};
 
 use super::Place;
 use crate::error::{Error, Result};
@@ -29,17 +30,27 @@ pub(crate) struct Part {
     /// The address in the owner's process.
     pub base: u64,
     /// The address in this process, if it is our own or mapped.
-    pub mapped: Option<Address>,
+    pub mapped: Option<u64>,
+    pub kind: MemoryKind,
+    /// How NICs name it, if its owner has registered it with one.
+    pub region: Option<RemoteRegion>,
 }
 
 /// A window as the engine sees it.
-#[derive(Debug)]
 pub(crate) struct Entry {
     pub group: u32,
     /// By rank.
     pub parts: Vec<Part>,
     /// Points to the same for the engine kernel.
     pub views: u64,
+    /// Our own part, if it is registered with a NIC.
+    pub region: Option<Region>,
+}
+
+impl std::fmt::Debug for Entry {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.parts.fmt(formatter)
+    }
 }
 
 /// Why bytes cannot be reached.
@@ -91,10 +102,19 @@ impl WindowTable {
         self.slots[key as usize & 0xffff] = Slot { key, taken: false, entry: None };
     }
 
+    fn entry(&self, group: u32, key: u32) -> Option<&Entry> {
+        let slot = self.slots.get(key as usize & 0xffff).filter(|slot| slot.key == key)?;
+        slot.entry.as_ref().filter(|entry| entry.group == group)
+    }
+
+    /// The NIC's region for our own part of the window that `place` is in.
+    pub fn region(&self, group: u32, place: Place) -> Option<&Region> {
+        self.entry(group, place.key)?.region.as_ref()
+    }
+
     /// The part of `rank` that holds `length` bytes at `place`.
     pub fn part(&self, group: u32, rank: usize, place: Place, length: u64) -> Result<&Part, Miss> {
-        let slot = self.slots.get(place.key as usize & 0xffff).filter(|slot| slot.key == place.key);
-        let entry = slot.and_then(|slot| slot.entry.as_ref()).filter(|entry| entry.group == group);
+        let entry = self.entry(group, place.key);
         let part = entry.and_then(|entry| entry.parts.get(rank)).ok_or(Miss::Key)?;
         match place.offset.checked_add(length) {
             Some(end) if end <= part.length => Ok(part),
@@ -120,7 +140,7 @@ impl WindowTable {
 impl Part {
     /// Where `place`, which lies in this part, is mapped.
     pub fn locate(&self, place: Place) -> Option<Address> {
-        self.mapped.map(|start| Address { at: start.at + place.offset, ..start })
+        self.mapped.map(|start| Address { at: start + place.offset, kind: self.kind })
     }
 
     /// Checks that an atomic may work on `place`, which lies in this part.
@@ -139,8 +159,15 @@ mod tests {
 
     fn register(table: &mut WindowTable, group: u32) -> u32 {
         let key = table.reserve().unwrap();
-        let parts = vec![Part { key, length: 100, base: 4096, mapped: None }];
-        table.fill(key, Entry { group, parts, views: 0 });
+        let parts = vec![Part {
+            key,
+            length: 100,
+            base: 4096,
+            mapped: None,
+            kind: MemoryKind::Host,
+            region: None,
+        }];
+        table.fill(key, Entry { group, parts, views: 0, region: None });
         key
     }
 

@@ -1,7 +1,10 @@
 //! The net tables, which carry NCCL's own rings and trees.
 
+mod data;
+
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, Weak};
 
@@ -11,10 +14,10 @@ use genever_gin_abi::nccl::{
 };
 use genever_gin_abi::net::{Config, TableV10, TableV11, Transfers};
 use genever_transport::net::{self, Acceptor, Connector, MAX_REQUESTS, Network};
-use genever_transport::{Error, Handle, MemoryKind, Result};
+use genever_transport::{Device, Handle, Result};
 use parking_lot::Mutex;
 
-use crate::edge::{NAME, Output, entry, input, memory_kind, read_handle};
+use crate::edge::{NAME, Output, entry, memory_kind, read_handle};
 use crate::objects;
 use crate::process::{self, process};
 use crate::properties::{self, Version};
@@ -55,10 +58,10 @@ const TRANSFERS: Transfers = Transfers {
     reg_mr: register,
     reg_mr_dma_buf: register_dma_buf,
     dereg_mr: objects::close_child,
-    isend: send,
-    irecv: receive,
-    iflush: flush,
-    test,
+    isend: data::send,
+    irecv: data::receive,
+    iflush: data::flush,
+    test: data::test,
     close_send: objects::close,
     close_recv: objects::close,
     close_listen: objects::close,
@@ -70,8 +73,16 @@ const TRANSFERS: Transfers = Transfers {
 /// NCCL's `sendComm` or `recvComm`.
 struct Connection {
     inner: Mutex<net::Connection>,
+    /// Outside the lock, since registration overlaps data calls.
+    device: &'static Device,
     /// What NCCL gets for each request id: `test` is given nothing else.
     requests: [Request; MAX_REQUESTS],
+}
+
+/// NCCL's `listenComm`.
+struct Listening {
+    acceptor: Mutex<Acceptor>,
+    device: &'static Device,
 }
 
 struct Request {
@@ -79,9 +90,10 @@ struct Request {
     id: usize,
 }
 
-fn keep(inner: net::Connection) -> Opaque {
+fn keep(inner: net::Connection, device: &'static Device) -> Opaque {
     let connection = Arc::new_cyclic(|weak: &Weak<Connection>| Connection {
         inner: Mutex::new(inner),
+        device,
         requests: std::array::from_fn(|id| Request { connection: weak.as_ptr() as usize, id }),
     });
     objects::keep(null_mut(), connection)
@@ -91,7 +103,8 @@ fn keep(inner: net::Connection) -> Opaque {
 fn network() -> Result<Arc<Network>> {
     static NETWORK: Mutex<Weak<Network>> = Mutex::new(Weak::new());
     let mut shared = NETWORK.lock();
-    let network = shared.upgrade().map_or_else(|| Network::new(&process()?.settings), Ok)?;
+    let settings = &process()?.settings;
+    let network = shared.upgrade().unwrap_or_else(|| Network::new(settings));
     *shared = Arc::downgrade(&network);
     Ok(network)
 }
@@ -100,15 +113,30 @@ extern "C" fn init_v10(logger: Option<Logger>, _profiler: Unused) -> Status {
     entry("init", || process::start(logger))
 }
 
+/// A context is no address: it is the communicator's traffic class plus this, and so never null.
+const CLASS_BIAS: c_int = 2;
+
+/// # Safety
+/// `config` is null or valid.
+unsafe fn traffic_class(config: *const Config) -> c_int {
+    // SAFETY: passed on to the caller.
+    unsafe { config.as_ref() }.map_or(-1, |config| config.traffic_class.max(-1))
+}
+
 unsafe extern "C" fn init_v11(
     context: *mut Opaque,
-    communicator: u64,
-    _: *const Config,
+    _communicator: u64,
+    config: *const Config,
     logger: Option<Logger>,
     _profiler: Unused,
 ) -> Status {
-    // SAFETY: NCCL's terms.
-    unsafe { process::init(context, communicator, logger) }
+    entry("init", || {
+        process::start(logger)?;
+        // SAFETY: NCCL's terms.
+        let (output, class) = unsafe { (Output::new(context)?, traffic_class(config)) };
+        output.set(std::ptr::without_provenance_mut(class.wrapping_add(CLASS_BIAS) as usize));
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn listen_v10(
@@ -120,9 +148,13 @@ unsafe extern "C" fn listen_v10(
         // SAFETY: NCCL's terms.
         let (handle, listening) =
             unsafe { (Output::<[u8; HANDLE_BYTES]>::new(handle.cast())?, Output::new(listening)?) };
-        let acceptor = network()?.listen(&process()?.adapter(device)?.device)?;
+        let device = &process()?.adapter(device)?.device;
+        let acceptor = network()?.listen(device)?;
         handle.set(acceptor.handle().to_bytes());
-        listening.set(objects::keep(null_mut(), Arc::new(Mutex::new(acceptor))));
+        listening.set(objects::keep(
+            null_mut(),
+            Arc::new(Listening { acceptor: Mutex::new(acceptor), device }),
+        ));
         Ok(())
     })
 }
@@ -139,8 +171,8 @@ unsafe extern "C" fn listen_v11(
 
 /// NCCL calls this again with the same handle until it has a connection.
 unsafe extern "C" fn connect_v10(
-    _device: c_int,
-    _: *const Config,
+    device: c_int,
+    config: *const Config,
     handle: *mut c_void,
     connection: *mut Opaque,
     _: *mut *mut DeviceHandle,
@@ -151,9 +183,12 @@ unsafe extern "C" fn connect_v10(
         let (handle, output) = unsafe { (read_handle(handle)?, Output::new(connection)?) };
         output.set(null_mut());
         let begun = UNDER_WAY.lock().remove(&handle);
-        let mut connector = begun.map_or_else(|| network()?.connect(&handle), Ok)?;
+        // SAFETY: NCCL's terms.
+        let class = unsafe { traffic_class(config) };
+        let device = &process()?.adapter(device)?.device;
+        let mut connector = begun.map_or_else(|| network()?.connect(device, &handle, class), Ok)?;
         match connector.poll()? {
-            Some(connection) => output.set(keep(connection)),
+            Some(connection) => output.set(keep(connection, device)),
             None => drop(UNDER_WAY.lock().insert(handle, connector)),
         }
         Ok(())
@@ -161,14 +196,15 @@ unsafe extern "C" fn connect_v10(
 }
 
 unsafe extern "C" fn connect_v11(
-    _: Opaque,
+    context: Opaque,
     device: c_int,
     handle: *mut c_void,
     connection: *mut Opaque,
     device_handle: *mut *mut DeviceHandle,
 ) -> Status {
+    let config = Config { traffic_class: (context.addr() as c_int).wrapping_sub(CLASS_BIAS) };
     // SAFETY: NCCL's terms.
-    unsafe { connect_v10(device, std::ptr::null(), handle, connection, device_handle) }
+    unsafe { connect_v10(device, &config, handle, connection, device_handle) }
 }
 
 unsafe extern "C" fn accept(
@@ -179,126 +215,41 @@ unsafe extern "C" fn accept(
     entry("accept", || {
         // SAFETY: NCCL's terms.
         let output = unsafe { Output::new(connection)? };
-        output.set(
-            objects::find::<Mutex<Acceptor>>(listening, "listener")?
-                .lock()
-                .poll()?
-                .map_or(null_mut(), keep),
-        );
+        let listening = objects::find::<Listening>(listening, "listener")?;
+        let accepted = listening.acceptor.lock().poll()?;
+        output.set(accepted.map_or(null_mut(), |inner| keep(inner, listening.device)));
         Ok(())
     })
 }
 
 unsafe extern "C" fn register(
-    _: Opaque,
-    _: *mut c_void,
-    _: usize,
+    connection: Opaque,
+    data: *mut c_void,
+    size: usize,
     pointer_type: c_int,
     region: *mut Opaque,
 ) -> Status {
-    entry("regMr", || {
-        if memory_kind(pointer_type)? != MemoryKind::Host {
-            return Err(Error::Usage("over TCP the net table takes host memory only".to_owned()));
-        }
-        // SAFETY: NCCL's terms.
-        unsafe { Output::new(region)? }.set(null_mut());
-        Ok(())
-    })
+    // SAFETY: NCCL's terms.
+    unsafe { register_dma_buf(connection, data, size, pointer_type, 0, -1, region) }
 }
 
+/// The region is null where none is needed.
 unsafe extern "C" fn register_dma_buf(
     connection: Opaque,
     data: *mut c_void,
     size: usize,
     pointer_type: c_int,
-    _offset: u64,
-    _descriptor: c_int,
+    offset: u64,
+    descriptor: c_int,
     region: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
-    unsafe { register(connection, data, size, pointer_type, region) }
-}
-
-/// # Safety
-/// NCCL's terms.
-unsafe fn post(
-    connection: Opaque,
-    data: *mut c_void,
-    size: usize,
-    request: *mut Opaque,
-) -> Result<()> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let (connection, output) =
-            (input(connection.cast::<Connection>(), "connection")?, Output::new(request)?);
-        let id = connection.inner.lock().post(data as u64, size)?;
-        output.set(
-            id.map_or(null_mut(), |id| (&raw const connection.requests[id]).cast_mut().cast()),
-        );
-    }
-    Ok(())
-}
-
-unsafe extern "C" fn send(
-    connection: Opaque,
-    data: *mut c_void,
-    size: usize,
-    _tag: c_int,
-    _region: Opaque,
-    _profiler: Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's terms.
-    entry("isend", || unsafe { post(connection, data, size, request) })
-}
-
-unsafe extern "C" fn receive(
-    connection: Opaque,
-    count: c_int,
-    data: *mut *mut c_void,
-    sizes: *mut usize,
-    _tags: *mut c_int,
-    _regions: *mut Opaque,
-    _profiler: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    entry("irecv", || {
-        if count != 1 {
-            return Err(Error::Usage(format!("a receive takes 1 buffer, not {count}")));
-        }
-        // SAFETY: NCCL's terms.
-        unsafe {
-            post(
-                connection,
-                *input(data, "list of buffers")?,
-                *input(sizes, "list of sizes")?,
-                request,
-            )
-        }
-    })
-}
-
-unsafe extern "C" fn flush(
-    _: Opaque,
-    _: c_int,
-    _: *mut *mut c_void,
-    _: *mut c_int,
-    _: *mut Opaque,
-    request: *mut Opaque,
-) -> Status {
-    // SAFETY: NCCL's terms.
-    entry("iflush", || unsafe { Output::new(request) }.map(|request| request.set(null_mut())))
-}
-
-unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
-    // SAFETY: NCCL's terms; a request lies within its connection.
-    entry("test", || unsafe {
-        let (request, done) = (input(request.cast::<Request>(), "request")?, Output::new(done)?);
-        let size = (*(request.connection as *const Connection)).inner.lock().test(request.id)?;
-        done.set(size.is_some().into());
-        if let Some(size) = size.filter(|_| !sizes.is_null()) {
-            sizes.write(size as c_int);
-        }
+    // SAFETY: NCCL's terms; it closes the descriptor after the call.
+    entry("regMr", || unsafe {
+        let (output, device) =
+            (Output::new(region)?, objects::find::<Connection>(connection, "connection")?.device);
+        let dma_buf = (descriptor >= 0).then(|| (BorrowedFd::borrow_raw(descriptor), offset));
+        let region = device.register(data as u64, size, memory_kind(pointer_type)?, dma_buf)?;
+        output.set(region.map_or(null_mut(), |region| objects::keep(connection, Arc::new(region))));
         Ok(())
     })
 }

@@ -1,0 +1,159 @@
+//! Connecting a group: joining the tree, and agreeing on the links.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use genever_rdma::{OneSided, RemoteRegion, Traffic};
+use parking_lot::Mutex;
+use zerocopy::transmute;
+
+use super::link::{self, Link};
+use super::{Attachment, Group, Inner, Member};
+use crate::engine::{Engine, Routing};
+use crate::error::{Error, Fault, Result};
+use crate::memory::Space;
+use crate::rendezvous::{Arrival, CONNECT, Handle, Listener, Purpose, Switchboard};
+use crate::settings::{LinkChoice, Settings};
+use crate::stream::Connection;
+use crate::verbs::{Broker, Dialler, Fabric, Sink};
+
+const MAX_RANKS: usize = 65_536;
+
+impl Group {
+    /// Connects as `rank` to the ranks whose listeners made `handles`, and waits for all of them.
+    /// Gives up when `aborted` returns true.
+    pub fn connect(
+        listener: Listener,
+        handles: &[Handle],
+        rank: usize,
+        space: &Space,
+        settings: &Settings,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        static GROUPS: AtomicU32 = AtomicU32::new(0);
+        let ranks = handles.len();
+        if ranks > MAX_RANKS {
+            return Err(Error::Usage(format!(
+                "a group has at most {MAX_RANKS} ranks, not {ranks}"
+            )));
+        }
+        if handles.get(rank) != Some(&listener.handle()) {
+            return Err(Error::Usage(format!(
+                "the handle of rank {rank} of {ranks} is not this listener's"
+            )));
+        }
+        let member = Member { group: GROUPS.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1, rank };
+        // A rank whose engine does not start still joins the tree, to tell the others why.
+        let attachment =
+            Engine::shared(space, settings).map(|engine| Attachment { engine, member });
+        let (dialler, orders) =
+            listener.port().map(|port| Dialler::new(port, rank, settings.timeout)).unzip();
+        let (adopt, answerer) = (
+            attachment.as_ref().ok().map(|attachment| attachment.engine.adopter()),
+            dialler.clone(),
+        );
+        let admit = move |arrival: Arrival| match (arrival.hello.purpose, &adopt, &answerer) {
+            (Purpose::Stream, Some(adopt), _) => adopt(Connection::accept(member, arrival)),
+            (Purpose::RdmaQueue | Purpose::RdmaPipe, _, Some(dialler)) => dialler.answer(arrival),
+            _ => {}
+        };
+        let fault = Arc::new(Fault::default());
+        let mut switchboard =
+            Switchboard::start(listener, handles, rank, settings.timeout, fault.clone(), admit)?;
+
+        let survey = attachment.and_then(|attachment| {
+            Ok((attachment, link::survey(handles, dialler.is_some(), settings, space)?))
+        });
+        let introduction =
+            survey.as_ref().map(|(_, (introduction, _))| *introduction).map_err(Clone::clone);
+        let introductions = switchboard.all_gather(CONNECT, introduction, aborted)?;
+        let (attachment, (_, links)) = survey?;
+        let mut peers = link::peers(handles, &links, &introductions, rank, settings, space)?;
+
+        let mut verbs = None;
+        if let Some((dialler, orders)) =
+            dialler.zip(orders).filter(|_| link::verbs_is_best(&introductions))
+        {
+            let adopt = attachment.engine.adopter();
+            let adopt = move |peer, pipe| adopt(Ok(Connection::accept_rdma(member, peer, pipe)));
+            let broker = Broker::start(&dialler, orders, switchboard.alert(), adopt)?;
+            match probe(&mut switchboard, dialler, &handles[(rank + 1) % ranks], settings, aborted)
+            {
+                Ok((fabric, atomics)) => {
+                    peers.iter_mut().for_each(|peer| *peer = peer.over_verbs(atomics));
+                    verbs = Some((Arc::new(fabric), broker));
+                }
+                Err(error) if settings.link == LinkChoice::Auto && fault.check().is_ok() => {
+                    log::warn!(
+                        "rank {rank} uses TCP between hosts, since RDMA does not work: {error}"
+                    );
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let (fabric, broker) = verbs.unzip();
+        let routing = Arc::new(Routing {
+            member,
+            peers,
+            streams: settings.tcp_streams,
+            fabric,
+            meters: Default::default(),
+            alert: switchboard.alert(),
+        });
+        attachment.engine.add_group(&routing);
+        let group = Self(Arc::new(Inner {
+            routing,
+            settings: settings.clone(),
+            fault,
+            sets: Mutex::default(),
+            registrations: AtomicU32::new(0),
+            switchboard: Mutex::new(switchboard),
+            _broker: broker,
+            attachment,
+        }));
+        let memory = if space.context().is_some() { "GPU" } else { "host" };
+        let count = |link: Link| {
+            format!("{link} to {}", (0..ranks).filter(|&peer| group.link(peer) == link).count())
+        };
+        let counts: Vec<_> = group.links().map(count).collect();
+        log::info!("rank {rank} of {ranks} connected on {memory} memory: {}", counts.join(", "));
+        Ok(group)
+    }
+}
+
+/// Has every rank send data to the next, which tries each NIC as both ends. Also returns whether
+/// signals may use the NICs' atomics: all adds on a rank's memory must be of one kind.
+fn probe(
+    switchboard: &mut Switchboard,
+    dialler: Dialler,
+    next: &Handle,
+    settings: &Settings,
+    aborted: &dyn Fn() -> bool,
+) -> Result<(Fabric, bool)> {
+    let attempt = || -> Result<(Sink, bool)> {
+        let pending =
+            dialler.dial::<OneSided>(*next, dialler.port.traffic_class(Traffic::Gin, -1)?);
+        let start = std::time::Instant::now();
+        while !aborted() && start.elapsed() < settings.timeout.mul_f32(0.9) {
+            if let Some(end) = pending.poll() {
+                return Ok((Sink::new(&dialler.port)?, end?.has_atomics() && !settings.owner_adds));
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        Err(Error::Remote(format!("the next rank, at {}, did not answer", next.address())))
+    };
+    let mine = attempt();
+    let report = mine.as_ref().map_err(Clone::clone).map(
+        |(sink, atomics)| -> ([u8; size_of::<RemoteRegion>()], bool) {
+            (transmute!(sink.region.remote()), *atomics)
+        },
+    );
+    let reports = switchboard.all_gather("probing RDMA", report, aborted)?;
+    let atomics = reports.iter().all(|&(_, atomics)| atomics);
+    if !atomics {
+        log::info!("{}: signals are added by their owners, not by the NICs", dialler.port.nic);
+    }
+    let sinks = reports.into_iter().map(|(sink, _)| transmute!(sink)).collect();
+    Ok((Fabric { dialler, sink: mine?.0, sinks }, atomics))
+}

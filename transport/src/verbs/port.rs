@@ -1,0 +1,92 @@
+//! An RDMA port with its settings, and registering memory with it.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use genever_kernels::Context;
+use genever_rdma::{DmaBuf, MemoryOrdering, Nic, Region, RegisterOptions, Traffic, TrafficClass};
+
+use crate::error::{Error, Result};
+use crate::settings::{LinkChoice, Settings};
+
+/// A usable RDMA port.
+#[derive(Clone, Debug)]
+pub(crate) struct Port {
+    pub nic: Arc<Nic>,
+    settings: Arc<genever_rdma::Settings>,
+    /// Whether the NIC may access GPU memory.
+    pub gpu_direct: bool,
+}
+
+impl Port {
+    /// The ports that the settings allow. Asking for `verbs` and having none is an error.
+    pub fn discover(settings: &Settings) -> Result<Vec<Self>> {
+        if !matches!(settings.link, LinkChoice::Auto | LinkChoice::Verbs) {
+            return Ok(Vec::new());
+        }
+        let lookup = |name: &str| settings.rdma.get(name).cloned();
+        let rdma = Arc::new(genever_rdma::Settings::from_lookup(lookup)?);
+        let found = genever_rdma::discover(&rdma);
+        if found.nics.is_empty() && settings.link == LinkChoice::Verbs {
+            let reasons = found.left_out.join("; ");
+            return Err(Error::Usage(format!(
+                "GENEVER_LINK=verbs, but there is no usable RDMA port: {reasons}"
+            )));
+        }
+        let port = |nic| Self { nic, settings: rdma.clone(), gpu_direct: settings.gpu_direct };
+        Ok(found.nics.into_iter().map(port).collect())
+    }
+
+    /// Chooses and logs the priority for a communicator whose own class is `asked`, or negative.
+    pub fn traffic_class(&self, traffic: Traffic, asked: i32) -> Result<TrafficClass> {
+        Ok(self.settings.traffic_class(traffic, asked)?)
+    }
+
+    /// Registers GPU memory through a dma-buf, else through nvidia-peermem. `None` means that it must
+    /// be staged; the reason is logged.
+    ///
+    /// # Safety
+    /// As for [`Nic::register`].
+    pub unsafe fn register_gpu(
+        &self,
+        context: &Context,
+        address: u64,
+        length: usize,
+        ordering: MemoryOrdering,
+    ) -> Option<Region> {
+        if !self.gpu_direct {
+            return None;
+        }
+        let page = rustix::param::page_size();
+        let within = address as usize % page;
+        let pages =
+            context.dma_buf(address - within as u64, (within + length).next_multiple_of(page));
+        let pages = pages
+            .inspect_err(|error| log::info!("a window has no dma-buf: {error}"))
+            .ok()
+            .flatten();
+        let dma_buf = pages.as_ref().map(|pages| DmaBuf { fd: pages.as_fd(), offset: 0 });
+        // SAFETY: passed on to the caller.
+        let region =
+            unsafe { self.nic.register(address, length, RegisterOptions { ordering, dma_buf }) };
+        region
+            .inspect_err(|error| log::warn!("a window is staged through host memory: {error}"))
+            .ok()
+    }
+}
+
+impl From<genever_rdma::Error> for Error {
+    fn from(error: genever_rdma::Error) -> Self {
+        use genever_rdma::Error as Rdma;
+        let text = error.to_string();
+        match error {
+            Rdma::Setting { .. } | Rdma::Request { .. } | Rdma::Incompatible { .. } => {
+                Self::Usage(text)
+            }
+            Rdma::Probe { .. } | Rdma::Transfer { .. } | Rdma::Protocol { .. } => {
+                Self::Remote(text)
+            }
+            _ => Self::System(text),
+        }
+    }
+}
