@@ -5,6 +5,7 @@
 
 pub mod channel;
 pub mod collective;
+mod dma_buf;
 mod driver;
 pub mod engine;
 mod gpu;
