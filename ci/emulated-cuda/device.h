@@ -17,8 +17,10 @@
 #define __builtin_assume(condition)
 #define threadIdx emulated::position.thread
 #define blockIdx emulated::position.block
-#define blockDim emulated::position.block_size
-#define gridDim emulated::position.grid_size
+
+// Not macros: a launch configuration has members of these names.
+inline thread_local const emulated::Index& blockDim = emulated::position.block_size;
+inline thread_local const emulated::Index& gridDim = emulated::position.grid_size;
 
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }

@@ -112,6 +112,8 @@ int cuMemImportFromShareableHandle(Reference** handle, intptr_t descriptor, int)
   return *handle = new Reference(new File{fcntl(int(descriptor), F_DUPFD_CLOEXEC, 0), false, true}), 0;
 }
 
+int cuMemAlloc_v2(void** start, size_t length) { return posix_memalign(start, 256, length) ? kInvalidValue : 0; }
+
 int cuMemHostAlloc(void** start, size_t length, unsigned) {
   REQUIRE_CONTEXT();
   return posix_memalign(start, 4096, length) ? kInvalidValue : 0;

@@ -1,4 +1,5 @@
 // Streams, events and graphs of the stand-in driver. A graph replays its work in the order of capture.
+#include <algorithm>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
@@ -130,6 +131,10 @@ int cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t length, void* 
 
 int cuMemsetD8Async(void* target, unsigned char value, size_t length, void* stream) {
   return enqueue(stream, [=] { memset(target, value, length); });
+}
+
+int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void* stream) {
+  return enqueue(stream, [=] { std::fill_n(target, count, value); });
 }
 
 int cuEventCreate(void** event, unsigned) { return *event = new Event, 0; }

@@ -20,8 +20,8 @@ mod threads;
 mod verbs;
 mod window;
 
-pub use endpoint::{Endpoint, EndpointOptions, OwnedWindow};
 pub use device::{Device, GpuAccess, devices};
+pub use endpoint::{Endpoint, EndpointOptions, OwnedWindow};
 pub use error::{Error, Result};
 pub use group::{Group, Link};
 pub use memory::{Buffer, MemoryKind, Space};

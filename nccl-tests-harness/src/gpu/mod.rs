@@ -1,5 +1,6 @@
 //! The GPU checks: scheduling them, and the summary.
 
+mod collective_checks;
 mod mps;
 mod output;
 mod plugin_checks;
@@ -47,6 +48,7 @@ impl Check {
 /// Runs the chosen checks, and returns whether all passed.
 pub fn run(mut options: Options) -> Result<bool> {
     let mut checks = plugin_checks::all();
+    checks.extend(collective_checks::all());
     checks.retain(|check| {
         options.only.is_empty() || options.only.iter().any(|text| check.name.contains(text))
     });

@@ -9,9 +9,9 @@ impl Group {
     /// atomics hold there.
     pub fn mapped_address(&self, window: &Window, peer: usize) -> Option<u64> {
         let windows = self.engine().core.windows.read();
-        let start = windows.part(self.id(), peer, window.at(0), 0).ok()?.mapped?;
+        let part = windows.part(self.id(), peer, window.at(0), 0).ok()?;
         let needed = MAPPED | ADDS_DIRECTLY;
         let reachable = self.engine_flags(Some(peer)) & needed == needed;
-        (reachable && start.kind == MemoryKind::Gpu).then_some(start.at)
+        part.mapped.filter(|_| reachable && part.kind == MemoryKind::Gpu)
     }
 }

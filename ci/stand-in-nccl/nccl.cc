@@ -1,0 +1,181 @@
+// A stand-in libnccl.so.2 for ci/emulated-cuda: enough to make communicators, for testing the drop-in.
+//
+// Ranks talk through files in HARNESS_FOLDER. It has no all-reduce or broadcast, so a call that reaches
+// it fails. Like NCCL, it calls its own ncclCommGetAsyncError through the dynamic linker.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <fstream>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+constexpr int kInvalidArgument = 4, kInProgress = 7;
+constexpr size_t kGranule = 2 << 20;
+
+struct UniqueId {
+  char text[128];
+};
+
+struct Config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+};
+
+struct Comm {
+  std::string name;
+  int ranks, rank;
+  bool blocking;
+  int exchanges = 0;
+  std::atomic<int> state = 0;
+};
+
+thread_local int depth;
+thread_local std::deque<std::function<void()>> grouped;
+
+std::string path(const Comm& comm, const std::string& what) {
+  return std::string(getenv("HARNESS_FOLDER")) + "/nccl-" + comm.name + "-" + what;
+}
+
+void post(const std::string& file, const void* data, size_t bytes) {
+  std::ofstream(file).write(static_cast<const char*>(data), bytes);
+}
+
+void collect(const std::string& file, void* data, size_t bytes) {
+  while (!std::ifstream(file).read(static_cast<char*>(data), bytes)) usleep(1000);
+}
+
+void exchange(Comm& comm, const void* mine, void* all, size_t bytes) {
+  const std::string step = path(comm, std::to_string(comm.exchanges++) + "-");
+  post(step + std::to_string(comm.rank), mine, bytes);
+  for (int rank = 0; rank < comm.ranks; rank++) collect(step + std::to_string(rank), static_cast<char*>(all) + rank * bytes, bytes);
+}
+
+void meet(Comm& comm) { exchange(comm, "", std::string(comm.ranks, 0).data(), 1); }
+
+// Runs `work` now, at the end of the group, or in the background.
+int perform(Comm* comm, std::function<void()> work) {
+  if (depth > 0) return grouped.push_back(work), 0;
+  if (comm->blocking) return work(), 0;
+  comm->state = kInProgress;
+  std::thread([=] { work(), comm->state = 0; }).detach();
+  return kInProgress;
+}
+
+int init(Comm** out, const std::string& name, int ranks, int rank, const Config* config) {
+  Comm* comm = *out = new Comm{name, ranks, rank, !config || config->blocking};
+  return perform(comm, [=] { meet(*comm); });
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuStreamSynchronize(void*);
+int cuMemCreate(void**, size_t, const void*, unsigned long long);
+int cuMemAddressReserve(void**, size_t, size_t, void*, unsigned long long);
+int cuMemMap(void*, size_t, size_t, void*, unsigned long long);
+int cuMemSetAccess(void*, size_t, const void*, size_t);
+
+#define API(name, ...)                                            \
+  int name(__VA_ARGS__) __attribute__((weak, alias("p" #name))); \
+  int p##name(__VA_ARGS__)
+
+API(ncclCommGetAsyncError, Comm* comm, int* state) { return *state = comm->state, 0; }
+API(ncclCommCount, Comm* comm, int* ranks) { return *ranks = comm->ranks, 0; }
+API(ncclCommUserRank, Comm* comm, int* rank) { return *rank = comm->rank, 0; }
+API(ncclCommCuDevice, Comm*, int* device) { return *device = 0, 0; }
+API(ncclCommFinalize, Comm*) { return 0; }
+API(ncclCommDestroy, Comm* comm) { return delete comm, 0; }
+API(ncclCommAbort, Comm* comm) { return delete comm, 0; }
+API(ncclAllReduce, void) { return kInvalidArgument; }
+API(ncclBroadcast, void) { return kInvalidArgument; }
+API(ncclCommWindowDeregister, Comm*, void*) { return 0; }
+API(ncclGroupStart, void) { return depth++, 0; }
+
+API(ncclGroupEnd, void) {
+  for (depth--; depth == 0 && !grouped.empty(); grouped.pop_front()) grouped.front()();
+  return 0;
+}
+
+API(ncclGetUniqueId, UniqueId* id) {
+  static int made;
+  return snprintf(id->text, sizeof(id->text), "%d.%d", getpid(), made++), 0;
+}
+
+API(ncclCommInitRank, Comm** comm, int ranks, UniqueId id, int rank) { return init(comm, id.text, ranks, rank, nullptr); }
+
+API(ncclCommInitRankConfig, Comm** comm, int ranks, UniqueId id, int rank, Config* config) {
+  return init(comm, id.text, ranks, rank, config);
+}
+
+API(ncclCommInitRankScalable, Comm** comm, int ranks, int rank, int, UniqueId* ids, Config* config) {
+  return init(comm, ids->text, ranks, rank, config);
+}
+
+API(ncclCommInitAll, Comm** comms, int count, const int*) {
+  UniqueId id;
+  pncclGetUniqueId(&id);
+  for (int rank = 0; rank < count; rank++) comms[rank] = new Comm{id.text, count, rank, true};
+  return 0;
+}
+
+// As in NCCL, the child appears only at the end, and a non-blocking split does not say that it goes on.
+API(ncclCommSplit, Comm* parent, int color, int key, Comm** child, Config*) {
+  *child = nullptr;
+  perform(parent, [=] {
+    struct Wish {
+      int color, key;
+    };
+    std::vector<Wish> all(parent->ranks);
+    const Wish mine{color, key};
+    exchange(*parent, &mine, all.data(), sizeof(mine));
+    const int ranks = std::count_if(all.begin(), all.end(), [&](Wish it) { return it.color == color; });
+    const int rank = std::count_if(all.begin(), all.end(), [&](Wish it) { return it.color == color && it.key < key; });
+    if (color >= 0) *child = new Comm{parent->name + ".split" + std::to_string(color), ranks, rank, parent->blocking};
+  });
+  return 0;
+}
+
+API(ncclCommShrink, Comm* parent, int* excluded, int count, Comm** child, Config* config, int) {
+  const int before = std::count_if(excluded, excluded + count, [&](int rank) { return rank < parent->rank; });
+  return init(child, parent->name + ".shrunk", parent->ranks - count, parent->rank - before, config);
+}
+
+API(ncclCommWindowRegister, Comm* comm, void* buffer, size_t, void** window, int) {
+  return *window = nullptr, perform(comm, [=] { *window = buffer; });
+}
+
+API(ncclMemAlloc, void** memory, size_t bytes) {
+  const int shareable[] = {1, 1};
+  void* handle;
+  bytes = (bytes + kGranule - 1) / kGranule * kGranule;
+  return cuMemCreate(&handle, bytes, shareable, 0) || cuMemAddressReserve(memory, bytes, 0, nullptr, 0) ||
+         cuMemMap(*memory, bytes, 0, handle, 0) || cuMemSetAccess(*memory, bytes, nullptr, 1);
+}
+
+// Bytes only.
+API(ncclAllGather, const void* input, void* output, size_t count, int, Comm* comm, void* stream) {
+  int state;
+  if (ncclCommGetAsyncError(comm, &state) || state) return kInvalidArgument;
+  return perform(comm, [=] { cuStreamSynchronize(stream), exchange(*comm, input, output, count); });
+}
+
+// One message of 32-bit elements from each rank.
+API(ncclSend, const void* data, size_t count, int, int, Comm* comm, void* stream) {
+  return perform(comm, [=] { cuStreamSynchronize(stream), post(path(*comm, "sent" + std::to_string(comm->rank)), data, 4 * count); });
+}
+
+API(ncclRecv, void* data, size_t count, int, int peer, Comm* comm, void*) {
+  return perform(comm, [=] { collect(path(*comm, "sent" + std::to_string(peer)), data, 4 * count); });
+}
+
+}  // extern "C"

@@ -1,0 +1,201 @@
+"""Hold the preloaded library to NCCL's contract. Each of three ranks runs this."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+from raw_nccl import (
+    CUDA,
+    RANK,
+    RANKS,
+    config,
+    connect,
+    cuda,
+    made_by,
+    nccl,
+    new_stream,
+    select_gpu,
+    settle,
+    share,
+    state,
+    try_nccl,
+    unique_id,
+    until,
+)
+
+INT32, SUM = 2, 0
+INVALID_ARGUMENT, REMOTE_ERROR = 4, 6
+NO_COLOR, SYMMETRIC, NOT_READY = -1, 1, 600
+
+
+class Vector:
+    """Equal 32-bit integers on the GPU."""
+
+    def __init__(self, value: int = 0, count: int = 3001, for_window: bool = False) -> None:
+        self.count, self.bytes, self.stream = c_size_t(count), c_size_t(4 * count), new_stream()
+        allocator = (nccl, "ncclMemAlloc") if for_window else (cuda, "cuMemAlloc_v2")
+        self.address = made_by(*allocator, self.bytes)
+        self.fill(value, self.stream)
+        cuda("cuStreamSynchronize", self.stream)
+
+    def fill(self, value: int, stream: c_void_p) -> None:
+        cuda("cuMemsetD32Async", self.address, value, self.count, stream)
+
+    def expect(self, value: int, stream: c_void_p) -> None:
+        values = (c_int * self.count.value)()
+        cuda("cuMemcpyDtoHAsync_v2", values, self.address, self.bytes, stream)
+        cuda("cuStreamSynchronize", stream)
+        assert set(values) == {value}, f"{sorted(set(values))[:4]} instead of {value}"
+
+    def sum_to(self, target: "Vector", comm: c_void_p, stream: c_void_p) -> None:
+        nccl("ncclAllReduce", self.address, target.address, self.count, INT32, SUM, comm, stream)
+
+
+def total(members: Sequence[int] = range(RANKS)) -> int:
+    return sum(1 << rank for rank in members)
+
+
+def use_and_destroy(comm: c_void_p, members: Sequence[int] = range(RANKS)) -> None:
+    vector = Vector(1 << RANK)
+    vector.sum_to(vector, comm, vector.stream)
+    settle(comm)
+    vector.expect(total(members), vector.stream)
+    nccl("ncclCommFinalize", comm)
+    settle(comm)
+    nccl("ncclCommDestroy", comm)
+
+
+def the_first_call_is_captured_and_replayed(comm: c_void_p) -> None:
+    a, b, c, stream, graph = Vector(), Vector(), Vector(), new_stream(), c_void_p()
+    cuda("cuStreamBeginCapture_v2", stream, 0)
+    a.sum_to(b, comm, stream)
+    b.sum_to(b, comm, stream)
+    cuda("cuStreamEndCapture", stream, byref(graph))
+    executable = made_by(cuda, "cuGraphInstantiateWithFlags", graph, c_size_t(0))
+    for replay in (1, 2, 3):
+        a.fill(replay << RANK, stream)
+        cuda("cuGraphLaunch", executable, stream)
+        b.sum_to(c, comm, c.stream)  # A plain call on another stream follows the replay.
+        c.expect(replay * total() * RANKS**2, c.stream)
+    cuda("cuGraphExecDestroy", executable)
+    cuda("cuGraphDestroy", graph)
+
+
+def calls_keep_their_order_across_streams(comm: c_void_p) -> None:
+    a, b, c = Vector(1 << RANK), Vector(), Vector()
+    time.sleep(0.05 * RANK)
+    a.sum_to(b, comm, b.stream)
+    b.sum_to(c, comm, c.stream)
+    c.expect(total() * RANKS, c.stream)
+
+
+def a_group_runs_at_its_end_beside_sends_and_receives(comm: c_void_p) -> None:
+    summed, sent, received, stream = Vector(), Vector(100 + RANK), Vector(), new_stream()
+    after, before = (RANK + 1) % RANKS, (RANK - 1) % RANKS
+    nccl("ncclGroupStart")
+    nccl("ncclSend", sent.address, sent.count, INT32, after, comm, stream)
+    nccl("ncclGroupStart")
+    summed.sum_to(summed, comm, stream)
+    nccl("ncclGroupEnd")
+    nccl("ncclRecv", received.address, received.count, INT32, before, comm, stream)
+    summed.fill(1 << RANK, stream)
+    nccl("ncclGroupEnd")
+    summed.expect(total(), stream)
+    received.expect(100 + before, stream)
+
+
+def the_two_broadcast_calls_meet(comm: c_void_p) -> None:
+    vector = Vector(7 + RANK)
+    rest = (vector.address, vector.count, INT32, 1, comm, vector.stream)
+    if RANK == 0:
+        nccl("ncclBroadcast", None, *rest)
+    else:
+        nccl("ncclBcast", *rest)
+    vector.expect(8, vector.stream)
+
+
+def a_window_serves_until_it_is_deregistered(comm: c_void_p) -> None:
+    vector, window = Vector(1 << RANK, 1 << 18, for_window=True), c_void_p()
+    nccl("ncclGroupStart")
+    nccl("ncclCommWindowRegister", comm, vector.address, vector.bytes, byref(window), SYMMETRIC)
+    nccl("ncclGroupEnd")
+    vector.sum_to(vector, comm, vector.stream)
+    vector.expect(total(), vector.stream)
+    nccl("ncclCommWindowDeregister", comm, window)
+    vector.sum_to(vector, comm, vector.stream)
+    vector.expect(total() * RANKS, vector.stream)
+
+
+def every_way_makes_a_communicator(comm: c_void_p) -> None:
+    ids = byref(unique_id("scalable"))
+    use_and_destroy(made_by(nccl, "ncclCommInitRankScalable", RANKS, RANK, 1, ids, config(True)))
+    alone = c_void_p()
+    nccl("ncclCommInitAll", byref(alone), 1, None)
+    use_and_destroy(alone, [RANK])
+    if RANK != 1:
+        shrunk = c_void_p()
+        nccl("ncclCommShrink", comm, byref(c_int(1)), 1, byref(shrunk), None, 0)
+        use_and_destroy(shrunk, [rank for rank in range(RANKS) if rank != 1])
+
+
+def non_blocking_calls_return_before_the_peers_come() -> None:
+    name, comm, child = unique_id("non-blocking"), c_void_p(), c_void_p()
+    for turn in range(RANKS):
+        if turn == RANK:
+            nccl("ncclCommInitRankConfig", byref(comm), RANKS, name, RANK, config(False))
+        share(f"turn-{turn}", b"")
+    settle(comm)
+    nccl("ncclCommSplit", comm, 5 if RANK else NO_COLOR, -RANK, byref(child), None)
+    settle(comm)
+    if RANK:
+        until(lambda: child.value)
+        use_and_destroy(child, range(1, RANKS))
+    assert RANK or child.value is None
+    use_and_destroy(comm)
+
+
+def nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call() -> None:
+    comm, vector = connect("abort"), Vector()
+    call = (vector.address, vector.count, INT32, RANKS, comm, vector.stream)
+    assert try_nccl("ncclBcast", *call) == INVALID_ARGUMENT
+    if RANK == 0:
+        vector.sum_to(vector, comm, vector.stream)
+        time.sleep(0.1)
+        assert CUDA.cuStreamQuery(vector.stream) == NOT_READY
+    share("waiting", b"")
+    nccl("ncclCommAbort", comm)
+    cuda("cuStreamSynchronize", vector.stream)
+
+
+def a_dead_peer_is_an_asynchronous_error() -> None:
+    comm = connect("death")
+    share("alive", b"")
+    if RANK == RANKS - 1:
+        print("wrong: 0", flush=True)
+        os._exit(0)
+    until(lambda: state(comm) == REMOTE_ERROR)
+    nccl("ncclCommAbort", comm)
+
+
+def main() -> None:
+    select_gpu()
+    if sys.argv[1:] == ["failures"]:
+        nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call()
+        a_dead_peer_is_an_asynchronous_error()
+    else:
+        comm = connect("world")
+        the_first_call_is_captured_and_replayed(comm)
+        calls_keep_their_order_across_streams(comm)
+        a_group_runs_at_its_end_beside_sends_and_receives(comm)
+        the_two_broadcast_calls_meet(comm)
+        a_window_serves_until_it_is_deregistered(comm)
+        every_way_makes_a_communicator(comm)
+        non_blocking_calls_return_before_the_peers_come()
+        use_and_destroy(comm)
+    print("wrong: 0")
+
+
+if __name__ == "__main__":
+    main()

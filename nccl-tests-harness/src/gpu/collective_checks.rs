@@ -1,0 +1,263 @@
+//! Checks of the drop-in under unmodified programs, of the device API, and of reserved SMs.
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::output::Output;
+use super::run::{Job, Site};
+use super::{Check, Sharing};
+
+const LINKS: [&str; 2] = ["local", "tcp"];
+const RELEASE: &str = "2.32.7";
+const TESTS: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast"];
+/// Four sizes that are no powers of two: from less than a vector to many pieces.
+const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";
+/// `-d all -o all` has 12 types and 6 operations. Genever lacks the 8-bit floats and pre-multiplied sums.
+const TYPES_AND_OPERATIONS: usize = 12 * 6;
+const MIB: u64 = 1 << 20;
+
+pub fn all() -> Vec<Check> {
+    let mut checks = Vec::new();
+    let mut add = |name: String, sharing, body: super::Body| {
+        checks.push(Check { name: format!("collectives {name}"), sharing, body });
+    };
+    let together = Sharing::Together;
+    for link in LINKS {
+        add(format!("pytorch {link}"), together, Box::new(move |site| training(site, link)));
+        add(format!("4 GiB {link}"), together, Box::new(move |site| four_gib(site, link)));
+    }
+    for (link, ranks) in LINKS.into_iter().flat_map(|link| [4, 3, 2].map(|ranks| (link, ranks))) {
+        for test in TESTS {
+            for (graphs, how) in [(0, "plain"), (2, "graphs")] {
+                let body = move |site: &Site| nccl_test(site, test, link, ranks, graphs);
+                add(format!("{test} {link} {ranks} ranks {how}"), together, Box::new(body));
+            }
+        }
+    }
+    for link in LINKS {
+        add(format!("windows {link}"), together, Box::new(move |site| windows(site, link)));
+        add(format!("contract {link}"), together, Box::new(move |site| contract(site, link, "0")));
+        add(format!("device api {link}"), together, Box::new(move |site| device_api(site, link)));
+    }
+    add("contract on reserved SMs".into(), together, Box::new(|site| contract(site, "tcp", "16")));
+    add("owner adds".into(), together, Box::new(owner_adds));
+    add("abort and death".into(), Sharing::WithoutMps, Box::new(failures));
+    add("memcheck".into(), Sharing::WithoutMps, Box::new(memcheck));
+    for way in ["plain", "priority", "green"] {
+        add(format!("latency {way}"), Sharing::Alone, Box::new(move |site| latency(site, way)));
+    }
+    for ranks in [2, 3, 4] {
+        let name = format!("auto against nccl {ranks} ranks");
+        checks.push(Check::new(name, Sharing::Alone, move |site| against_nccl(site, ranks)));
+    }
+    checks
+}
+
+/// `name` tells the job from the check's others.
+fn preloaded<'a>(site: &'a Site, name: &str, link: &str, ranks: usize) -> Job<'a> {
+    site.stock_job(name, ranks)
+        .with("NCCL_NET_PLUGIN", site.library())
+        .with("LD_PRELOAD", site.library())
+        .with("GENEVER_LINK", link)
+        .with("GENEVER_COLLECTIVES", "always")
+}
+
+/// Requires every communicator to have served calls and passed none on, unless `all_types` lets it pass
+/// on those whose type or operation Genever lacks. Returns the sums.
+fn require_served(output: &Output, all_types: bool) -> Result<String> {
+    output.require_logged(" collectives and passed ")?;
+    let (mut served, mut passed) = (0, 0);
+    let lines = output.logs.iter().flat_map(|log| log.lines());
+    for (_, counts) in lines.filter_map(|line| line.split_once(" served ")) {
+        let numbers: Vec<u64> = counts.split(' ').filter_map(|word| word.parse().ok()).collect();
+        let &[ours, theirs, unsupported] = &numbers[..] else {
+            anyhow::bail!("cannot read {counts:?}")
+        };
+        ensure!(
+            ours > 0 && theirs == unsupported && (theirs > 0) == all_types,
+            "a rank served {counts}"
+        );
+        (served, passed) = (served + ours, passed + theirs);
+    }
+    Ok(format!("{served} served, {passed} passed on"))
+}
+
+/// Toward mapped peers the kernel stores by itself, so only `tcp` has traffic on the queues.
+fn require_carried(output: &Output, link: &str, bytes: u64) -> Result<()> {
+    output.require_logged(&format!("memory: {link} to "))?;
+    output.require_queue_traffic(link, if link == "tcp" { bytes } else { 0 })
+}
+
+fn nccl_test(site: &Site, test: &str, link: &str, ranks: usize, graphs: u32) -> Result<String> {
+    let all_types = test == "all_reduce";
+    let (types, rows) =
+        if all_types { ("-d all -o all", 4 * TYPES_AND_OPERATIONS) } else { ("", 4) };
+    // The longest vectors would cost all 72 combinations more time than they are worth.
+    let sizes = if all_types { SIZES.replace("16M -f 53", "2M -f 23") } else { SIZES.to_owned() };
+    let job = preloaded(site, "genever", link, ranks).with("GENEVER_SCRATCH", "4M").on(RELEASE)?;
+    let output = job.nccl_test(&format!("{test}_perf"), &format!("{sizes} {types} -G {graphs}"))?;
+    output.require_rows(rows)?;
+    require_carried(&output, link, 8 * MIB)?;
+    require_served(&output, all_types)
+}
+
+fn four_gib(site: &Site, link: &str) -> Result<String> {
+    let job = preloaded(site, "genever", link, 2).on(RELEASE)?;
+    let output = job.nccl_test("all_reduce_perf", "-b 4G -e 4G -w 0 -n 1")?;
+    require_carried(&output, link, 4096 * MIB)?;
+    Ok(format!("{}; {}", output.require_rows(1)?, require_served(&output, false)?))
+}
+
+fn windows(site: &Site, link: &str) -> Result<String> {
+    let job = preloaded(site, "genever", link, 3).on(RELEASE)?;
+    let output = job.nccl_test("all_reduce_perf", &format!("{SIZES} -R 2"))?;
+    output.require_logged("skip the staging copies")?;
+    require_carried(&output, link, 8 * MIB)?;
+    Ok(format!("{}; {}", output.require_rows(4)?, require_served(&output, false)?))
+}
+
+/// As between GPUs on PCIe, `local` goes through the queues.
+fn owner_adds(site: &Site) -> Result<String> {
+    let job = preloaded(site, "genever", "local", 3).with("GENEVER_ADDS", "owner").on(RELEASE)?;
+    let output = job.nccl_test("all_reduce_perf", SIZES)?;
+    output.require_queue_traffic("local", 8 * MIB)?;
+    Ok(format!("{}; {}", output.require_rows(4)?, require_served(&output, false)?))
+}
+
+fn training(site: &Site, link: &str) -> Result<String> {
+    /// Fifty steps let a difference in the last bit grow.
+    const TOLERANCE: f64 = 1e-4;
+    let (stock, ours) = std::thread::scope(|scope| {
+        let stock = scope.spawn(|| site.stock_job("stock", 3).python("transformer.py", ""));
+        let ours = preloaded(site, "genever", link, 3).python("transformer.py", "");
+        (stock.join().ok().context("the stock job panicked"), ours)
+    });
+    let (stock, ours, mut largest) = (stock??, ours?, 0f64);
+    for label in ["ddp loss: ", "fsdp loss: "] {
+        let losses = |output: &Output| -> Result<Vec<f64>> {
+            output.labelled(label).iter().map(|loss| Ok(loss.parse()?)).collect()
+        };
+        let (expected, got) = (losses(&stock)?, losses(&ours)?);
+        ensure!(
+            got.len() == 3 * 50 && expected.len() == got.len(),
+            "{} lines of {label}",
+            got.len()
+        );
+        ensure!(got[49] < got[0] / 2.0, "{label}{} at first and {} at last", got[0], got[49]);
+        for (got, expected) in got.iter().zip(expected) {
+            let difference = (got / expected - 1.0).abs();
+            ensure!(difference <= TOLERANCE, "{label}{got}, and {expected} under stock NCCL");
+            largest = largest.max(difference);
+        }
+    }
+    require_carried(&ours, link, 100 * MIB)?;
+    Ok(format!("losses differ by at most {largest:.1e}; {}", require_served(&ours, false)?))
+}
+
+fn contract(site: &Site, link: &str, sms: &str) -> Result<String> {
+    let job = preloaded(site, "genever", link, 3).with("GENEVER_SMS", sms).on(RELEASE)?;
+    let output = job.python("drop_in.py", "")?;
+    output.require_verdicts()?;
+    if sms != "0" {
+        output.require_logged("SMs are reserved")?;
+    }
+    require_carried(&output, link, MIB)?;
+    require_served(&output, false)
+}
+
+fn failures(site: &Site) -> Result<String> {
+    preloaded(site, "genever", "local", 3)
+        .on(RELEASE)?
+        .python("drop_in.py", "failures")?
+        .require_verdicts()
+}
+
+/// NCCL's own kernels are left alone: patching them takes long.
+fn memcheck(site: &Site) -> Result<String> {
+    const SANITIZER: &str = "--tool memcheck --error-exitcode 9 --report-api-errors no \
+                             --kernel-name-exclude kns=nccl python3";
+    let script = site.options.programs.join("sweep.py").into_os_string();
+    let arguments: Vec<_> = SANITIZER.split(' ').map(OsString::from).chain([script]).collect();
+    let run = |link| -> Result<()> {
+        let job = preloaded(site, link, link, 2).on(RELEASE)?;
+        let output = job.each_rank("compute-sanitizer".as_ref(), &arguments)?;
+        output.require_verdicts()?;
+        let summaries = output.labelled("========= ERROR SUMMARY: ");
+        ensure!(summaries == ["0 errors"; 2], "on {link}, memcheck reports {summaries:?}");
+        require_served(&output, false).map(drop)
+    };
+    LINKS.into_iter().try_for_each(run).map(|()| "0 errors on local and tcp".to_owned())
+}
+
+fn latency(site: &Site, way: &str) -> Result<String> {
+    let store = site.options.logs.join(format!("latency-{way}-{}.store", std::process::id()));
+    let job = preloaded(site, "genever", "local", 2)
+        .with("GENEVER_SMS", if way == "green" { "8" } else { "0" });
+    let arguments = format!("{way} --init-method file://{}", store.display());
+    let output = job.python("../../examples/green_context.py", &arguments)?;
+    if way == "green" {
+        output.require_logged("8 SMs are reserved")?;
+    }
+    require_served(&output, false)?;
+    output.require_verdicts()
+}
+
+/// The examples and the test of every verb, which use no NCCL.
+fn device_api(site: &Site, link: &str) -> Result<String> {
+    let (options, mut figures) = (site.options, Vec::new());
+    for (source, ranks) in
+        [("../../examples/ping_pong", 2), ("../../examples/moe_dispatch", 4), ("device_api", 3)]
+    {
+        let name = format!("{}-{link}", source.rsplit('/').next().unwrap_or(source));
+        let binary = options.logs.join(&name);
+        let mut nvcc = Command::new("nvcc");
+        nvcc.args(["-std=c++17", "-O2", "-arch=native", "-lnccl_net_genever", "-o"]).arg(&binary);
+        nvcc.arg("-I").arg(options.programs.join("../../include")).arg("-L").arg(&options.build);
+        nvcc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&options.build);
+        let built = nvcc
+            .arg(options.programs.join(source).with_extension("cu"))
+            .output()
+            .context("running nvcc")?;
+        ensure!(
+            built.status.success(),
+            "{source} does not build: {}",
+            String::from_utf8_lossy(&built.stderr)
+        );
+
+        let meeting = options.logs.join(format!("{name}-{}", std::process::id()));
+        std::fs::create_dir(&meeting)?;
+        let job = site.stock_job(&name, ranks).with("GENEVER_LINK", link);
+        let output = job.each_rank(&binary, &[meeting.into()])?;
+        figures.push(output.require_verdicts()?);
+        let carried = output.text.matches(&format!(" bytes over {link}")).count();
+        ensure!(carried == ranks, "{name}: {carried} of {ranks} ranks logged traffic over {link}");
+    }
+    Ok(figures[..2].join("; "))
+}
+
+/// Medians of five alternating runs against NCCL's intra-node path, on which `auto`'s table rests.
+fn against_nccl(site: &Site, ranks: usize) -> Result<String> {
+    const ROWS: usize = 9;
+    let mut times: [Vec<Vec<f64>>; 2] = [(); 2].map(|()| vec![Vec::new(); ROWS]);
+    for (turn, side) in (0..5).flat_map(|turn| [(turn, 0), (turn, 1)]) {
+        let name = format!("{turn}-{side}");
+        let job = if side == 0 {
+            preloaded(site, &name, "local", ranks)
+        } else {
+            site.stock_job(&name, ranks)
+        };
+        let job =
+            job.with("NCCL_HOSTID", "one").with("NCCL_MULTI_RANK_GPU_ENABLE", "1").on(RELEASE)?;
+        let output = job.nccl_test("all_reduce_perf", "-b 8 -e 128M -f 8 -w 10 -n 100")?;
+        output.require_rows(ROWS)?;
+        let rows = output.text.lines().filter(|line| !line.starts_with('#'));
+        let row_times = rows.filter_map(|row| row.split_whitespace().nth(5)?.parse::<f64>().ok());
+        times[side].iter_mut().zip(row_times).for_each(|(samples, time)| samples.push(time));
+    }
+    times.iter_mut().flatten().for_each(|samples| samples.sort_by(f64::total_cmp));
+    let row =
+        |row: usize| format!("{} B {}/{}", 8u64 << (3 * row), times[0][row][2], times[1][row][2]);
+    Ok(format!("us, ours/NCCL's: {}", (0..ROWS).map(row).collect::<Vec<_>>().join(", ")))
+}
