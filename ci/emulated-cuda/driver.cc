@@ -3,6 +3,7 @@
 // Settings:
 //   EMULATED_CUDA_GPUS=N         how many GPUs there are (1)
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
+//   EMULATED_CUDA_GREEN=KIND     what green contexts can have: queues (the default; SMs too), sms or none
 //   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
 #include "driver.h"
 
@@ -37,8 +38,8 @@ int cuGetErrorName(int error, const char** name) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  constexpr int kMultiprocessors = 16, kCapabilityMajor = 75;
-  *value = attribute == kMultiprocessors ? 2 : attribute == kCapabilityMajor ? 8 : 0;
+  constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75;
+  *value = attribute == kMultiprocessorCount ? kMultiprocessors : attribute == kCapabilityMajor ? 8 : 0;
   return 0;
 }
 

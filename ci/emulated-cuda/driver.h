@@ -9,6 +9,8 @@ namespace emulated {
 
 constexpr int kInvalidValue = 1, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
 
+constexpr int kMultiprocessors = 2;
+
 struct Context {
   int gpu;
   bool primary;

@@ -32,6 +32,7 @@ pub struct Communicator {
 }
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a communicator has one, and it stays in place")]
 enum Runner {
     Cpu(cpu::Runner),
     Gpu(gpu::Runner),

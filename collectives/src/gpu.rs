@@ -82,7 +82,7 @@ impl Runner {
         };
         let blocks = geometry.rounds().min(scratch.lanes) as u32;
         // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
-        Ok(unsafe { self.launcher.launch(stream, blocks, &job)? })
+        unsafe { self.launcher.launch(stream, blocks, &job) }.map_err(Error::from)
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -179,11 +179,36 @@ def a_dead_peer_is_an_asynchronous_error() -> None:
     nccl("ncclCommAbort", comm)
 
 
+def one_thread_drives_two_ranks() -> None:
+    """Both are on this GPU, which only the stand-in NCCL allows."""
+    comms, vectors = (c_void_p * 2)(), [Vector(1), Vector(2)]
+    nccl("ncclCommInitAll", comms, 2, None)
+    nccl("ncclGroupStart")
+    for comm, vector in zip(comms, vectors, strict=True):
+        vector.sum_to(vector, c_void_p(comm), vector.stream)
+    nccl("ncclGroupEnd")
+    for comm, vector in zip(comms, vectors, strict=True):
+        vector.expect(3, vector.stream)
+        nccl("ncclCommDestroy", c_void_p(comm))
+
+
+def a_good_call_reaches_nccl() -> None:
+    """The stand-in NCCL refuses every all-reduce."""
+    comm, vector = connect("passed-on"), Vector()
+    call = (vector.address, vector.address, vector.count, INT32, SUM, comm, vector.stream)
+    assert try_nccl("ncclAllReduce", *call) == INVALID_ARGUMENT
+    nccl("ncclCommDestroy", comm)
+
+
 def main() -> None:
     select_gpu()
     if sys.argv[1:] == ["failures"]:
         nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call()
         a_dead_peer_is_an_asynchronous_error()
+    elif sys.argv[1:] == ["one-thread"]:
+        one_thread_drives_two_ranks()
+    elif sys.argv[1:] == ["passed-on"]:
+        a_good_call_reaches_nccl()
     else:
         comm = connect("world")
         the_first_call_is_captured_and_replayed(comm)

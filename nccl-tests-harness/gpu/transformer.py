@@ -19,7 +19,9 @@ def transformer() -> nn.Sequential:
         nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
         for _ in range(2)
     ]
-    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.Linear(WIDTH, VOCABULARY)).cuda()
+    return nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.Linear(WIDTH, VOCABULARY)
+    ).cuda()
 
 
 def train(name: str, model: nn.Module) -> None:

@@ -28,9 +28,12 @@ pub fn all() -> Vec<Check> {
         add(format!("pytorch {link}"), together, Box::new(move |site| training(site, link)));
         add(format!("4 GiB {link}"), together, Box::new(move |site| four_gib(site, link)));
     }
-    for (link, ranks) in LINKS.into_iter().flat_map(|link| [4, 3, 2].map(|ranks| (link, ranks))) {
-        for test in TESTS {
-            for (graphs, how) in [(0, "plain"), (2, "graphs")] {
+    // Neighbours differ in size, so that their waiting blocks cannot fill the GPU between them.
+    for test in TESTS {
+        for (graphs, how) in [(0, "plain"), (2, "graphs")] {
+            for (ranks, link) in
+                [4, 3, 2].into_iter().flat_map(|ranks| LINKS.map(|link| (ranks, link)))
+            {
                 let body = move |site: &Site| nccl_test(site, test, link, ranks, graphs);
                 add(format!("{test} {link} {ranks} ranks {how}"), together, Box::new(body));
             }
@@ -44,7 +47,13 @@ pub fn all() -> Vec<Check> {
     add("contract on reserved SMs".into(), together, Box::new(|site| contract(site, "tcp", "16")));
     add("owner adds".into(), together, Box::new(owner_adds));
     add("abort and death".into(), Sharing::WithoutMps, Box::new(failures));
-    add("memcheck".into(), Sharing::WithoutMps, Box::new(memcheck));
+    for link in LINKS {
+        add(
+            format!("memcheck {link}"),
+            Sharing::WithoutMps,
+            Box::new(move |site| memcheck(site, link)),
+        );
+    }
     for way in ["plain", "priority", "green"] {
         add(format!("latency {way}"), Sharing::Alone, Box::new(move |site| latency(site, way)));
     }
@@ -175,20 +184,17 @@ fn failures(site: &Site) -> Result<String> {
 }
 
 /// NCCL's own kernels are left alone: patching them takes long.
-fn memcheck(site: &Site) -> Result<String> {
+fn memcheck(site: &Site, link: &str) -> Result<String> {
     const SANITIZER: &str = "--tool memcheck --error-exitcode 9 --report-api-errors no \
                              --kernel-name-exclude kns=nccl python3";
     let script = site.options.programs.join("sweep.py").into_os_string();
     let arguments: Vec<_> = SANITIZER.split(' ').map(OsString::from).chain([script]).collect();
-    let run = |link| -> Result<()> {
-        let job = preloaded(site, link, link, 2).on(RELEASE)?;
-        let output = job.each_rank("compute-sanitizer".as_ref(), &arguments)?;
-        output.require_verdicts()?;
-        let summaries = output.labelled("========= ERROR SUMMARY: ");
-        ensure!(summaries == ["0 errors"; 2], "on {link}, memcheck reports {summaries:?}");
-        require_served(&output, false).map(drop)
-    };
-    LINKS.into_iter().try_for_each(run).map(|()| "0 errors on local and tcp".to_owned())
+    let job = preloaded(site, "genever", link, 2).on(RELEASE)?;
+    let output = job.each_rank("compute-sanitizer".as_ref(), &arguments)?;
+    output.require_verdicts()?;
+    let summaries = output.labelled("========= ERROR SUMMARY: ");
+    ensure!(summaries == ["0 errors"; 2], "memcheck reports {summaries:?}");
+    Ok(format!("0 errors; {}", require_served(&output, false)?))
 }
 
 fn latency(site: &Site, way: &str) -> Result<String> {

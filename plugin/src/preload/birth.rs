@@ -180,8 +180,8 @@ impl Bootstrap<'_> {
         // After a failure NCCL's kernel may still be running, so both are then left to it.
         let held = ManuallyDrop::new((stream, buffer));
         // Without a current context, NCCL would create one on GPU 0.
-        // SAFETY: the buffer has room for every rank, and it and the stream outlive the kernel.
         let queued = context.enter(|| {
+            // SAFETY: the buffer has room for every rank, and it and the stream outlive the kernel.
             Ok(unsafe { nccl::all_gather(input, output, mine.len(), nccl::BYTE, self.comm, raw) })
         });
         self.require(queued??)?;

@@ -11,7 +11,7 @@ use super::group::{Sequel, follow};
 use super::intercept;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer, UniqueId};
 use super::shadow::{Shadow, Window};
-use crate::edge::{entry, inputs};
+use crate::edge::inputs;
 use crate::logger;
 use crate::process::process;
 
@@ -215,7 +215,7 @@ unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, error: *mut Status) -> St
         // SAFETY: NCCL's terms.
         let status = unsafe { nccl::get_async_error(comm, state)? };
         if let Some(shadow) = Shadow::find(comm).filter(|_| *state == Status::SUCCESS) {
-            *state = entry("a collective", || shadow.check());
+            *state = shadow.state();
         }
         Ok(status)
     })

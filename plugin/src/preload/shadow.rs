@@ -1,8 +1,8 @@
 //! What Genever keeps beside each of NCCL's communicators.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use genever_collectives::{Call, Communicator, RawStream, Registration};
 use genever_gin_abi::nccl::Status;
@@ -11,6 +11,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::measured::Gains;
 use super::nccl::{self, Comm};
+use crate::edge::entry;
 
 static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
 
@@ -35,6 +36,7 @@ pub struct Shadow {
     ranks: usize,
     /// `None` if NCCL keeps every call.
     service: Option<Service>,
+    failure: OnceLock<Status>,
     served: AtomicU64,
     /// Calls that went to NCCL for their type or operation, and for any other reason.
     unsupported: AtomicU64,
@@ -58,7 +60,8 @@ impl Shadow {
             windows: Mutex::default(),
         });
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
-        let shadow = Self { comm, rank, ranks, service, served, unsupported, declined };
+        let failure = OnceLock::new();
+        let shadow = Self { comm, rank, ranks, service, failure, served, unsupported, declined };
         SHADOWS.write().insert(comm, Arc::new(shadow));
     }
 
@@ -100,11 +103,15 @@ impl Shadow {
         unsafe { service.communicator.lock().enqueue(call, stream) }
     }
 
-    /// Never waits: while another thread is in a call, that call reports any fault.
-    pub fn check(&self) -> Result<()> {
-        let communicator =
-            self.service.as_ref().and_then(|service| service.communicator.try_lock());
-        communicator.map_or(Ok(()), |communicator| communicator.check())
+    /// The asynchronous error, which is logged once. Never waits: while another thread is in a call,
+    /// that call reports any fault.
+    pub fn state(&self) -> Status {
+        let service = self.service.as_ref();
+        let communicator = service.and_then(|service| service.communicator.try_lock());
+        if let Some(Err(error)) = communicator.map(|communicator| communicator.check()) {
+            self.failure.get_or_init(|| entry("a collective", || Err(error)));
+        }
+        self.failure.get().copied().unwrap_or(Status::SUCCESS)
     }
 
     pub fn abort(&self) {

@@ -32,8 +32,8 @@ fn trees_and_broadcasts_are_right_for_samples_up_to_4096_ranks() {
 }
 
 #[test]
-fn exchanges_between_all_pairs_are_right_for_samples_up_to_256_ranks() {
-    [65, 127, 256].into_iter().flat_map(samples).filter(joins_all_pairs).for_each(prove);
+fn exchanges_between_all_pairs_are_right_for_samples_up_to_512_ranks() {
+    [65, 127, 512].into_iter().flat_map(samples).filter(joins_all_pairs).for_each(prove);
 }
 
 #[test]
