@@ -22,15 +22,32 @@ struct Shared {
 
 enum Leaving : u32 { kStay, kIdle, kDue };
 
-__device__ inline bool serve_queues(const Parameters& engine, const Catalogue& catalogue, Queue* first) {
+// Queues are dealt to the warps in turn, and then to their lanes. A lane keeps its first queue in
+// registers, and watches that one's ready index too.
+struct Watch {
+  Queue* queue;
+  const u64* ready;
+  u32 last_ready;
+};
+
+__device__ inline bool serve_queues(const Parameters& engine, const Catalogue& catalogue, Watch& first) {
   const Directory& directory = catalogue.directory;
   bool worked = false;
   for (u32 row = warp(); row < directory.queue_count; row += kQueueWarps * kWarp) {
     const u32 place = row + lane() * kQueueWarps;
-    Queue* mine = row == warp() ? first : place < directory.queue_count ? directory.queues[place] : nullptr;
-    for (u32 todo = __ballot_sync(kAllLanes, mine && wants_service(mine)); todo; todo &= todo - 1) {
+    const bool watched = row == warp();
+    Queue* mine = watched ? first.queue : place < directory.queue_count ? directory.queues[place] : nullptr;
+    const u32 ready = watched && mine ? u32(load_fresh(first.ready)) : first.last_ready;
+    const Glance glance = Glance::at(mine);
+    // Each rise of the index gets one early look, and only while no queue has real work.
+    const int foreseen = ready == first.last_ready ? 0 : ready - glance.fetched;
+    first.last_ready = ready;
+    u32 todo = __ballot_sync(kAllLanes, glance.wants_service());
+    if (!todo) todo = __ballot_sync(kAllLanes, foreseen > 0);
+    for (; todo; todo &= todo - 1) {
       const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), __ffs(todo) - 1);
-      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue));
+      const u32 ahead = __shfl_sync(kAllLanes, foreseen > 0 ? foreseen : 0, __ffs(todo) - 1);
+      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue), ahead);
     }
   }
   return worked;
@@ -52,8 +69,11 @@ __device__ inline bool serve_commands(const Parameters& engine, volatile Shared&
     const u64 first = __shfl_sync(kAllLanes, taken, ring), end = __shfl_sync(kAllLanes, seen, ring);
     Command command{};
     if (first + lane() < end) command = snapshot(&control->commands[ring][(first + lane()) % kCommandsPerRing]);
-    const Operation operation{command.source, command.target, command.amount};
-    const u32 count = execute(engine, operation, leading(first + lane() < end), true);
+    Operation operation{command.source, command.target, command.amount};
+    const u32 count = independent_prefix(operation, leading(first + lane() < end));
+    LaneCopy loaded;
+    loaded.load(operation.source, operation.lane_bytes());
+    execute(engine, operation, loaded, true);
     if (lane() == ring) {
       store_relaxed(&engine.board->taken[ring], first + count);
       store_relaxed(&control->executed[ring], first + count);
@@ -62,7 +82,7 @@ __device__ inline bool serve_commands(const Parameters& engine, volatile Shared&
   return true;
 }
 
-__device__ inline bool pass(const Parameters& engine, Shared& shared, Queue* first) {
+__device__ inline bool pass(const Parameters& engine, Shared& shared, Watch& first) {
   const u32 left = chunks_left(engine.board);  // Loads beside the doorbell records.
   const bool served = warp() < kQueueWarps ? serve_queues(engine, shared.catalogue, first) : serve_commands(engine, shared);
   return help(engine.board, open_jobs(left), kChunksPerVisit) || served;
@@ -75,7 +95,8 @@ __device__ inline void run(const Parameters& engine, Shared& state) {
   if (threadIdx.x < directory.window_count) state.catalogue.cached[threadIdx.x] = directory.windows[threadIdx.x];
   __syncthreads();
   const u32 place = warp() + lane() * kQueueWarps;
-  Queue* first = place < directory.queue_count ? directory.queues[place] : nullptr;
+  Watch first{};
+  if (place < directory.queue_count) first = {directory.queues[place], directory.queues[place]->ready, 0};
   const u64 due = now_ns() + engine.lifetime_ns;
 
   // `checking` marks the pass that follows a cleared doorbell: if it finds nothing, nothing was missed.

@@ -25,8 +25,9 @@ struct Player {
     for (uint64_t round = first; round <= last; round++) {
       if (side == 0) send(round);
       gin.waitSignal(ncclCoopThread(), side, round);
-      if (words[64 * side + 32] != round) atomicAdd(wrong, 1);
+      const uint64_t received = words[64 * side + 32];
       if (side == 1) send(round);
+      if (received != round) atomicAdd(wrong, 1);
     }
     return (now_ns() - start) / 1e3 / (last - first + 1);
   }

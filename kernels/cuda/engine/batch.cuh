@@ -17,6 +17,9 @@ struct Operation {
   __device__ bool adds() const { return source == 0 && target != 0; }
   __device__ u32 length() const { return copies() ? amount : adds() ? 8 : 0; }
 
+  // How many bytes its own lane copies; 0 if it is not a copy, or one for the whole warp.
+  __device__ u32 lane_bytes() const { return copies() && LaneCopy::fits(source, target, amount) ? amount : 0; }
+
   __device__ Operation of_lane(u32 other) const {
     return {__shfl_sync(kAllLanes, source, other), __shfl_sync(kAllLanes, target, other),
             __shfl_sync(kAllLanes, amount, other)};
@@ -28,8 +31,11 @@ __device__ inline bool overlap(u64 a, u32 a_length, u64 b, u32 b_length) {
 }
 
 // Shortens `count` to the operations that can run together, and blanks those among them whose
-// bytes a later one writes again.
+// bytes a later one writes again, and all beyond. The prefix is never empty.
 __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
+  if (lane() >= count) mine = Operation{};
+  // Only a copy after the first operation can meet a hazard, and a put with its signal has none.
+  if (__ballot_sync(kAllLanes, mine.copies()) <= 1) return count;
   bool must_wait = false;
   u32 replaced_by = kWarp;
   const u32 length = mine.length();
@@ -52,14 +58,11 @@ __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
   return count;
 }
 
-// Executes a prefix, never empty, of the first `count` lanes' operations and returns its length.
-// Its effects are then visible, beyond this GPU if `other_gpu`.
-__device__ inline u32 execute(const Parameters& engine, Operation mine, u32 count, bool other_gpu) {
-  count = independent_prefix(mine, count);
-
-  const bool small = fits_a_lane(mine.source, mine.target, mine.amount);
-  if (mine.copies() && small) lane_copy(mine.source, mine.target, mine.amount);
-  for (u32 todo = __ballot_sync(kAllLanes, mine.copies() && !small); todo; todo &= todo - 1) {
+// Executes the lanes' independent operations; `loaded` holds the `lane_bytes` of each. Their effects
+// are then visible, beyond this GPU if `other_gpu`.
+__device__ inline void execute(const Parameters& engine, Operation mine, const LaneCopy& loaded, bool other_gpu) {
+  loaded.store(mine.target, mine.lane_bytes());
+  for (u32 todo = __ballot_sync(kAllLanes, mine.copies() && !mine.lane_bytes()); todo; todo &= todo - 1) {
     const Operation copy = mine.of_lane(__ffs(todo) - 1);
     if (copy.amount <= kChunkBytes) {
       warp_copy(copy.source, copy.target, copy.amount);
@@ -80,7 +83,6 @@ __device__ inline u32 execute(const Parameters& engine, Operation mine, u32 coun
     todo &= ~__ballot_sync(kAllLanes, now);
     publish(other_gpu);
   }
-  return count;
 }
 
 }  // namespace engine

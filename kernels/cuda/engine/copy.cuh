@@ -17,25 +17,32 @@ constexpr u32 kChunkBytes = 8 << 10;
 // A longer copy asks for the movers. The host's staging copies, which PCIe limits, are no longer.
 constexpr u64 kWideBytes = 256 << 10;
 
-__device__ inline bool fits_a_lane(u64 source, u64 target, u64 length) {
-  return length <= 32 && (source | target | length) % 4 == 0;
-}
-
-// Aligned 8-byte values are stored whole, since kernels poll them.
-__device__ inline void lane_copy(u64 source, u64 target, u32 length) {
+// A copy that is short and aligned enough for one lane. Its load can be under way during other work.
+struct LaneCopy {
   u32 words[8];
-#pragma unroll
-  for (u32 i = 0; i < 8; i++) words[i] = 4 * i < length ? load_fresh(reinterpret_cast<const u32*>(source) + i) : 0;
-  if ((target | length) % 8 == 0) {
-#pragma unroll
-    for (u32 i = 0; i < 4; i++)
-      if (8 * i < length) reinterpret_cast<u64*>(target)[i] = u64(words[2 * i + 1]) << 32 | words[2 * i];
-  } else {
-#pragma unroll
-    for (u32 i = 0; i < 8; i++)
-      if (4 * i < length) reinterpret_cast<u32*>(target)[i] = words[i];
+
+  __device__ static bool fits(u64 source, u64 target, u64 length) {
+    return length <= sizeof(words) && (source | target | length) % 4 == 0;
   }
-}
+
+  __device__ void load(u64 source, u32 length) {
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) words[i] = 4 * i < length ? load_fresh(reinterpret_cast<const u32*>(source) + i) : 0;
+  }
+
+  // Aligned 8-byte values are stored whole, since kernels poll them.
+  __device__ void store(u64 target, u32 length) const {
+    if ((target | length) % 8 == 0) {
+#pragma unroll
+      for (u32 i = 0; i < 4; i++)
+        if (8 * i < length) reinterpret_cast<u64*>(target)[i] = u64(words[2 * i + 1]) << 32 | words[2 * i];
+    } else {
+#pragma unroll
+      for (u32 i = 0; i < 8; i++)
+        if (4 * i < length) reinterpret_cast<u32*>(target)[i] = words[i];
+    }
+  }
+};
 
 // Copies with accesses of type T, toward which both addresses are equally misaligned.
 template <typename T>

@@ -128,15 +128,39 @@ __device__ inline void send_to_host(Queue* shared, const Queue& queue, const mlx
   }
 }
 
-// Takes one batch of WQEs from the queue. Returns whether anything moved.
-__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared) {
-  Queue queue = snapshot(shared);
-  // Pairs with the release fence that device code puts between its WQEs and the doorbell record.
+// How many WQEs a doorbell record announces beyond those fetched.
+__device__ inline u32 announced(u32 record, u64 fetched) { return (swap_bytes(record) - u32(fetched)) & 0xffff; }
+
+// Pairs with the release fence that device code puts between its WQEs and the doorbell record.
+__device__ inline u32 load_posted(const Queue* shared, u64 fetched) {
   const u32 record = __shfl_sync(kAllLanes, load_acquire(&shared->record), 0);
   __syncwarp();
-  const bool collected = queue.state == kHostHasWork && collect_from_host(shared, queue);
+  return announced(record, fetched);
+}
 
-  const u32 posted = (swap_bytes(record) - u32(queue.fetched)) & 0xffff;
+__device__ inline bool differ(const mlx5::Slot& a, const mlx5::Slot& b) {
+  u32 difference = 0;
+#pragma unroll
+  for (u32 i = 0; i < 4; i++) {
+    const Segment x = a.segments[i], y = b.segments[i];
+    difference |= (x.x ^ y.x) | (x.y ^ y.y) | (x.z ^ y.z) | (x.w ^ y.w);
+  }
+  return difference != 0;
+}
+
+// Takes one batch of WQEs from the queue. Returns whether anything moved.
+//
+// NCCL's device code takes over a microsecond from marking WQEs as written to announcing them, about
+// as long as decoding them takes. So if none is announced, the warp decodes the `foreseen` ones
+// meanwhile. The mark promises nothing, since it is not always fenced: they are executed only once
+// the record announces them and their slots read the same again.
+__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared, u32 foreseen) {
+  constexpr u32 kPollsForRecord = 16;
+  Queue queue = snapshot(shared);
+  u32 posted = load_posted(shared, queue.fetched);
+  const bool collected = queue.state == kHostHasWork && collect_from_host(shared, queue);
+  const bool early = posted == 0 && queue.state == kRunning && queue.flags & kMapped;
+
   const u64 index = queue.fetched + lane();
   u32 count;
   if (queue.state == kFailed) {
@@ -147,21 +171,29 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
     mlx5::Slot wqe{};
     Operation operation{};
     Verdict verdict = Verdict::kWait;
-    if (lane() < posted) {
+    if (lane() < (early ? foreseen : posted)) {
       wqe = snapshot(slot);
       verdict = queue.flags & kMapped ? decode(catalogue, queue, index, slot, wqe, operation) : Verdict::kAskHost;
     }
     count = leading(verdict == Verdict::kExecute && queue.state == kRunning);
     if (count) {
-      count = execute(engine, operation, count, queue.flags & kOtherGpu);
+      const u32 bytes = operation.copies() ? operation.amount : 0;
+      count = independent_prefix(operation, count);
+      for (u32 polls = 0; posted == 0 && polls < kPollsForRecord; polls++) posted = load_posted(shared, queue.fetched);
+      if (posted < count) return collected;
+      const mlx5::Slot again = early && lane() < count ? snapshot(slot) : wqe;
+      LaneCopy loaded;
+      loaded.load(operation.source, operation.lane_bytes());
+      if (__ballot_sync(kAllLanes, differ(wqe, again))) return collected;
+      execute(engine, operation, loaded, queue.flags & kOtherGpu);
       complete(queue, queue.fetched, queue.fetched + count, ~0ull, 0);
-      if (lane() < count && operation.copies()) add_relaxed(&shared->executed_bytes, operation.amount);
+      if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);
       if (lane() == 0) {
-        store_relaxed(&shared->executed, queue.executed + count);
+        add_relaxed(&shared->executed, count);
         store_relaxed(&shared->completed, queue.fetched + count);
       }
     } else {
-      count = leading(verdict == Verdict::kAskHost && index < queue.completed + queue.mirror_depth);
+      count = leading(!early && verdict == Verdict::kAskHost && index < queue.completed + queue.mirror_depth);
       if (count) send_to_host(shared, queue, wqe, count);
     }
   }
@@ -170,11 +202,19 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
   return collected || count;
 }
 
-// Whether `serve` may find something to do.
-__device__ inline bool wants_service(const Queue* queue) {
-  const Segment head = load_fresh(reinterpret_cast<const Segment*>(queue));  // record, state, fetched
-  return ((swap_bytes(head.x) ^ head.z) & 0xffff) != 0 || head.y == kHostHasWork;
-}
+// What one load shows of a queue.
+struct Glance {
+  u32 record, state, fetched;
+
+  __device__ static Glance at(const Queue* queue) {
+    if (!queue) return {};
+    const Segment head = load_fresh(reinterpret_cast<const Segment*>(queue));
+    return {head.x, head.y, head.z};
+  }
+
+  // Whether `serve` may find something to do.
+  __device__ bool wants_service() const { return announced(record, fetched) != 0 || state == kHostHasWork; }
+};
 
 }  // namespace engine
 }  // namespace genever

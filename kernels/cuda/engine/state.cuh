@@ -36,6 +36,8 @@ struct alignas(16) Queue {
   Queue* awaited;
   u32 mirror_depth, unused;
   u64 executed, executed_bytes;
+  const u64* ready;
+  u64 padding;
 };
 
 struct alignas(16) View {
@@ -83,7 +85,7 @@ struct Parameters {
   u32 launcher, unused;
 };
 
-static_assert(sizeof(Queue) == 112 && sizeof(Directory) == 24 && sizeof(Parameters) == 40, "");
+static_assert(sizeof(Queue) == 128 && sizeof(Directory) == 24 && sizeof(Parameters) == 40, "");
 static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 576, "");
 
 __device__ inline u32 lane() { return threadIdx.x % kWarp; }

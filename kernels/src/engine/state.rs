@@ -71,6 +71,10 @@ pub struct Queue {
     pub executed: u64,
     /// Their payload.
     pub executed_bytes: u64,
+    /// Points to the index before which the kernels have written their WQEs. It rises before `record`.
+    pub ready: u64,
+    /// Zero.
+    pub padding: u64,
 }
 
 /// Announces the WQEs in a mirror ring and their completion. In pinned memory.
@@ -175,7 +179,7 @@ pub(crate) struct Parameters {
 
 const _: () = {
     assert!(
-        size_of::<Queue>() == 112 && size_of::<Directory>() == 24 && size_of::<Mailbox>() == 32
+        size_of::<Queue>() == 128 && size_of::<Directory>() == 24 && size_of::<Mailbox>() == 32
     );
     assert!(size_of::<Control>() == 384 + 65536 && size_of::<Parameters>() == 40);
 };

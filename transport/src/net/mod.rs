@@ -197,7 +197,9 @@ impl Connector {
     pub fn poll(&mut self) -> Result<Option<Connection>> {
         let dials = match &mut self.attempt {
             Attempt::Rdma(exchange) => {
-                return Ok(exchange.poll()?.map(|sender| Connection::sending(sender, &self.handle)));
+                return Ok(exchange
+                    .poll()?
+                    .map(|sender| Connection::sending(sender, &self.handle)));
             }
             Attempt::Tcp(dials) => dials,
         };

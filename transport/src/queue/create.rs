@@ -1,9 +1,10 @@
 //! Creating and destroying a set of queues, with its signals and counters.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use genever_gin_abi::device::{Context, Table};
+use genever_gin_abi::device::{Context, QueueHead, Table};
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_kernels::engine::{Mailbox, Queue, SINK_KEY};
 use genever_rdma::{Traffic, TrafficClass};
@@ -302,6 +303,9 @@ fn build(
             mailbox: pinned_at(place * size_of::<Mailbox>()),
             awaited: awaited.map_or(0, |awaited| at(awaited * size_of::<Queue>())),
             mirror_depth: mirror_depth as u32,
+            ready: at(descriptions
+                + place * layout.queue_bytes()
+                + offset_of!(QueueHead, sq_ready_index)),
             ..Queue::default()
         };
         let address = at(place * size_of::<Queue>());
