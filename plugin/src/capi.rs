@@ -156,10 +156,19 @@ unsafe extern "C" fn genever_window_register(
     window: *mut Opaque,
 ) -> Status {
     call("genever_window_register", || {
+        // Strictly ordered, since any word may serve as a signal.
         // SAFETY: the header's terms: the memory outlives the window.
         let (window, registered) = unsafe {
             let window = Output::new(window)?;
-            (window, find(endpoint)?.group.register(memory as u64, bytes as u64, MemoryKind::Gpu)?)
+            (
+                window,
+                find(endpoint)?.group.register_with(
+                    memory as u64,
+                    bytes as u64,
+                    MemoryKind::Gpu,
+                    true,
+                )?,
+            )
         };
         window.set(objects::keep(endpoint, Arc::new(AnyWindow::Registered(registered))));
         Ok(())

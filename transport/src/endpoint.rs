@@ -35,11 +35,13 @@ impl Group {
         Self::connect(listener, &handles, rank, space, settings, aborted)
     }
 
-    /// Allocates `length` zeroed bytes and registers them. Every rank must call this.
+    /// Allocates `length` zeroed bytes and registers them, with strict ordering, so that any word can
+    /// serve as a signal. Every rank must call this.
     pub fn allocate_window(&self, length: usize) -> Result<OwnedWindow> {
         let memory = self.agree("allocating a window", self.space().allocate(length))?;
         // SAFETY: the memory is dropped after the window.
-        let window = unsafe { self.register(memory.address(), length as u64, memory.kind())? };
+        let window =
+            unsafe { self.register_with(memory.address(), length as u64, memory.kind(), true)? };
         Ok(OwnedWindow { window, memory })
     }
 }

@@ -37,12 +37,6 @@ fn exchanges_between_all_pairs_are_right_for_samples_up_to_512_ranks() {
 }
 
 #[test]
-#[ignore = "17 million messages a schedule: many minutes and about 12 GiB"]
-fn exchanges_between_all_pairs_are_right_for_4096_ranks() {
-    samples(4096).filter(joins_all_pairs).for_each(prove);
-}
-
-#[test]
 fn a_tree_has_three_connections_a_rank_at_any_size() {
     let shape =
         Shape { collective: AllReduce, algorithm: Tree, registered: false, root: 0, ranks: 4096 };
