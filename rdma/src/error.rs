@@ -75,7 +75,7 @@ fn advice(status: Status) -> &'static str {
     if status.is_unanswered() {
         "the peer has gone or its link is down; on a congested fabric raise NCCL_IB_TIMEOUT"
     } else if status.is_access_violation() {
-        "the memory was deregistered too early, or belongs to another NIC"
+        "the key is of memory that was deregistered too early, or belongs to another NIC"
     } else if status.is_flushed() {
         "the peer's log may have the first cause"
     } else {

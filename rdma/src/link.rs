@@ -157,6 +157,11 @@ impl Link {
         loop {
             let completions = self.sends.poll(&mut room).map_err(|cause| self.refused(cause))?;
             for completion in completions {
+                // The requests before the first that fails have succeeded, signalled or not.
+                if completion.failure().is_some_and(|status| !status.is_flushed()) {
+                    let (lane, mark) = split_id(completion.id());
+                    self.lanes[lane].complete(mark - 1);
+                }
                 let (lane, mark) = self.accept(completion)?;
                 self.lanes[lane].complete(mark);
             }

@@ -131,16 +131,22 @@ impl OneSided {
     /// has been acknowledged by the peer's NIC. An end with nothing in flight learns here that its
     /// port has gone down.
     pub fn poll(&mut self) -> Result<u64> {
-        self.link.progress()?;
+        let health = self.link.progress();
         let lane = &self.link.lanes[0];
         let done = self.pending.iter().take_while(|&&mark| lane.has_completed(mark)).count();
         self.pending.drain(..done);
         self.completed += done as u64;
+        health?;
         // The one posted receive completes only if the queue pair fails.
         if done == 0 && self.link.next_arrival()?.is_some() {
             return Err(self.link.protocol_error("a message on a one-sided connection".into()));
         }
         Ok(self.completed)
+    }
+
+    /// What [`poll`](Self::poll) last found. After a failure, the operations that succeeded before it.
+    pub fn completed(&self) -> u64 {
+        self.completed
     }
 
     fn transfer(

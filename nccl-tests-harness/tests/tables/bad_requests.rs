@@ -226,16 +226,23 @@ fn a_window_that_only_its_owner_has_deregistered_is_refused() {
     });
 }
 
+/// All queues to a peer share a connection, and nothing on it may be applied after a refusal.
 #[test]
-fn a_refusal_by_the_owner_fails_no_other_queue() {
+fn a_refusal_by_the_owner_fails_later_queues_to_it_with_the_cause() {
     Job::new(2).run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         put_to_a_window_that_its_owner_has_deregistered(rank, &group, 100);
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, 5));
-        let queue = contexts.gin(0).queue(rank.next());
-        queue.post(&[Wqe::inline(b"value", window.remote(rank.next(), 0))]);
-        queue.flush();
+        let (queue, before) = (contexts.gin(0).queue(rank.next()), window.read(0, 5));
         rank.barrier();
-        window.expect(0, b"value");
+        queue.post(&[Wqe::inline(b"value", window.remote(rank.next(), 0))]);
+        if rank.me == 0 {
+            assert_eq!(queue.completion(0), Err(REMOTE_ACCESS));
+            log::expect_warning(&["rank 0", "peer 1", "deregistered"]);
+        } else {
+            queue.flush();
+        }
+        rank.barrier();
+        window.expect(0, if rank.me == 0 { b"value" } else { &before });
     });
 }

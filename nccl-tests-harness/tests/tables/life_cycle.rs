@@ -15,6 +15,8 @@ fn threads_and_descriptors() -> [usize; 2] {
 /// `round` must use threads or descriptors, and give all of them back.
 fn leaves_nothing(round: impl Fn(&Rank, &dyn Fn())) {
     Job::new(2).run(|rank| {
+        // `init` opens the RDMA devices for the life of the process.
+        drop(Net::new(rank, NetTable::V12));
         let start = threads_and_descriptors();
         for _ in 0..rank.scaled(16) {
             round(rank, &|| assert_ne!(threads_and_descriptors(), start));

@@ -135,6 +135,9 @@ impl NicPath {
     /// Posts the batch. Returns the highest complete ticket, and whether more can complete.
     pub fn progress(&mut self) -> (u64, Result<()>) {
         if let Err(error) = self.advance() {
+            if let (State::Open(end), None) = (&self.state, &self.unseen) {
+                self.visible = end.completed();
+            }
             (self.state, self.unseen) = (State::Failed(error), None);
         }
         (

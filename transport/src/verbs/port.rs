@@ -83,6 +83,7 @@ impl From<genever_rdma::Error> for Error {
             Rdma::Setting { .. } | Rdma::Request { .. } | Rdma::Incompatible { .. } => {
                 Self::Usage(text)
             }
+            Rdma::Transfer { status, .. } if status.is_access_violation() => Self::Usage(text),
             Rdma::Probe { .. } | Rdma::Transfer { .. } | Rdma::Protocol { .. } => {
                 Self::Remote(text)
             }
