@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdlib>
+#include <functional>
 #include <string>
 
 namespace emulated {
 
 constexpr int kInvalidValue = 1, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
+
+constexpr int kMultiprocessors = 2;
 
 struct Context {
   int gpu;
@@ -15,6 +18,9 @@ struct Context {
 
 // The calling thread's context, or null.
 Context* current();
+
+// Queues work on a stream, or adds it to the graph that the stream is capturing.
+int enqueue(void* stream, std::function<void()> work);
 
 inline std::string setting(const char* name, const char* otherwise) {
   const char* value = getenv(name);
