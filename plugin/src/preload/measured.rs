@@ -1,13 +1,13 @@
 //! Where `GENEVER_COLLECTIVES=auto` takes a call from NCCL: only where that was measured to be faster.
 //!
-//! The figures are in `docs/collectives.md`. They come from ranks that share one Hopper GPU, so they say
-//! nothing of NVLink, PCIe or a network.
+//! The harness's check "auto against nccl" measures ranks that share one Hopper GPU. That says nothing of
+//! NVLink, PCIe or a network, so only such a job can gain.
 
 use genever_collectives::{Call, Collective};
 use genever_kernels::Gpu;
 use genever_transport::{LinkChoice, Result, Settings};
 
-/// The longest all-reduce that was faster, in bytes, by the number of ranks.
+/// The longest all-reduce that was faster, in bytes, by the number of ranks. None has been measured.
 const ALL_REDUCE_BYTES: &[(usize, usize)] = &[];
 const MEASURED_ARCHITECTURE: u32 = 9;
 
