@@ -42,13 +42,13 @@ def main() -> None:
     product, vector = torch.empty_like(matrix), torch.empty(256, device="cuda")
     compute = compute_stream() if arguments.way == "green" else torch.cuda.Stream()
     communicate = torch.cuda.Stream(priority=-1 if arguments.way == "priority" else 0)
-    ones = torch.ones_like(vector)
+    ones = torch.ones_like(vector, device="cpu")
     torch.cuda.synchronize()
 
     products: list[torch.cuda.Event] = []
     times, wrong = [], 0
     for _ in range(WARM_UP + SAMPLES):
-        vector.copy_(ones.cpu())  # A copy from the host needs no SM.
+        vector.copy_(ones)  # A copy from the host needs no SM.
         torch.cuda.current_stream().synchronize()
         products = [event for event in products if not event.query()]
         with torch.cuda.stream(compute):

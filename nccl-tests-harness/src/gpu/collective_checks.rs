@@ -203,9 +203,9 @@ fn latency(site: &Site, way: &str) -> Result<String> {
         .with("GENEVER_SMS", if way == "green" { "8" } else { "0" });
     let arguments = format!("{way} --init-method file://{}", store.display());
     let output = job.python("../../examples/green_context.py", &arguments)?;
-    if way == "green" {
-        output.require_logged("8 SMs are reserved")?;
-    }
+    // That happens before NCCL has brought its logger.
+    let reservations = output.text.matches("8 SMs are reserved").count();
+    ensure!(way != "green" || reservations == 2, "{reservations} of 2 ranks reserved SMs");
     require_served(&output, false)?;
     output.require_verdicts()
 }

@@ -84,7 +84,8 @@ pub fn attend(births: Vec<Birth>) -> Result<()> {
 impl Birth {
     fn run(&self, stop: &AtomicBool) -> Result<()> {
         let settings = &process()?.settings;
-        let state = Bootstrap { comm: self.watched, settings, stop }.finished();
+        // A parent that is shrunk has often failed, which says nothing of its child.
+        let waited = Bootstrap { comm: self.watched, settings, stop }.finished();
         let comm = Comm(self.made.load(Ordering::Acquire));
         if let Some(address) = self.wanted_at {
             // SAFETY: NCCL's terms: the application keeps the place until the call has finished.
@@ -92,10 +93,11 @@ impl Birth {
                 .store(comm.0, Ordering::Release);
         }
         // NCCL reports its own failures, and a rank that a split leaves out has no communicator.
-        if state != Ok(Status::SUCCESS) || comm == Comm::default() {
+        let bootstrap = Bootstrap { comm, settings, stop };
+        if waited.is_err() || comm == Comm::default() || bootstrap.finished() != Ok(Status::SUCCESS)
+        {
             return Ok(());
         }
-        let bootstrap = Bootstrap { comm, settings, stop };
         let (rank, ranks) = (bootstrap.ask(nccl::user_rank)?, bootstrap.ask(nccl::count)?);
         let served = bootstrap.connect(rank, ranks).unwrap_or_else(|error| {
             log::warn!("rank {rank} of {ranks} leaves its collectives to NCCL: {error}");
