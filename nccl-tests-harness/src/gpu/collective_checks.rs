@@ -213,9 +213,11 @@ fn latency(site: &Site, way: &str) -> Result<String> {
 /// The examples and the test of every verb, which use no NCCL.
 fn device_api(site: &Site, link: &str) -> Result<String> {
     let (options, mut figures) = (site.options, Vec::new());
-    for (source, ranks) in
-        [("../../examples/ping_pong", 2), ("../../examples/moe_dispatch", 4), ("device_api", 3)]
-    {
+    for (source, ranks) in [
+        ("../../examples/ping_pong", 2),
+        ("../../examples/moe_dispatch", 4),
+        ("without-nccl/device_api", 3),
+    ] {
         let name = format!("{}-{link}", source.rsplit('/').next().unwrap_or(source));
         let binary = options.logs.join(&name);
         let mut nvcc = Command::new("nvcc");

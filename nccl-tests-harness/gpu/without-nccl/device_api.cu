@@ -2,7 +2,7 @@
 #include <genever.cuh>
 #include <vector>
 
-#include "../../examples/job.h"
+#include "../../../examples/job.h"
 
 using namespace genever;
 
