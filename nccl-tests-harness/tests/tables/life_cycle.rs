@@ -52,9 +52,9 @@ fn closing_a_group_takes_its_contexts_and_windows_along() {
 fn closing_net_connections_returns_threads_and_descriptors() {
     leaves_nothing(|rank, while_open| {
         let net = Net::new(rank, NetTable::V12);
-        let ring = net.ring();
+        // An RDMA connection has neither once it is made.
+        let ring = net.ring_after(while_open);
         pass_message(rank, &ring, Kind::Heap, 600_000);
-        while_open();
     });
 }
 
