@@ -5,7 +5,7 @@
 
 // Genever's device code, as the emulator compiles it for the CPU.
 #include "emulated-cuda/device.h"
-#include "channel.cuh"
+#include "genever.cuh"
 
 #include <nccl_device/gin/gdaki/doca_gpunetio/common/doca_gpunetio_verbs_dev.h>
 #include <nccl_device/gin/gdaki/gin_gdaki_device_host_common.h>
@@ -28,6 +28,9 @@ using WaitSegment = decltype(doca_gpu_dev_verbs_wqe::wait_dseg);
 
 // The kernels' own declarations.
 namespace genever {
+
+using detail::Context;
+using detail::SendQueue;
 
 #define SAME(ours, our_field, theirs, their_field) \
   FIELD(theirs, their_field, offsetof(ours, our_field), WIDTH(ours, our_field))
@@ -53,8 +56,8 @@ SAME(Context, signal_offset, ncclGinGdakiGPUContext, signals_table.offset)
 SAME(Context, sink_key, ncclGinGdakiGPUContext, sink_buffer_lkey)
 #endif
 
-SAME(Window, remote_keys, ncclGinGdakiMemHandle, rkeys)
-SAME(Window, local_key, ncclGinGdakiMemHandle, lkey)
+SAME(genever_device_window, remote_keys, ncclGinGdakiMemHandle, rkeys)
+SAME(genever_device_window, local_key, ncclGinGdakiMemHandle, lkey)
 
 static_assert(sizeof(mlx5::Slot) == sizeof(doca_gpu_dev_verbs_wqe));
 static_assert(mlx5::kNop == DOCA_GPUNETIO_IB_MLX5_OPCODE_NOP);
