@@ -12,8 +12,6 @@
 
 namespace emulated {
 
-thread_local Position position;
-
 namespace {
 
 constexpr unsigned kWarp = 32;

@@ -15,7 +15,7 @@ struct Position {
 };
 
 // Where the running fiber is.
-extern thread_local Position position;
+inline thread_local Position position;
 
 // Returns when every block has ended.
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
