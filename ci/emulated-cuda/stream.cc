@@ -87,8 +87,10 @@ struct Event {
 };
 
 Stream& stream_of(void* handle) {
+  if (handle) return *static_cast<Stream*>(handle);
+  // Its thread never ends, so it starts only for programs that use it.
   static Stream& default_stream = *new Stream;
-  return handle ? *static_cast<Stream*>(handle) : default_stream;
+  return default_stream;
 }
 
 int perform(void* handle, std::function<void(Stream&)> node) {
