@@ -106,7 +106,7 @@ impl Keeper {
                 if let Some(launcher) = &private {
                     return Ok(launcher.clone());
                 }
-                log::info!("the application holds up the engine's launch; a private CUDA context takes over when it does");
+                log::info!("the engine kernel cannot start in the application's CUDA context; creating a private one");
                 let launcher = Arc::new(theirs.launcher(&gpu.private_context()?, PRIVATE)?);
                 theirs.has_private_context.store(true, Ordering::Relaxed);
                 Ok(private.insert(launcher).clone())
