@@ -39,7 +39,7 @@ pub enum Error {
     /// The NIC cannot reach this memory.
     #[error(
         "{nic}: cannot register {len} bytes at {address:#x}: {causes} \
-         (GPU memory needs dma-buf support or the nvidia-peermem module)"
+         (if it is GPU memory, it needs dma-buf support or the nvidia-peermem module)"
     )]
     Registration { nic: Arc<str>, address: u64, len: usize, causes: String },
 
