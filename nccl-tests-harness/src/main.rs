@@ -29,8 +29,9 @@ pub struct Options {
     /// Run only the checks whose names contain one of these
     #[arg(long, value_name = "TEXT")]
     pub only: Vec<String>,
-    /// How many checks run at once. Those that measure run alone
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    /// How many checks run at once. With several, their waiting kernels can take every SM between them
+    /// and stall. Those that measure run alone
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     pub jobs: u8,
     /// The seconds that one program may take
     #[arg(long, default_value_t = 90)]
