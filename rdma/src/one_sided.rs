@@ -131,16 +131,23 @@ impl OneSided {
     /// has been acknowledged by the peer's NIC. An end with nothing in flight learns here that its
     /// port has gone down.
     pub fn poll(&mut self) -> Result<u64> {
-        let health = self.link.progress();
+        let mut health = self.link.progress();
+        let oldest_is_done = |mark: &u64| self.link.lanes[0].has_completed(*mark);
+        // The one posted receive completes only if the queue pair fails. Looking at it can collect
+        // more completions, so they are counted afterwards.
+        if health.is_ok() && !self.pending.front().is_some_and(oldest_is_done) {
+            health = match self.link.next_arrival() {
+                Ok(Some(_)) => {
+                    Err(self.link.protocol_error("a message on a one-sided connection".into()))
+                }
+                other => other.map(drop),
+            };
+        }
         let lane = &self.link.lanes[0];
         let done = self.pending.iter().take_while(|&&mark| lane.has_completed(mark)).count();
         self.pending.drain(..done);
         self.completed += done as u64;
         health?;
-        // The one posted receive completes only if the queue pair fails.
-        if done == 0 && self.link.next_arrival()?.is_some() {
-            return Err(self.link.protocol_error("a message on a one-sided connection".into()));
-        }
         Ok(self.completed)
     }
 
