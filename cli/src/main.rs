@@ -3,6 +3,7 @@
 mod bench;
 mod logger;
 mod run;
+mod watch;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -25,6 +26,8 @@ enum Command {
     Bench(bench::Benchmark),
     /// Run a program with Genever as NCCL's network, and preloaded for its collectives
     Run(run::Run),
+    #[command(flatten)]
+    Watch(watch::Command),
     /// List the environment variables that Genever reads, as a Markdown table
     Settings,
 }
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
     let result = match arguments.command {
         Command::Bench(benchmark) => benchmark.run(),
         Command::Run(run) => run.run(),
+        Command::Watch(command) => command.run(),
         Command::Settings => {
             write!(std::io::stdout(), "{}", Settings::reference()).map_err(Into::into)
         }

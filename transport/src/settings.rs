@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -23,12 +24,42 @@ pub enum LinkChoice {
     Tcp,
     /// An RDMA NIC, to every rank.
     Verbs,
+    /// A ConnectX that executes the queues, to every rank.
+    Mlx5,
 }
 
 impl LinkChoice {
     /// Every choice, by name.
-    pub const NAMES: &[(&str, Self)] =
-        &[("auto", Self::Auto), ("local", Self::Local), ("tcp", Self::Tcp), ("verbs", Self::Verbs)];
+    pub const NAMES: &[(&str, Self)] = &[
+        ("auto", Self::Auto),
+        ("local", Self::Local),
+        ("tcp", Self::Tcp),
+        ("verbs", Self::Verbs),
+        ("mlx5", Self::Mlx5),
+    ];
+}
+
+/// What `GENEVER_DOORBELL` asks for: who tells a ConnectX of new work requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Doorbell {
+    /// The best way that works.
+    Auto,
+    /// Kernels store to the card's register.
+    Gpu,
+    /// As `Gpu`, and Genever's own kernels write a lone work request to the register whole.
+    BlueFlame,
+    /// Kernels tell a CPU thread, which stores to the register.
+    Cpu,
+}
+
+impl Doorbell {
+    /// Every choice, by name.
+    pub const NAMES: &[(&str, Self)] = &[
+        ("auto", Self::Auto),
+        ("gpu", Self::Gpu),
+        ("blueflame", Self::BlueFlame),
+        ("cpu", Self::Cpu),
+    ];
 }
 
 /// What `GENEVER_COLLECTIVES` asks of the preloaded library.
@@ -57,6 +88,8 @@ pub struct Settings {
     pub gpu_direct: bool,
     /// `GENEVER_LINK`.
     pub link: LinkChoice,
+    /// `GENEVER_DOORBELL`.
+    pub doorbell: Doorbell,
     /// `GENEVER_MEMORY=host`: ignore the GPUs.
     pub host_memory: bool,
     /// `GENEVER_ADDS=owner`: never use this GPU's atomics on a peer's memory.
@@ -75,6 +108,10 @@ pub struct Settings {
     pub scratch_bytes: usize,
     /// `GENEVER_SMS`.
     pub sms: usize,
+    /// `GENEVER_TUNING`.
+    pub tuning: Option<PathBuf>,
+    /// `GENEVER_TRACE`.
+    pub trace: Option<PathBuf>,
 }
 
 impl Default for Settings {
@@ -83,6 +120,7 @@ impl Default for Settings {
             rdma: BTreeMap::new(),
             gpu_direct: true,
             link: LinkChoice::Auto,
+            doorbell: Doorbell::Auto,
             host_memory: false,
             owner_adds: false,
             tcp_streams: 4,
@@ -92,6 +130,8 @@ impl Default for Settings {
             drop_in: DropIn::Auto,
             scratch_bytes: 128 << 20,
             sms: 0,
+            tuning: None,
+            trace: None,
         }
     }
 }
@@ -109,10 +149,18 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_LINK",
         default: "`auto`",
-        meaning: "`auto` takes `local` if all ranks are on one host, else `verbs` if all have a working \
-                  RDMA port, else `local` within hosts and `tcp` between them. `local`, `tcp` or `verbs` \
-                  takes that link to every rank, and fails if it cannot. All ranks must agree.",
+        meaning: "`auto` takes `local` if all ranks are on one host, else `mlx5` if all have a working \
+                  ConnectX, else `verbs` if all have a working RDMA port, else `local` within hosts and \
+                  `tcp` between them. `local`, `tcp`, `verbs` or `mlx5` takes that link to every rank, and fails if it cannot. All ranks must agree.",
         read: |settings, value| choice(value, LinkChoice::NAMES).map(|link| settings.link = link),
+    },
+    Variable {
+        name: "GENEVER_DOORBELL",
+        default: "`auto`",
+        meaning: "Who rings the ConnectX on `mlx5`. `gpu`: kernels. `blueflame`: kernels, and Genever's own \
+                  write a lone work request to the register whole. `cpu`: a thread, for hosts whose GPU \
+                  cannot map the register. `auto`: `gpu` if it works, else `cpu`. All ranks must agree.",
+        read: |settings, value| choice(value, Doorbell::NAMES).map(|way| settings.doorbell = way),
     },
     Variable {
         name: "GENEVER_MEMORY",
@@ -174,6 +222,26 @@ const VARIABLES: &[Variable] = &[
         meaning: "How many SMs to reserve for the engine and the collective kernels, in a green context. The \
                   driver rounds up, to a multiple of 8 on Hopper. 0 reserves none.",
         read: |settings, value| number(value, 0..=1024).map(|sms| settings.sms = sms),
+    },
+    Variable {
+        name: "GENEVER_TUNING",
+        default: "none",
+        meaning: "A table from `genever tune`, which tells `GENEVER_COLLECTIVES=auto` where Genever is faster on \
+                  this cluster. All ranks must have the same.",
+        read: |settings, value| {
+            settings.tuning = Some(value.into());
+            Ok(())
+        },
+    },
+    Variable {
+        name: "GENEVER_TRACE",
+        default: "none",
+        meaning: "A file for a timeline that Perfetto opens. `%p` in its name becomes the process id and `%h` \
+                  the host name.",
+        read: |settings, value| {
+            settings.trace = Some(value.into());
+            Ok(())
+        },
     },
     Variable {
         name: "NCCL_SOCKET_IFNAME",

@@ -1,6 +1,9 @@
 //! The GPU checks: scheduling them, and the summary.
 
 mod collective_checks;
+mod connectx_checks;
+mod fault_checks;
+mod mlx5_checks;
 mod mps;
 mod output;
 mod plugin_checks;
@@ -49,6 +52,9 @@ impl Check {
 pub fn run(mut options: Options) -> Result<bool> {
     let mut checks = plugin_checks::all();
     checks.extend(collective_checks::all());
+    checks.extend(connectx_checks::all());
+    checks.extend(mlx5_checks::all());
+    checks.extend(fault_checks::all());
     checks.retain(|check| {
         options.only.is_empty() || options.only.iter().any(|text| check.name.contains(text))
     });

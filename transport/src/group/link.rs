@@ -125,7 +125,7 @@ pub(super) fn survey(
     }
     let link = |(rank, handle): (usize, &Handle)| {
         match settings.link {
-        LinkChoice::Tcp | LinkChoice::Verbs => Ok(Link::Tcp),
+        LinkChoice::Tcp | LinkChoice::Verbs | LinkChoice::Mlx5 => Ok(Link::Tcp),
         LinkChoice::Auto => Ok(if handle.reach_locally().is_ok() { Link::Local } else { Link::Tcp }),
         LinkChoice::Local => handle.reach_locally().map(|_| Link::Local).map_err(|error| {
             Error::Usage(format!(

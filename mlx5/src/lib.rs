@@ -1,0 +1,1 @@
+//! Queues that a ConnectX executes, made with mlx5dv and DEVX.

@@ -1,0 +1,1 @@
+//! Counters, their snapshots and the timeline of a running job.

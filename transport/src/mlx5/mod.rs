@@ -1,0 +1,1 @@
+//! The `mlx5` link: a ConnectX executes the queues.

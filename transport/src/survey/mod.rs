@@ -1,0 +1,1 @@
+//! What this host offers, as the links see it.
