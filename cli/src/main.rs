@@ -21,9 +21,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Measure a collective on Genever's queues, and check its results
-    #[command(subcommand)]
-    Bench(bench::Benchmark),
+    #[command(flatten)]
+    Measure(bench::Command),
     /// Run a program with Genever as NCCL's network, and preloaded for its collectives
     Run(run::Run),
     #[command(flatten)]
@@ -36,7 +35,7 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     logger::install();
     let result = match arguments.command {
-        Command::Bench(benchmark) => benchmark.run(),
+        Command::Measure(command) => command.run(),
         Command::Run(run) => run.run(),
         Command::Watch(command) => command.run(),
         Command::Settings => {

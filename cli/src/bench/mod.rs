@@ -15,6 +15,22 @@ use report::Report;
 /// Each vector exists twice on every rank, and twice more for checking.
 const MAX_BYTES: u64 = 16 << 30;
 
+/// The commands that measure.
+#[derive(Subcommand)]
+pub enum Command {
+    /// Measure Genever's queues or a collective on them, and check the results
+    #[command(subcommand)]
+    Bench(Benchmark),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Bench(benchmark) => benchmark.run(),
+        }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Benchmark {
     /// Sum float vectors with puts, signals and waits: in GPU kernels if there is a GPU, else in CPU threads
