@@ -5,6 +5,7 @@
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
 //   EMULATED_CUDA_GREEN=KIND     what green contexts can have: queues (the default; SMs too), sms or none
 //   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
+//   EMULATED_CUDA_REGISTERS=KIND a device's registers are: mapped (the default), refused, or lost (stores go nowhere)
 #include "driver.h"
 
 #include <cstdio>
@@ -33,7 +34,7 @@ int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu + 1, 16), 
 int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 
 int cuGetErrorName(int error, const char** name) {
-  *name = error == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : nullptr;
+  *name = error == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : error == kNotPermitted ? "CUDA_ERROR_NOT_PERMITTED" : nullptr;
   return *name ? 0 : kInvalidValue;
 }
 

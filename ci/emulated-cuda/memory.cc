@@ -39,6 +39,7 @@ struct Properties {
 
 std::mutex lock;
 auto& mappings = *new std::map<char*, Mapping>;
+auto& registered = *new std::map<char*, size_t>;
 
 // Call with the lock held.
 const std::pair<char* const, Mapping>* find(char* address) {
@@ -117,6 +118,26 @@ int cuMemAlloc_v2(void** start, size_t length) { return posix_memalign(start, 25
 int cuMemHostAlloc(void** start, size_t length, unsigned) {
   REQUIRE_CONTEXT();
   return posix_memalign(start, 4096, length) ? kInvalidValue : 0;
+}
+
+// Registered memory is reached at its host address. Like a real driver, this refuses ranges that overlap.
+int cuMemHostRegister_v2(char* start, size_t length, unsigned) {
+  REQUIRE_CONTEXT();
+  if (setting("EMULATED_CUDA_REGISTERS", "mapped") == "refused") return kNotPermitted;
+  std::lock_guard guard(lock);
+  for (const auto& [other, bytes] : registered)
+    if (start < other + bytes && other < start + length) return kAlreadyRegistered;
+  return registered[start] = length, 0;
+}
+
+int cuMemHostGetDevicePointer_v2(char** address, char* start, unsigned) {
+  alignas(4096) static char nowhere[4096];
+  return *address = setting("EMULATED_CUDA_REGISTERS", "mapped") == "lost" ? nowhere : start, 0;
+}
+
+int cuMemHostUnregister(char* start) {
+  std::lock_guard guard(lock);
+  return registered.erase(start) ? 0 : kInvalidValue;
 }
 
 int cuMemFreeHost(void* start) { return free(start), 0; }

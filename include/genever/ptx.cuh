@@ -39,6 +39,23 @@ __device__ inline void store_relaxed(u64* at, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
 }
 
+// Stores to a device's register: once, and never merged with another. Toolkits before 12.2 cannot say so.
+__device__ inline void store_register(u64* at, u64 value) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+  asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
+#else
+  store_relaxed(at, value);
+#endif
+}
+
+// Stores part of a work request to a write-combining register.
+__device__ inline void store_register(Segment* at, Segment value) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(at), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
 // System scope makes the add atomic against those of peers on NVLink.
 __device__ inline void add_relaxed(u64* at, u64 value) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");

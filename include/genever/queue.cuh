@@ -17,7 +17,17 @@ struct genever_device_window {
 namespace genever {
 namespace detail {
 
-// NCCL's device structures for backend version 2; `gin-abi` names the fields.
+// Who executes a queue, and how it learns of new work requests.
+enum Way : u32 {
+  kEngine,      // Genever's engine: the record, and a word that wakes it.
+  kRecord,      // A ConnectX: the record, then its register.
+  kRecordless,  // A ConnectX that needs no record.
+  kBlueFlame,   // As kRecord, but a lone work request goes to the register whole.
+  kAssisted,    // A ConnectX that a CPU thread rings: the doorbell is a word of host memory.
+};
+
+// NCCL's device structures for backend version 2; `gin-abi` names the fields. `way` and the two after it
+// are Genever's, in bytes that NCCL reserves.
 struct SendQueue {
   u64 reserved_index, ready_index, unused0;
   u32 number, unused1[8];
@@ -25,7 +35,10 @@ struct SendQueue {
   mlx5::Slot* requests;
   u32* record;
   u64* doorbell;
-  u64 unused2[9];
+  Way way;
+  u32 half_bytes;
+  u32* register_state;
+  u64 unused2[7];
   mlx5::Slot* completions;
   u64 unused3[2], seen_index, unused4[13];
 };
@@ -111,17 +124,22 @@ struct Poster {
     wqe[3] = data_segment({0, sink_key}, 8);
   }
 
-  // Makes a NIC read GPU memory, which pushes its earlier writes there ahead of this completion.
-  __device__ void settle(u64 index, u32 sink_key) const { begin(index, mlx5::kDump, 2)[1] = data_segment({0, sink_key}, 1); }
+  // Makes a NIC read GPU memory, which pushes its earlier writes there ahead of this completion. The
+  // fence keeps this and all later requests behind the gets, which they could otherwise pass.
+  __device__ void settle(u64 index, u32 sink_key) const {
+    begin(index, mlx5::kDump, 2, kFence)[1] = data_segment({0, sink_key}, 1);
+  }
 
   // Writers ring in the order of their slots, so the record only rises and needs no lock.
   __device__ bool ring(u64 first, u64 end) const {
+    const Way way = queue->way;
     if (!until(device, [&] { return load_relaxed(&queue->ready_index) == first; }, kQueueTimedOut, peer)) return false;
+    if (way != kEngine) return ring_card(way, first, end);
     fence_gpu();
     store_relaxed(queue->record, swap_bytes(end & 0xffff));
     fence_gpu();
     store_relaxed(&queue->ready_index, end);
-    store_relaxed(queue->doorbell, u64(swap_bytes(queue->number << 8)) << 32 | swap_bytes(u32(end & 0xffff) << 8));
+    store_relaxed(queue->doorbell, announcement(end));
     return true;
   }
 
@@ -131,6 +149,53 @@ struct Poster {
   }
 
  private:
+  static constexpr u32 kFence = 0x80;
+  // In `register_state`, beside the offset of the half to write next.
+  static constexpr u32 kTaken = 1;
+
+  __device__ u64 announcement(u64 end) const {
+    return u64(swap_bytes(queue->number << 8)) << 32 | swap_bytes(u32(end & 0xffff) << 8);
+  }
+
+  // The reader is beyond this GPU, so fences have system scope. The next writer is let in only after
+  // the doorbell, which therefore never goes back.
+  __device__ bool ring_card(Way way, u64 first, u64 end) const {
+    fence_system();
+    if (way == kRecord || way == kBlueFlame) {
+      store_relaxed(queue->record, swap_bytes(end & 0xffff));
+      fence_system();
+    }
+    if (way == kAssisted) store_relaxed(queue->doorbell, end);
+    else if (way != kBlueFlame) store_register(queue->doorbell, announcement(end));
+    else if (!blue_flame(first, end)) return false;
+    fence_gpu();
+    store_relaxed(&queue->ready_index, end);
+    return true;
+  }
+
+  // Queues share the register. One writer at a time has it, and they use its two halves in turn.
+  __device__ bool blue_flame(u64 first, u64 end) const {
+    u32 half;
+    const auto take = [&] {
+      half = load_relaxed(queue->register_state);
+      return !(half & kTaken) && atomicCAS(queue->register_state, half, half | kTaken) == half;
+    };
+    if (!until(device, take, kQueueTimedOut, peer)) return false;
+    fence_gpu();
+    u64* to = queue->doorbell + half / sizeof(u64);
+    if (end - first == 1) {
+      const Segment* wqe = queue->requests[first & queue->mask].segments;
+      const mlx5::Slot whole = {{load_fresh(wqe), load_fresh(wqe + 1), load_fresh(wqe + 2), load_fresh(wqe + 3)}};
+#pragma unroll
+      for (u32 at = 0; at < 4; at++) store_register(reinterpret_cast<Segment*>(to) + at, whole.segments[at]);
+    } else {
+      store_register(to, announcement(end));
+    }
+    fence_system();
+    store_relaxed(queue->register_state, half ^ queue->half_bytes);
+    return true;
+  }
+
   __device__ static Segment remote_segment(Address at) {
     return {mlx5::high_word(at.offset), mlx5::low_word(at.offset), at.key, 0};
   }
@@ -139,10 +204,10 @@ struct Poster {
     return {swap_bytes(bytes), at.key, mlx5::high_word(at.offset), mlx5::low_word(at.offset)};
   }
 
-  __device__ Segment* begin(u64 index, u32 opcode, u32 segments) const {
+  __device__ Segment* begin(u64 index, u32 opcode, u32 segments, u32 flags = 0) const {
     Segment* wqe = queue->requests[index & queue->mask].segments;
     wqe[0] = {swap_bytes(u32(index & 0xffff) << 8 | opcode), swap_bytes(queue->number << 8 | segments),
-              swap_bytes(mlx5::kCompletionWanted), 0};
+              swap_bytes(mlx5::kCompletionWanted | flags), 0};
     return wqe;
   }
 

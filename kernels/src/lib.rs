@@ -12,9 +12,12 @@ mod gpu;
 mod launch;
 mod memory;
 mod order;
+pub mod probe;
+mod register;
 mod reservation;
 
 pub use driver::{Error, Result, gpu_count};
 pub use gpu::{Context, Gpu};
 pub use launch::{RawStream, Stream};
 pub use memory::{DeviceMemory, Export, PinnedMemory};
+pub use register::MappedRegister;

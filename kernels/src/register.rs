@@ -1,0 +1,73 @@
+//! Letting kernels store to another device's register.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY, CU_MEMHOSTREGISTER_PORTABLE,
+};
+
+use crate::driver::{Result, cuda, released};
+use crate::gpu::Context;
+
+/// How many mappings each register has. The driver registers an address once for the whole process.
+static USERS: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
+
+/// A register as kernels reach it.
+#[derive(Debug)]
+pub struct MappedRegister {
+    host: u64,
+    address: u64,
+    context: Arc<Context>,
+}
+
+impl MappedRegister {
+    /// Maps the `length` bytes that the CPU has at `host`.
+    ///
+    /// A register that is not I/O memory, as a software model's is not, is mapped as ordinary memory.
+    /// That cannot succeed on a real one, since the kernel pins no I/O pages.
+    ///
+    /// # Safety
+    /// The bytes must stay mapped for the CPU until the result is dropped.
+    pub unsafe fn new(context: &Arc<Context>, host: u64, length: usize) -> Result<Self> {
+        let start = host as *mut c_void;
+        let mut all = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        if !all.contains_key(&host) {
+            let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+            // SAFETY: the caller vouches for the range.
+            let register = |flags| unsafe { cuda!(cuMemHostRegister_v2(start, length, flags)) };
+            context.enter(|| {
+                register(flags | CU_MEMHOSTREGISTER_IOMEMORY)
+                    .or_else(|cause| register(flags).map_err(|_| cause))
+            })?;
+        }
+        *all.entry(host).or_default() += 1;
+        drop(all);
+        let mut mapped = Self { host, address: 0, context: context.clone() };
+        // SAFETY: the range is registered, and the output is ours.
+        context.enter(|| unsafe {
+            cuda!(cuMemHostGetDevicePointer_v2(&mut mapped.address, start, 0))
+        })?;
+        Ok(mapped)
+    }
+
+    /// Where kernels find it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for MappedRegister {
+    fn drop(&mut self) {
+        let mut all = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let users = all.entry(self.host).or_insert(1);
+        *users -= 1;
+        if *users == 0 {
+            all.remove(&self.host);
+            let start = self.host as *mut c_void;
+            // SAFETY: those who hand the address to kernels keep a mapping alive, and none is left.
+            released(self.context.enter(|| unsafe { cuda!(cuMemHostUnregister(start)) }));
+        }
+    }
+}
