@@ -1,1 +1,35 @@
-//! Counters, their snapshots and the timeline of a running job.
+//! Counters, stall reports and the timeline of a running job.
+//!
+//! Data paths only store to a [`Counter`]. All else is pulled by one thread, `genever-watch`, which
+//! lives as long as any [`Watch`]: it looks for stalls once a second, and answers [`survey`] with a
+//! [`snapshot`].
+//!
+//! | To show | Use |
+//! |---|---|
+//! | A group of ranks | [`watch_group`], then [`count_reconnect`] and [`report_abort`] with its id |
+//! | Its queues, whoever executes them | [`watch_queues`] |
+//! | The engine kernel | [`watch_engine`] |
+//! | A connection of the net table | [`Messages`] |
+//! | Collectives, served or passed on | [`Calls`] |
+//! | Something on the timeline | [`trace`] |
+
+mod counter;
+mod hub;
+mod identity;
+mod refresh;
+pub mod snapshot;
+mod socket;
+mod sources;
+mod stall;
+mod tally;
+pub mod trace;
+mod watcher;
+
+pub use counter::Counter;
+pub use hub::Watch;
+pub use socket::{Silent, Survey, survey};
+pub use sources::calls::{Calls, Outcome};
+pub use sources::engine::{Engine, Launches, watch_engine};
+pub use sources::group::{count_reconnect, report_abort, watch_group};
+pub use sources::messages::{MessageCounters, Messages};
+pub use sources::queues::{QueueState, Queues, watch_queues};

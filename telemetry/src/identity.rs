@@ -1,0 +1,32 @@
+//! Which job and rank this process is.
+
+use crate::snapshot::Process;
+
+/// The innermost launcher comes first: torchrun may run under mpirun or srun.
+const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A snapshot with no counts. Call it on the application's thread, which may change the environment.
+pub fn identity() -> Process {
+    let master = || Some(format!("{}:{}", variable("MASTER_ADDR")?, variable("MASTER_PORT")?));
+    let job = variable("SLURM_JOB_ID").or_else(master).or_else(|| variable("PMIX_NAMESPACE"));
+    let command = std::fs::read("/proc/self/comm").unwrap_or_default();
+    // SAFETY: it has no terms. It gives 0 if the group's leader is in another PID namespace.
+    let process_group = unsafe { libc::getpgrp() };
+    Process {
+        pid: std::process::id(),
+        host: host(),
+        command: String::from_utf8_lossy(&command).trim_end().to_owned(),
+        job: job.unwrap_or_else(|| format!("pgid-{process_group}")),
+        rank: RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok()),
+        ..Process::default()
+    }
+}

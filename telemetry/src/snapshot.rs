@@ -1,0 +1,164 @@
+//! What a process tells of itself. These types are also the format of `genever top --json`.
+
+use serde::{Deserialize, Serialize};
+
+/// Rises when a field goes or changes its meaning. New fields do not raise it.
+pub const VERSION: u32 = 1;
+
+/// One process's counters at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// Its id, as it sees it.
+    pub pid: u32,
+    /// Its host's name.
+    pub host: String,
+    /// Its program's name.
+    pub command: String,
+    /// The launcher's name for the job, or else the process group.
+    pub job: String,
+    /// The launcher's rank for it, or else its rank in its oldest group.
+    pub rank: Option<usize>,
+    /// How long it has been counting.
+    pub seconds: f64,
+    /// Its GIN, RMA and collective communicators.
+    pub groups: Vec<Group>,
+    /// The net table's traffic, by peer.
+    pub net: Vec<Net>,
+    /// The net table's open connections, if details were asked for.
+    pub connections: Vec<Net>,
+    /// The collectives that it has called.
+    pub collectives: Vec<Collective>,
+    /// One for each GPU.
+    pub engines: Vec<Engine>,
+    /// How many queues and connections were left out, to keep this short.
+    pub omitted: u64,
+}
+
+/// What a queue or a connection has done, or all of them toward one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    /// Work requests or messages that have completed.
+    pub operations: u64,
+    /// Their payload.
+    pub bytes: u64,
+    /// Those that are posted and have not completed.
+    pub in_flight: u64,
+    /// Queues or connections that have failed.
+    pub errors: u64,
+    /// Broken connections that were made again.
+    pub reconnects: u64,
+    /// Stalls so far.
+    pub stalls: u64,
+    /// Queues or connections that are stalled now.
+    pub stalled: u64,
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.operations = self.operations.wrapping_add(other.operations);
+        self.bytes = self.bytes.wrapping_add(other.bytes);
+        self.in_flight = self.in_flight.wrapping_add(other.in_flight);
+        self.errors = self.errors.wrapping_add(other.errors);
+        self.reconnects = self.reconnects.wrapping_add(other.reconnects);
+        self.stalls = self.stalls.wrapping_add(other.stalls);
+        self.stalled = self.stalled.wrapping_add(other.stalled);
+    }
+}
+
+/// A group of ranks, as one of them sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Group {
+    /// Tells it from the other groups of the process.
+    pub id: u32,
+    /// This rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub ranks: usize,
+    /// The peers toward which anything has happened.
+    pub peers: Vec<Peer>,
+    /// The open queues that have been used, if details were asked for.
+    pub queues: Vec<Queue>,
+}
+
+/// All queues to one rank, closed ones included.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peer {
+    /// Its rank.
+    pub peer: usize,
+    /// The link to it.
+    pub link: String,
+    /// The sums.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// One queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    /// The rank that it leads to.
+    pub peer: usize,
+    /// Its GIN context.
+    pub context: usize,
+    /// The number that logs name it by.
+    pub number: u32,
+    /// Whether it only counts another queue's completions.
+    pub companion: bool,
+    /// Its counts.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// One connection of the net table, or all in one direction between this process and one host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Net {
+    /// The other end's address, or empty if that is not known.
+    pub peer: String,
+    /// `tcp` or `verbs`.
+    pub link: String,
+    /// `send` or `receive`.
+    pub direction: String,
+    /// For one connection, what tells it from the others of the process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<u32>,
+    /// Its counts.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// The calls of one collective.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Collective {
+    /// Such as `all-reduce`.
+    pub name: String,
+    /// Calls that Genever ran.
+    pub served: u64,
+    /// The sizes of their longer buffers.
+    pub served_bytes: u64,
+    /// Calls that the drop-in passed on to NCCL.
+    pub passed_on: u64,
+    /// The sizes of their longer buffers.
+    pub passed_on_bytes: u64,
+}
+
+/// The engine kernel of one GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Engine {
+    /// The GPU's UUID.
+    pub gpu: String,
+    /// Launches in the application's CUDA context.
+    pub launches: u64,
+    /// Launches in the private context, because the application's was blocked.
+    pub private_launches: u64,
+    /// How often it could not start for 10 s.
+    pub stalls: u64,
+    /// 1 if that is so now.
+    pub stalled: u64,
+}

@@ -1,0 +1,139 @@
+//! The command's end: it asks all processes at once, and waits a bounded time for them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, SocketAddrUnix};
+use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use super::{Answer, DETAILS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
+use crate::snapshot::{Process, VERSION};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Processes that are asked at once, each through a descriptor.
+const BATCH: usize = 128;
+/// Over twice what a rank says that has talked to 65,535 others.
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+const NO_ANSWER: &str = "it does not answer; it may be stopped";
+
+/// This user's processes that use Genever, in this network namespace.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// Those that answered, by job and rank.
+    pub processes: Vec<Process>,
+    /// The others.
+    pub silent: Vec<Silent>,
+}
+
+/// A process that gave no usable answer.
+#[derive(Clone, Debug, Serialize)]
+pub struct Silent {
+    /// Its id, as it sees it.
+    pub pid: u32,
+    /// What was wrong.
+    pub reason: String,
+}
+
+struct Question {
+    pid: u32,
+    socket: OwnedFd,
+    answer: Vec<u8>,
+}
+
+/// Asks the processes whose id is `wanted` for their counts: with `detailed`, also for those of each
+/// queue and connection.
+pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey> {
+    let table = std::fs::read("/proc/net/unix")?;
+    let (table, prefix) = (String::from_utf8_lossy(&table), prefix());
+    // A connection that a listener has accepted is listed under its name too.
+    let listeners: BTreeSet<(u32, &str)> = (table.lines())
+        .filter_map(|line| {
+            let name = line.split_whitespace().nth(7)?.strip_prefix('@')?;
+            Some((name.strip_prefix(&prefix)?.split_once('-')?.0.parse().ok()?, name))
+        })
+        .filter(|&(pid, _)| wanted(pid))
+        .collect();
+    let mut survey = Survey::default();
+    for batch in Vec::from_iter(listeners).chunks(BATCH) {
+        let mut questions = Vec::new();
+        for &(pid, name) in batch {
+            let socket = new_socket()?;
+            match ask(&socket, name, detailed) {
+                Ok(()) => questions.push(Question { pid, socket, answer: Vec::new() }),
+                // Its backlog is full, so the socket cannot say whose it is.
+                Err(Errno::AGAIN) if is_ours(pid) => survey.add(pid, Err(NO_ANSWER.to_owned())),
+                // It has just ended, or is another user's.
+                Err(_) => {}
+            }
+        }
+        survey.collect(questions);
+    }
+    survey.processes.sort_by(|a, b| (&a.job, a.rank, a.pid).cmp(&(&b.job, b.rank, b.pid)));
+    Ok(survey)
+}
+
+fn ask(socket: &OwnedFd, name: &str, detailed: bool) -> Result<(), Errno> {
+    rustix::net::connect(socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    if !is_same_user(socket) {
+        return Err(Errno::ACCESS);
+    }
+    let request = if detailed { DETAILS } else { SUMMARY };
+    rustix::net::send(socket, &[request], SendFlags::NOSIGNAL).map(drop)
+}
+
+fn is_ours(pid: u32) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == user)
+}
+
+impl Survey {
+    fn add(&mut self, pid: u32, answer: Result<Process, String>) {
+        match answer {
+            Ok(process) => self.processes.push(process),
+            Err(reason) => self.silent.push(Silent { pid, reason }),
+        }
+    }
+
+    fn collect(&mut self, mut questions: Vec<Question>) {
+        let (deadline, mut room) = (Instant::now() + PATIENCE, vec![0; 256 << 10]);
+        while !questions.is_empty() && Instant::now() < deadline {
+            let mut sockets: Vec<_> =
+                questions.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN)).collect();
+            poll_until(&mut sockets, deadline);
+            questions.retain_mut(|Question { pid, socket, answer }| {
+                match rustix::io::read(socket, &mut room[..]) {
+                    Err(Errno::AGAIN) => return true,
+                    // It has closed its last communicator meanwhile.
+                    Ok(0) | Err(_) => return false,
+                    Ok(length) => answer.extend(&room[..length]),
+                }
+                if answer.len() > MAX_ANSWER_BYTES {
+                    self.add(*pid, Err("its answer is too long".to_owned()));
+                } else if answer.ends_with(b"\n") {
+                    self.add(*pid, decode(answer));
+                } else {
+                    return true;
+                }
+                false
+            });
+        }
+        questions.iter().for_each(|question| self.add(question.pid, Err(NO_ANSWER.to_owned())));
+    }
+}
+
+fn decode(line: &[u8]) -> Result<Process, String> {
+    let garbled = |error| format!("its answer cannot be read: {error}");
+    let Answer::<IgnoredAny> { version, .. } = serde_json::from_slice(line).map_err(garbled)?;
+    if version != VERSION {
+        return Err(format!(
+            "it reports in format {version} and this command reads {VERSION}: use the genever of its release"
+        ));
+    }
+    Ok(serde_json::from_slice::<Answer<Process>>(line).map_err(garbled)?.process)
+}

@@ -1,0 +1,156 @@
+//! A process's end: it answers a few clients at once, and waits for none.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, SocketAddrUnix};
+use rustix::rand::GetRandomFlags;
+
+use super::{Answer, DETAILS, FLAGS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
+use crate::snapshot::{Process, VERSION};
+
+/// A further client takes the place of the oldest.
+const MAX_CLIENTS: usize = 16;
+const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
+/// The pause after taking connections, which bounds what a flood of them costs.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// The listener, for a forked child to close. Else its name would outlive a killed parent.
+static LISTENER: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn close_in_child() {
+    let listener = LISTENER.swap(-1, Ordering::Relaxed);
+    if listener >= 0 {
+        // SAFETY: its owner is on the stack of a thread that the child does not have.
+        unsafe { rustix::io::close(listener) };
+    }
+}
+
+pub struct Server {
+    listener: Option<OwnedFd>,
+    accept_from: Instant,
+    /// Oldest first.
+    clients: Vec<Client>,
+}
+
+struct Client {
+    socket: OwnedFd,
+    deadline: Instant,
+    /// Once it has asked: the answer, and how much of it is sent.
+    answer: Option<(Arc<[u8]>, usize)>,
+}
+
+fn listen() -> io::Result<OwnedFd> {
+    static AT_FORK: Once = Once::new();
+    // Nobody can take the name beforehand.
+    let mut random = [0; 8];
+    rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
+    let name = format!("{}{}-{:016x}", prefix(), std::process::id(), u64::from_ne_bytes(random));
+    let listener = new_socket()?;
+    rustix::net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    rustix::net::listen(&listener, 64)?;
+    AT_FORK.call_once(|| {
+        // SAFETY: the handler makes one call, which is safe after a fork.
+        unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
+    });
+    LISTENER.store(listener.as_raw_fd(), Ordering::Relaxed);
+    Ok(listener)
+}
+
+impl Server {
+    /// A server that cannot listen says so, and then only waits.
+    pub fn new() -> Self {
+        let listener = listen()
+            .inspect_err(|error| log::warn!("genever top will not see this process: {error}"));
+        Self { listener: listener.ok(), accept_from: Instant::now(), clients: Vec::new() }
+    }
+
+    /// Waits until a client needs something, `bell` is readable or it is `until`, and does what can be
+    /// done at once. `snapshot` is told whether details are wanted.
+    pub fn serve(&mut self, bell: BorrowedFd, until: Instant, snapshot: impl Fn(bool) -> Process) {
+        self.wait(bell, until);
+        self.accept();
+        let mut answers: [Option<Arc<[u8]>>; 2] = [None, None];
+        let mut answer = |detailed: bool| {
+            let encode = || {
+                let answer = Answer { version: VERSION, process: snapshot(detailed) };
+                let line = serde_json::to_string(&answer).unwrap_or_default() + "\n";
+                line.into_bytes().into()
+            };
+            answers[usize::from(detailed)].get_or_insert_with(encode).clone()
+        };
+        self.clients.retain_mut(|client| {
+            client.advance(&mut answer) == Err(Errno::AGAIN) && Instant::now() < client.deadline
+        });
+    }
+
+    fn wait(&self, bell: BorrowedFd, until: Instant) {
+        let mut until = self.clients.first().map_or(until, |oldest| oldest.deadline.min(until));
+        let mut sockets = vec![PollFd::from_borrowed_fd(bell, PollFlags::IN)];
+        if Instant::now() < self.accept_from {
+            until = until.min(self.accept_from);
+        } else {
+            sockets.extend(self.listener.iter().map(|it| PollFd::new(it, PollFlags::IN)));
+        }
+        sockets.extend(self.clients.iter().map(|client| {
+            let wanted = if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
+            PollFd::new(&client.socket, wanted)
+        }));
+        poll_until(&mut sockets, until);
+    }
+
+    fn accept(&mut self) {
+        let now = Instant::now();
+        let Some(listener) = self.listener.as_ref().filter(|_| now >= self.accept_from) else {
+            return;
+        };
+        for _ in 0..MAX_CLIENTS {
+            let accepted = rustix::net::accept_with(listener, FLAGS);
+            if matches!(accepted, Err(Errno::AGAIN)) {
+                return;
+            }
+            self.accept_from = now + ACCEPT_PAUSE;
+            if let Some(socket) = accepted.ok().filter(|socket| is_same_user(socket)) {
+                if self.clients.len() == MAX_CLIENTS {
+                    self.clients.remove(0);
+                }
+                self.clients.push(Client { socket, deadline: now + CLIENT_PATIENCE, answer: None });
+            }
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // The next server may be there already.
+        if let Some(ours) = self.listener.as_ref().map(AsRawFd::as_raw_fd) {
+            let _ = LISTENER.compare_exchange(ours, -1, Ordering::Relaxed, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Client {
+    /// Goes on until it has its answer, or the socket has to wait or fails.
+    fn advance(&mut self, answer: &mut impl FnMut(bool) -> Arc<[u8]>) -> Result<(), Errno> {
+        let (bytes, sent) = match &mut self.answer {
+            Some(begun) => begun,
+            None => {
+                let mut request = [0];
+                rustix::io::read(&self.socket, &mut request)?;
+                if !matches!(request, [SUMMARY | DETAILS]) {
+                    return Err(Errno::PROTO);
+                }
+                self.answer.insert((answer(request == [DETAILS]), 0))
+            }
+        };
+        while *sent < bytes.len() {
+            *sent += rustix::net::send(&self.socket, &bytes[*sent..], SendFlags::NOSIGNAL)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Adding up the counts of sources, open and closed, into a snapshot.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::snapshot::{Collective, Counts, Engine, Group, Net, Peer, Process, Queue};
+
+/// The most queues in a snapshot, and the most connections.
+const MAX_DETAILS: usize = 4096;
+
+/// A group as it was registered.
+#[derive(Clone)]
+pub struct Members {
+    pub rank: usize,
+    pub ranks: usize,
+    /// Names the link to a peer.
+    pub link: Arc<dyn Fn(usize) -> String + Send + Sync>,
+}
+
+/// Sums that sources add to.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub groups: BTreeMap<u32, Members>,
+    /// By group and peer.
+    pub peers: BTreeMap<(u32, usize), Counts>,
+    /// By peer, link and direction.
+    pub net: BTreeMap<(String, &'static str, &'static str), Counts>,
+    pub collectives: BTreeMap<&'static str, Collective>,
+    pub engines: BTreeMap<String, Engine>,
+    /// Whether single queues and connections are kept.
+    pub detailed: bool,
+    queues: Vec<(u32, Queue)>,
+    connections: Vec<Net>,
+    omitted: u64,
+}
+
+impl Tally {
+    pub fn list_queue(&mut self, group: u32, queue: Queue) {
+        if self.has_room(self.queues.len(), &queue.counts) {
+            self.queues.push((group, queue));
+        }
+    }
+
+    pub fn list_connection(&mut self, connection: Net) {
+        if self.has_room(self.connections.len(), &connection.counts) {
+            self.connections.push(connection);
+        }
+    }
+
+    /// Half of the room is kept for those in trouble.
+    fn has_room(&mut self, listed: usize, counts: &Counts) -> bool {
+        let room = if counts.stalled + counts.errors > 0 { MAX_DETAILS } else { MAX_DETAILS / 2 };
+        self.omitted += u64::from(self.detailed && listed >= room);
+        self.detailed && listed < room
+    }
+
+    /// Clears what describes the present, after a source that has closed has added its counts.
+    pub fn settle(&mut self) {
+        self.peers.retain(|(group, _), _| self.groups.contains_key(group));
+        for counts in self.peers.values_mut().chain(self.net.values_mut()) {
+            (counts.in_flight, counts.stalled) = (0, 0);
+        }
+        self.engines.values_mut().for_each(|engine| engine.stalled = 0);
+    }
+
+    pub fn into_snapshot(self, identity: Process) -> Process {
+        let group = |(&id, Members { rank, ranks, link }): (&u32, &Members)| {
+            let peer = |(&(_, peer), &counts): (&(u32, usize), &Counts)| Peer {
+                peer,
+                link: link(peer),
+                counts,
+            };
+            let queues = self.queues.iter().filter(|(group, _)| *group == id);
+            Group {
+                id,
+                rank: *rank,
+                ranks: *ranks,
+                peers: self.peers.range((id, 0)..=(id, usize::MAX)).map(peer).collect(),
+                queues: queues.map(|(_, queue)| queue.clone()).collect(),
+            }
+        };
+        let groups: Vec<_> = self.groups.iter().map(group).collect();
+        let net = self.net.into_iter().map(|((peer, link, direction), counts)| Net {
+            peer,
+            link: link.to_owned(),
+            direction: direction.to_owned(),
+            number: None,
+            counts,
+        });
+        Process {
+            rank: identity.rank.or(groups.first().map(|group| group.rank)),
+            groups,
+            net: net.collect(),
+            connections: self.connections,
+            collectives: self.collectives.into_values().collect(),
+            engines: self.engines.into_values().collect(),
+            omitted: self.omitted,
+            ..identity
+        }
+    }
+}

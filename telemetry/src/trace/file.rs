@@ -1,0 +1,109 @@
+//! The trace's file: a JSON array that is whole after every write.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
+
+use crate::identity::host;
+
+/// About the most that Perfetto's viewer opens.
+const MAX_BYTES: u64 = 1 << 30;
+const END: &str = "\n]\n";
+
+pub struct TraceFile {
+    /// Locked for the life of the process, which tells other ranks that the name is taken.
+    file: File,
+    path: PathBuf,
+    /// Where [`END`] is. `None` once the trace has stopped.
+    length: Option<u64>,
+}
+
+fn expand(pattern: &Path) -> PathBuf {
+    let (mut path, mut rest) = (Vec::new(), pattern.as_os_str().as_bytes());
+    while let [first, others @ ..] = rest {
+        let (text, used) = match rest {
+            [b'%', b'p', ..] => (std::process::id().to_string().into_bytes(), 1),
+            [b'%', b'h', ..] => (host().into_bytes(), 1),
+            [b'%', b'%', ..] => (vec![b'%'], 1),
+            _ => (vec![*first], 0),
+        };
+        path.extend(text);
+        rest = &others[used..];
+    }
+    OsString::from_vec(path).into()
+}
+
+/// `trace.json` becomes `trace.HOST.PID.json`.
+fn own_name(path: &Path) -> PathBuf {
+    let mut ending = OsString::from(format!("{}.{}", host(), std::process::id()));
+    if let Some(extension) = path.extension() {
+        ending.push(".");
+        ending.push(extension);
+    }
+    path.with_extension(ending)
+}
+
+/// Opens and empties a file. `None` if another process may be tracing to it.
+fn claim(path: &Path, is_shared_name: bool) -> io::Result<Option<File>> {
+    // Opening a pipe would otherwise wait for its reader.
+    let mut options = File::options();
+    let file = options.write(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    // Unlike `flock`, this kind of lock does not pass to a forked child.
+    match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
+        // The file system has no locks.
+        Err(_) if is_shared_name => return Ok(None),
+        _ => {}
+    }
+    file.set_len(0)?;
+    file.write_all_at(format!("[{END}").as_bytes(), 0)?;
+    Ok(Some(file))
+}
+
+impl TraceFile {
+    pub fn create(pattern: &Path) -> Result<Self, String> {
+        let wanted = expand(pattern);
+        let refusal = |path: &Path, cause: &dyn std::fmt::Display| {
+            format!("GENEVER_TRACE: {} cannot be written: {cause}", path.display())
+        };
+        let has_pid = pattern.as_os_str().as_bytes().windows(2).any(|pair| pair == b"%p");
+        for (path, is_shared_name) in [(wanted.clone(), !has_pid), (own_name(&wanted), false)] {
+            if let Some(file) = claim(&path, is_shared_name).map_err(|it| refusal(&path, &it))? {
+                log::info!("tracing to {}", path.display());
+                return Ok(Self { file, path, length: Some(1) });
+            }
+        }
+        Err(refusal(&wanted, &"other processes are tracing to it"))
+    }
+
+    /// Moves `events`, each of which follows a comma, to the end of the array.
+    pub fn append(&mut self, events: &mut String) {
+        if let Some(length) = self.length.filter(|_| !events.is_empty()) {
+            events.push_str(END);
+            let bytes = &events.as_bytes()[usize::from(length == 1)..];
+            let end = length + (bytes.len() - END.len()) as u64;
+            let written = match end {
+                ..=MAX_BYTES => self.file.write_all_at(bytes, length),
+                _ => Err(io::Error::other("it has reached 1 GiB")),
+            };
+            self.length = written.map(|()| end).inspect_err(|it| self.stop(length, it)).ok();
+        }
+        events.clear();
+    }
+
+    /// Goes back to what the file last was, for which there is room even on a full disk.
+    fn stop(&self, length: u64, cause: &io::Error) {
+        let _ = self.file.set_len(length + END.len() as u64);
+        let _ = self.file.write_all_at(END.as_bytes(), length);
+        log::warn!("GENEVER_TRACE: the trace in {} ends here: {cause}", self.path.display());
+    }
+}

@@ -1,0 +1,69 @@
+//! Counter tracks, made from snapshots.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::writer::Writer;
+use crate::snapshot::{Counts, Process};
+
+/// So many peers and queues get tracks at once.
+const MAX_SUBJECTS: usize = 256;
+
+/// Keeps the trace's writer running.
+pub struct Tracks {
+    writer: Arc<Writer>,
+    /// By name, what was last shown.
+    shown: HashMap<String, Shown>,
+    sampled_at: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Shown {
+    bytes: u64,
+    values: [u64; 2],
+}
+
+impl Tracks {
+    /// `None` if there is no trace.
+    pub fn new() -> Option<Self> {
+        Some(Self { writer: Writer::shared()?, shown: HashMap::new(), sampled_at: 0.0 })
+    }
+
+    /// Records the values that have changed.
+    pub fn sample(&mut self, process: &Process) {
+        let seconds = process.seconds - std::mem::replace(&mut self.sampled_at, process.seconds);
+        let mut before = std::mem::take(&mut self.shown);
+        for (name, counts) in subjects(process).take(MAX_SUBJECTS) {
+            let last = before.remove(&name);
+            let bytes = counts.bytes.saturating_sub(last.unwrap_or_default().bytes);
+            let values = [counts.in_flight, (bytes as f64 / seconds) as u64];
+            if last.is_none_or(|last| last.values != values) {
+                self.show(&name, values);
+            }
+            self.shown.insert(name, Shown { bytes: counts.bytes, values });
+        }
+        before.keys().for_each(|closed| self.show(closed, [0; 2]));
+    }
+
+    fn show(&self, name: &str, [in_flight, rate]: [u64; 2]) {
+        let args = json!({"in flight": in_flight, "bytes/s": rate});
+        self.writer.note(json!({"ph": "C", "name": name, "args": args}));
+    }
+}
+
+/// Peers come before single queues.
+fn subjects(process: &Process) -> impl Iterator<Item = (String, Counts)> {
+    let net = process.net.iter().map(|it| (format!("net {} {}", it.direction, it.peer), it.counts));
+    let peers = process.groups.iter().flat_map(|group| {
+        group.peers.iter().map(|it| (format!("group {} peer {}", group.id, it.peer), it.counts))
+    });
+    let queues = process.groups.iter().flat_map(|group| {
+        group.queues.iter().map(|it| {
+            let (id, peer, context, number) = (group.id, it.peer, it.context, it.number);
+            (format!("group {id} peer {peer} context {context} queue {number:#x}"), it.counts)
+        })
+    });
+    net.chain(peers).chain(queues)
+}
