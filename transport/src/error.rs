@@ -1,7 +1,8 @@
 //! Errors, sorted by who can mend them.
 
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// Why something failed. The text names the operation, the object and the values.
@@ -40,13 +41,18 @@ pub(crate) trait During<T> {
 
 impl<T, E: Into<std::io::Error>> During<T> for Result<T, E> {
     fn during(self, what: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|error| Error::System(format!("{what} failed: {}", error.into())))
+        self.map_err(|error| {
+            let error = error.into();
+            let is_full = Errno::from_io_error(&error) == Some(Errno::MFILE);
+            let advice = if is_full { "; raise ulimit -n" } else { "" };
+            Error::System(format!("{what} failed: {error}{advice}"))
+        })
     }
 }
 
 /// Holds the first error of something that works in the background.
 #[derive(Debug, Default)]
-pub(crate) struct Fault(OnceLock<Error>);
+pub(crate) struct Fault(OnceLock<(Error, Option<Once>)>);
 
 impl Fault {
     /// Logs `error` and keeps it, unless there already is one. Whoever then sees the fault can rely
@@ -54,16 +60,23 @@ impl Fault {
     pub fn raise(&self, error: Error) {
         self.0.get_or_init(|| {
             log::warn!("{error}");
-            error
+            (error, None)
         });
     }
 
     /// Keeps `error` without logging it, for a fault that matters only if someone asks.
     pub fn note(&self, error: Error) {
-        self.0.get_or_init(|| error);
+        self.0.get_or_init(|| (error, None));
+    }
+
+    /// Keeps `error`, and logs it when someone first asks.
+    pub fn postpone(&self, error: Error) {
+        self.0.get_or_init(|| (error, Some(Once::new())));
     }
 
     pub fn check(&self) -> Result<()> {
-        self.0.get().map_or(Ok(()), |error| Err(error.clone()))
+        let Some((error, postponed)) = self.0.get() else { return Ok(()) };
+        postponed.iter().for_each(|once| once.call_once(|| log::warn!("{error}")));
+        Err(error.clone())
     }
 }

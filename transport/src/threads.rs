@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd};
 
 use crate::error::{During, Error, Fault, Result};
+use crate::rendezvous::is_forked;
 
 /// The text of a caught panic.
 pub fn panic_message(payload: &(dyn Any + Send)) -> &str {
@@ -53,6 +54,9 @@ impl Thread {
 
 impl Drop for Thread {
     fn drop(&mut self) {
+        if is_forked() {
+            return std::mem::forget(self.0.take());
+        }
         self.unpark();
         if let Some(handle) = self.0.take() {
             // The thread catches its own panics.

@@ -4,11 +4,12 @@
 //! runs, passes over its earlier jobs, and plays its rank in the one that it was started for.
 
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use super::library::library_path;
@@ -27,30 +28,44 @@ thread_local! {
 /// A scenario's processes.
 pub struct Job {
     ranks: usize,
-    variables: Vec<(&'static str, &'static str)>,
-    victim: Option<usize>,
+    setups: usize,
+    variables: Vec<(&'static str, OsString)>,
+    /// The ranks that do not reach the scenario's end, and how they end.
+    endings: Vec<(usize, ExitStatus)>,
 }
 
 impl Job {
     /// A job of `ranks` processes.
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), victim: None }
+        Self { ranks, setups: usize::MAX, variables: Vec::new(), endings: Vec::new() }
     }
 
     /// Sets an environment variable in every rank.
-    pub fn env(mut self, name: &'static str, value: &'static str) -> Self {
-        self.variables.push((name, value));
+    pub fn env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name, value.into()));
         self
     }
 
     /// Announces that `rank` will end in [`Rank::die`].
-    pub fn victim(self, rank: usize) -> Self {
-        Self { victim: Some(rank), ..self }
+    pub fn victim(mut self, rank: usize) -> Self {
+        self.endings.push((rank, ExitStatus::from_raw(libc::SIGKILL)));
+        self
+    }
+
+    /// Announces that `rank` will call `exit` with `code`.
+    pub fn exits(mut self, rank: usize, code: i32) -> Self {
+        self.endings.push((rank, ExitStatus::from_raw(code << 8)));
+        self
+    }
+
+    /// Runs with the first set-up only, for a scenario in which links play no part.
+    pub fn once(self) -> Self {
+        Self { setups: 1, ..self }
     }
 
     /// Runs `scenario` on every rank, once for each set-up.
     pub fn run(&self, scenario: impl Fn(&Rank)) {
-        for setup in Setup::all() {
+        for setup in Setup::all().into_iter().take(self.setups) {
             let start = STARTS.replace(STARTS.get() + 1);
             let Ok(role) = std::env::var("HARNESS_ROLE") else {
                 self.supervise(start, &setup);
@@ -74,7 +89,7 @@ impl Job {
                 .env("HARNESS_ROLE", format!("{start}:{rank}"))
                 .env("HARNESS_LIBRARY", library_path())
                 .envs(setup.variables())
-                .envs(self.variables.iter().copied())
+                .envs(self.variables.iter().cloned())
                 .stdin(OwnedFd::from(theirs))
                 .stdout(std::process::Stdio::null())
                 .stderr(sink.try_clone().unwrap())
@@ -105,11 +120,11 @@ impl Job {
         while start.elapsed() < TIME_LIMIT {
             let mut running = false;
             for (rank, child) in children.iter_mut().enumerate() {
-                let is_victim = self.victim == Some(rank);
+                let ending = self.endings.iter().find(|(its_rank, _)| *its_rank == rank);
+                let expected = ending.map_or(ExitStatus::from_raw(FINISHED << 8), |(_, it)| *it);
                 match child.try_wait().unwrap() {
                     None => running = true,
-                    Some(status) if is_victim && status.signal() == Some(libc::SIGKILL) => {}
-                    Some(status) if !is_victim && status.code() == Some(FINISHED) => {}
+                    Some(status) if status == expected => {}
                     Some(status) => return Err(format!("rank {rank} ended with {status}")),
                 }
             }

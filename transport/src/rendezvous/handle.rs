@@ -8,15 +8,16 @@ use std::time::Duration;
 
 use genever_gin_abi::nccl::HANDLE_BYTES;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
+use super::fork::keep_from_children;
 use crate::error::{During, Error, Result};
 
 const MAGIC: [u8; 8] = *b"Genever\0";
 /// Rises with every change to what ranks send each other.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -94,7 +95,7 @@ impl Handle {
 
     /// Connects over the local socket. Fails unless the listener is this user's, on this host.
     pub(crate) fn reach_locally(&self) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        let socket = keep_from_children(|| Socket::new(Domain::UNIX, Type::STREAM, None))?;
         socket.set_write_timeout(Some(LOCAL_TIMEOUT))?;
         socket.connect(&self.local_address()?)?;
         require_same_user(&socket)?;
@@ -135,11 +136,25 @@ pub(super) fn require_same_user(socket: &Socket) -> io::Result<()> {
     Ok(())
 }
 
+/// Makes a TCP connection fail once the peer's host has been silent for nearly `timeout`, whether or
+/// not anything is being sent. The kernel counts in seconds, and needs two.
+pub(crate) fn notice_silence(socket: &Socket, timeout: Duration) {
+    let interval = Duration::from_secs((timeout.as_secs() / 10).clamp(1, 3600));
+    let patience = timeout.saturating_sub(interval).max(interval);
+    // The user timeout overrides the count.
+    let probes = TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(8);
+    let result = socket.set_tcp_keepalive(&probes);
+    if let Err(error) = result.and_then(|()| socket.set_tcp_user_timeout(Some(patience))) {
+        log::info!("a silent host may go unnoticed, since TCP keep-alive failed: {error}");
+    }
+}
+
 /// What a connection is for, and with it what [`Hello::number`] means.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 pub(crate) enum Purpose {
-    /// A child's connection to its parent in the tree.
+    /// A child's connection to its parent in the tree, or the parent's knock. The number counts the
+    /// child's connections.
     Tree = 1,
     /// Brings a window's descriptor. The number counts the group's registrations.
     Window = 2,
@@ -175,7 +190,8 @@ pub(crate) struct Dial {
 impl Dial {
     pub fn start(handle: &Handle, hello: Hello) -> io::Result<Self> {
         let address = handle.address();
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let domain = Domain::for_address(address);
+        let socket = keep_from_children(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
         socket.set_tcp_nodelay(true)?;
         match socket.connect(&address.into()) {
             Err(error)
@@ -218,7 +234,7 @@ mod tests {
             Handle::from_bytes(&bytes)
                 .unwrap_err()
                 .to_string()
-                .contains("protocol 77 and this rank protocol 1")
+                .contains(&format!("protocol 77 and this rank protocol {PROTOCOL}"))
         );
         assert!(Handle::from_bytes(&[0; 128]).unwrap_err().to_string().contains("not Genever's"));
     }

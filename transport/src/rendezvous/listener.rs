@@ -5,11 +5,13 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
 use zerocopy::TryFromBytes;
 
+use super::fork::keep_from_children;
 use super::handle::{Handle, Hello, require_same_user};
 use crate::device::Device;
 use crate::error::{During, Error, Result};
@@ -49,7 +51,8 @@ impl Listener {
     /// Starts to listen on `device`.
     pub fn new(device: &Device) -> Result<Self> {
         let listen = |domain, address: &SockAddr| -> io::Result<Socket> {
-            let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
+            let socket =
+                keep_from_children(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
             socket.bind(address)?;
             socket.listen(BACKLOG)?;
             Ok(socket)
@@ -97,8 +100,13 @@ impl Listener {
         }
         for is_local in [false, true] {
             for _ in 0..MAX_STRANGERS / 2 {
-                let Some(socket) = accept(if is_local { &self.local } else { &self.tcp })? else {
-                    break;
+                let socket = match accept(if is_local { &self.local } else { &self.tcp }) {
+                    Ok(Some(socket)) => socket,
+                    Ok(None) => break,
+                    // Strangers must not use up the descriptors that a peer needs.
+                    Err(_) if self.strangers.pop_front().is_some() => continue,
+                    Err(_) if !arrivals.is_empty() => break,
+                    Err(error) => return Err(error),
                 };
                 if !is_local || require_same_user(&socket).is_ok() {
                     let greeting = [0; size_of::<Hello>()];
@@ -135,11 +143,17 @@ impl Listener {
 
 fn accept(listener: &Socket) -> Result<Option<Socket>> {
     let flags = rustix::net::SocketFlags::CLOEXEC | rustix::net::SocketFlags::NONBLOCK;
-    match rustix::net::accept_with(listener, flags) {
-        Ok(socket) => Ok(Some(socket.into())),
-        Err(error @ (Errno::MFILE | Errno::NFILE)) => {
-            Err(error).during("accepting a peer (raise ulimit -n)")
-        }
+    // Without a free descriptor, accepting fails even if nobody is there.
+    let has_caller = || {
+        let (mut ready, now) = ([PollFd::new(listener, PollFlags::IN)], Timespec::default());
+        rustix::event::poll(&mut ready, Some(&now)) == Ok(1)
+    };
+    let is_full = |error: &io::Error| {
+        matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+    };
+    match keep_from_children(|| Ok(rustix::net::accept_with(listener, flags)?.into())) {
+        Ok(socket) => Ok(Some(socket)),
+        Err(error) if is_full(&error) && has_caller() => Err(error).during("accepting a peer"),
         // No connection, or one that failed before it was accepted.
         Err(_) => Ok(None),
     }

@@ -4,13 +4,20 @@
 //! [`Hello`] that repeats the secret; nothing else is parsed before that. Ranks agree on things
 //! through a tree of connections, which also tells them when one of them dies.
 
+mod exit;
+mod fork;
 mod handle;
+mod journal;
 mod listener;
+mod neighbour;
+mod operator;
 mod switchboard;
 mod tree;
 
+pub(crate) use exit::LastWords;
+pub use fork::is_forked;
 pub use handle::Handle;
-pub(crate) use handle::{Dial, Hello, Purpose};
+pub(crate) use handle::{Dial, Hello, Purpose, notice_silence};
 pub(crate) use listener::Arrival;
 pub use listener::Listener;
 pub(crate) use switchboard::{Alert, Switchboard};

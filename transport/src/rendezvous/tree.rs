@@ -3,6 +3,7 @@
 //! Each rank's contribution travels to rank 0 on its own, whether or not the ranks on the way have
 //! arrived. So rank 0 knows exactly who is late, and tells everyone.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,10 @@ pub(super) enum Message {
     Failed(String),
     /// The sender is closing the group in an orderly way.
     Leaving,
+    /// The sender's process has called `exit` with this status, and the group is still open.
+    Exiting(i32),
+    /// In every direction: a rank has closed the group, or has exited with status 0.
+    Left { rank: usize, exited: bool },
 }
 
 pub(super) fn parent(rank: usize) -> Option<usize> {
@@ -32,8 +37,15 @@ pub(super) struct Tree {
     ranks: usize,
     timeout: Duration,
     round: Option<Round>,
-    left: Vec<usize>,
-    failed: bool,
+    /// The last that each neighbour has said of its going: `Leaving` or `Exiting`.
+    farewells: BTreeMap<usize, Message>,
+    /// What became of a rank that has left. No step can succeed after that.
+    absence: Option<String>,
+    /// Whether a rank has exited, and until when the others may go on without it.
+    has_exit: bool,
+    exit_due: Option<(usize, Instant)>,
+    /// Whether the group has failed, or this rank has left it.
+    is_over: bool,
     pub outbox: Vec<(usize, Message)>,
 }
 
@@ -54,8 +66,11 @@ impl Tree {
             ranks,
             timeout,
             round: None,
-            left: Vec::new(),
-            failed: false,
+            farewells: BTreeMap::new(),
+            absence: None,
+            has_exit: false,
+            exit_due: None,
+            is_over: false,
             outbox: Vec::new(),
         }
     }
@@ -71,12 +86,12 @@ impl Tree {
     /// Takes a message from a neighbour, or from this rank itself.
     pub fn receive(&mut self, from: usize, message: Message, now: Instant) {
         match message {
-            _ if self.failed => {}
+            _ if self.is_over => {}
             Message::Arrived { rank, step, contribution } => {
-                match (self.left.first(), parent(self.rank)) {
-                    (Some(gone), _) => self.fail(format!(
-                        "rank {gone} has closed the group, and rank {rank} is at {step}"
-                    )),
+                match (&self.absence, parent(self.rank)) {
+                    (Some(absence), _) => {
+                        self.fail(format!("{absence}, and rank {rank} is at {step}"))
+                    }
                     (None, Some(parent)) => {
                         self.outbox.push((parent, Message::Arrived { rank, step, contribution }))
                     }
@@ -89,34 +104,75 @@ impl Tree {
             }
             Message::Failed(cause) => self.fail(cause),
             Message::Leaving => {
-                self.left.push(from);
-                if let Some(round) = &self.round {
-                    self.fail(format!(
-                        "rank {from} closed the group while others were at {}",
-                        round.step
-                    ));
-                }
+                self.farewells.insert(from, message);
+                self.note_absence(from, from, false, now);
             }
+            Message::Exiting(_) => drop(self.farewells.insert(from, message)),
+            Message::Left { rank, exited } => self.note_absence(from, rank, exited, now),
         }
     }
 
-    /// Notes that the connection to a neighbour has ended.
-    pub fn disconnected(&mut self, neighbour: usize, cause: impl std::fmt::Display) {
-        if !self.left.contains(&neighbour) {
-            self.fail(format!(
+    /// Passes on only the first absence and the first exit, so a group closes in linear time.
+    fn note_absence(&mut self, from: usize, rank: usize, exited: bool, now: Instant) {
+        if self.has_exit || self.absence.is_some() && !exited {
+            return;
+        }
+        let absence =
+            format!("rank {rank} has {}", if exited { "exited" } else { "closed the group" });
+        if let Some(round) = &self.round {
+            return self.fail(format!("{absence}, and rank {} is at {}", round.first, round.step));
+        }
+        (self.absence, self.has_exit) = (Some(absence), exited);
+        self.exit_due = exited.then_some((rank, now + self.timeout));
+        let others = self.neighbours().filter(|&neighbour| neighbour != from);
+        self.outbox.extend(others.map(|to| (to, Message::Left { rank, exited })));
+    }
+
+    pub fn tell_neighbours(&mut self, message: &Message) {
+        self.outbox.extend(self.neighbours().map(|to| (to, message.clone())));
+    }
+
+    /// Closes the group. What happens to the others after this is no concern of this rank.
+    pub fn leave(&mut self) {
+        self.tell_neighbours(&Message::Leaving);
+        (self.round, self.exit_due, self.is_over) = (None, None, true);
+    }
+
+    /// Notes that a neighbour cannot be reached any more.
+    pub fn disconnected(&mut self, neighbour: usize, cause: &str, now: Instant) {
+        match self.farewells.get(&neighbour) {
+            _ if self.is_over => {}
+            Some(Message::Exiting(0)) => self.note_absence(neighbour, neighbour, true, now),
+            Some(Message::Exiting(status)) => {
+                self.fail(format!("rank {neighbour} has exited with status {status}"))
+            }
+            Some(_) => {}
+            None => self.fail(format!(
                 "rank {neighbour} is gone: rank {} lost its connection to it ({cause})",
                 self.rank
-            ));
+            )),
         }
     }
 
     /// When [`Tree::check_time`] has something to do.
     pub fn due(&self) -> Option<Instant> {
-        self.round.as_ref().map(|round| round.due)
+        self.round.as_ref().map(|round| round.due).or(self.exit_due.map(|(_, due)| due))
     }
 
-    pub fn check_time(&mut self, now: Instant) {
-        let Some(round) = self.round.take_if(|round| now >= round.due) else { return };
+    /// Returns a cause, once, if a rank exited as long ago as the timeout. A kernel may be waiting
+    /// for its signal, which nobody else can tell.
+    pub fn check_time(&mut self, now: Instant) -> Option<String> {
+        if let Some(round) = self.round.take_if(|round| now >= round.due) {
+            self.name_the_late(&round);
+        }
+        let (rank, _) = self.exit_due.take_if(|(_, due)| now >= *due)?;
+        Some(format!(
+            "rank {rank} exited without closing the group, over {:?} ago (GENEVER_TIMEOUT)",
+            self.timeout
+        ))
+    }
+
+    fn name_the_late(&mut self, round: &Round) {
         // A rank that never connected also cuts off those below it, which are not to blame.
         let absent = |rank: usize| round.contributions[rank].is_none();
         let blameless = |rank| round.step == CONNECT && parent(rank).is_some_and(absent);
@@ -168,12 +224,12 @@ impl Tree {
         }
     }
 
-    fn fail(&mut self, cause: String) {
-        self.round = None;
-        if !std::mem::replace(&mut self.failed, true) {
-            self.outbox.extend(
-                self.neighbours().chain([self.rank]).map(|to| (to, Message::Failed(cause.clone()))),
-            );
+    pub fn fail(&mut self, cause: String) {
+        (self.round, self.exit_due) = (None, None);
+        if !std::mem::replace(&mut self.is_over, true) {
+            let failed = Message::Failed(cause);
+            self.tell_neighbours(&failed);
+            self.outbox.push((self.rank, failed));
         }
     }
 }
@@ -253,13 +309,28 @@ mod tests {
     }
 
     #[test]
+    fn an_exit_matters_only_after_the_timeout_or_at_the_next_step() {
+        let mut forest = Forest::new(7);
+        let start = forest.start;
+        forest.trees[2].receive(5, Message::Exiting(0), start);
+        forest.trees[2].disconnected(5, "closed", start);
+        forest.settle();
+        assert_eq!(forest.trees[3].check_time(start + TIMEOUT / 2), None);
+        assert!(forest.trees[3].check_time(start + TIMEOUT).unwrap().starts_with("rank 5 exited"));
+        assert!(forest.told.iter().all(Vec::is_empty));
+        forest.arrive(4, "step");
+        forest
+            .all_were_told(Message::Failed("rank 5 has exited, and rank 4 is at step".to_owned()));
+    }
+
+    #[test]
     fn only_an_unannounced_end_is_a_fault() {
         let mut forest = Forest::new(7);
         forest.trees[2].receive(5, Message::Leaving, forest.start);
-        forest.trees[2].disconnected(5, "closed");
+        forest.trees[2].disconnected(5, "closed", forest.start);
         forest.settle();
         assert!(forest.told.iter().all(Vec::is_empty));
-        forest.trees[2].disconnected(6, "reset");
+        forest.trees[2].disconnected(6, "reset", forest.start);
         forest.settle();
         forest.all_were_told(Message::Failed(
             "rank 6 is gone: rank 2 lost its connection to it (reset)".to_owned(),

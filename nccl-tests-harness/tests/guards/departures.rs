@@ -1,0 +1,176 @@
+//! Telling a rank that is killed, exits or falls silent from one that is slow or has had a reset.
+
+use std::process::exit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::Duration;
+
+use genever_gin_abi::nccl::Status;
+use genever_harness::tables::{
+    Contexts, Group, Job, Kind, Listening, Memory, Table, Wqe, linger, log, pattern,
+};
+
+use crate::sockets;
+use crate::support::{TABLES, expect_error, register, signal};
+
+/// The root, a rank inside the tree, and a leaf.
+#[test]
+fn a_killed_rank_is_named_within_five_seconds_even_after_resets() {
+    for (table, victim) in [(Table::LATEST, 0), (Table::Rma, 1), (Table::V11, 4)] {
+        Job::new(5).once().victim(victim).run(|rank| {
+            let group = Group::connect(rank, table);
+            group.expect_faults();
+            let contexts = Contexts::small(&group);
+            rank.barrier();
+            sockets::connections().iter().for_each(|socket| _ = sockets::reset(socket));
+            rank.barrier();
+            if rank.me == victim {
+                rank.die();
+            }
+            expect_error(&contexts, 5, &[&format!("rank {victim} is gone")]);
+        });
+    }
+}
+
+/// Nothing is posted, so the only connections are the tree's.
+#[test]
+fn set_up_goes_on_through_resets() {
+    Job::new(4).once().run(|rank| {
+        let (listening, done) = (Listening::new(rank, Table::LATEST), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            let resetter = scope.spawn(|| {
+                let (mut random, mut resets) = (fastrand::Rng::with_seed(rank.me as u64), 0);
+                while !done.load(Relaxed) {
+                    resets +=
+                        random.choice(sockets::connections()).filter(sockets::reset).iter().count();
+                    sleep(Duration::from_micros(random.u64(..20_000)));
+                }
+                resets
+            });
+            let group = listening.connect().unwrap();
+            let contexts = Contexts::small(&group);
+            for _ in 0..40 {
+                drop(group.window_in(Kind::Heap, 64));
+                sleep(Duration::from_millis(5));
+            }
+            done.store(true, Relaxed);
+            assert!(resetter.join().unwrap() > 0 && !contexts.has_error());
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_is_killed_before_it_connects_is_named_long_before_the_timeout() {
+    for victim in [0, 1] {
+        Job::new(2).once().env("GENEVER_TIMEOUT", "1h").victim(victim).run(|rank| {
+            let listening = Listening::new(rank, Table::LATEST);
+            if rank.me == victim {
+                rank.die();
+            }
+            assert_eq!(listening.connect().err(), Some(Status::REMOTE_ERROR));
+            log::expect_warning(&[&format!("rank {victim} is gone")]);
+        });
+    }
+}
+
+/// With nothing to send, keep-alive probes go unanswered. After a reset, the new connection does.
+#[test]
+fn a_host_beyond_a_partition_is_named_within_the_timeout() {
+    for (table, after_reset) in [(Table::LATEST, false), (Table::Rma, true)] {
+        Job::new(3).once().env("GENEVER_TIMEOUT", "3s").run(|rank| {
+            let group = Group::connect(rank, table);
+            group.expect_faults();
+            let contexts = Contexts::small(&group);
+            rank.barrier();
+            sockets::fall_silent();
+            rank.barrier();
+            if rank.me != 0 {
+                if after_reset {
+                    assert!(sockets::connections().iter().all(sockets::reset));
+                }
+                expect_error(&contexts, 3 + 2, &["rank 0 is gone", "does not answer"]);
+            }
+            drop(contexts);
+            drop(group);
+            log::take_warnings();
+        });
+    }
+}
+
+/// It is stopped for longer than the timeout, with a reset connection and more on the way to it than
+/// sockets and rings hold.
+#[test]
+fn a_stopped_rank_is_waited_for_and_loses_nothing() {
+    const LENGTH: usize = 24 << 20;
+    Job::new(2).env("GENEVER_TIMEOUT", "3s").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
+        let (gin, processes) =
+            (contexts.gin(0), rank.all_gather(&std::process::id().to_ne_bytes()));
+        if rank.me == 1 {
+            gin.wait_signal(0, 1);
+            return window.expect(0, &pattern(&[], LENGTH));
+        }
+        let sleeper = u32::from_ne_bytes(processes[1][..].try_into().unwrap());
+        signal(sleeper, libc::SIGSTOP);
+        assert!(sockets::connections().iter().all(sockets::reset));
+        window.write(0, &pattern(&[], LENGTH));
+        let put = Wqe::write(window.local(0), window.remote(1, 0), LENGTH);
+        let posted = gin.queue(1).post(&[put, gin.signal_add(1, 0, 1)]);
+        sleep(Duration::from_millis(4500));
+        assert!(gin.queue(1).poll(posted.end - 1).is_none() && !contexts.has_error());
+        signal(sleeper, libc::SIGCONT);
+        gin.flush();
+    });
+}
+
+#[test]
+fn an_exit_without_closing_is_no_fault_until_a_step_needs_the_rank() {
+    for (table, leaver) in TABLES.into_iter().zip([0, 3]) {
+        Job::new(4).once().env("GENEVER_TIMEOUT", "1h").exits(leaver, 0).run(|rank| {
+            let (memory, group) = (Memory::new(Kind::Heap, 64), Group::connect(rank, table));
+            group.expect_faults();
+            let contexts = Contexts::small(&group);
+            if rank.me == leaver {
+                exit(0);
+            }
+            rank.outlive(leaver);
+            (0..10).for_each(|_| linger());
+            assert!(!contexts.has_error() && log::take_warnings().is_empty());
+            rank.barrier();
+            assert_eq!(register(table, &group, &memory), Err(Status::REMOTE_ERROR));
+            log::expect_warning(&[&format!("rank {leaver} has exited")]);
+        });
+    }
+}
+
+/// A kernel may be waiting for the rank's signal.
+#[test]
+fn an_exit_without_closing_is_an_error_for_who_asks_after_the_timeout() {
+    Job::new(3).once().env("GENEVER_TIMEOUT", "3s").exits(2, 0).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        group.expect_faults();
+        let contexts = Contexts::small(&group);
+        if rank.me == 2 {
+            exit(0);
+        }
+        rank.outlive(2);
+        sleep(Duration::from_millis(3500));
+        assert!(log::take_warnings().is_empty());
+        expect_error(&contexts, 5, &["rank 2 exited without closing"]);
+    });
+}
+
+#[test]
+fn an_exit_with_an_error_is_a_fault_at_once() {
+    Job::new(3).once().exits(1, 3).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        group.expect_faults();
+        let contexts = Contexts::small(&group);
+        rank.barrier();
+        if rank.me == 1 {
+            exit(3);
+        }
+        expect_error(&contexts, 5, &["rank 1 has exited with status 3"]);
+    });
+}
