@@ -1,6 +1,7 @@
 //! The `genever` command.
 
 mod bench;
+mod library;
 mod logger;
 mod run;
 mod watch;
@@ -8,12 +9,19 @@ mod watch;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use genever_transport::Settings;
 
 /// GPU-initiated networking for NCCL, on any network.
 #[derive(Parser)]
 #[command(name = "genever", version)]
+#[command(after_help = "Examples:
+  genever bench all-reduce                                measure and check, on this host
+  genever run -- torchrun --nproc-per-node 8 train.py     train with Genever as NCCL's network
+
+The exit status is 0 for success, 1 for a failure or a wrong result, and 2 for bad arguments.")]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -25,10 +33,29 @@ enum Command {
     Measure(bench::Command),
     /// Run a program with Genever as NCCL's network, and preloaded for its collectives
     Run(run::Run),
+    /// Print the exports with which a job script makes NCCL use Genever
+    Env(run::Env),
     #[command(flatten)]
     Watch(watch::Command),
     /// List the environment variables that Genever reads, as a Markdown table
+    #[command(after_help = "Example:\n  genever settings | grep GENEVER_LINK")]
     Settings,
+    /// Print the script with which a shell completes genever's arguments
+    #[command(after_help = "Examples:
+  source <(genever completions bash)
+  genever completions zsh > ~/.zfunc/_genever
+  genever completions fish > ~/.config/fish/completions/genever.fish")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "genever", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 fn main() -> ExitCode {
@@ -37,6 +64,8 @@ fn main() -> ExitCode {
     let result = match arguments.command {
         Command::Measure(command) => command.run(),
         Command::Run(run) => run.run(),
+        Command::Env(env) => env.run(),
+        Command::Completions { shell } => print_completions(shell),
         Command::Watch(command) => command.run(),
         Command::Settings => {
             write!(std::io::stdout(), "{}", Settings::reference()).map_err(Into::into)
@@ -50,5 +79,5 @@ fn main() -> ExitCode {
     {
         eprintln!("genever: {error:#}");
     }
-    ExitCode::FAILURE
+    error.downcast_ref::<run::NotRun>().map_or(ExitCode::FAILURE, |error| error.status().into())
 }

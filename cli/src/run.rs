@@ -1,25 +1,47 @@
-//! `genever run`.
+//! `genever run` and `genever env`: the environment in which NCCL uses Genever.
 
 use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use genever_transport::{DropIn, LinkChoice, Settings};
 
-const LIBRARY: &str = "libnccl_net_genever.so";
+use crate::library;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
   genever run -- torchrun --nproc-per-node 8 train.py
   mpirun -n 16 genever run --collectives always -- all_reduce_perf -b 8 -e 1G -f 2
 
-It sets NCCL_NET_PLUGIN and extends LD_PRELOAD. With a launcher that starts ranks on other hosts, put
-`genever run` after the launcher.")]
+It sets NCCL_NET_PLUGIN, extends LD_PRELOAD and becomes the command. With a launcher that starts ranks
+on other hosts, put `genever run` after the launcher.")]
 pub struct Run {
+    #[command(flatten)]
+    options: Options,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND", value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(after_help = r#"Examples:
+  eval "$(genever env)"
+  genever env --link tcp --no-preload >> job.sh
+
+The lines are for sh, bash and zsh, and set what `genever run` would."#)]
+pub struct Env {
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+struct Options {
     /// Which NCCL collectives Genever serves [default: GENEVER_COLLECTIVES, else auto]
     #[arg(long, value_name = "WHEN", ignore_case = true, value_parser = names(DropIn::NAMES))]
     collectives: Option<String>,
@@ -29,59 +51,101 @@ pub struct Run {
     /// The library [default: libnccl_net_genever.so beside this program, or in ../lib]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+    /// Leave LD_PRELOAD alone: Genever is NCCL's network, and serves no collectives itself
+    #[arg(long, conflicts_with = "collectives")]
+    no_preload: bool,
+    /// Set NCCL_NET_PLUGIN=genever and extend LD_LIBRARY_PATH, instead of giving NCCL the path
+    #[arg(long)]
+    by_name: bool,
 }
 
 fn names<T>(choices: &[(&'static str, T)]) -> PossibleValuesParser {
     PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
 }
 
-impl Run {
-    /// Becomes the command, so it returns only if that cannot start.
-    pub fn run(self) -> Result<()> {
-        let library = self.library()?;
+/// What becomes of one variable.
+struct Change {
+    name: &'static str,
+    value: OsString,
+    /// The value goes at the end of a list. In `LD_PRELOAD`, sanitizers insist on coming first.
+    appends: bool,
+}
+
+impl Options {
+    fn changes(self) -> Result<Vec<Change>> {
+        let set = |name, value| Change { name, value, appends: false };
+        let append = |name, value| Change { name, value, appends: true };
+        let library = library::find(self.library.as_deref())?;
         let chosen = [("GENEVER_COLLECTIVES", self.collectives), ("GENEVER_LINK", self.link)];
-        let chosen: Vec<_> =
-            chosen.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let mut changes: Vec<_> =
+            chosen.into_iter().filter_map(|(name, value)| Some(set(name, value?.into()))).collect();
         // A bad setting is reported once, here, and not by every rank.
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let inherited = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
         Settings::from_variables(
-            inherited.filter(|(name, _)| chosen.iter().all(|(set, _)| set != name)),
+            inherited.filter(|(name, _)| changes.iter().all(|change| change.name != name)),
         )?;
 
-        let mut preload = OsString::from(&library);
-        if let Some(others) = std::env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
-            // Sanitizers insist on coming first.
-            preload = OsString::from_iter([others, ":".into(), preload]);
+        if self.by_name {
+            let mut folder = library.with_file_name(library::ALIAS);
+            ensure!(
+                folder.is_file(),
+                "--by-name needs {}, which comes with the wheel and the tarball",
+                folder.display()
+            );
+            folder.pop();
+            changes.push(set("NCCL_NET_PLUGIN", "genever".into()));
+            changes.push(append("LD_LIBRARY_PATH", folder.into()));
+        } else {
+            changes.push(set("NCCL_NET_PLUGIN", library.clone().into()));
         }
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).envs(chosen);
-        let error = command.env("NCCL_NET_PLUGIN", &library).env("LD_PRELOAD", preload).exec();
-        Err(error).with_context(|| format!("{} cannot be run", self.command[0].display()))
+        changes.extend((!self.no_preload).then(|| append("LD_PRELOAD", library.into())));
+        Ok(changes)
     }
+}
 
-    fn library(&self) -> Result<PathBuf> {
-        let program = std::env::current_exe().context("finding this program's folder")?;
-        let beside = || {
-            [LIBRARY.to_owned(), format!("../lib/{LIBRARY}")].map(|at| program.with_file_name(at))
-        };
-        let places = self.library.clone().map_or_else(|| beside().into(), |named| vec![named]);
-        let found = places
-            .iter()
-            .filter(|place| place.is_file())
-            .find_map(|place| place.canonicalize().ok());
-        let library = found.with_context(|| {
-            let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
-            format!("there is no library at {}: name it with --library", places.join(" or "))
-        })?;
-        ensure!(
-            !library.to_string_lossy().contains([' ', ':', ',']),
-            "LD_PRELOAD and NCCL_NET_PLUGIN cannot hold {}: move it to a path with no space, colon or comma",
-            library.display()
-        );
-        Ok(library)
+/// The command of `genever run` did not start.
+#[derive(Debug, thiserror::Error)]
+#[error("{} cannot be run", program.display())]
+pub struct NotRun {
+    program: OsString,
+    source: std::io::Error,
+}
+
+impl NotRun {
+    /// The exit status that a shell would give.
+    pub fn status(&self) -> u8 {
+        if self.source.kind() == ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+impl Run {
+    /// Becomes the command, so it returns only if that cannot start.
+    pub fn run(mut self) -> Result<()> {
+        let mut command = Command::new(&self.command[0]);
+        for Change { name, mut value, appends } in self.options.changes()? {
+            if let Some(list) = std::env::var_os(name).filter(|list| appends && !list.is_empty()) {
+                value = OsString::from_iter([list, ":".into(), value]);
+            }
+            command.env(name, value);
+        }
+        let source = command.args(&self.command[1..]).exec();
+        Err(NotRun { program: self.command.swap_remove(0), source }.into())
+    }
+}
+
+impl Env {
+    pub fn run(self) -> Result<()> {
+        let mut script = Vec::new();
+        for Change { name, value, appends } in self.options.changes()? {
+            write!(script, "export {name}=")?;
+            if appends {
+                // The list as it is when the script runs, which may be on another host.
+                write!(script, "\"${{{name}:+${name}:}}\"")?;
+            }
+            script.extend(&*shlex::bytes::try_quote(value.as_bytes())?);
+            script.push(b'\n');
+        }
+        Ok(std::io::stdout().write_all(&script)?)
     }
 }
