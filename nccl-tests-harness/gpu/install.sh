@@ -3,7 +3,7 @@
 #
 #   nccl-tests-harness/gpu/install.sh WHEEL LOGS
 #
-# Needs a python3 with PyTorch and pip or uv, and nvidia-cuda-mps-control; no network. A run passes only if
+# Needs a python3 with PyTorch and pip, and nvidia-cuda-mps-control; no network. A run passes only if
 # the library's log accounts for the gradients.
 set -uo pipefail
 wheel=$(realpath "${1:?usage: $0 WHEEL LOGS}") logs=$(realpath -m "${2:?usage: $0 WHEEL LOGS}")
@@ -20,25 +20,18 @@ check() { # name command...
 
 # The new environment sees the old one's PyTorch, even if that is a virtual environment too.
 install() {
-  local packages='import sysconfig; print(sysconfig.get_path("purelib"))' pip
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
   local torch='import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])'
   python3 -m venv --without-pip venv || return
   dirname "$(python3 -c "$torch")" >"$(venv/bin/python -c "$packages")/torch.pth"
-  for pip in "python3 -m pip" pip3 "uv pip"; do
-    if [[ $pip == uv* ]]; then
-      uv pip install --offline --python venv/bin/python "$wheel" && return
-    else
-      $pip --python venv/bin/python install --no-index "$wheel" && return
-    fi
-  done >"$logs/pip.txt" 2>&1
-  return 1
+  python3 -m pip --python venv/bin/python install --no-index "$wheel" >"$logs/pip.txt" 2>&1
 }
 check "the wheel installs" install
 ((failed == 0)) || exit 1
 PATH=$scratch/venv/bin:$PATH
 nvidia-cuda-mps-control -d
 
-doctor() { timeout -s KILL 30 genever doctor >"$logs/doctor.txt" 2>&1; }
+doctor() { NCCL_SOCKET_IFNAME=lo timeout -s KILL 30 genever doctor >"$logs/doctor.txt" 2>&1; }
 
 torchrun=(python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2)
 # The bytes of the example's gradients. Each of two ranks sends as many in a step.
