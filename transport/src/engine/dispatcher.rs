@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use genever_rdma::TrafficClass;
+use genever_telemetry::Counter;
 
 use super::executor::{Executor, Turn};
 use super::route::Route;
@@ -55,6 +56,8 @@ struct Set {
     companions: Vec<Executor>,
     class: TrafficClass,
     states: Arc<QueueStates>,
+    /// What each main queue has carried.
+    bytes: Arc<[Counter]>,
 }
 
 impl Dispatcher {
@@ -68,13 +71,14 @@ impl Dispatcher {
         self.groups.retain(|group| group.routing.member != member);
     }
 
-    pub fn add_queues(&mut self, member: Member, Rings { states, rings, main, class }: Rings) {
+    pub fn add_queues(&mut self, member: Member, rings: Rings, bytes: Arc<[Counter]>) {
+        let Rings { states, rings, main, class } = rings;
         let served = self.groups.iter_mut().find(|group| group.routing.member == member);
         let Some(group) = served else { return };
         let executor = |(place, ring)| Executor::new(ring, place % main / group.routes.len());
         let mut executors: Vec<_> = rings.into_iter().enumerate().map(executor).collect();
         let companions = executors.split_off(main);
-        group.sets.push(Set { main: executors, companions, class, states });
+        group.sets.push(Set { main: executors, companions, class, states, bytes });
     }
 
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
@@ -87,7 +91,7 @@ impl Dispatcher {
     pub fn poll(&mut self, core: &Core, windows: &WindowTable, mover: &mut Mover) -> Result<bool> {
         let (mut moved, mut kernel_has_news) = (false, false);
         for Served { routes, loopback, sets, routing } in &mut self.groups {
-            for Set { main, companions, class, states } in sets {
+            for Set { main, companions, class, states, bytes } in sets {
                 let (class, fault, opened) = (*class, &states.fault, &mut self.opened);
                 let mut turn = Turn {
                     core,
@@ -101,26 +105,29 @@ impl Dispatcher {
                 };
                 let mut serve = |queue: &mut Executor,
                                  route: &mut Route,
-                                 awaited: Option<&Executor>|
+                                 awaited: Option<&Executor>,
+                                 bytes: Option<&Counter>|
                  -> Result<()> {
                     if queue.has_work() && queue.serve(route, awaited, &mut turn)? {
-                        routing.meters[route.peer.link as usize]
-                            .add(std::mem::take(&mut turn.traffic));
+                        let traffic = std::mem::take(&mut turn.traffic);
+                        routing.meters[route.peer.link as usize].add(traffic);
+                        bytes.inspect(|bytes| bytes.add(traffic.bytes));
                         moved = true;
                         kernel_has_news |= queue.is_mirrored();
                     }
                     Ok(())
                 };
-                for context in main.chunks_mut(routes.len()) {
-                    context
-                        .iter_mut()
-                        .zip(routes.iter_mut())
-                        .try_for_each(|(queue, route)| serve(queue, route, None))?;
+                for (context, bytes) in
+                    main.chunks_mut(routes.len()).zip(bytes.chunks(routes.len()))
+                {
+                    for ((queue, route), bytes) in context.iter_mut().zip(&mut *routes).zip(bytes) {
+                        serve(queue, route, None, Some(bytes))?;
+                    }
                 }
                 companions
                     .iter_mut()
                     .zip(main.iter())
-                    .try_for_each(|(queue, main)| serve(queue, loopback, Some(main)))?;
+                    .try_for_each(|(queue, main)| serve(queue, loopback, Some(main), None))?;
             }
         }
         if let Some(keeper) = core.keeper.as_ref().filter(|_| kernel_has_news) {

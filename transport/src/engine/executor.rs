@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use genever_gin_abi::mlx5::syndrome;
 use genever_kernels::engine::Queue;
 use genever_rdma::TrafficClass;
+use genever_telemetry::trace;
 
 use super::check::{Checked, Path};
 use super::route::Route;
@@ -216,6 +217,7 @@ impl Executor {
             "rank {rank}, peer {peer} ({link}), context {context}, {role}queue {number:#x}, WQE {index}: {reason}"
         );
         // Each queue's failure is logged, not only the set's first.
+        trace::mark("fault", &text);
         log::warn!("{text}");
         turn.fault.note(sort(text.clone()));
         text

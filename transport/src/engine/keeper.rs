@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use genever_kernels::Context;
 use genever_kernels::engine::{BOARD_BYTES, Control, Launcher};
+use genever_telemetry::trace::{self, Moment};
 use parking_lot::Mutex;
 
 use crate::error::{Fault, Result};
@@ -34,7 +35,54 @@ pub(super) struct Keeper {
     /// First: the threads wait for their kernels, which use the shared memory.
     launchers: [Thread; 2],
     shared: Arc<Shared>,
-    asked_at: Mutex<Instant>,
+    times: Mutex<Times>,
+}
+
+#[derive(Debug)]
+struct Times {
+    /// Of the last launch in the application's context.
+    asked: Instant,
+    /// For the trace: when the running kernel was first seen, and which it is.
+    running: Option<(Moment, [u64; 2])>,
+}
+
+impl Times {
+    /// Shows the kernels' runs. `running` numbers the launch that runs in each context, or is 0.
+    fn trace(&mut self, running: [u64; 2]) {
+        if let Some((start, ran)) = self.running.take_if(|(_, ran)| *ran != running) {
+            let is_private = ran[PRIMARY] == 0;
+            start.until_now(
+                if is_private { "private engine kernel" } else { "engine kernel" },
+                None,
+            );
+        }
+        if self.running.is_none() && running != [0; 2] {
+            self.running = Moment::now().map(|now| (now, running));
+        }
+    }
+}
+
+/// A look at the kernels from the host, which needs no CUDA call and keeps no thread alive.
+#[derive(Clone, Debug)]
+pub(super) struct Lookout(Arc<Shared>);
+
+impl Lookout {
+    /// How many launches have started in each context.
+    pub fn started(&self) -> [u64; 2] {
+        [PRIMARY, PRIVATE].map(|index| self.0.state(index).1)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.0.is_running()
+    }
+
+    pub fn is_rung(&self) -> bool {
+        self.0.control().doorbell.load(Ordering::Acquire) != 0
+    }
+
+    pub fn has_private_context(&self) -> bool {
+        self.0.has_private_context.load(Ordering::Relaxed)
+    }
 }
 
 #[derive(Debug)]
@@ -54,6 +102,17 @@ impl Shared {
         unsafe { &*(self.control.address() as *const Control) }
     }
 
+    /// Whether the kernel of launcher `index` is running, and how many of its launches have started.
+    fn state(&self, index: usize) -> (bool, u64) {
+        let ended = self.control().ended[index].load(Ordering::Acquire);
+        let started = self.control().started[index].load(Ordering::Acquire);
+        (started > ended, started)
+    }
+
+    fn is_running(&self) -> bool {
+        self.state(PRIMARY).0 || self.state(PRIVATE).0
+    }
+
     fn launcher(&self, context: &Arc<Context>, index: usize) -> Result<Launcher> {
         // SAFETY: each launcher is dropped by a thread that holds `self`. The engine publishes a
         // directory before the doorbell can ring, and frees nothing that a running kernel can see.
@@ -69,9 +128,11 @@ impl Shared {
         let mut launched = 0;
         while !self.stop.load(Ordering::Acquire) {
             if launched < self.asked[index].load(Ordering::Acquire) {
+                let _span = trace::span("launch the engine", None);
                 launcher()?.launch_engine()?;
                 launched += 1;
             } else if index == PRIMARY && self.movers_asked.swap(false, Ordering::Relaxed) {
+                let _span = trace::span("launch the movers", None);
                 launcher()?.launch_movers()?;
             } else if launched == self.control().ended[index].load(Ordering::Acquire) {
                 std::thread::park();
@@ -106,7 +167,8 @@ impl Keeper {
                 if let Some(launcher) = &private {
                     return Ok(launcher.clone());
                 }
-                log::info!("the engine kernel cannot start in the application's CUDA context; creating a private one");
+                log::info!("the application's CUDA context holds up the engine kernel; creating a private one");
+                let _step = trace::step("creating a private CUDA context");
                 let launcher = Arc::new(theirs.launcher(&gpu.private_context()?, PRIVATE)?);
                 theirs.has_private_context.store(true, Ordering::Relaxed);
                 Ok(private.insert(launcher).clone())
@@ -115,7 +177,8 @@ impl Keeper {
         let first = Thread::spawn("genever-launch", fault.clone(), launch_primary)?;
         let second = Thread::spawn("genever-rescue", fault.clone(), launch_private);
         let second = second.inspect_err(|_| shared.stop.store(true, Ordering::Release))?;
-        Ok(Self { launchers: [first, second], shared, asked_at: Mutex::new(Instant::now()) })
+        let times = Mutex::new(Times { asked: Instant::now(), running: None });
+        Ok(Self { launchers: [first, second], shared, times })
     }
 
     pub fn control(&self) -> &Control {
@@ -134,24 +197,25 @@ impl Keeper {
         self.tend();
     }
 
-    /// Whether the kernel of launcher `index` is running, and how many of its launches have started.
-    fn state(&self, index: usize) -> (bool, u64) {
-        let ended = self.control().ended[index].load(Ordering::Acquire);
-        let started = self.control().started[index].load(Ordering::Acquire);
-        (started > ended, started)
-    }
-
     /// Whether a kernel is running.
     pub fn is_running(&self) -> bool {
-        self.state(PRIMARY).0 || self.state(PRIVATE).0
+        self.shared.is_running()
+    }
+
+    pub fn lookout(&self) -> Lookout {
+        Lookout(self.shared.clone())
     }
 
     /// Asks for a launch if one is needed. Never blocks. Returns whether a kernel runs or should.
     pub fn tend(&self) -> bool {
-        let Some(mut asked_at) = self.asked_at.try_lock() else { return true };
+        let Some(mut times) = self.times.try_lock() else { return true };
         let (shared, control) = (&*self.shared, self.control());
         let [(primary_runs, primary_started), (private_runs, private_started)] =
-            [PRIMARY, PRIVATE].map(|index| self.state(index));
+            [PRIMARY, PRIVATE].map(|index| shared.state(index));
+        times.trace([
+            primary_started * u64::from(primary_runs),
+            private_started * u64::from(private_runs),
+        ]);
         if primary_runs && control.movers_wanted.load(Ordering::Relaxed) != 0 {
             control.movers_wanted.store(0, Ordering::Relaxed);
             shared.movers_asked.store(true, Ordering::Relaxed);
@@ -177,8 +241,8 @@ impl Keeper {
             FIRST_PATIENCE
         };
         if ask(PRIMARY, primary_started) {
-            *asked_at = Instant::now();
-        } else if asked_at.elapsed() > patience {
+            times.asked = Instant::now();
+        } else if times.asked.elapsed() > patience {
             ask(PRIVATE, private_started);
         }
         true

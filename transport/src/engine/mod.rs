@@ -19,6 +19,8 @@ mod lane;
 mod mapping;
 mod mover;
 mod route;
+mod view;
+mod watch;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -26,12 +28,14 @@ use std::time::Duration;
 use directory::Published;
 use dispatcher::Dispatcher;
 pub(crate) use dispatcher::Routing;
+use genever_telemetry::trace;
 use keeper::Keeper;
 use lane::Lane;
 pub(crate) use mover::Mover;
 use parking_lot::{Mutex, RwLock};
+use watch::Watches;
 
-use crate::error::{Fault, Result};
+use crate::error::{Error, Fault, Result};
 use crate::group::Member;
 use crate::memory::{MemoryKind, Space};
 use crate::queue::{QueueStates, Rings};
@@ -55,6 +59,7 @@ fn nap(idle: Duration) -> Duration {
 pub(crate) struct Engine {
     /// First, so that they are joined before anything else goes.
     threads: Vec<Thread>,
+    watches: Watches,
     core: Arc<Core>,
 }
 
@@ -81,6 +86,7 @@ impl Engine {
     /// The process's engine for `space`, started if it has none.
     pub fn shared(space: &Space, settings: &Settings) -> Result<Arc<Self>> {
         static ENGINES: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
+        settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage)?;
         let gpu = |space: &Space| space.context().map(|context| context.gpu());
         let mut engines = ENGINES.lock();
         engines.retain(|engine| engine.strong_count() > 0);
@@ -94,6 +100,7 @@ impl Engine {
     }
 
     fn start(space: &Space, bulk_lanes: usize) -> Result<Self> {
+        let _step = trace::step("starting the engine");
         let fault = Arc::new(Fault::default());
         let keeper = space
             .context()
@@ -117,7 +124,7 @@ impl Engine {
             fault,
         });
         core.publish(|_| {})?;
-        let mut engine = Self { threads: Vec::new(), core };
+        let mut engine = Self { threads: Vec::new(), watches: Watches::new(&core)?, core };
         for index in 0..=bulk_lanes {
             let (core, name) =
                 (engine.core.clone(), if index == 0 { "genever-engine" } else { "genever-stream" });
@@ -146,11 +153,13 @@ impl Engine {
     }
 
     pub fn add_group(&self, routing: &Arc<Routing>) {
+        self.watches.add_group(routing);
         self.core.dispatcher.lock().add_group(routing);
     }
 
     /// Forgets a group that has no windows or queues left, and closes its connections.
     pub fn remove_group(&self, member: Member) {
+        self.watches.remove_group(member);
         let windows = self.core.windows.read();
         self.core.dispatcher.lock().remove_group(member);
         for shared in &self.core.lanes {
@@ -170,7 +179,8 @@ impl Engine {
 
     pub fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {
         let states = rings.states.clone();
-        self.core.dispatcher.lock().add_queues(member, rings);
+        let bytes = self.watches.add_queues(&self.core, member, &rings);
+        self.core.dispatcher.lock().add_queues(member, rings, bytes);
         match states.kind() {
             MemoryKind::Gpu => self.core.publish(|sets| sets.push(states)),
             MemoryKind::Host => Ok(()),
@@ -179,6 +189,7 @@ impl Engine {
 
     /// When this returns, nothing reads or writes the set's memory.
     pub fn remove_queues(&self, states: &Arc<QueueStates>) {
+        self.watches.remove_queues(states);
         self.core.dispatcher.lock().remove_queues(states);
         self.core.survive(self.core.publish(|sets| sets.retain(|set| !Arc::ptr_eq(set, states))));
     }

@@ -1,0 +1,90 @@
+//! Showing an engine, its groups and their queues to the stall report and to `genever top`.
+
+use std::sync::Arc;
+
+use genever_telemetry::{Counter, Launches, Watch, watch_engine, watch_group, watch_queues};
+use parking_lot::Mutex;
+
+use super::keeper::Lookout;
+use super::view::View;
+use super::{Core, Routing};
+use crate::error::{Fault, Result};
+use crate::group::Member;
+use crate::queue::{QueueStates, Rings};
+
+#[derive(Debug)]
+pub(super) struct Watches {
+    sets: Mutex<Vec<(Arc<QueueStates>, Watch)>>,
+    /// With each group's number of ranks.
+    groups: Mutex<Vec<(Member, usize, Watch)>>,
+    _kernel: Option<Watch>,
+}
+
+impl Watches {
+    pub fn new(core: &Core) -> Result<Self> {
+        let mut kernel = None;
+        if let Some((keeper, context)) = core.keeper.as_ref().zip(core.space.context()) {
+            let watched = Kernel { lookout: keeper.lookout(), fault: core.fault.clone() };
+            kernel = Some(watch_engine(gpu_name(context.gpu().uuid()?), watched));
+        }
+        Ok(Self { sets: Mutex::default(), groups: Mutex::default(), _kernel: kernel })
+    }
+
+    pub fn add_group(&self, Routing { member, peers, .. }: &Routing) {
+        let links = peers.iter().map(|peer| peer.link).collect();
+        let watch = watch_group(member.group, member.rank, links);
+        self.groups.lock().push((*member, peers.len(), watch));
+    }
+
+    pub fn remove_group(&self, member: Member) {
+        let _watch = self.groups.lock().extract_if(.., |(it, ..)| *it == member).next();
+    }
+
+    /// Returns where the dispatcher counts the bytes of each main queue.
+    pub fn add_queues(&self, core: &Core, member: Member, rings: &Rings) -> Arc<[Counter]> {
+        let bytes: Arc<[_]> = (0..rings.main).map(|_| Counter::default()).collect();
+        let ranks = self.groups.lock().iter().find(|(it, ..)| *it == member).map_or(1, |it| it.1);
+        let view = View::new(core, rings, ranks, bytes.clone());
+        let watch = watch_queues(member.group, Arc::new(view));
+        self.sets.lock().push((rings.states.clone(), watch));
+        bytes
+    }
+
+    /// Reports what the set leaves incomplete.
+    pub fn remove_queues(&self, states: &Arc<QueueStates>) {
+        let _watch = self.sets.lock().extract_if(.., |(it, _)| Arc::ptr_eq(it, states)).next();
+    }
+}
+
+/// As `nvidia-smi -L` prints it.
+fn gpu_name(uuid: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}
+
+struct Kernel {
+    lookout: Lookout,
+    fault: Arc<Fault>,
+}
+
+impl genever_telemetry::Engine for Kernel {
+    fn launches(&self) -> Launches {
+        let [primary, private] = self.lookout.started();
+        // An engine that has failed launches nothing, and has said why.
+        let awaited =
+            self.lookout.is_rung() && !self.lookout.is_running() && self.fault.check().is_ok();
+        Launches { primary, private, awaited }
+    }
+
+    fn obstacle(&self) -> String {
+        let private = match self.lookout.has_private_context() {
+            true => "A launch from a private context has not started either",
+            false => "A private context could not be created in that time either",
+        };
+        format!(
+            "It needs half an SM, and kernels that wait for it have probably taken every SM. {private}; \
+             under MPS, contexts do not take turns. Launch those kernels with fewer blocks, \
+             or reserve SMs with GENEVER_SMS and launch them on the remaining ones"
+        )
+    }
+}
