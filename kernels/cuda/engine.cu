@@ -22,12 +22,29 @@ struct Shared {
 
 enum Leaving : u32 { kStay, kIdle, kDue };
 
-// Queues are dealt to the warps in turn, and then to their lanes. A lane keeps its first queue in
-// registers, and watches that one's ready index too.
+// Queues are dealt to the warps in turn, and then to their lanes. A lane also watches the next slot of
+// its first queue, if the engine executes that queue itself.
 struct Watch {
   Queue* queue;
-  const u64* ready;
-  u32 last_ready;
+  const mlx5::Slot* requests;
+  u32 mask, number, next;
+  bool looked;
+
+  __device__ static Watch of(Queue* queue) {
+    return {queue, queue->flags & kMapped ? queue->requests : nullptr, queue->depth - 1, queue->number, 0, false};
+  }
+
+  __device__ Segment load_head() const { return requests ? load_fresh(requests[next & mask].segments) : Segment{}; }
+
+  // Whether `head` shows that a kernel has begun to write WQE `fetched`. It says so once.
+  __device__ bool foresees(Segment head, u32 fetched) {
+    if (fetched != next) {
+      next = fetched;
+      return looked = false;
+    }
+    if (looked || !requests || !has_header(head, next, number)) return false;
+    return looked = true;
+  }
 };
 
 __device__ inline bool serve_queues(const Parameters& engine, const Catalogue& catalogue, Watch& first) {
@@ -37,18 +54,20 @@ __device__ inline bool serve_queues(const Parameters& engine, const Catalogue& c
     const u32 place = row + lane() * kQueueWarps;
     const bool watched = row == warp();
     Queue* mine = watched ? first.queue : place < directory.queue_count ? directory.queues[place] : nullptr;
-    const u32 ready = watched && mine ? u32(load_fresh(first.ready)) : first.last_ready;
+    const Segment head = first.load_head();
     const Glance glance = Glance::at(mine);
-    // Each rise of the index gets one early look, and only while no queue has real work.
-    const int foreseen = ready == first.last_ready ? 0 : ready - glance.fetched;
-    first.last_ready = ready;
+    const bool foreseen = watched && first.foresees(head, glance.fetched);
+    // An early look waits for the doorbell, so it is taken only while no queue has real work.
     u32 todo = __ballot_sync(kAllLanes, glance.wants_service());
-    if (!todo) todo = __ballot_sync(kAllLanes, foreseen > 0);
+    if (!todo) todo = __ballot_sync(kAllLanes, foreseen);
+    if (!todo) continue;
+    Completions owed{};
     for (; todo; todo &= todo - 1) {
-      const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), __ffs(todo) - 1);
-      const u32 ahead = __shfl_sync(kAllLanes, foreseen > 0 ? foreseen : 0, __ffs(todo) - 1);
-      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue), ahead);
+      const u32 owner = __ffs(todo) - 1;
+      const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), owner);
+      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue), owner, owed);
     }
+    owed.write();
   }
   return worked;
 }
@@ -96,7 +115,7 @@ __device__ inline void run(const Parameters& engine, Shared& state) {
   __syncthreads();
   const u32 place = warp() + lane() * kQueueWarps;
   Watch first{};
-  if (place < directory.queue_count) first = {directory.queues[place], directory.queues[place]->ready, 0};
+  if (place < directory.queue_count) first = Watch::of(directory.queues[place]);
   const u64 due = now_ns() + engine.lifetime_ns;
 
   // `checking` marks the pass that follows a cleared doorbell: if it finds nothing, nothing was missed.

@@ -30,12 +30,23 @@ __device__ inline bool overlap(u64 a, u32 a_length, u64 b, u32 b_length) {
   return a < b + b_length && b < a + a_length;
 }
 
+// Whether the first `count` lanes hold copies to rising, separate targets, and none reads between the
+// first and the last of those. Most long batches do, and need no comparison of every pair.
+__device__ inline bool is_a_sweep(const Operation& mine, u32 count) {
+  const u64 my_end = mine.target + mine.amount;
+  const u64 start = __shfl_sync(kAllLanes, mine.target, 0), end = __shfl_sync(kAllLanes, my_end, count - 1);
+  const u64 earlier_end = __shfl_sync(kAllLanes, my_end, (lane() + kWarp - 1) % kWarp);
+  const bool fits = mine.copies() && (lane() == 0 || mine.target >= earlier_end) &&
+                    (mine.source >= end || mine.source + mine.amount <= start);
+  return leading(fits) >= count;
+}
+
 // Shortens `count` to the operations that can run together, and blanks those among them whose
 // bytes a later one writes again, and all beyond. The prefix is never empty.
 __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
   if (lane() >= count) mine = Operation{};
   // Only a copy after the first operation can meet a hazard, and a put with its signal has none.
-  if (__ballot_sync(kAllLanes, mine.copies()) <= 1) return count;
+  if (__ballot_sync(kAllLanes, mine.copies()) <= 1 || is_a_sweep(mine, count)) return count;
   bool must_wait = false;
   u32 replaced_by = kWarp;
   const u32 length = mine.length();

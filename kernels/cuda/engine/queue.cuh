@@ -6,6 +6,7 @@
 #pragma once
 
 #include "engine/batch.cuh"
+#include "engine/completion.cuh"
 
 namespace genever {
 namespace engine {
@@ -47,12 +48,16 @@ __device__ inline Verdict check_wait(const Queue& queue, Segment wait) {
   return state == kFailed ? Verdict::kAskHost : Verdict::kWait;
 }
 
+// Whether a control segment is that of WQE `index` of queue `number`.
+__device__ inline bool has_header(Segment control, u32 index, u32 number) {
+  return swap_bytes(control.x) >> 8 == (index & 0xffff) && swap_bytes(control.y) >> 8 == number;
+}
+
 // Decodes `wqe`, a copy of the ring's `slot`, into `operation`.
 __device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue, u64 index,
                                  const mlx5::Slot* slot, const mlx5::Slot& wqe, Operation& operation) {
-  const u32 header = swap_bytes(wqe.segments[0].x), number_and_size = swap_bytes(wqe.segments[0].y);
-  const u32 opcode = header & 0xff, segments = number_and_size & 0xff;
-  if (header >> 8 != (index & 0xffff) || number_and_size >> 8 != queue.number) return Verdict::kAskHost;
+  const u32 opcode = swap_bytes(wqe.segments[0].x) & 0xff, segments = swap_bytes(wqe.segments[0].y) & 0xff;
+  if (!has_header(wqe.segments[0], index, queue.number)) return Verdict::kAskHost;
   if (opcode == mlx5::kNop && segments == 1) return Verdict::kExecute;
   if (opcode == mlx5::kDump && segments == 2 && is_sink(wqe.segments[1], 1)) return Verdict::kExecute;
   if (opcode == mlx5::kWait && segments == 2) return check_wait(queue, wqe.segments[1]);
@@ -83,24 +88,6 @@ __device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue,
   return Verdict::kExecute;
 }
 
-// Writes the CQEs from `first` to `end`. Those before `failed` succeeded; that one has `syndrome`.
-//
-// They must appear in order. A kernel that sees one takes all before it as written, and the CQE of a
-// slot's last lap then reads as that of its next, which would let the kernel overrun the send ring.
-__device__ inline void complete(const Queue& queue, u64 first, u64 end, u64 failed, u32 syndrome) {
-  __syncwarp();
-#pragma unroll 1
-  for (u64 index = first; index < end && lane() == 0; index++) {
-    const u32 kind = index < failed ? mlx5::kCqeSuccess : mlx5::kCqeError;
-    const u32 its_syndrome = index < failed ? 0 : index == failed ? syndrome : mlx5::kSyndromeFlushed;
-    const u32 op_own = kind << 4 | (index & queue.depth ? 1 : 0);
-    fence_gpu();
-    // One store carries both body and ownership.
-    queue.completions[index & (queue.depth - 1)].segments[3] =
-        Segment{0, swap_bytes(its_syndrome), swap_bytes(queue.number), swap_bytes(u32(index) << 16 | op_own)};
-  }
-}
-
 // Completes what the host has finished. Its word is (index << 8 | syndrome): all WQEs before the
 // index succeeded, and with a syndrome the WQE at the index failed.
 __device__ inline bool collect_from_host(Queue* shared, Queue& queue) {
@@ -108,7 +95,8 @@ __device__ inline bool collect_from_host(Queue* shared, Queue& queue) {
   const u64 done = word >> 8;
   const u32 syndrome = word & 0xff;
   if (done <= queue.completed && !syndrome) return false;
-  complete(queue, queue.completed, syndrome ? queue.fetched : done, done, syndrome);
+  const u32 count = (syndrome ? queue.fetched : done) - queue.completed;
+  Completions::of(queue, queue.completed, count, done - queue.completed, syndrome).write_once();
   if (lane() == 0) store_relaxed(&shared->completed, done);
   queue.completed = done;
   queue.state = syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork;
@@ -148,13 +136,14 @@ __device__ inline bool differ(const mlx5::Slot& a, const mlx5::Slot& b) {
   return difference != 0;
 }
 
-// Takes one batch of WQEs from the queue. Returns whether anything moved.
+// Takes one batch of WQEs from the queue. Returns whether anything moved. If it executes them, lane
+// `owner` is left with their completions in `owed`.
 //
-// NCCL's device code takes over a microsecond from marking WQEs as written to announcing them, about
-// as long as decoding them takes. So if none is announced, the warp decodes the `foreseen` ones
-// meanwhile. The mark promises nothing, since it is not always fenced: they are executed only once
-// the record announces them and their slots read the same again.
-__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared, u32 foreseen) {
+// Device code takes over a microsecond from writing WQEs to announcing them, about as long as decoding
+// them takes. So if none is announced, the warp decodes what it finds in the next slots meanwhile. That
+// may be half written: it is executed only once the record announces it and the slots read the same again.
+__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared, u32 owner,
+                             Completions& owed) {
   constexpr u32 kPollsForRecord = 16;
   Queue queue = snapshot(shared);
   u32 posted = load_posted(shared, queue.fetched);
@@ -165,13 +154,13 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
   u32 count;
   if (queue.state == kFailed) {
     count = leading(lane() < posted && lane() < queue.depth);
-    complete(queue, queue.fetched, queue.fetched + count, 0, mlx5::kSyndromeFlushed);
+    Completions::of(queue, queue.fetched, count, 0, mlx5::kSyndromeFlushed).write_once();
   } else {
     const mlx5::Slot* slot = &queue.requests[index & (queue.depth - 1)];
     mlx5::Slot wqe{};
     Operation operation{};
     Verdict verdict = Verdict::kWait;
-    if (lane() < (early ? foreseen : posted)) {
+    if (early || lane() < posted) {
       wqe = snapshot(slot);
       verdict = queue.flags & kMapped ? decode(catalogue, queue, index, slot, wqe, operation) : Verdict::kAskHost;
     }
@@ -186,7 +175,7 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
       loaded.load(operation.source, operation.lane_bytes());
       if (__ballot_sync(kAllLanes, differ(wqe, again))) return collected;
       execute(engine, operation, loaded, queue.flags & kOtherGpu);
-      complete(queue, queue.fetched, queue.fetched + count, ~0ull, 0);
+      if (lane() == owner) owed = Completions::of(queue, queue.fetched, count, count);
       if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);
       if (lane() == 0) {
         add_relaxed(&shared->executed, count);
