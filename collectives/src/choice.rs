@@ -37,6 +37,10 @@ impl Fabric {
         let short = sent <= if self.mapped { 1 << 20 } else { 128 << 10 };
         call.algorithm.unwrap_or(match call.collective {
             Collective::AllReduce if self.ranks > MAX_MESH_RANKS => Algorithm::Tree,
+            // Through a queue, reading costs a round trip that writing does not.
+            Collective::AllReduce | Collective::ReduceScatter if !short && self.mapped => {
+                Algorithm::Pull
+            }
             Collective::AllReduce if !short => Algorithm::TwoShot,
             Collective::Broadcast if self.ranks > MAX_MESH_RANKS => Algorithm::Tree,
             Collective::Broadcast if self.ranks > MAX_STAR_RANKS && !short => Algorithm::Tree,

@@ -6,7 +6,7 @@ use genever_transport::{Error, Group, Place, Poster, QueueOptions, Result};
 
 use crate::communicator::{Plan, Region};
 use crate::reduce::{Operand, Reducer};
-use crate::schedule::{Message, Move, Phase, Shape, Span};
+use crate::schedule::{Fetch, Message, Move, Phase, Shape, Span};
 
 #[derive(Debug)]
 pub struct Runner {
@@ -49,6 +49,7 @@ impl Runner {
                     self.awaited[peer] += 1;
                     self.poster.wait_signal(0, peer, self.awaited[peer])?;
                 }
+                self.fetch(&round, phase)?;
                 round.reduce(phase);
                 phase.copies.iter().for_each(|copy| round.copy(copy));
                 self.send(&round, &phase.sends)?;
@@ -57,10 +58,26 @@ impl Runner {
         if plan.shape.registered {
             // The application may change its buffers once the call returns.
             for message in phases.iter().flat_map(|phase| &phase.sends) {
-                self.poster.wait(self.poster.flush(0, message.peer as usize)?)?;
+                self.flush(message.peer)?;
             }
         }
         Ok(())
+    }
+
+    fn fetch(&self, round: &Round, phase: &Phase) -> Result<()> {
+        let Some(part) = phase.reduction.as_ref().map(|reduction| reduction.part) else {
+            return Ok(());
+        };
+        let length = round.plan.geometry.length(part, round.start) as u64;
+        for &Fetch { peer, via } in &phase.fetches {
+            let transfer = (round.place(Span::Slot(via)), round.place(Span::Input(part)), length);
+            self.poster.get(0, peer as usize, transfer)?;
+        }
+        phase.fetches.iter().try_for_each(|fetch| self.flush(fetch.peer))
+    }
+
+    fn flush(&self, peer: u32) -> Result<()> {
+        self.poster.wait(self.poster.flush(0, peer as usize)?)
     }
 
     fn send(&self, round: &Round, messages: &[Message]) -> Result<()> {

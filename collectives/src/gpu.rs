@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use genever_kernels::RawStream;
-use genever_kernels::collective::{self as kernel, Job, Launcher, Step};
+use genever_kernels::collective::{self as kernel, Job, Launcher, Sharing, Step};
 use genever_transport::{Buffer, Endpoint, EndpointOptions, Error, Group, Result};
 use zerocopy::IntoBytes;
 
 use crate::communicator::{Plan, Region};
-use crate::schedule::{Message, Move, Phase, Shape, Span};
+use crate::schedule::{Fetch, Message, Move, Phase, Reduction, Shape, Span};
 
 /// A large job's lanes share queues, since each context has one to every rank.
 const MAX_QUEUES: usize = 512;
@@ -27,9 +27,9 @@ pub struct Runner {
 /// Where a schedule lies in the code.
 #[derive(Clone, Copy, Debug)]
 struct Program {
-    phases: u64,
-    steps: u64,
+    start: u64,
     phase_count: u32,
+    step_count: u32,
 }
 
 impl Runner {
@@ -65,8 +65,7 @@ impl Runner {
         let job = Job {
             device: self.endpoint.device_handle(),
             regions: regions.map(region),
-            phases: self.code.address() + program.phases,
-            steps: self.code.address() + program.steps,
+            program: self.code.address() + program.start,
             total_bytes: geometry.total_bytes as u64,
             part_bytes: geometry.part_bytes as u64,
             piece_bytes: geometry.piece_bytes as u64,
@@ -74,11 +73,11 @@ impl Runner {
             half_bytes: scratch.half_bytes as u64,
             lane_bytes: scratch.lane_bytes as u64,
             phase_count: program.phase_count,
+            step_count: program.step_count,
             widening: geometry.widening as u32,
             datatype: call.datatype as u32,
             operation: call.operation as u32,
-            flushes: shape.registered.into(),
-            unused: 0,
+            registered: shape.registered.into(),
         };
         let blocks = geometry.rounds().min(scratch.lanes) as u32;
         // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
@@ -86,13 +85,7 @@ impl Runner {
     }
 
     pub fn wait(&self) -> Result<()> {
-        while !self.launcher.is_idle()? {
-            if self.endpoint.check().is_err() {
-                self.endpoint.abort();
-            }
-            std::thread::yield_now();
-        }
-        Ok(())
+        self.endpoint.supervise(|| Ok(self.launcher.is_idle()?))
     }
 }
 
@@ -141,28 +134,40 @@ fn step(Message { peer, data, via }: Message) -> Step {
 fn encode(phases: &[Phase], image: &mut Vec<u8>) -> Program {
     let (mut counts, mut steps) = (Vec::new(), Vec::new());
     let local = |data| step(Message { peer: 0, data: Some(data), via: None });
-    for Phase { waits, reduction, copies, sends } in phases {
-        let terms = reduction.iter().flat_map(|reduction| {
-            reduction.terms.iter().map(|&from| Move {
-                part: reduction.part,
-                from,
-                to: reduction.to,
+    for Phase { waits, fetches, reduction, copies, sends } in phases {
+        let fetched: HashMap<_, _> = fetches.iter().map(|it| (Span::Slot(it.via), it)).collect();
+        let terms = reduction.iter().flat_map(|&Reduction { part, ref terms, to }| {
+            let fetched = &fetched;
+            terms.iter().map(move |&from| match fetched.get(&from) {
+                None => local(Move { part, from, to }),
+                Some(&&Fetch { peer, via }) => {
+                    let data = Some(Move { part, from: Span::Input(part), to });
+                    step(Message { peer, data, via: Some(via) })
+                }
             })
         });
+        let source = |message: &Message| message.data.map(|data| (data.part, data.from));
+        let common = sends.first().and_then(source);
+        let common = common.filter(|_| sends.iter().all(|message| source(message) == common));
+        let result = reduction.as_ref().map(|reduction| (reduction.part, reduction.to));
+        let sharing = match common {
+            None => Sharing::Nothing,
+            Some(_) if common == result && copies.is_empty() => Sharing::Result,
+            Some(_) => Sharing::Source,
+        };
         counts.push(kernel::Phase {
             waits: waits.len() as u32,
             terms: terms.clone().count() as u32,
             copies: copies.len() as u32,
             sends: sends.len() as u32,
+            sharing,
         });
         steps.extend(waits.iter().map(|&peer| step(Message { peer, data: None, via: None })));
-        steps.extend(terms.chain(copies.iter().copied()).map(local));
+        steps.extend(terms.chain(copies.iter().copied().map(local)));
         steps.extend(sends.iter().copied().map(step));
     }
-    let mut append = |bytes: &[u8]| {
-        image.extend(bytes);
-        (image.len() - bytes.len()) as u64
-    };
-    let (phases, steps) = (append(counts.as_bytes()), append(steps.as_bytes()));
-    Program { phases, steps, phase_count: counts.len() as u32 }
+    let start = image.len() as u64;
+    image.extend(counts.as_bytes());
+    image.extend(steps.as_bytes());
+    Program { start, phase_count: counts.len() as u32, step_count: steps.len() as u32 }
 }

@@ -82,6 +82,24 @@ fn registered_buffers_are_right_in_place_and_not() {
     }
 }
 
+/// The kernel has a path of its own for these, and leaves the last bytes to the general one.
+#[test]
+fn aligned_sums_and_averages_of_floats_are_right() {
+    job(4, &settings(LinkChoice::Local, 8 << 20), |rank| {
+        rank.register();
+        for case in cases().filter(|case| case.collective.reduces()) {
+            for (datatype, operation, in_place) in [
+                (Datatype::F32, Operation::Sum, true),
+                (Datatype::F16, Operation::Sum, false),
+                (Datatype::BF16, Operation::Average, true),
+            ] {
+                let count = if case.collective == Collective::AllReduce { 150_003 } else { 50_008 };
+                rank.verify(Case { datatype, operation, in_place, count, ..case });
+            }
+        }
+    });
+}
+
 fn all_reduce(rank: &mut Rank, case: Case, input: &[u8]) -> Vec<u8> {
     rank.run(Case { count: input.len() / case.datatype.bytes(), ..case }, input)
 }

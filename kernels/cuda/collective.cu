@@ -10,15 +10,21 @@ namespace collective {
 // A lane's scratch memory holds two halves of slots and then these words.
 class Lane {
  public:
-  __device__ explicit Lane(const Job& job)
-      : job_(job), scratch_(job.regions[kSlot]), channel_(job.device, blockIdx.x), start_(blockIdx.x * job.lane_bytes) {}
+  __device__ Lane(const Job& job, Targets& targets)
+      : job_(job),
+        scratch_(job.regions[kSlot]),
+        targets_(targets),
+        channel_(job.device, blockIdx.x),
+        start_(blockIdx.x * job.lane_bytes) {}
 
-  __device__ void run() const {
+  __device__ void run(Tables& tables) const {
+    // Every thread has read this when the tables are loaded.
     u64 rounds = *word(kRounds);
+    tables.load(job_);
     for (u64 start = blockIdx.x * job_.piece_bytes; start < job_.part_bytes; start += gridDim.x * job_.piece_bytes)
-      if (!play({job_, start, start_ + rounds++ % 2 * job_.half_bytes})) return;
+      if (!play({job_, tables, start, start_ + rounds++ % 2 * job_.half_bytes})) return;
     // The application may change its buffers once the kernel ends.
-    if (job_.flushes) channel_.flush(Block{});
+    if (job_.registered) channel_.flush(Block{});
     if (threadIdx.x == 0) *word(kRounds) = rounds;
   }
 
@@ -32,22 +38,34 @@ class Lane {
   __device__ u64* word(u32 index) const { return reinterpret_cast<u64*>(scratch_.base + word_offset(index)); }
 
   __device__ bool play(const Round& round) const {
-    const Step* steps = job_.steps;
+    const Step* steps = round.tables.steps;
 #pragma unroll 1
     for (u32 index = 0; index < job_.phase_count; index++) {
-      const Phase phase = job_.phases[index];
+      const Phase phase = round.tables.phases[index];
+      const Step *terms = steps + phase.waits, *copies = terms + phase.terms, *sends = copies + phase.copies;
+      const Sharing sharing = phase.sends < Targets::kMost ? phase.sharing : kNothingShared;
       if (phase.waits && !wait(steps, phase.waits)) return false;
-      steps += phase.waits;
-      if (phase.terms) reduce(round, steps, phase.terms);
-      steps += phase.terms;
-      for (const Step* end = steps + phase.copies; steps < end; steps++)
-        copy(round.address(steps->to), round.address(steps->from), round.moved(*steps));
-      if (phase.sends && !send(round, steps, phase.sends)) return false;
-      steps += phase.sends;
+      if (phase.terms) {
+        if (job_.registered && !fetch(round, terms, phase.terms)) return false;
+        const u32 forwards = sharing == kResultShared ? phase.sends : 0;
+        u8* target = threadIdx.x < forwards ? landing(round, sends[threadIdx.x]) : round.address(terms->to);
+        reduce(round, terms, phase.terms, targets_, forwards + 1, target);
+      }
+      for (const Step* step = copies; step < sends; step++) copy_to(round.address(step->to), round, *step);
+      if (phase.sends && !send(round, sends, phase.sends, sharing)) return false;
+      steps = sends + phase.sends;
     }
-    // Every thread has read the count of rounds, even if this rank had nothing to do.
-    __syncthreads();
     return true;
+  }
+
+  __device__ void copy_to(u8* to, const Round& round, const Step& step) const {
+    const u8* from = round.address(step.from);
+    if (to != from) copy(targets_, 1, to, from, round.moved(step));
+  }
+
+  // Where a send's bytes go, if this GPU can store them there.
+  __device__ static u8* landing(const Round& round, const Step& send) {
+    return round.is_mapped(send.peer) ? round.mapped(send.to, send.peer) : nullptr;
   }
 
   __device__ bool wait(const Step* steps, u32 count) const {
@@ -59,16 +77,32 @@ class Lane {
     return Block{}.all(ok);
   }
 
+  // Brings the terms of peers that are not mapped to their slots.
+  __device__ bool fetch(const Round& round, const Step* terms, u32 count) const {
+    bool ok = true;
+    for (u32 index = threadIdx.x; ok && index < count; index += kThreads) {
+      const Step step = terms[index];
+      if (step.via.area() == kNothing || round.is_mapped(step.peer)) continue;
+      ok = channel_.get(Thread{}, step.peer, round.place(step.via), round.place(step.from), round.moved(step)) &&
+           channel_.flush(Thread{}, step.peer);
+    }
+    return Block{}.all(ok);
+  }
+
   // The block stores to a peer whose memory is mapped; the queue would only add a copy. For any other
   // peer it stages the bytes, unless they already lie in a window, and posts them.
-  __device__ bool send(const Round& round, const Step* steps, u32 count) const {
+  __device__ bool send(const Round& round, const Step* steps, u32 count, Sharing sharing) const {
+    if (sharing == kSourceShared) {
+      u8* target = threadIdx.x < count ? landing(round, steps[threadIdx.x]) : nullptr;
+      if (__syncthreads_or(target != nullptr)) copy(targets_, count, target, round.address(steps->from), round.moved(*steps));
+    }
     u32 staged = ~0u;
     for (const Step* step = steps; step < steps + count; step++) {
       if (step->from.area() == kNothing) continue;
-      if (scratch_.mapped[step->peer]) {
-        copy(round.mapped(step->to, step->peer), round.address(step->from), round.moved(*step));
+      if (round.is_mapped(step->peer)) {
+        if (sharing == kNothingShared) copy_to(landing(round, *step), round, *step);
       } else if (step->via.area() != kNothing && step->via.bits != staged) {
-        copy(round.address(step->via), round.address(step->from), round.moved(*step));
+        copy_to(round.address(step->via), round, *step);
         staged = step->via.bits;
       }
     }
@@ -76,7 +110,7 @@ class Lane {
     const u64 signal = word_offset(arrived(job_.device.rank));
     for (u32 index = threadIdx.x; ok && index < count; index += kThreads) {
       const Step step = steps[index];
-      if (u8* theirs = scratch_.mapped[step.peer]) {
+      if (u8* theirs = round.tables.mapped[kSlot][step.peer]) {
         fence_system();  // Pairs with the acquire in `wait`.
         add_relaxed(reinterpret_cast<u64*>(theirs + signal), 1);
       } else {
@@ -90,6 +124,7 @@ class Lane {
 
   const Job& job_;
   const Region& scratch_;
+  Targets& targets_;
   const Channel channel_;
   const u64 start_;
 };
@@ -101,5 +136,7 @@ using namespace genever::collective;
 
 // Half an SM, so that the engine fits beside it.
 extern "C" __global__ void __launch_bounds__(kThreads, 2) genever_collective(const __grid_constant__ Job job) {
-  Lane(job).run();
+  __shared__ Tables tables;
+  __shared__ Targets targets;
+  Lane(job, targets).run(tables);
 }

@@ -15,7 +15,7 @@ const THREADS: u32 = 512;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 pub struct Step {
-    /// Who is sent to or waited for.
+    /// Who is sent to, fetched from or waited for.
     pub peer: u32,
     /// The part whose length applies.
     pub part: u32,
@@ -23,7 +23,7 @@ pub struct Step {
     pub from: u32,
     /// The span that is written.
     pub to: u32,
-    /// The span where a send is staged.
+    /// The span where a send is staged. A term has one only if it is fetched.
     pub via: u32,
 }
 
@@ -39,6 +39,20 @@ pub struct Phase {
     pub copies: u32,
     /// Sends, each to another peer.
     pub sends: u32,
+    /// What all the sends have in common.
+    pub sharing: Sharing,
+}
+
+/// What is read only once for all mapped peers of a phase.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+pub enum Sharing {
+    /// The sends differ.
+    Nothing,
+    /// They have one source.
+    Source,
+    /// They carry the result of the phase's reduction.
+    Result,
 }
 
 /// The input, the output or the scratch memory.
@@ -63,10 +77,8 @@ pub struct Job {
     pub device: Handle,
     /// The input, the output and the scratch memory.
     pub regions: [Region; 3],
-    /// Points to the phases.
-    pub phases: u64,
-    /// Points to their steps.
-    pub steps: u64,
+    /// Points to the phases, which their steps follow.
+    pub program: u64,
     /// The length of all parts together.
     pub total_bytes: u64,
     /// The distance between parts.
@@ -81,19 +93,20 @@ pub struct Job {
     pub lane_bytes: u64,
     /// The number of phases.
     pub phase_count: u32,
+    /// The number of steps.
+    pub step_count: u32,
     /// How many times wider than an element a partial result is.
     pub widening: u32,
     /// An `ncclDataType_t`.
     pub datatype: u32,
     /// An `ncclRedOp_t`.
     pub operation: u32,
-    /// Whether the queues read the application's buffers, and so must be flushed.
-    pub flushes: u32,
-    /// Zero.
-    pub unused: u32,
+    /// Whether peers and queues reach the application's buffers. Only then are there fetches, and a flush.
+    pub registered: u32,
 }
 
-const _: () = assert!(size_of::<Step>() == 20 && size_of::<Job>() == 224);
+const _: () =
+    assert!(size_of::<Step>() == 20 && size_of::<Phase>() == 20 && size_of::<Job>() == 216);
 
 /// What each block needs for counting rounds and messages.
 pub fn counter_bytes(ranks: usize) -> usize {

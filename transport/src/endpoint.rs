@@ -137,6 +137,17 @@ impl Endpoint {
         let _ = self.status().compare_exchange(0, ABORTED, Ordering::Relaxed, Ordering::Relaxed);
     }
 
+    /// Waits until the kernels that use this endpoint have ended. After a fault it ends their waits.
+    pub fn supervise(&self, mut have_ended: impl FnMut() -> Result<bool>) -> Result<()> {
+        while !have_ended()? {
+            if self.check().is_err() {
+                self.abort();
+            }
+            std::thread::yield_now();
+        }
+        self.check()
+    }
+
     /// The first fault of the queues or their group, or else why a kernel gave up.
     pub fn check(&self) -> Result<()> {
         self.queues.check()?;

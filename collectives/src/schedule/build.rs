@@ -1,7 +1,7 @@
 //! The algorithms.
 
 use super::Span::{Input, Output, Partial, Slot};
-use super::{Algorithm, Message, Move, Phase, Reduction, Shape, Span};
+use super::{Algorithm, Fetch, Message, Move, Phase, Reduction, Shape, Span};
 use crate::Collective;
 
 /// A tree's slots: one for each child, one for what goes up, and one for what comes down.
@@ -24,7 +24,7 @@ impl Shape {
         match (self.collective, self.algorithm, self.registered) {
             (Collective::Broadcast, ..) => 1,
             (Collective::AllReduce, Algorithm::Tree, _) => DOWN + 1,
-            (Collective::AllReduce, Algorithm::TwoShot, false) => 3 * peers + 1,
+            (Collective::AllReduce, Algorithm::TwoShot | Algorithm::Pull, false) => 3 * peers + 1,
             (Collective::AllReduce, Algorithm::OneShot, _) | (Collective::AllGather, _, false) => {
                 peers + 1
             }
@@ -44,8 +44,9 @@ impl Shape {
         let view = View { shape: *self, me: rank };
         let mut phases = match (self.collective, self.algorithm) {
             (Collective::AllReduce, Algorithm::OneShot) => view.one_shot(),
-            (Collective::AllReduce, Algorithm::TwoShot) => view.two_shot(),
+            (Collective::AllReduce, Algorithm::TwoShot | Algorithm::Pull) => view.two_shot(),
             (Collective::AllReduce, Algorithm::Tree) => view.tree(),
+            (Collective::ReduceScatter, _) if view.pulls() => view.pull_and_release(),
             (Collective::ReduceScatter, _) => view.reduce_scatter(),
             (Collective::AllGather, _) => view.exchange(|_| rank),
             (Collective::AllToAll, _) => view.exchange(|receiver| receiver),
@@ -117,7 +118,25 @@ impl View {
         vec![sends, self.reduce_arrivals(0)]
     }
 
+    fn pulls(&self) -> bool {
+        self.shape.algorithm == Algorithm::Pull && self.shape.registered
+    }
+
+    /// A rank may end only when the others have read its input.
+    fn pull_and_release(&self) -> Vec<Phase> {
+        let mut phases = self.reduce_scatter();
+        phases[1].sends = self.peers().map(signal).collect();
+        phases.push(self.wait_for_all());
+        phases
+    }
+
     fn reduce_scatter(&self) -> Vec<Phase> {
+        if self.pulls() {
+            // A peer's input is ready once the peer has begun.
+            let fetch = |peer| Fetch { peer, via: self.slot(0, self.me, peer) };
+            let fetches = self.peers().map(fetch).collect();
+            return vec![self.to_all(signal), Phase { fetches, ..self.reduce_arrivals(self.me) }];
+        }
         let scatter = self.to_all(|peer| {
             let via = self.unless_registered(self.slot(1, self.me, peer));
             put(peer, peer, Input(peer), Slot(self.slot(0, peer, self.me)), via)
@@ -193,7 +212,7 @@ impl View {
         let own = parent.is_none().then_some(Move { part: 0, from: Input(0), to: Output(0) });
         let down = self.pass_down(parent, &children, 0);
         let (copies, sends) = (Vec::from_iter(own), Vec::from_iter(parent.map(signal)));
-        [Phase { waits: children, reduction: None, copies, sends }]
+        [Phase { waits: children, copies, sends, ..Phase::default() }]
             .into_iter()
             .chain(down)
             .collect()
@@ -219,7 +238,7 @@ impl View {
         let down = self.pass_down(parent, &children, DOWN);
         let reduction = to.map(|to| Reduction { part: 0, terms, to });
         let up =
-            Phase { waits: children, reduction, copies: Vec::new(), sends: Vec::from_iter(send) };
+            Phase { waits: children, reduction, sends: Vec::from_iter(send), ..Phase::default() };
         [up].into_iter().chain(down).collect()
     }
 }

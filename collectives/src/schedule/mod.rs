@@ -27,11 +27,14 @@ pub enum Algorithm {
     TwoShot,
     /// Up and down a binary tree: three connections a rank, whatever the job's size.
     Tree,
+    /// Each rank reduces its part straight from the others' inputs: the least memory traffic. It needs
+    /// windows, and without them the call takes the same parts through scratch memory.
+    Pull,
 }
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: [Self; 3] = [Self::OneShot, Self::TwoShot, Self::Tree];
+    pub const ALL: [Self; 4] = [Self::OneShot, Self::TwoShot, Self::Tree, Self::Pull];
 
     /// Whether there is such a schedule for `collective`.
     pub fn serves(self, collective: Collective) -> bool {
@@ -39,6 +42,7 @@ impl Algorithm {
             Self::OneShot => true,
             Self::TwoShot => collective == Collective::AllReduce,
             Self::Tree => matches!(collective, Collective::AllReduce | Collective::Broadcast),
+            Self::Pull => collective.reduces(),
         }
     }
 
@@ -48,6 +52,7 @@ impl Algorithm {
             Self::OneShot => "one-shot",
             Self::TwoShot => "two-shot",
             Self::Tree => "tree",
+            Self::Pull => "pull",
         }
     }
 }
@@ -145,11 +150,23 @@ pub struct Message {
     pub via: Option<u32>,
 }
 
+/// Makes a slot stand for a piece of a peer's input, in one phase's reduction. Toward a mapped peer the
+/// slot is never filled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    /// Whose input is read, in the reduction's part. It must lie in a window.
+    pub peer: u32,
+    /// The slot.
+    pub via: u32,
+}
+
 /// What a rank does next, in the order of the fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Phase {
     /// Waits for the next message of each of these peers.
     pub waits: Vec<u32>,
+    /// Reads from peers, at most once from each.
+    pub fetches: Vec<Fetch>,
     /// Reduces.
     pub reduction: Option<Reduction>,
     /// Copies within this rank.

@@ -11,6 +11,7 @@ constexpr u32 kThreads = 512;
 enum Area : u32 { kInput, kOutput, kSlot, kPartial, kNothing };
 enum Datatype : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBF16 };
 enum Operation : u32 { kSum, kProduct, kMax, kMin, kAverage };
+enum Sharing : u32 { kNothingShared, kSourceShared, kResultShared };
 
 struct Span {
   u32 bits;
@@ -26,6 +27,7 @@ struct Step {
 
 struct Phase {
   u32 waits, terms, copies, sends;
+  Sharing sharing;
 };
 
 struct Region {
@@ -38,16 +40,15 @@ struct Region {
 struct Job {
   genever_device device;
   Region regions[3];  // by Area
-  const Phase* phases;
-  const Step* steps;
+  const u32* program;
   u64 total_bytes, part_bytes, piece_bytes, slot_bytes, half_bytes, lane_bytes;
-  u32 phase_count, widening;
+  u32 phase_count, step_count, widening;
   Datatype datatype;
   Operation operation;
-  u32 flushes, unused;
+  u32 registered;
 };
 
-static_assert(sizeof(Step) == 20 && sizeof(Job) == 224, "");
+static_assert(sizeof(Step) == 20 && sizeof(Phase) == 20 && sizeof(Job) == 216, "");
 
 }  // namespace collective
 }  // namespace genever

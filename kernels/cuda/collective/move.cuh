@@ -6,8 +6,9 @@
 namespace genever {
 namespace collective {
 
-// Four 16-byte loads a thread keep 32 KiB a block in flight.
-constexpr u32 kUnroll = 4;
+constexpr u32 kRow = kThreads * sizeof(Segment);
+// Eight 16-byte loads a thread keep 64 KiB a block in flight.
+constexpr u32 kUnroll = 8;
 
 template <typename T>
 __device__ inline bool is_aligned(const void* at) {
@@ -48,23 +49,66 @@ __device__ inline void store(u8* at, u32 bytes, Segment value) {
   *reinterpret_cast<Segment*>(at) = value;
 }
 
-// The whole block sees the copy when this returns.
-__device__ __noinline__ inline void copy(u8* to, const u8* from, u32 bytes) {
-  constexpr u32 kRow = kThreads * sizeof(Segment);
-  if (to == from) return;
-  u32 at = threadIdx.x * sizeof(Segment);
-  if (is_aligned<Segment>(to) && is_aligned<Segment>(from)) {
+// A thread's part of `Count` rows, each of one segment for every thread. The addresses are aligned,
+// and nothing from `end` on is touched.
+template <u32 Count>
+struct Rows {
+  static constexpr u32 kBytes = Count * kRow;
+
+  Segment segments[Count];
+
+  __device__ void load(const u8* start, u32 at, u32 end) {
+#pragma unroll
+    for (u32 i = 0; i < Count; i++)
+      segments[i] = at + i * kRow < end ? load_fresh(reinterpret_cast<const Segment*>(start + at + i * kRow)) : Segment{};
+  }
+
+  __device__ void store(u8* start, u32 at, u32 end) const {
+    __builtin_assume(__isGlobal(start));
+#pragma unroll
+    for (u32 i = 0; i < Count; i++)
+      if (at + i * kRow < end) *reinterpret_cast<Segment*>(start + at + i * kRow) = segments[i];
+  }
+};
+
+// Where the same bytes go. It lies in shared memory, and a null entry is passed over.
+struct Targets {
+  static constexpr u32 kMost = 64;
+
+  u8* starts[kMost];
+  u32 count;
+
+  // Each of the first `total` threads names one, and the block synchronises before it uses them.
+  // Returns whether this thread's is misaligned.
+  __device__ bool set(u32 total, u8* mine) {
+    if (threadIdx.x < total) starts[threadIdx.x] = mine;
+    if (threadIdx.x == 0) count = total;
+    return threadIdx.x < total && !is_aligned<Segment>(mine);
+  }
+
+  template <typename Store>
+  __device__ void for_each(Store store) const {
 #pragma unroll 1
-    for (; at + (kUnroll - 1) * kRow + sizeof(Segment) <= bytes; at += kUnroll * kRow) {
-      Segment values[kUnroll];
-#pragma unroll
-      for (u32 i = 0; i < kUnroll; i++) values[i] = load_fresh(reinterpret_cast<const Segment*>(from + at + i * kRow));
-#pragma unroll
-      for (u32 i = 0; i < kUnroll; i++) *reinterpret_cast<Segment*>(to + at + i * kRow) = values[i];
-    }
+    for (u32 index = 0; index < count; index++)
+      if (u8* start = starts[index]) store(start);
+  }
+};
+
+// The whole block sees the copies when this returns.
+__device__ __noinline__ inline void copy(Targets& targets, u32 count, u8* my_target, const u8* from, u32 bytes) {
+  const bool ragged = __syncthreads_or(targets.set(count, my_target) || !is_aligned<Segment>(from));
+  const u32 whole = ragged ? 0 : bytes / sizeof(Segment) * sizeof(Segment), mine = threadIdx.x * sizeof(Segment);
+#pragma unroll 1
+  for (u32 at = mine; at < whole; at += Rows<kUnroll>::kBytes) {
+    Rows<kUnroll> rows;
+    rows.load(from, at, whole);
+    targets.for_each([&](u8* to) { rows.store(to, at, whole); });
   }
 #pragma unroll 1
-  for (; at < bytes; at += kRow) store(to + at, bytes - at, load(from + at, bytes - at));
+  for (u32 at = whole + mine; at < bytes; at += kRow) {
+    const Segment value = load(from + at, bytes - at);
+    targets.for_each([&](u8* to) { store(to + at, bytes - at, value); });
+  }
   __syncthreads();
 }
 

@@ -1,113 +1,11 @@
 // Reducing a phase's terms, always in their order, so that results never depend on timing.
 #pragma once
 
-#include "collective/move.cuh"
 #include "collective/round.cuh"
+#include "collective/vector.cuh"
 
 namespace genever {
 namespace collective {
-
-// How elements are stored, accumulated and compared. Integers wrap, so they are accumulated unsigned.
-template <typename Bits, typename Number = Bits>
-struct Plain {
-  using Stored = Bits;
-  using Wide = Bits;
-  using Value = Number;
-  __device__ static Wide widen(Stored value) { return value; }
-  __device__ static Stored narrow(Wide value) { return value; }
-};
-
-struct Half : Plain<float> {
-  using Stored = u16;
-  __device__ static float widen(u16 bits) { return from_f16(bits); }
-  __device__ static u16 narrow(float value) { return to_f16(value); }
-};
-
-struct Brain : Plain<float> {
-  using Stored = u16;
-  __device__ static u16 narrow(float value) { return to_bf16(value); }
-
-  __device__ static float widen(u16 bits) {
-    const u32 wide = u32(bits) << 16;
-    float value;
-    memcpy(&value, &wide, sizeof(value));
-    return value;
-  }
-};
-
-// As in NCCL, a NaN loses against a number.
-template <typename T>
-__device__ inline T extreme(T a, T b, bool most) {
-  return (b > a) == most ? b : a;
-}
-__device__ inline float extreme(float a, float b, bool most) { return most ? fmaxf(a, b) : fminf(a, b); }
-__device__ inline double extreme(double a, double b, bool most) { return most ? fmax(a, b) : fmin(a, b); }
-
-// Not inlined: a division is long, and every element of a vector would repeat it.
-template <typename T>
-__device__ __noinline__ T divide(T sum, u32 ranks) {
-  return sum / decltype(+sum)(ranks);
-}
-
-// The elements of 16 stored bytes, as they are accumulated.
-template <typename Format>
-struct Vector {
-  using Stored = typename Format::Stored;
-  using Wide = typename Format::Wide;
-  using Value = typename Format::Value;
-  static constexpr u32 kCount = sizeof(Segment) / sizeof(Stored), kWidening = sizeof(Wide) / sizeof(Stored);
-
-  Wide values[kCount];
-
-  // A partial result keeps the accumulator's width, and lies in a slot, which is aligned and padded.
-  __device__ void read(const u8* start, u32 at, u32 bytes, bool partial) {
-    Segment segments[kWidening];
-    if (kWidening > 1 && partial) {
-#pragma unroll
-      for (u32 i = 0; i < kWidening; i++) segments[i] = load_fresh(reinterpret_cast<const Segment*>(start + at * kWidening) + i);
-      memcpy(values, segments, sizeof(values));
-      return;
-    }
-    Stored stored[kCount];
-    segments[0] = load(start + at, bytes - at);
-    memcpy(stored, segments, sizeof(stored));
-#pragma unroll
-    for (u32 i = 0; i < kCount; i++) values[i] = Format::widen(stored[i]);
-  }
-
-  __device__ void write(u8* start, u32 at, u32 bytes, bool partial) const {
-    Segment segments[kWidening];
-    if (kWidening > 1 && partial) {
-      memcpy(segments, values, sizeof(values));
-#pragma unroll
-      for (u32 i = 0; i < kWidening; i++) reinterpret_cast<Segment*>(start + at * kWidening)[i] = segments[i];
-      return;
-    }
-    Stored stored[kCount];
-#pragma unroll
-    for (u32 i = 0; i < kCount; i++) stored[i] = Format::narrow(values[i]);
-    memcpy(segments, stored, sizeof(stored));
-    store(start + at, bytes - at, segments[0]);
-  }
-
-  __device__ void combine(const Vector& term, Operation operation) {
-    if (operation == kSum || operation == kAverage) {
-#pragma unroll
-      for (u32 i = 0; i < kCount; i++) values[i] += term.values[i];
-    } else if (operation == kProduct) {
-#pragma unroll
-      for (u32 i = 0; i < kCount; i++) values[i] *= term.values[i];
-    } else {
-#pragma unroll
-      for (u32 i = 0; i < kCount; i++) values[i] = extreme(Value(values[i]), Value(term.values[i]), operation == kMax);
-    }
-  }
-
-  __device__ void average(u32 ranks) {
-#pragma unroll
-    for (u32 i = 0; i < kCount; i++) values[i] = divide(Value(values[i]), ranks);
-  }
-};
 
 // A term as the reduction's inner loop wants it.
 struct Term {
@@ -118,19 +16,55 @@ struct Term {
 // The first terms are looked up once, in shared memory. A longer list looks the rest up as it goes.
 constexpr u32 kListedTerms = 64;
 
+// The short path for what training does most: sums of floats in aligned memory, with the loads of two
+// terms in flight. `count` is from 2 to kListedTerms, and nothing is partial. With `ranks`, it averages.
+template <typename Format>
+__device__ __noinline__ void sum(const Term* terms, u32 count, const Targets& targets, u32 bytes, u32 ranks) {
+  constexpr u32 kDepth = 16 / Vector<Format>::kCount;
+#pragma unroll 1
+  for (u32 at = threadIdx.x * sizeof(Segment); at < bytes; at += Rows<kDepth>::kBytes) {
+    Rows<kDepth> rows, next;
+    rows.load(terms[0].start, at, bytes);
+    next.load(terms[1].start, at, bytes);
+    Vector<Format> sums[kDepth];
+#pragma unroll
+    for (u32 i = 0; i < kDepth; i++) sums[i] = Vector<Format>::widened(rows.segments[i]);
+#pragma unroll 1
+    for (u32 index = 1; index < count; index++) {
+      rows = next;
+      if (index + 1 < count) next.load(terms[index + 1].start, at, bytes);
+#pragma unroll
+      for (u32 i = 0; i < kDepth; i++) sums[i].combine(Vector<Format>::widened(rows.segments[i]), kSum);
+    }
+#pragma unroll
+    for (u32 i = 0; i < kDepth; i++) {
+      if (ranks) sums[i].average_floats(ranks);
+      rows.segments[i] = sums[i].narrowed();
+    }
+    targets.for_each([&](u8* to) { rows.store(to, at, bytes); });
+  }
+}
+
 struct Reduction {
   const Round& round;
   const Step* steps;
   const Term* listed;
   u32 count;
+  const Targets& targets;
 
-  __device__ Term look_up(u32 index) const { return {round.address(steps[index].from), steps[index].from.area() == kPartial}; }
+  // A fetched term is read where it lies, or else in the slot to which the queue has brought it.
+  __device__ Term look_up(u32 index) const {
+    const Step& step = steps[index];
+    if (step.via.area() == kNothing) return {round.address(step.from), step.from.area() == kPartial};
+    return {round.is_mapped(step.peer) ? round.mapped(step.from, step.peer) : round.address(step.via), false};
+  }
 
+  // Reduces the bytes from `first` on.
   template <typename Format>
-  __device__ void run(u8* to, u32 bytes, bool partial) const {
+  __device__ void run(u32 first, u32 bytes, bool partial) const {
     const Operation operation = round.job.operation;
 #pragma unroll 1
-    for (u32 at = threadIdx.x * sizeof(Segment); at < bytes; at += kThreads * sizeof(Segment)) {
+    for (u32 at = first + threadIdx.x * sizeof(Segment); at < bytes; at += kRow) {
       Vector<Format> result, next;
       result.read(listed[0].start, at, bytes, listed[0].partial);
 #pragma unroll 1
@@ -140,31 +74,45 @@ struct Reduction {
         result.combine(next, operation);
       }
       if (operation == kAverage && !partial) result.average(round.job.device.ranks);
-      result.write(to, at, bytes, partial);
+      targets.for_each([&](u8* to) { result.write(to, at, bytes, partial); });
     }
+  }
+
+  // The same for all bytes, of which the first `plain` may take the short path.
+  template <typename Format>
+  __device__ void run_floats(u32 plain, u32 bytes, bool partial) const {
+    if (plain) sum<Format>(listed, count, targets, plain, round.job.operation == kAverage ? round.job.device.ranks : 0);
+    run<Format>(plain, bytes, partial);
   }
 };
 
-// The whole block sees the result when this returns.
-__device__ inline void reduce(const Round& round, const Step* terms, u32 count) {
+// Stores the result to `target_count` places, of which each of the first threads names one. The whole
+// block sees it when this returns.
+__device__ inline void reduce(const Round& round, const Step* terms, u32 count, Targets& targets, u32 target_count,
+                              u8* my_target) {
   __shared__ Term listed[kListedTerms];
-  const Reduction reduction{round, terms, listed, count};
-  if (threadIdx.x < count && threadIdx.x < kListedTerms) listed[threadIdx.x] = reduction.look_up(threadIdx.x);
-  u8* to = round.address(terms->to);
-  const u32 bytes = round.length(terms->part);
+  const Reduction reduction{round, terms, listed, count, targets};
+  const Operation operation = round.job.operation;
   const bool partial = terms->to.area() == kPartial;
-  __syncthreads();
+  bool special = targets.set(target_count, my_target) || partial || count < 2 || count > kListedTerms ||
+                 (operation != kSum && operation != kAverage);
+  if (threadIdx.x < count && threadIdx.x < kListedTerms) {
+    const Term term = listed[threadIdx.x] = reduction.look_up(threadIdx.x);
+    special |= term.partial || !is_aligned<Segment>(term.start);
+  }
+  const u32 bytes = round.length(terms->part);
+  const u32 plain = __syncthreads_or(special) ? 0 : bytes / sizeof(Segment) * sizeof(Segment);
   switch (round.job.datatype) {
-    case kI8: reduction.run<Plain<u8, signed char>>(to, bytes, partial); break;
-    case kU8: reduction.run<Plain<u8>>(to, bytes, partial); break;
-    case kI32: reduction.run<Plain<u32, int>>(to, bytes, partial); break;
-    case kU32: reduction.run<Plain<u32>>(to, bytes, partial); break;
-    case kI64: reduction.run<Plain<u64, long long>>(to, bytes, partial); break;
-    case kU64: reduction.run<Plain<u64>>(to, bytes, partial); break;
-    case kF16: reduction.run<Half>(to, bytes, partial); break;
-    case kF32: reduction.run<Plain<float>>(to, bytes, partial); break;
-    case kF64: reduction.run<Plain<double>>(to, bytes, partial); break;
-    case kBF16: reduction.run<Brain>(to, bytes, partial); break;
+    case kI8: reduction.run<Plain<u8, signed char>>(0, bytes, partial); break;
+    case kU8: reduction.run<Plain<u8>>(0, bytes, partial); break;
+    case kI32: reduction.run<Plain<u32, int>>(0, bytes, partial); break;
+    case kU32: reduction.run<Plain<u32>>(0, bytes, partial); break;
+    case kI64: reduction.run<Plain<u64, long long>>(0, bytes, partial); break;
+    case kU64: reduction.run<Plain<u64>>(0, bytes, partial); break;
+    case kF16: reduction.run_floats<Half>(plain, bytes, partial); break;
+    case kF32: reduction.run_floats<Plain<float>>(plain, bytes, partial); break;
+    case kF64: reduction.run<Plain<double>>(0, bytes, partial); break;
+    case kBF16: reduction.run_floats<Brain>(plain, bytes, partial); break;
   }
   __syncthreads();
 }

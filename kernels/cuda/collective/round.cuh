@@ -1,17 +1,19 @@
 // Where the spans of a schedule lie in one round. `collectives/src/geometry.rs` does the same for CPUs.
 #pragma once
 
-#include "collective/job.cuh"
+#include "collective/tables.cuh"
 
 namespace genever {
 namespace collective {
 
 struct Round {
   const Job& job;
+  const Tables& tables;
   u64 start;  // of this round's piece, within each part
   u64 half;   // of this round's slots, within the scratch memory
 
-  __device__ const Region& region(Span span) const { return job.regions[span.area() < kSlot ? span.area() : kSlot]; }
+  __device__ static Area home(Span span) { return span.area() < kSlot ? span.area() : kSlot; }
+  __device__ const Region& region(Span span) const { return job.regions[home(span)]; }
 
   __device__ u64 offset(Span span) const {
     return span.area() < kSlot ? span.index() * job.part_bytes + start : half + span.index() * job.slot_bytes;
@@ -20,8 +22,9 @@ struct Round {
   __device__ u8* address(Span span) const { return region(span).base + offset(span); }
   __device__ Place place(Span span) const { return {region(span).window, region(span).offset + offset(span)}; }
 
-  // Where this GPU can store to a peer's span.
-  __device__ u8* mapped(Span span, u32 peer) const { return region(span).mapped[peer] + place(span).offset; }
+  // Whether this GPU reaches a peer's memory by itself, and if so where a span lies there.
+  __device__ bool is_mapped(u32 peer) const { return tables.mapped[kSlot][peer]; }
+  __device__ u8* mapped(Span span, u32 peer) const { return tables.mapped[home(span)][peer] + place(span).offset; }
 
   // Bytes of `part` in this round. The last parts of an all-reduce may be short or empty.
   __device__ u32 length(u32 part) const {

@@ -110,6 +110,14 @@ impl Memory {
         end.is_some_and(|(rank, time)| clock[rank as usize] >= time)
     }
 
+    /// Whether `rank`, ending with this clock, knows that all fetches from its input are over.
+    pub fn is_left_alone(&self, rank: u32, clock: &[Time]) -> bool {
+        let inputs = &self.cells[rank as usize][..self.shape.parts() as usize];
+        // A rank flushes its own transfers before it ends.
+        let is_over = |&access| matches!(access, Access::Message(_)) || self.is_over(access, clock);
+        inputs.iter().flat_map(|cell| &cell.read).all(is_over)
+    }
+
     pub fn read(
         &mut self,
         rank: u32,

@@ -15,7 +15,7 @@ use std::rc::Rc;
 use memory::{Access, Memory, Time};
 use values::{Value, Values};
 
-use super::{Message, Move, Phase, Shape, Span};
+use super::{Fetch, Message, Move, Phase, Shape, Span};
 use crate::Collective;
 
 /// What is wrong with a schedule.
@@ -48,6 +48,8 @@ pub enum Flaw {
     Diverges { rank: u32, part: u32 },
     #[error("rank {rank} can end the round before rank {peer} has begun it")]
     RunsAhead { rank: u32, peer: u32 },
+    #[error("rank {rank} can end the round while a peer still reads its input")]
+    LeavesEarly { rank: u32 },
 }
 
 /// Proves of `schedules`, one for each rank, that each contribution arrives exactly once, all ranks get
@@ -108,6 +110,9 @@ impl<'a> Play<'a> {
             if let Some((peer, _)) = (0..).zip(clock).find(|&(peer, &at)| peer != rank && at == 0) {
                 return Err(Flaw::RunsAhead { rank, peer });
             }
+            if !self.memory.is_left_alone(rank, clock) {
+                return Err(Flaw::LeavesEarly { rank });
+            }
         }
         Ok(())
     }
@@ -126,6 +131,7 @@ impl<'a> Play<'a> {
 
     fn step(&mut self, rank: u32, phase: &Phase) -> Result<(), Flaw> {
         self.check_peers(rank, phase.waits.iter().copied())?;
+        self.check_peers(rank, phase.fetches.iter().map(|fetch| fetch.peer))?;
         self.check_peers(rank, phase.sends.iter().map(|message| message.peer))?;
         let mut clock = std::mem::take(&mut self.clocks[rank as usize]);
         clock[rank as usize] += 1;
@@ -141,7 +147,20 @@ impl<'a> Play<'a> {
             self.memory.deliver(number, rank, time);
         }
         if let Some(reduction) = &phase.reduction {
-            let read = |&span| self.read(rank, span, reduction.part, now, &clock);
+            let mut fetched = HashMap::new();
+            for &Fetch { peer, via } in &phase.fetches {
+                let span = Span::Input(reduction.part);
+                if !self.shape.registered {
+                    return Err(Flaw::BadSpan { rank: peer, span });
+                }
+                let value = self.read(peer, span, reduction.part, now, &clock)?;
+                self.memory.write(rank, Span::Slot(via), None, now, &clock)?;
+                fetched.insert(Span::Slot(via), value);
+            }
+            let read = |span: &Span| match fetched.get(span) {
+                Some(&value) => Ok(value),
+                None => self.read(rank, *span, reduction.part, now, &clock),
+            };
             let terms = reduction.terms.iter().map(read).collect::<Result<Vec<_>, _>>()?;
             let value = self.values.reduce(rank, reduction.part, terms)?;
             if !matches!(reduction.to, Span::Partial(_)) && !self.is_complete(value) {

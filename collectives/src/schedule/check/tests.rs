@@ -1,6 +1,6 @@
 use super::*;
-use crate::Algorithm::{self, OneShot, Tree, TwoShot};
-use crate::Collective::{AllGather, AllReduce, AllToAll, Broadcast};
+use crate::Algorithm::{self, OneShot, Pull, Tree, TwoShot};
+use crate::Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
 
 fn schedules(shape: &Shape) -> Vec<Vec<Phase>> {
     (0..shape.ranks).map(|rank| shape.phases(rank)).collect()
@@ -132,6 +132,17 @@ fn in_place_a_result_must_not_overwrite_an_input_that_is_being_sent() {
 fn an_output_is_not_written_before_its_rank_has_begun() {
     let flaw = broken((AllGather, OneShot, true), |all| all[0][1].waits.clear());
     assert_eq!(flaw, Flaw::ReusedEarly { rank: 1, span: Span::Output(0) });
+}
+
+#[test]
+fn an_input_is_fetched_only_while_its_rank_is_in_the_call() {
+    let flaw = broken((AllReduce, Pull, true), |all| all[0][1].waits.retain(|&peer| peer != 3));
+    assert_eq!(flaw, Flaw::ReadTooEarly { rank: 3, span: Span::Input(0) });
+    let flaw = broken((ReduceScatter, Pull, true), |all| {
+        all[4][1].sends.retain(|it| it.peer != 2);
+        all[2][2].waits.retain(|&peer| peer != 4);
+    });
+    assert_eq!(flaw, Flaw::LeavesEarly { rank: 2 });
 }
 
 #[test]
