@@ -1,11 +1,13 @@
 //! What an application asks for.
 
 use genever_transport::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::Algorithm;
 
 /// The collectives, with NCCL's meanings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Collective {
     /// Every rank gets the reduction of all inputs.
     AllReduce,
@@ -34,21 +36,32 @@ impl Collective {
         }
     }
 
+    /// The greater of those.
+    pub fn parts(self, ranks: usize) -> usize {
+        let (inputs, outputs) = self.multiples(ranks);
+        inputs.max(outputs)
+    }
+
     /// Whether it does arithmetic.
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter)
     }
-}
 
-impl std::fmt::Display for Collective {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(match self {
+    /// Its name in messages and options.
+    pub fn name(self) -> &'static str {
+        match self {
             Self::AllReduce => "all-reduce",
             Self::AllGather => "all-gather",
             Self::ReduceScatter => "reduce-scatter",
             Self::AllToAll => "all-to-all",
             Self::Broadcast => "broadcast",
-        })
+        }
+    }
+}
+
+impl std::fmt::Display for Collective {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(self.name())
     }
 }
 

@@ -145,6 +145,11 @@ impl Communicator {
         self.fabric.mapped
     }
 
+    /// How many blocks a call can use.
+    pub fn lanes(&self) -> usize {
+        self.scratch.lanes
+    }
+
     /// How much scratch memory the calls use.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch.bytes()
@@ -242,10 +247,10 @@ impl Communicator {
 
     /// Waits for the calls so far. If a peer fails meanwhile, they are aborted.
     pub fn wait(&self) -> Result<()> {
-        if let Runner::Gpu(runner) = &self.runner {
-            runner.wait()?;
+        match &self.runner {
+            Runner::Cpu(runner) => runner.check(),
+            Runner::Gpu(runner) => runner.wait(),
         }
-        self.check()
     }
 
     /// Why calls cannot go on, if so: a peer has failed, or a kernel gave up.

@@ -12,6 +12,7 @@ mod geometry;
 mod gpu;
 mod reduce;
 pub mod schedule;
+pub mod tuning;
 
 pub use call::{Call, Collective, Datatype, Operation};
 pub use communicator::{Communicator, Registration};

@@ -58,6 +58,11 @@ impl Gpu {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32)
     }
 
+    /// Whether this process shares it through MPS.
+    pub fn is_under_mps(self) -> bool {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED).is_ok_and(|value| value != 0)
+    }
+
     /// Identifies the GPU across processes.
     pub fn uuid(self) -> Result<[u8; 16]> {
         let mut uuid = CUuuid { bytes: [0; 16] };

@@ -15,6 +15,7 @@ mod order;
 pub mod probe;
 mod register;
 mod reservation;
+pub mod traffic;
 
 pub use driver::{Error, Result, gpu_count};
 pub use gpu::{Context, Gpu};

@@ -6,12 +6,13 @@ use anyhow::Result;
 use genever_collectives::{Algorithm, Call, Collective, Communicator, Datatype};
 use genever_kernels::Stream;
 use genever_transport::{Buffer, Group};
+use serde::Serialize;
 use zerocopy::IntoBytes;
 
-use super::report::Row;
+use super::nccl::Nccl;
+use super::report::Tabular;
+use super::{BUDGET, slowest_and_sum};
 
-/// About how long each size is timed.
-const BUDGET: Duration = Duration::from_millis(100);
 const MAX_ITERATIONS: usize = 200;
 
 /// What to measure.
@@ -22,30 +23,93 @@ pub struct Work {
     pub registered: bool,
 }
 
-/// Measures each of `sizes`, which rise and count the elements of the longer buffer. Every rank gets the
-/// same rows.
+/// One size's result.
+#[derive(Serialize)]
+pub struct Row {
+    bytes: usize,
+    /// Of the slowest rank.
+    time_us: f64,
+    busbw_gb_s: f64,
+    /// Elements, over all ranks.
+    wrong: usize,
+}
+
+impl Row {
+    fn new(
+        collective: Collective,
+        bytes: usize,
+        ranks: usize,
+        time: Duration,
+        wrong: usize,
+    ) -> Self {
+        let time_us = time.as_nanos().max(1) as f64 / 1e3;
+        // As in nccl-tests: each rank sends and receives this share of the vector.
+        let others = (ranks - 1) as f64 / ranks as f64;
+        let share = match collective {
+            Collective::AllReduce => 2.0 * others,
+            Collective::Broadcast => 1.0,
+            _ => others,
+        };
+        Self { bytes, time_us, busbw_gb_s: share * bytes as f64 / time_us / 1e3, wrong }
+    }
+}
+
+impl Tabular for Row {
+    const COLUMNS: &[(&str, &str)] = &[
+        ("size", "(B)"),
+        ("count", "(elements)"),
+        ("time", "(us)"),
+        ("algbw", "(GB/s)"),
+        ("busbw", "(GB/s)"),
+        ("#wrong", ""),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let Self { bytes, time_us, busbw_gb_s, wrong } = *self;
+        let sizes = [bytes, bytes / size_of::<f32>()].map(|it| it.to_string());
+        let figures =
+            [time_us, bytes as f64 / time_us / 1e3, busbw_gb_s].map(|it| format!("{it:.2}"));
+        sizes.into_iter().chain(figures).chain([wrong.to_string()]).collect()
+    }
+
+    fn wrong(&self) -> usize {
+        self.wrong
+    }
+}
+
+/// The calls' counts that come closest to `sizes`, which rise and are the bytes of the longer buffer.
+pub fn counts(collective: Collective, ranks: usize, sizes: &[usize]) -> Vec<usize> {
+    let count = |bytes: usize| (bytes / size_of::<f32>() / collective.parts(ranks)).max(1);
+    let mut counts: Vec<_> = sizes.iter().copied().map(count).collect();
+    counts.dedup();
+    counts
+}
+
+/// Measures each of `counts`, which rise. Every rank gets the same rows.
 pub fn measure(
     group: &Group,
     work: Work,
-    sizes: &[usize],
+    counts: &[usize],
     mut report: impl FnMut(Row) -> Result<()>,
 ) -> Result<()> {
-    let (inputs, outputs) = work.collective.multiples(group.ranks());
-    let parts = inputs.max(outputs);
-    let mut counts: Vec<_> = sizes.iter().map(|size| (size / parts).max(1)).collect();
-    counts.dedup();
     let mut bench = Bench::new(group, work, counts.last().copied().unwrap_or(0))?;
-    for count in counts {
-        let (estimate, wrong_in_warm_up) = bench.phase(count, 2)?;
+    for &count in counts {
+        let (estimate, wrong_in_warm_up) = bench.phase(None, count, 2)?;
         let iterations = (BUDGET.div_duration_f64(estimate) as usize).clamp(2, MAX_ITERATIONS);
-        let (time, wrong) = bench.phase(count, iterations)?;
-        let bytes = count * parts * size_of::<f32>();
-        report(Row::new(work.collective, bytes, group.ranks(), time, wrong_in_warm_up + wrong))?;
+        let (time, wrong) = bench.phase(None, count, iterations)?;
+        report(Row::new(
+            work.collective,
+            bench.bytes(count),
+            group.ranks(),
+            time,
+            wrong_in_warm_up + wrong,
+        ))?;
     }
     Ok(())
 }
 
-struct Bench {
+/// Buffers, and calls on them: Genever's, or where an [`Nccl`] is given, NCCL's.
+pub struct Bench {
     /// First: it may have the buffers registered, and waits for its calls.
     communicator: Communicator,
     stream: Option<Stream>,
@@ -56,7 +120,7 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(group: &Group, work: Work, most: usize) -> Result<Self> {
+    pub fn new(group: &Group, work: Work, most: usize) -> Result<Self> {
         let (inputs, outputs) = work.collective.multiples(group.ranks());
         let allocate = |multiple: usize| {
             group.agree(
@@ -76,13 +140,41 @@ impl Bench {
         Ok(Self { communicator, stream, input, output, work, seeds })
     }
 
+    pub fn communicator(&self) -> &Communicator {
+        &self.communicator
+    }
+
+    /// The length of the longer buffer in a call of `count`.
+    pub fn bytes(&self, count: usize) -> usize {
+        count * self.work.collective.parts(self.communicator.group().ranks()) * size_of::<f32>()
+    }
+
     /// The slowest rank's time for one call, and all ranks' wrong elements. Each phase has inputs of its
     /// own, so that a result left by the one before cannot pass.
-    fn phase(&mut self, count: usize, iterations: usize) -> Result<(Duration, usize)> {
-        let (group, Work { collective, algorithm, .. }) =
-            (self.communicator.group().clone(), self.work);
+    pub fn phase(
+        &mut self,
+        nccl: Option<&Nccl>,
+        count: usize,
+        iterations: usize,
+    ) -> Result<(Duration, usize)> {
+        let (group, collective) = (self.communicator.group().clone(), self.work.collective);
         let data = Data { collective, count, ranks: group.ranks(), seed: self.seeds.u64(..) };
         self.input.write(0, data.input(group.rank()).collect::<Vec<_>>().as_bytes())?;
+        let time = self.time(nccl, count, iterations)?;
+        let mut output = vec![f32::NAN; count * collective.multiples(group.ranks()).1];
+        self.output.read(0, output.as_mut_bytes())?;
+        slowest_and_sum(&group, time, data.count_wrong(&output, group.rank()))
+    }
+
+    /// The slowest rank's time for one call, on the inputs of the last phase.
+    pub fn time(
+        &mut self,
+        nccl: Option<&Nccl>,
+        count: usize,
+        iterations: usize,
+    ) -> Result<Duration> {
+        let (group, Work { collective, algorithm, .. }) =
+            (self.communicator.group().clone(), self.work);
         let call = Call::new(
             collective,
             self.input.address(),
@@ -90,24 +182,27 @@ impl Bench {
             count,
             Datatype::F32,
         );
-        let stream = self.stream.as_ref().map(Stream::raw).unwrap_or_default();
+        let (raw, nccl) = (
+            self.stream.as_ref().map(Stream::raw).unwrap_or_default(),
+            nccl.zip(self.stream.as_ref()),
+        );
         group.all_gather(&format!("timing {count} elements"), ())?;
 
         let start = Instant::now();
         for _ in 0..iterations {
             // SAFETY: the buffers have room for the largest count, and only these calls use them now.
-            unsafe { self.communicator.enqueue(&Call { algorithm, ..call }, stream)? };
+            unsafe {
+                match nccl {
+                    Some((nccl, stream)) => nccl.enqueue(&call, stream)?,
+                    None => self.communicator.enqueue(&Call { algorithm, ..call }, raw)?,
+                }
+            }
         }
-        self.communicator.wait()?;
-        let time = start.elapsed() / iterations as u32;
-
-        let mut output = vec![f32::NAN; count * collective.multiples(group.ranks()).1];
-        self.output.read(0, output.as_mut_bytes())?;
-        let results = group
-            .all_gather("comparing results", (time, data.count_wrong(&output, group.rank())))?;
-        Ok(results.into_iter().fold((Duration::ZERO, 0), |(slowest, sum), (time, wrong)| {
-            (slowest.max(time), sum + wrong)
-        }))
+        match nccl {
+            Some((nccl, stream)) => nccl.wait(stream)?,
+            None => self.communicator.wait()?,
+        }
+        Ok(slowest_and_sum(&group, start.elapsed() / iterations as u32, 0)?.0)
     }
 }
 

@@ -1,20 +1,23 @@
 //! Starting a benchmark's ranks and connecting them.
 //!
 //! Ranks need each other's handles. By default rank 0 starts the others and exchanges handles with
-//! them over their standard streams. Ranks that are started by hand meet at a TCP address instead.
+//! them over their standard streams. Ranks that a launcher or a user starts meet at a TCP address instead.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::TypedValueParser;
 use genever_kernels::{Gpu, gpu_count};
 use genever_transport::{Group, Handle, LinkChoice, Listener, Settings, Space};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::launcher::Launch;
+use super::named;
 
 /// The inputs' sums are exact up to here.
 const MAX_RANKS: u64 = 4096;
@@ -26,28 +29,62 @@ const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
 pub struct JobOptions {
-    /// The number of ranks, each a process
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u64).range(1..=MAX_RANKS).map(|n| n as usize))]
-    ranks: usize,
+    /// The number of ranks, each a process [default: that of mpirun, srun or torchrun, else 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MAX_RANKS).map(|n| n as usize))]
+    ranks: Option<usize>,
     /// The link between them [default: GENEVER_LINK, else auto]
-    #[arg(long, ignore_case = true, value_parser = link_parser())]
+    #[arg(long, ignore_case = true, value_parser = named(LinkChoice::NAMES, |it| it.0).map(|it| it.1))]
     link: Option<LinkChoice>,
     /// Be this rank only, instead of starting all ranks on this host
     #[arg(long, value_name = "R", requires = "root")]
     rank: Option<usize>,
-    /// Where ranks that are started by hand meet. Rank 0 listens there, and trusts whoever comes
-    #[arg(long, value_name = "HOST:PORT", requires = "rank")]
+    /// Where ranks that this command does not start meet. Rank 0 listens there, and trusts whoever comes
+    /// [default under a launcher: rank 0's host, if the launcher names it, and a port from the job's id]
+    #[arg(long, value_name = "HOST:PORT")]
     root: Option<String>,
     /// Be this rank, of a job whose rank 0 started us
     #[arg(long, hide = true, conflicts_with = "rank")]
     child: Option<usize>,
 }
 
-fn link_parser() -> impl TypedValueParser<Value = LinkChoice> {
-    PossibleValuesParser::new(LinkChoice::NAMES.iter().map(|&(name, _)| name)).try_map(|typed| {
-        let found = LinkChoice::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&typed));
-        found.map(|&(_, link)| link).ok_or("not a link")
-    })
+/// Who this process is.
+struct Seat {
+    rank: usize,
+    ranks: usize,
+    /// Picks its GPU and its network device.
+    local_rank: usize,
+    /// Where the ranks meet, unless rank 0 starts the others.
+    root: Option<String>,
+    spans_hosts: bool,
+}
+
+impl JobOptions {
+    fn seat(&self) -> Result<Seat> {
+        let by_hand = self.rank.or(self.child);
+        let launch =
+            if by_hand.is_some() { None } else { Launch::find(|name| std::env::var(name).ok())? };
+        let Some(Launch { launcher, rank, ranks, local_rank, spans_hosts, root }) = launch else {
+            let (rank, ranks, root) =
+                (by_hand.unwrap_or(0), self.ranks.unwrap_or(2), self.root.clone());
+            ensure!(
+                root.is_none() || self.rank.is_some(),
+                "--root needs --rank, or a launcher that has started several ranks"
+            );
+            ensure!(rank < ranks, "--rank {rank} is not one of {ranks} ranks: give --ranks too");
+            return Ok(Seat { rank, ranks, local_rank: rank, spans_hosts: root.is_some(), root });
+        };
+        ensure!(
+            self.ranks.is_none_or(|asked| asked == ranks),
+            "{launcher} has started {ranks} ranks: leave out --ranks"
+        );
+        ensure!(
+            rank < ranks && ranks as u64 <= MAX_RANKS,
+            "{launcher} has started rank {rank} of {ranks}; there can be {MAX_RANKS} ranks"
+        );
+        let root = self.root.clone().or(root);
+        ensure!(root.is_some(), "{launcher} does not say where rank 0 runs: give --root HOST:PORT");
+        Ok(Seat { rank, ranks, local_rank: local_rank.unwrap_or(rank), root, spans_hosts })
+    }
 }
 
 /// This process's part in a job.
@@ -100,12 +137,11 @@ type Greeting = (usize, usize, Vec<u8>);
 
 impl Job {
     pub fn start(options: &JobOptions) -> Result<Self> {
-        let JobOptions { ranks, link, ref root, child, .. } = *options;
-        let rank = options.rank.or(child).unwrap_or(0);
-        ensure!(rank < ranks, "--rank {rank} is not one of {ranks} ranks: give --ranks too");
+        let JobOptions { link, child, .. } = *options;
+        let Seat { rank, ranks, local_rank, ref root, spans_hosts } = options.seat()?;
         let mut settings = Settings::from_environment()?;
         settings.link = link.unwrap_or(settings.link);
-        if root.is_none() {
+        if !spans_hosts {
             settings.interfaces.get_or_insert_with(|| "=lo".to_owned());
         }
         if child.is_some() {
@@ -117,13 +153,17 @@ impl Job {
             gpu_count().context("set GENEVER_MEMORY=host to do without the GPU")?
         };
         let devices = genever_transport::devices(&settings)?;
-        let listener = Listener::new(&devices[rank % devices.len()])?;
+        let listener = Listener::new(&devices[local_rank % devices.len()])?;
         let handle = listener.handle().to_bytes().to_vec();
 
         let mut children = Children::default();
         let handles = match (rank, root) {
             (0, None) => collect(handle, ranks, spawn(ranks, &mut children)?.into_iter().map(Ok))?,
-            (0, Some(root)) => collect(handle, ranks, accept(root, settings.timeout)?)?,
+            (0, Some(root)) => collect(
+                handle,
+                ranks,
+                accept(root, options.root.is_none() && spans_hosts, settings.timeout)?,
+            )?,
             (_, None) => {
                 join(Line::new(std::io::stdin(), std::io::stdout()), (rank, ranks, handle))?
             }
@@ -134,7 +174,7 @@ impl Job {
         let space = if gpus == 0 {
             Space::host()
         } else {
-            Space::reserving(Gpu::new(rank % gpus)?, &settings)?
+            Space::reserving(Gpu::new(local_rank % gpus)?, &settings)?
         };
         Ok(Self {
             group: Group::connect(listener, &handles, rank, &space, &settings, &|| false)?,
@@ -177,10 +217,22 @@ fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<Line>> {
     (1..ranks).map(start).collect()
 }
 
-/// The connections that come to `root`, until the time is up.
-fn accept(root: &str, timeout: Duration) -> Result<impl Iterator<Item = Result<Line>>> {
-    let listener =
-        TcpListener::bind(root).with_context(|| format!("listening on --root {root}"))?;
+/// The connections that come to `root`, until the time is up. A launcher's name for this host may mean
+/// loopback here and another address elsewhere, so with `from_afar` any interface will do instead.
+fn accept(
+    root: &str,
+    from_afar: bool,
+    timeout: Duration,
+) -> Result<impl Iterator<Item = Result<Line>>> {
+    let widen = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) if from_afar && ip.is_loopback() => {
+            (Ipv4Addr::UNSPECIFIED, address.port()).into()
+        }
+        _ => address,
+    };
+    let addresses = root.to_socket_addrs().map(|all| all.map(widen).collect::<Vec<_>>());
+    let listener = addresses.and_then(|addresses| TcpListener::bind(&addresses[..]));
+    let listener = listener.with_context(|| format!("listening on --root {root}"))?;
     listener.set_nonblocking(true)?;
     let start = Instant::now();
     Ok(std::iter::from_fn(move || {

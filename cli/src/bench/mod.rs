@@ -1,19 +1,29 @@
-//! `genever bench`.
+//! `genever bench` and `genever tune`.
 
 mod collective;
 mod job;
+mod launcher;
+mod nccl;
 mod report;
+mod transfer;
+mod tune;
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use collective::Work;
 use genever_collectives::{Algorithm, Collective};
+use genever_transport::Group;
 use job::{Job, JobOptions};
 use report::Report;
+use transfer::{MAX_PUT_BYTES, Pattern};
 
 /// Each vector exists twice on every rank, and twice more for checking.
 const MAX_BYTES: u64 = 16 << 30;
+/// About how long each size is timed.
+const BUDGET: Duration = Duration::from_millis(100);
 
 /// The commands that measure.
 #[derive(Subcommand)]
@@ -21,65 +31,106 @@ pub enum Command {
     /// Measure Genever's queues or a collective on them, and check the results
     #[command(subcommand)]
     Bench(Benchmark),
+    /// Measure where Genever's collectives beat NCCL's on this cluster, for GENEVER_TUNING
+    Tune(tune::Tune),
 }
 
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Bench(benchmark) => benchmark.run(),
+            Self::Tune(tune) => tune.run(),
         }
     }
 }
 
 #[derive(Subcommand)]
 pub enum Benchmark {
-    /// Sum float vectors with puts, signals and waits: in GPU kernels if there is a GPU, else in CPU threads
+    /// Sum float vectors with puts, signals and waits: in GPU kernels if there is a GPU, else in CPU threads [sizes: 8 to 16M]
     #[command(after_help = "Examples:
   genever bench all-reduce
   genever bench all-reduce --ranks 4 --link tcp --max-bytes 64M --json
 
-One rank on each of two hosts:
+Under a launcher, which gives each process its rank:
+  srun genever bench all-reduce
+  torchrun --nproc-per-node 8 --no-python genever bench all-reduce
+  mpirun --host host0,host1 genever bench all-reduce --root host0:7700
+
+One rank on each of two hosts, by hand:
   genever bench all-reduce --rank 0 --root host0:7700
   genever bench all-reduce --rank 1 --root host0:7700")]
-    AllReduce(Options),
+    AllReduce(CollectiveOptions),
     /// Give every rank every rank's vector. Sizes are those of the output
-    AllGather(Options),
+    AllGather(CollectiveOptions),
     /// Sum float vectors, and give each rank one part. Sizes are those of the input
-    ReduceScatter(Options),
+    ReduceScatter(CollectiveOptions),
     /// Give each rank one part of every rank's vector
     #[command(alias = "alltoall")]
-    AllToAll(Options),
+    AllToAll(CollectiveOptions),
     /// Give every rank the vector of rank 0
-    Broadcast(Options),
+    Broadcast(CollectiveOptions),
+    /// Time the round trip of a put with a signal, between pairs of ranks [sizes: 8 to 64K]
+    #[command(after_help = "Rank r pairs with rank r + N/2, and the slowest pair is shown.
+
+Example:
+  genever bench latency --link tcp --max-bytes 8")]
+    Latency(Options),
+    /// Count short puts a second, between pairs of ranks [sizes: 8 to 256]
+    #[command(after_help = "Example:
+  genever bench rate --contexts 8 --json")]
+    Rate {
+        #[command(flatten)]
+        options: Options,
+        /// How many queues each pair uses at once. On a GPU each has a warp
+        #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=1024))]
+        contexts: u16,
+    },
+    /// Time long puts on one queue, between pairs of ranks [sizes: 4K to 64M]
+    #[command(after_help = "Example:
+  genever bench bandwidth --min-bytes 1M --max-bytes 1G")]
+    Bandwidth(Options),
 }
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
     job: JobOptions,
-    /// The smallest vector, such as 8, 4K or 1MiB. Sizes double from here
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    min_bytes: Option<usize>,
-    /// The largest vector [default: 16M; the smallest is 8 by default]
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    max_bytes: Option<usize>,
-    /// Use this algorithm at every size [default: the library's choice]
-    #[arg(long, ignore_case = true, value_parser = algorithm_parser())]
-    algorithm: Option<Algorithm>,
-    /// Register the vectors as windows, which saves the staging copies
-    #[arg(long)]
-    registered: bool,
+    #[command(flatten)]
+    sizes: Sizes,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
 }
 
-fn algorithm_parser() -> impl TypedValueParser<Value = Algorithm> {
-    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name)).try_map(|typed| {
-        Algorithm::ALL
-            .into_iter()
-            .find(|it| it.name().eq_ignore_ascii_case(&typed))
-            .ok_or("not an algorithm")
+#[derive(Args)]
+pub struct CollectiveOptions {
+    #[command(flatten)]
+    options: Options,
+    /// Use this algorithm at every size [default: the library's choice]
+    #[arg(long, ignore_case = true, value_parser = named(&Algorithm::ALL, |it| it.name()))]
+    algorithm: Option<Algorithm>,
+    /// Register the vectors as windows, which saves the staging copies
+    #[arg(long)]
+    registered: bool,
+}
+
+#[derive(Args)]
+struct Sizes {
+    /// The smallest size, such as 8, 4K or 1MiB. Sizes double from here
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
+    min_bytes: Option<usize>,
+    /// The largest size
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
+    max_bytes: Option<usize>,
+}
+
+/// Takes one of `all` by its name.
+fn named<T: Clone + Send + Sync>(
+    all: &'static [T],
+    name: fn(&T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.iter().map(name)).try_map(move |typed| {
+        all.iter().find(|it| name(it).eq_ignore_ascii_case(&typed)).cloned().ok_or("no such name")
     })
 }
 
@@ -98,37 +149,86 @@ fn parse_bytes(text: &str) -> Result<usize, String> {
     Ok(bytes as usize)
 }
 
-impl Options {
-    /// The element counts to measure. A default gives way to the bound that is given.
-    fn counts(&self) -> Result<Vec<usize>> {
-        let most = self.max_bytes.unwrap_or(self.min_bytes.unwrap_or(0).max(16 << 20));
-        let least = self.min_bytes.unwrap_or(most.min(8));
+impl Sizes {
+    /// The sizes to measure. A default gives way to the bound that is given.
+    fn list(&self, least: usize, most: usize) -> Result<Vec<usize>> {
+        let most = self.max_bytes.unwrap_or(self.min_bytes.unwrap_or(0).max(most));
+        let least = self.min_bytes.unwrap_or(most.min(least));
         ensure!(least <= most, "--min-bytes ({least}) is above --max-bytes ({most})");
-        let sizes = std::iter::successors(Some(least), |bytes| Some(2 * bytes))
-            .take_while(|&bytes| bytes <= most);
-        Ok(sizes.map(|bytes| bytes / size_of::<f32>()).collect())
+        Ok(std::iter::successors(Some(least), |bytes| Some(2 * bytes))
+            .take_while(|&bytes| bytes <= most)
+            .collect())
     }
 }
 
 impl Benchmark {
-    pub fn run(self) -> Result<()> {
-        let (collective, options) = match self {
-            Self::AllReduce(options) => (Collective::AllReduce, options),
-            Self::AllGather(options) => (Collective::AllGather, options),
-            Self::ReduceScatter(options) => (Collective::ReduceScatter, options),
-            Self::AllToAll(options) => (Collective::AllToAll, options),
-            Self::Broadcast(options) => (Collective::Broadcast, options),
-        };
-        let Options { algorithm, registered, .. } = options;
+    fn run(self) -> Result<()> {
+        match self {
+            Self::AllReduce(options) => options.run(Collective::AllReduce),
+            Self::AllGather(options) => options.run(Collective::AllGather),
+            Self::ReduceScatter(options) => options.run(Collective::ReduceScatter),
+            Self::AllToAll(options) => options.run(Collective::AllToAll),
+            Self::Broadcast(options) => options.run(Collective::Broadcast),
+            Self::Latency(options) => {
+                options.run("round trips of a put with a signal", Pattern::PingPong, 8, 64 << 10)
+            }
+            Self::Rate { options, contexts } => options.run(
+                &format!("puts on {contexts} contexts"),
+                Pattern::Stream { contexts: contexts.into() },
+                8,
+                256,
+            ),
+            Self::Bandwidth(options) => options.run(
+                "puts on one context",
+                Pattern::Stream { contexts: 1 },
+                4 << 10,
+                64 << 20,
+            ),
+        }
+    }
+}
+
+impl Options {
+    fn run(&self, title: &str, pattern: Pattern, least: usize, most: usize) -> Result<()> {
+        let sizes = self.sizes.list(least, most)?;
+        ensure!(
+            sizes.iter().all(|&bytes| bytes <= MAX_PUT_BYTES),
+            "a put has at most {} GiB",
+            MAX_PUT_BYTES >> 30
+        );
+        let job = Job::start(&self.job)?;
+        let ranks = job.group().ranks();
+        ensure!(ranks % 2 == 0, "ranks work in pairs, so there cannot be {ranks}");
+        let mut report = Report::new(job.group(), title, sizes.len(), self.json)?;
+        transfer::measure(job.group(), pattern, &sizes, |row| report.add(row))?;
+        job.finish()?;
+        report.finish()
+    }
+}
+
+impl CollectiveOptions {
+    fn run(self, collective: Collective) -> Result<()> {
+        let Self { options, algorithm, registered } = self;
         if let Some(algorithm) = algorithm {
             ensure!(algorithm.serves(collective), "{collective} has no {algorithm} algorithm");
         }
-        let counts = options.counts()?;
+        let sizes = options.sizes.list(8, 16 << 20)?;
         let job = Job::start(&options.job)?;
-        let mut report = Report::new(&job, collective, options.json)?;
+        let counts = collective::counts(collective, job.group().ranks(), &sizes);
+        let title =
+            format!("{collective} (float{})", if collective.reduces() { ", sum" } else { "" });
+        let mut report = Report::new(job.group(), &title, counts.len(), options.json)?;
         let work = Work { collective, algorithm, registered };
         collective::measure(job.group(), work, &counts, |row| report.add(row))?;
         job.finish()?;
         report.finish()
     }
+}
+
+/// The longest of the ranks' times, and the sum of their wrong elements.
+fn slowest_and_sum(group: &Group, time: Duration, wrong: usize) -> Result<(Duration, usize)> {
+    let all = group.all_gather("comparing results", (time, wrong))?.into_iter();
+    Ok(all.fold((Duration::ZERO, 0), |(slowest, sum), (time, wrong)| {
+        (slowest.max(time), sum + wrong)
+    }))
 }

@@ -1,54 +1,31 @@
 //! Printing results, as a table in the manner of nccl-tests or as JSON.
 
 use std::io::{Write, stdout};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use genever_collectives::Collective;
-use genever_transport::MemoryKind;
+use genever_transport::{Group, MemoryKind};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::job::Job;
-
 /// One size's result.
-#[derive(Clone, Copy, Serialize)]
-pub struct Row {
-    bytes: usize,
-    /// Of the slowest rank.
-    time_us: f64,
-    busbw_gb_s: f64,
-    /// Elements, over all ranks.
-    wrong: usize,
-}
+pub trait Tabular: Serialize {
+    /// Each column's name and unit.
+    const COLUMNS: &[(&str, &str)];
 
-impl Row {
-    pub fn new(
-        collective: Collective,
-        bytes: usize,
-        ranks: usize,
-        time: Duration,
-        wrong: usize,
-    ) -> Self {
-        let time_us = time.as_nanos().max(1) as f64 / 1e3;
-        // As in nccl-tests: each rank sends and receives this share of the vector.
-        let others = (ranks - 1) as f64 / ranks as f64;
-        let share = match collective {
-            Collective::AllReduce => 2.0 * others,
-            Collective::Broadcast => 1.0,
-            _ => others,
-        };
-        Self { bytes, time_us, busbw_gb_s: share * bytes as f64 / time_us / 1e3, wrong }
-    }
+    fn cells(&self) -> Vec<String>;
+    fn wrong(&self) -> usize;
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Report<Row> {
     link: String,
     memory: &'static str,
     ranks: usize,
     rows: Vec<Row>,
     #[serde(skip)]
     format: Format,
+    #[serde(skip)]
+    progress: ProgressBar,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,18 +36,31 @@ enum Format {
     Silent,
 }
 
-impl Report {
+/// A bar of so many steps, which rank 0 draws if its standard error is a terminal.
+pub fn progress(group: &Group, steps: usize) -> Result<ProgressBar> {
+    if group.rank() != 0 {
+        return Ok(ProgressBar::hidden());
+    }
+    let style = ProgressStyle::with_template("{bar:40} {pos} of {len} sizes, {elapsed}")?;
+    let bar =
+        ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.tick();
+    Ok(bar)
+}
+
+/// A line of a table. A comment starts with `#`.
+pub fn line(comment: bool, cells: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
+    let cells: String = cells.into_iter().map(|cell| format!("{cell:>12}")).collect();
+    format!("{}{}", if comment { '#' } else { ' ' }, cells.trim_end())
+}
+
+impl<Row: Tabular> Report<Row> {
     /// Every rank must call this.
-    pub fn new(job: &Job, collective: Collective, json: bool) -> Result<Self> {
-        let group = job.group();
-        let links: Vec<_> = group.links().map(|link| link.to_string()).collect();
+    pub fn new(group: &Group, title: &str, sizes: usize, json: bool) -> Result<Self> {
         let gpu = group.space().context().map(|context| context.gpu());
-        let everyone = group
-            .all_gather("describing the job", (links, gpu.map(|gpu| gpu.uuid()).transpose()?))?;
-        let mut links: Vec<_> = everyone.iter().flat_map(|(links, _)| links.clone()).collect();
-        let mut gpus: Vec<_> = everyone.iter().filter_map(|&(_, gpu)| gpu).collect();
-        links.sort();
-        links.dedup();
+        let uuid = gpu.map(|gpu| gpu.uuid()).transpose()?;
+        let mut gpus: Vec<_> =
+            group.all_gather("counting GPUs", uuid)?.into_iter().flatten().collect();
         gpus.sort();
         gpus.dedup();
 
@@ -82,11 +72,10 @@ impl Report {
         } else {
             Format::Table
         };
-        let (link, ranks) = (links.join("+"), group.ranks());
+        let (link, ranks) = (genever_collectives::tuning::links(group)?, group.ranks());
         if format == Format::Table {
             let mut out = stdout().lock();
-            let what = if collective.reduces() { "float, sum" } else { "float" };
-            writeln!(out, "# {collective} ({what}), ranks: {ranks}, link: {link}")?;
+            writeln!(out, "# {title}, ranks: {ranks}, link: {link}")?;
             match gpu {
                 Some(gpu) => {
                     writeln!(out, "# Runs in GPU kernels, on {} x {}", gpus.len(), gpu.name()?)?
@@ -99,36 +88,32 @@ impl Report {
                     "# Ranks share a GPU: without MPS they take turns, and each step costs milliseconds"
                 )?;
             }
-            writeln!(
-                out,
-                "#\n# {:>10} {:>12} {:>11} {:>8} {:>8} {:>7}",
-                "size", "count", "time", "algbw", "busbw", "#wrong"
-            )?;
-            writeln!(
-                out,
-                "# {:>10} {:>12} {:>11} {:>8} {:>8}",
-                "(B)", "(elements)", "(us)", "(GB/s)", "(GB/s)"
-            )?;
+            writeln!(out, "#\n{}", line(true, Row::COLUMNS.iter().map(|(name, _)| name)))?;
+            writeln!(out, "{}", line(true, Row::COLUMNS.iter().map(|(_, unit)| unit)))?;
         }
-        Ok(Self { link, memory, ranks, rows: Vec::new(), format })
+        Ok(Self {
+            link,
+            memory,
+            ranks,
+            rows: Vec::new(),
+            format,
+            progress: progress(group, sizes)?,
+        })
     }
 
     pub fn add(&mut self, row: Row) -> Result<()> {
         if self.format == Format::Table {
-            let Row { bytes, time_us, busbw_gb_s, wrong } = row;
-            let (count, algbw) = (bytes / size_of::<f32>(), bytes as f64 / time_us / 1e3);
-            writeln!(
-                stdout(),
-                "{bytes:>12} {count:>12} {time_us:>11.2} {algbw:>8.2} {busbw_gb_s:>8.2} {wrong:>7}"
-            )?;
+            self.progress.suspend(|| writeln!(stdout(), "{}", line(false, row.cells())))?;
         }
+        self.progress.inc(1);
         self.rows.push(row);
         Ok(())
     }
 
     /// Fails if any element was wrong.
     pub fn finish(self) -> Result<()> {
-        let wrong: usize = self.rows.iter().map(|row| row.wrong).sum();
+        self.progress.finish_and_clear();
+        let wrong: usize = self.rows.iter().map(Row::wrong).sum();
         match self.format {
             Format::Table => writeln!(
                 stdout(),

@@ -1,6 +1,8 @@
 //! The main job on one host.
 
-use crate::support::{check_report, genever, memory, succeeded};
+use serde_json::Value;
+
+use crate::support::{check_report, failed, genever, memory, succeeded};
 
 fn run(arguments: &str) -> String {
     succeeded(genever(&format!("bench all-reduce {arguments}")).output().unwrap())
@@ -42,6 +44,74 @@ fn the_default_is_a_table_of_two_local_ranks() {
         let [size, count, _time, _algbw, _busbw, wrong] = cells[..] else { panic!("{row}") };
         assert_eq!([size, count, wrong], [8 << index, 2 << index, 0].map(f64::from));
     }
+}
+
+#[test]
+fn puts_are_measured_and_right_on_each_link() {
+    for link in ["local", "tcp"] {
+        for (benchmark, bytes) in
+            [("latency", 12), ("rate --contexts 3", 8), ("bandwidth --ranks 4", 3_000_001)]
+        {
+            let arguments = format!(
+                "bench {benchmark} --link {link} --min-bytes {bytes} --max-bytes {bytes} --json"
+            );
+            let report: Value =
+                serde_json::from_str(&succeeded(genever(&arguments).output().unwrap())).unwrap();
+            let [row] = &report["rows"].as_array().unwrap()[..] else { panic!("{report}") };
+            assert_eq!(
+                (&report["link"], &row["bytes"], &row["wrong"]),
+                (&link.into(), &bytes.into(), &0.into())
+            );
+            let [time, rate, bandwidth] =
+                ["time_us", "million_per_s", "gb_s"].map(|key| row[key].as_f64().unwrap());
+            assert!((time * rate - 1.0).abs() < 1e-9, "{row}");
+            assert!((bandwidth * 1e3 / rate / f64::from(bytes) - 1.0).abs() < 1e-9, "{row}");
+        }
+    }
+    failed(genever("bench latency --ranks 3").output().unwrap(), &["pairs", "3"]);
+}
+
+#[test]
+fn ranks_that_a_launcher_starts_form_one_job() {
+    let start = |rank: usize| {
+        let job = [("MASTER_ADDR", "localhost"), ("WORLD_SIZE", "3"), ("LOCAL_WORLD_SIZE", "3")];
+        let mut command = genever("bench all-reduce --max-bytes 8 --json");
+        command
+            .envs(job)
+            .env("RANK", rank.to_string())
+            .env("MASTER_PORT", std::process::id().to_string());
+        command.spawn().unwrap()
+    };
+    let [first, second, third] =
+        [0, 1, 2].map(start).map(|rank| succeeded(rank.wait_with_output().unwrap()));
+    check_report(&first, "local", 3, &[8]);
+    assert_eq!(second + &third, "");
+}
+
+#[test]
+fn a_launcher_that_does_not_name_the_first_host_needs_a_root() {
+    let job = [
+        ("OMPI_COMM_WORLD_RANK", "1"),
+        ("OMPI_COMM_WORLD_SIZE", "2"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "1"),
+    ];
+    failed(genever("bench latency").envs(job).output().unwrap(), &["mpirun", "--root HOST:PORT"]);
+    failed(
+        genever("bench latency --ranks 4").envs(job).output().unwrap(),
+        &["has started 2 ranks"],
+    );
+}
+
+#[test]
+fn tuning_leaves_a_file_that_is_no_table_alone() {
+    let path = format!("{}/no-table-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    std::fs::write(&path, "notes").unwrap();
+    failed(
+        genever(&format!("tune --ranks 1 --output {path}")).output().unwrap(),
+        &[&path, "cannot be used"],
+    );
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "notes");
+    std::fs::remove_file(path).unwrap();
 }
 
 #[test]

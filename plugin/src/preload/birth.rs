@@ -10,12 +10,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use genever_collectives::Communicator;
+use genever_collectives::tuning::{Placement, Route, Table};
 use genever_gin_abi::nccl::Status;
 use genever_kernels::{Gpu, Stream};
 use genever_transport::{DropIn, Error, Group, Result, Settings, Space};
 use parking_lot::Mutex;
 
-use super::measured::Gains;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer};
 use super::shadow::{Policy, Shadow};
 use crate::edge::entry;
@@ -154,21 +154,45 @@ impl Bootstrap<'_> {
         let gpu = Gpu::new(self.ask(nccl::device)?)?;
         let space = Space::reserving(gpu, self.settings)?;
         let all_gather = |mine: &[u8]| self.all_gather(&space, rank, ranks, mine);
-        let mut policy = Policy::Always;
-        if self.settings.drop_in == DropIn::Auto {
-            let Some(gains) = Gains::of(gpu, ranks, self.settings, all_gather)? else {
-                log::info!(
-                    "rank {rank} of {ranks}: NCCL keeps the collectives, since none was measured faster on such a job"
-                );
-                return Ok(None);
-            };
-            policy = Policy::Where(gains);
+        let join = || {
+            let aborted = || self.stop.load(Ordering::Relaxed);
+            let group = Group::join(rank, &space, self.settings, all_gather, &aborted)?;
+            // As under NCCL, a kernel waits for a slow rank until the communicator is aborted.
+            Communicator::new(&group, Duration::MAX)
+        };
+        if self.settings.drop_in != DropIn::Auto {
+            return Ok(Some((join()?, Policy::Always)));
         }
-        let aborted = || self.stop.load(Ordering::Relaxed);
-        let group = Group::join(rank, &space, self.settings, all_gather, &aborted)?;
-        // As under NCCL, a kernel waits for a slow rank until the communicator is aborted.
-        let communicator = Communicator::new(&group, Duration::MAX)?;
-        Ok((policy == Policy::Always || communicator.is_mapped()).then_some((communicator, policy)))
+        if let Some((table, placement)) = self.prospects(gpu, ranks, all_gather)? {
+            let communicator = join()?;
+            if let Some(gains) = table.gains(&placement, &Route::of(&communicator)?) {
+                return Ok(Some((communicator, Policy::Where(gains))));
+            }
+        }
+        log::info!(
+            "rank {rank} of {ranks}: NCCL keeps the collectives, since none was measured faster on such a job \
+             (see `genever tune`)"
+        );
+        Ok(None)
+    }
+
+    /// The table and the ranks' placement, if the table promises any gain there.
+    fn prospects(
+        &self,
+        gpu: Gpu,
+        ranks: usize,
+        all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+    ) -> Result<Option<(Table, Placement)>> {
+        let table = Table::in_force(self.settings.tuning.as_deref());
+        // Most jobs are of no size that is built in, and need not ask each other anything.
+        if self.settings.tuning.is_none() && !table.clone()?.has_gains(|it| it.ranks == ranks) {
+            return Ok(None);
+        }
+        // A rank that cannot read its table still takes part, so that the others do not wait for it.
+        let placement = Placement::of(gpu, table.as_ref().map_or(0, Table::digest), all_gather);
+        let table = table?;
+        let placement = placement?.filter(|ours| table.has_gains(|it| it == ours));
+        Ok(placement.map(|placement| (table, placement)))
     }
 
     fn all_gather(&self, space: &Space, rank: usize, ranks: usize, mine: &[u8]) -> Result<Vec<u8>> {
@@ -193,7 +217,7 @@ impl Bootstrap<'_> {
             self.require(Status::SUCCESS)?;
             if start.elapsed() > self.settings.timeout {
                 return Err(Error::Remote(
-                    "not all ranks answered in time: LD_PRELOAD and GENEVER_COLLECTIVES must be the same on all".to_owned(),
+                    "not all ranks answered in time: LD_PRELOAD, GENEVER_COLLECTIVES and GENEVER_TUNING must be the same on all".to_owned(),
                 ));
             }
         }

@@ -10,7 +10,6 @@ mod birth;
 mod collectives;
 mod group;
 mod lifetime;
-mod measured;
 mod nccl;
 mod shadow;
 

@@ -1,22 +1,22 @@
 //! What Genever keeps beside each of NCCL's communicators.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use genever_collectives::tuning::Gains;
 use genever_collectives::{Call, Communicator, RawStream, Registration};
 use genever_gin_abi::nccl::Status;
 use genever_transport::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 
-use super::measured::Gains;
 use super::nccl::{self, Comm};
 use crate::edge::entry;
 
 static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
 
 /// Which of the calls that can be served are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Policy {
     Always,
     Where(Gains),
@@ -45,16 +45,29 @@ pub struct Shadow {
 
 struct Service {
     policy: Policy,
+    /// Whether NCCL has been asked for a symmetric window.
+    has_windows: AtomicBool,
     abort: Box<dyn Fn() + Send + Sync>,
     communicator: Mutex<Communicator>,
     /// By NCCL's handle.
     windows: Mutex<BTreeMap<usize, Registration>>,
 }
 
+impl Service {
+    fn wants(&self, call: &Call) -> bool {
+        match &self.policy {
+            Policy::Always => true,
+            // Between windows NCCL has other kernels than those that were measured.
+            Policy::Where(gains) => !self.has_windows.load(Ordering::Relaxed) && gains.covers(call),
+        }
+    }
+}
+
 impl Shadow {
     pub fn add(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) {
         let service = served.map(|(communicator, policy)| Service {
             policy,
+            has_windows: AtomicBool::new(false),
             abort: Box::new(communicator.aborter()),
             communicator: Mutex::new(communicator),
             windows: Mutex::default(),
@@ -77,10 +90,9 @@ impl Shadow {
     /// Decides on a call and counts it. `None` stands for a type or an operation that Genever lacks. A
     /// call with bad arguments goes to NCCL, which refuses it in its own words.
     pub fn accept(&self, call: Option<Call>) -> Option<Call> {
-        let wanted = |call: &Call| match self.service.as_ref().map(|service| service.policy) {
-            None => false,
-            Some(Policy::Where(gains)) if !gains.covers(call) => false,
-            Some(_) => call.check(self.rank, self.ranks).is_ok(),
+        let wanted = |call: &Call| {
+            self.service.as_ref().is_some_and(|service| service.wants(call))
+                && call.check(self.rank, self.ranks).is_ok()
         };
         let accepted = call.filter(wanted);
         let counter = match (call, accepted) {
@@ -120,11 +132,11 @@ impl Shadow {
 
     /// Registers what NCCL has made a window of on every rank. Any other buffer is staged.
     pub fn register(&self, window: &Window) {
-        let Some(service) =
-            self.service.as_ref().filter(|service| service.policy == Policy::Always)
-        else {
+        let Some(service) = &self.service else { return };
+        service.has_windows.store(true, Ordering::Relaxed);
+        if service.policy != Policy::Always {
             return;
-        };
+        }
         // SAFETY: the registering call has not returned, and NCCL writes no handle once it has finished.
         let handle = unsafe {
             let finished = nccl::state(self.comm) == Ok(Status::SUCCESS);
