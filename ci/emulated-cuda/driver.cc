@@ -5,6 +5,8 @@
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
 //   EMULATED_CUDA_GREEN=KIND     what green contexts can have: queues (the default; SMs too), sms or none
 //   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
+//   EMULATED_CUDA_HOLD=FOLDER    no kernel starts while FOLDER/kernels exists, and no copy to the host
+//                                returns while FOLDER/copies does
 //   EMULATED_CUDA_REGISTERS=KIND a device's registers are: mapped (the default), refused, or lost (stores go nowhere)
 #include "driver.h"
 

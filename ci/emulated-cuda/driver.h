@@ -23,6 +23,9 @@ Context* current();
 // Queues work on a stream, or adds it to the graph that the stream is capturing.
 int enqueue(void* stream, std::function<void()> work);
 
+// Waits while the file with this name exists in EMULATED_CUDA_HOLD.
+void hold(const char* what);
+
 inline std::string setting(const char* name, const char* otherwise) {
   const char* value = getenv(name);
   return value ? value : otherwise;

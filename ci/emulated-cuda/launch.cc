@@ -59,7 +59,10 @@ int cuLaunchKernel(void* opaque, unsigned blocks, unsigned, unsigned, unsigned t
     std::this_thread::sleep_for(std::chrono::milliseconds(std::stoi(setting("EMULATED_CUDA_STUCK_MS", "0"))));
   Parameters parameters{};
   memcpy(parameters.bytes, arguments[0], kernel.parameter_bytes);
-  return enqueue(stream, [=, entry = kernel.entry] { run_grid(blocks, threads, [&] { entry(parameters); }); });
+  return enqueue(stream, [=, entry = kernel.entry] {
+    hold("kernels");
+    run_grid(blocks, threads, [&] { entry(parameters); });
+  });
 }
 
 }  // extern "C"

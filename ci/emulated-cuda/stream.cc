@@ -1,4 +1,6 @@
 // Streams, events and graphs of the stand-in driver. A graph replays its work in the order of capture.
+#include <unistd.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
@@ -106,6 +108,11 @@ int join(Stream& stream, Graph* graph) {
 
 }  // namespace
 
+void emulated::hold(const char* what) {
+  static const std::string folder = setting("EMULATED_CUDA_HOLD", "");
+  while (!folder.empty() && access((folder + "/" + what).c_str(), F_OK) == 0) usleep(1000);
+}
+
 int emulated::enqueue(void* stream, std::function<void()> work) {
   return perform(stream, [work](Stream& stream) { stream.add(work); });
 }
@@ -128,6 +135,7 @@ int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t length, void* 
 }
 
 int cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t length, void* stream) {
+  hold("copies");
   return cuMemcpyHtoDAsync_v2(target, source, length, stream);
 }
 

@@ -26,6 +26,10 @@ impl Collective {
     pub const ALL: [Self; 5] =
         [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::Broadcast];
 
+    /// Their names, in that order.
+    pub const NAMES: [&str; 5] =
+        ["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast"];
+
     /// How many times a call's count the input and the output hold.
     pub fn multiples(self, ranks: usize) -> (usize, usize) {
         match self {
@@ -49,13 +53,7 @@ impl Collective {
 
     /// Its name in messages and options.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "all-reduce",
-            Self::AllGather => "all-gather",
-            Self::ReduceScatter => "reduce-scatter",
-            Self::AllToAll => "all-to-all",
-            Self::Broadcast => "broadcast",
-        }
+        Self::NAMES[self as usize]
     }
 }
 
@@ -163,6 +161,11 @@ impl Call {
     /// The size of `count` elements.
     pub fn bytes(&self) -> usize {
         self.count.saturating_mul(self.datatype.bytes())
+    }
+
+    /// The length of the longer buffer, which is what nccl-tests call the size.
+    pub fn size(&self, ranks: usize) -> u64 {
+        self.bytes().saturating_mul(self.collective.parts(ranks)) as u64
     }
 
     /// Checks what is the same on all ranks, and this rank's pointers.

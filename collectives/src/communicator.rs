@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use genever_kernels::RawStream;
+use genever_telemetry::{Calls, Outcome, trace};
 use genever_transport::{Buffer, Error, Group, MemoryKind, OwnedWindow, Result, Window};
 use zerocopy::IntoBytes;
 
@@ -28,6 +29,7 @@ pub struct Communicator {
     scratch: Scratch,
     fabric: Fabric,
     registrations: u64,
+    served: Calls,
     group: Group,
 }
 
@@ -103,6 +105,7 @@ impl Communicator {
     /// Allocates scratch memory and creates queues. Every rank must call this. A kernel gives up on a
     /// peer after `timeout`.
     pub fn new(group: &Group, timeout: Duration) -> Result<Self> {
+        let _step = trace::step("preparing collectives");
         let (ranks, context) = (group.ranks(), group.space().context());
         let most_bytes = if context.is_some() { usize::MAX } else { MAX_HOST_SCRATCH };
         let sms = context.map(|context| context.usable_sms()).transpose().map_err(Error::from);
@@ -132,7 +135,18 @@ impl Communicator {
             }
         };
         let (registered, group) = (Vec::new(), group.clone());
-        Ok(Self { runner, registered, mapped, memory, scratch, fabric, registrations: 0, group })
+        let (registrations, served) = (0, Calls::new(Outcome::Served, &Collective::NAMES));
+        Ok(Self {
+            runner,
+            registered,
+            mapped,
+            memory,
+            scratch,
+            fabric,
+            registrations,
+            served,
+            group,
+        })
     }
 
     /// The group.
@@ -197,6 +211,9 @@ impl Communicator {
         let (rank, ranks) = (self.group.rank(), self.group.ranks());
         call.check(rank, ranks)?;
         self.check()?;
+        let (kind, size) = (call.collective as usize, call.size(ranks));
+        self.served.count(kind, size);
+        let _span = trace::span(Collective::NAMES[kind], Some(size));
         if call.count == 0 {
             return Ok(());
         }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
 use genever_gin_abi::nccl::{Logger, Opaque, Status};
+use genever_telemetry::trace;
 use genever_transport::{Device, Error, Result, Settings};
 
 use crate::edge::{Output, entry};
@@ -33,6 +34,7 @@ pub fn process() -> Result<&'static Process> {
 impl Process {
     fn read() -> Result<Self> {
         let settings = Settings::from_environment()?;
+        settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage)?;
         let devices = genever_transport::devices(&settings)?;
         let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
         log::info!("version {}, using {}", env!("CARGO_PKG_VERSION"), names.join(", "));

@@ -89,6 +89,7 @@ pub struct Endpoint {
     queues: Queues,
     status: Buffer,
     handle: DeviceHandle,
+    group: u32,
 }
 
 impl Endpoint {
@@ -118,7 +119,7 @@ impl Endpoint {
             rank: group.rank() as u32,
             ranks: group.ranks() as u32,
         };
-        Ok(Self { queues, status, handle })
+        Ok(Self { queues, status, handle, group: group.id() })
     }
 
     /// What kernels receive. It is valid as long as the endpoint.
@@ -134,7 +135,11 @@ impl Endpoint {
     /// Ends every wait of every kernel, now and later.
     pub fn abort(&self) {
         // An earlier failure ends them as well, and says more.
-        let _ = self.status().compare_exchange(0, ABORTED, Ordering::Relaxed, Ordering::Relaxed);
+        let ended =
+            self.status().compare_exchange(0, ABORTED, Ordering::Relaxed, Ordering::Relaxed);
+        if ended.is_ok() {
+            genever_telemetry::report_abort(self.group);
+        }
     }
 
     /// Waits until the kernels that use this endpoint have ended. After a fault it ends their waits.

@@ -59,6 +59,7 @@ impl Fault {
     /// on its being in the log.
     pub fn raise(&self, error: Error) {
         self.0.get_or_init(|| {
+            genever_telemetry::trace::mark("fault", &error);
             log::warn!("{error}");
             (error, None)
         });

@@ -237,7 +237,7 @@ const VARIABLES: &[Variable] = &[
         name: "GENEVER_TRACE",
         default: "none",
         meaning: "A file for a timeline that Perfetto opens. `%p` in its name becomes the process id and `%h` \
-                  the host name.",
+                  the host name. A rank that finds the file in use adds both to the name.",
         read: |settings, value| {
             settings.trace = Some(value.into());
             Ok(())

@@ -155,7 +155,7 @@ impl Gains {
     pub fn covers(&self, call: &Call) -> bool {
         let is_float_sum = call.operation == Operation::Sum
             && matches!(call.datatype, Datatype::F32 | Datatype::F16 | Datatype::BF16);
-        let bytes = call.bytes().saturating_mul(call.collective.parts(self.ranks));
+        let bytes = call.size(self.ranks) as usize;
         (is_float_sum || !call.collective.reduces())
             && self
                 .sizes

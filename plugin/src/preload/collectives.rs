@@ -47,6 +47,9 @@ impl Request {
     ) -> Result<Status> {
         let Some(shadow) = Shadow::find(self.comm) else { return pass_on() };
         let Some(call) = shadow.accept(self.call(collective, operation, root)) else {
+            // The types that Genever lacks have one byte.
+            let datatype = numbered(&Datatype::ALL, self.datatype).unwrap_or(Datatype::U8);
+            let _span = shadow.pass_on(&Call::new(collective, 0, 0, self.count, datatype));
             return pass_on();
         };
         // SAFETY: passed on to the caller.

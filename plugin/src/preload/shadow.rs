@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use genever_collectives::tuning::Gains;
-use genever_collectives::{Call, Communicator, RawStream, Registration};
+use genever_collectives::{Call, Collective, Communicator, RawStream, Registration};
 use genever_gin_abi::nccl::Status;
+use genever_telemetry::{Calls, Outcome, trace};
 use genever_transport::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 
@@ -41,6 +42,7 @@ pub struct Shadow {
     /// Calls that went to NCCL for their type or operation, and for any other reason.
     unsupported: AtomicU64,
     declined: AtomicU64,
+    passed_on: Calls,
 }
 
 struct Service {
@@ -73,8 +75,10 @@ impl Shadow {
             windows: Mutex::default(),
         });
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
-        let failure = OnceLock::new();
-        let shadow = Self { comm, rank, ranks, service, failure, served, unsupported, declined };
+        let (failure, passed_on) =
+            (OnceLock::new(), Calls::new(Outcome::PassedOn, &Collective::NAMES));
+        let shadow =
+            Self { comm, rank, ranks, service, failure, served, unsupported, declined, passed_on };
         SHADOWS.write().insert(comm, Arc::new(shadow));
     }
 
@@ -102,6 +106,13 @@ impl Shadow {
         };
         counter.fetch_add(1, Ordering::Relaxed);
         accepted
+    }
+
+    /// Counts a call that goes to NCCL. Its place on the timeline ends when the result is dropped.
+    pub fn pass_on(&self, call: &Call) -> trace::Span {
+        let size = call.size(self.ranks);
+        self.passed_on.count(call.collective as usize, size);
+        trace::span("collective passed on to NCCL", Some(size))
     }
 
     /// # Safety

@@ -202,6 +202,7 @@ impl Queues {
         let QueueOptions { contexts, signals, counters, .. } = *options;
         let step =
             format!("creating {contexts} contexts with {signals} signals and {counters} counters");
+        let _step = genever_telemetry::trace::step(&step);
         let shape = group.agree(&step, Shape::new(options, group))?;
         let space = if options.for_cpu { Space::host() } else { group.space().clone() };
         let signals = Values::new(group, &space, contexts, signals, "signals")?;

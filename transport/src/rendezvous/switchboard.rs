@@ -118,6 +118,7 @@ impl Switchboard {
         mine: Result<T>,
         aborted: &dyn Fn() -> bool,
     ) -> Result<Vec<T>> {
+        let _step = genever_telemetry::trace::step(format_args!("all ranks: {step}"));
         let garbled = |error| Error::Internal(format!("a message at {step} is garbled: {error}"));
         let contribution = postcard::to_stdvec(&mine).map_err(garbled)?;
         let arrived = Message::Arrived { rank: self.rank, step: step.to_owned(), contribution };

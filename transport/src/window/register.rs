@@ -51,6 +51,7 @@ impl Group {
         kind: MemoryKind,
         strict: bool,
     ) -> Result<Window> {
+        let _step = genever_telemetry::trace::step(format_args!("registering {length} bytes"));
         let (mut switchboard, number) = self.begin_registration();
         let own = Address { at: address, kind };
         let ordering = if strict { MemoryOrdering::Strict } else { MemoryOrdering::Relaxed };
