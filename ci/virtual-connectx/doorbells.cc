@@ -23,8 +23,13 @@ uint64_t take(uint64_t* word, uint64_t blank) {
 
 bool hears(const Qp& qp) { return !qp.deaf && (qp.state == IBV_QPS_RTS || qp.state == IBV_QPS_ERR); }
 
+bool is_possible(const Qp& qp, uint16_t index) {
+  const uint16_t ahead = index - qp.completed;
+  return ahead <= qp.depth && ahead >= uint16_t(qp.announced - qp.completed);
+}
+
 void announce(Qp& qp, uint16_t index) {
-  if (uint16_t(index - qp.completed) <= qp.depth && uint16_t(index - qp.completed) >= uint16_t(qp.announced - qp.completed)) {
+  if (is_possible(qp, index)) {
     qp.announced = index;
   } else if (qp.state != IBV_QPS_ERR) {
     complain(kViolations, text("queue pair %#x: the producer index went from %u to %u, with %u of %u slots completed", qp.number, qp.announced, index, qp.completed, qp.depth));
@@ -33,7 +38,7 @@ void announce(Qp& qp, uint16_t index) {
 }
 
 // A copy from a GPU takes as long for a page as for a word, so neighbouring records share one.
-void read_records(const Uar& uar) {
+void read_records(const Uar& uar, const Qp& rung, uint16_t rung_index) {
   constexpr uint64_t kBlock = 16 * kPage;
   std::map<std::pair<const Umem*, uint64_t>, std::string> blocks;
   for (Qp* qp : uar.queues) {
@@ -48,7 +53,9 @@ void read_records(const Uar& uar) {
     } else {
       index = __atomic_load_n(reinterpret_cast<uint32_t*>(memory.start + at), __ATOMIC_ACQUIRE);
     }
-    announce(*qp, be32toh(index));
+    // NCCL does not clear a new record, and rings once before it first writes it.
+    const bool unwritten = qp->retired + qp->sends.size() == 0 && (qp != &rung || uint16_t(be32toh(index)) != rung_index);
+    if (!unwritten || is_possible(*qp, be32toh(index))) announce(*qp, be32toh(index));
   }
 }
 
@@ -68,7 +75,7 @@ bool hear(Uar& uar, unsigned offset) {
                       : qp->recordless != (offset == kRecordlessRegister) ? "has the other register"
                                                                           : nullptr;
   if (wrong) return complain(kViolations, text("a doorbell at offset %#x names queue pair %#x, which %s", offset, number, wrong)), false;
-  if (!qp->recordless) return read_records(uar), true;
+  if (!qp->recordless) return read_records(uar, *qp, index), true;
   // Without a record, doorbells may come out of order.
   if (hears(*qp) && int16_t(index - qp->announced) > 0) announce(*qp, index);
   for (Qp* other : uar.queues)
