@@ -1,6 +1,7 @@
 //! The `genever` command.
 
 mod bench;
+mod doctor;
 mod library;
 mod logger;
 mod run;
@@ -18,6 +19,7 @@ use genever_transport::Settings;
 #[derive(Parser)]
 #[command(name = "genever", version)]
 #[command(after_help = "Examples:
+  genever doctor                                          see what this host offers and lacks
   genever bench all-reduce                                measure and check, on this host
   genever run -- torchrun --nproc-per-node 8 train.py     train with Genever as NCCL's network
 
@@ -29,6 +31,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check this host, say which link jobs would get, and try it
+    Doctor(doctor::Doctor),
     #[command(flatten)]
     Measure(bench::Command),
     /// Run a program with Genever as NCCL's network, and preloaded for its collectives
@@ -62,6 +66,7 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     logger::install();
     let result = match arguments.command {
+        Command::Doctor(doctor) => doctor.run(),
         Command::Measure(command) => command.run(),
         Command::Run(run) => run.run(),
         Command::Env(env) => env.run(),

@@ -5,5 +5,8 @@
 
 mod arguments;
 mod bench;
+mod doctor;
 mod hosts;
+mod launch;
+mod manners;
 mod support;

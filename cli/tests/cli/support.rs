@@ -1,5 +1,6 @@
 //! Starting the command, and reading its report.
 
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
@@ -69,4 +70,14 @@ pub fn check_report(text: &str, link: &str, ranks: usize, sizes: &[u64]) {
         let expected = bytes / (time * 1e3) * (2 * (ranks - 1)) as f64 / ranks as f64;
         assert!(time > 0.0 && (bandwidth - expected).abs() <= 1e-6 * expected, "{row}");
     }
+}
+
+/// Builds a shared library from C source.
+pub fn compile(library: &Path, source: &str, options: &[&str]) {
+    std::fs::create_dir_all(library.parent().unwrap()).unwrap();
+    let file = library.with_extension("c");
+    std::fs::write(&file, source).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o"]).args([library, &file]).args(options);
+    assert!(compiler.status().unwrap().success());
 }

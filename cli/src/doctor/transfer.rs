@@ -1,0 +1,151 @@
+//! Two ranks that connect as any job's would, and sum a vector over the link that they get.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use genever_collectives::{Call, Collective, Communicator, Datatype};
+use genever_kernels::{Gpu, Stream};
+use genever_transport::{Group, Handle, Listener, Settings, Space, devices};
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+use super::finding::{Finding, State};
+use super::probe::Probe;
+
+const ELEMENTS: usize = 1 << 18;
+
+/// One of the two ranks.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Rank {
+    rank: usize,
+    plan: Plan,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Plan {
+    /// Each rank takes the other for one on another host.
+    pub apart: bool,
+    /// The ranks' GPUs, or `None` for host memory.
+    pub gpus: Option<[usize; 2]>,
+    pub limit: Duration,
+}
+
+/// What the ranks chose, and then moved data over.
+#[derive(Serialize, Deserialize)]
+pub struct Choice {
+    pub link: String,
+    /// Only on `mlx5`.
+    pub doorbell: Option<String>,
+    pub device: String,
+    pub memory: String,
+    pub why: String,
+    pub bytes: usize,
+}
+
+impl Plan {
+    /// `why` explains a link, if the ranks have not warned of anything.
+    pub fn try_out(self, why: impl Fn(&str) -> String) -> (Option<Choice>, Finding) {
+        let topic = if self.apart { "between hosts" } else { "within a host" };
+        let (mut choice, warnings) = match self.run() {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                let finding = State::Failed.of(topic, format!("the transfer failed: {error:#}"));
+                return (
+                    None,
+                    finding.remedy("`NCCL_DEBUG=INFO genever bench all-reduce` says more"),
+                );
+            }
+        };
+        choice.why = if warnings.is_empty() { why(&choice.link) } else { warnings.join("; ") };
+        let Choice { link, doorbell, device, memory, why, bytes } = &choice;
+        let rung = doorbell.as_ref().map(|way| format!(" with the {way} doorbell"));
+        let through = (link != "local").then(|| format!(" through {device}"));
+        let detail = format!(
+            "{link}{}: {why}. Two ranks on this host summed {} MiB of {memory} memory{}, correctly",
+            rung.unwrap_or_default(),
+            bytes >> 20,
+            through.unwrap_or_default()
+        );
+        let state = if warnings.is_empty() { State::Ok } else { State::Warning };
+        (Some(choice), state.of(topic, detail))
+    }
+
+    fn run(self) -> Result<(Choice, Vec<String>)> {
+        let start =
+            |rank, end| Probe::Transfer(Rank { rank, plan: self }).start(OwnedFd::from(end));
+        let (one_end, other_end) = UnixStream::pair()?;
+        let (first, second) = (start(0, one_end)?, start(1, other_end)?);
+        match (first.finish(self.limit), second.finish::<Choice>(self.limit)) {
+            (Ok(outcome), Ok(_)) => Ok(outcome),
+            // One may only have noticed that the other is gone.
+            (Err(one), Err(other)) if one.to_string() != other.to_string() => {
+                Err(other.context(format!("{one:#}; the other rank")))
+            }
+            (Err(error), _) | (_, Err(error)) => Err(error),
+        }
+    }
+}
+
+impl Rank {
+    /// Standard input is a socket to the other rank.
+    pub fn run(self, mut settings: Settings) -> Result<Choice> {
+        let Self { rank, plan } = self;
+        // Each link that does not answer takes this long before the next is tried.
+        settings.timeout = settings.timeout.min(plan.limit / 4);
+        let space = match plan.gpus {
+            Some(gpus) => Space::reserving(Gpu::new(gpus[rank])?, &settings)?,
+            None => Space::host(),
+        };
+        // Both take the same device: two rails need not reach each other.
+        let device = devices(&settings)?.swap_remove(0);
+        let listener = Listener::new(&device)?;
+        let mut handles = [listener.handle(); 2];
+        let theirs = exchange(listener.handle()).context("the other rank did not start")?;
+        handles[1 - rank] = if plan.apart { theirs.as_if_remote() } else { theirs };
+        let group = Group::connect(listener, &handles, rank, &space, &settings, &|| false)?;
+        sum(&group)?;
+        Ok(Choice {
+            link: group.link(1 - rank).to_string(),
+            doorbell: None,
+            device: device.name,
+            memory: if plan.gpus.is_some() { "GPU" } else { "host" }.to_owned(),
+            why: String::new(),
+            bytes: ELEMENTS * size_of::<u32>(),
+        })
+    }
+}
+
+fn exchange(mine: Handle) -> Result<Handle> {
+    let mut socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut bytes = mine.to_bytes();
+    socket.write_all(&bytes)?;
+    socket.read_exact(&mut bytes)?;
+    Ok(Handle::from_bytes(&bytes)?)
+}
+
+fn sum(group: &Group) -> Result<()> {
+    let terms = |rank: usize| {
+        let mut random = fastrand::Rng::with_seed(rank as u64);
+        std::iter::repeat_with(move || random.u32(1..1 << 31)).take(ELEMENTS)
+    };
+    let mut values: Vec<_> = terms(group.rank()).collect();
+    let vector =
+        group.agree("allocating a vector", group.space().allocate(size_of_val(&*values)))?;
+    vector.write(0, values.as_bytes())?;
+    let stream = group.space().context().map(Stream::new).transpose()?;
+    let mut communicator = Communicator::new(group, group.settings().timeout)?;
+    let at = vector.address();
+    let call = Call::new(Collective::AllReduce, at, at, ELEMENTS, Datatype::U32);
+    // SAFETY: the vector holds that many elements, and is dropped after the communicator.
+    unsafe { communicator.enqueue(&call, stream.as_ref().map(Stream::raw).unwrap_or_default())? };
+    communicator.wait()?;
+    vector.read(0, values.as_mut_bytes())?;
+    let sums = terms(0).zip(terms(1)).map(|(one, other)| one + other);
+    let wrong = sums.zip(values).filter(|(expected, got)| expected != got).count();
+    let wrong: usize = group.all_gather("comparing results", wrong)?.into_iter().sum();
+    ensure!(wrong == 0, "{wrong} elements are wrong");
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! `genever doctor`, on libraries that are made for it.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{compile, genever, memory, succeeded};
+
+fn doctor(options: &str) -> Command {
+    let mut command = genever(&format!("doctor {options}"));
+    command.envs([("NCCL_SOCKET_IFNAME", "=lo"), ("NCCL_IB_DISABLE", "1")]);
+    command
+}
+
+/// The report, from a run whose status must agree with it.
+fn report(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).expect("one JSON object");
+    let findings = report["findings"].as_array().unwrap();
+    let has_failed = findings.iter().any(|finding| finding["state"] == "failed");
+    assert_eq!(output.status.code(), Some(has_failed.into()), "{report:#}");
+    report
+}
+
+#[track_caller]
+fn expect(report: &Value, topic: &str, state: &str, part: &str) {
+    let fits = |finding: &&Value| {
+        (&finding["topic"], &finding["state"]) == (&topic.into(), &state.into())
+            && finding["detail"].as_str().unwrap().contains(part)
+    };
+    let found = report["findings"].as_array().unwrap().iter().find(fits);
+    let found = found.unwrap_or_else(|| panic!("no {state} {topic} with {part:?} in {report:#}"));
+    assert!(found["remedy"].is_string() || !matches!(state, "warning" | "failed"), "{found}");
+}
+
+fn nccl(folder: &Path, version: u32) {
+    let source = format!("int ncclGetVersion(int *v) {{ return *v = {version}, 0; }}");
+    compile(&folder.join("libnccl.so.2"), &source, &["-Wl,-soname,libnccl.so.2"]);
+}
+
+#[test]
+fn without_a_nic_it_ends_with_the_links_that_work() {
+    let text = succeeded(doctor("").output().unwrap());
+    let last: Vec<_> = text.lines().rev().take(2).collect();
+    for (line, start) in
+        last.iter().zip(["between hosts       tcp: ", "within a host       local: "])
+    {
+        assert!(line.starts_with(&format!("ok      {start}")), "{text}");
+        assert!(line.to_lowercase().contains(&format!("of {} memory", memory())), "{text}");
+    }
+}
+
+#[test]
+fn the_link_that_is_asked_for_is_tried() {
+    let tcp = report(doctor("").env("GENEVER_LINK", "tcp"));
+    assert_eq!([&tcp["within_host"]["link"], &tcp["between_hosts"]["link"]], ["tcp"; 2]);
+    if memory() == "gpu" {
+        expect(&tcp, "GPU 0", "warning", "reports no GPUDirect RDMA");
+    }
+    let verbs = report(doctor("").env("GENEVER_LINK", "verbs"));
+    expect(&verbs, "between hosts", "failed", "NCCL_IB_DISABLE is set");
+    assert!(verbs["between_hosts"].is_null());
+}
+
+#[test]
+fn one_run_names_every_bad_variable() {
+    let report = report(doctor("").envs([
+        ("GENEVER_LINK", "udp"),
+        ("GENEVER_TCP_STREAMS", "99"),
+        ("GENEVER_LNK", "tcp"),
+        ("NCCL_IB_TC", "high"),
+        ("NCCL_NET", "IB"),
+        ("NCCL_CUMEM_ENABLE", "0"),
+        ("NCCL_NET_PLUGIN", "/absent/libnccl_net_genever.so"),
+    ]));
+    for (topic, state, part) in [
+        ("settings", "failed", "GENEVER_LINK"),
+        ("settings", "failed", "GENEVER_TCP_STREAMS"),
+        ("settings", "warning", "GENEVER_LNK"),
+        ("settings", "warning", "NCCL_NET=IB"),
+        ("settings", "warning", "NCCL_CUMEM_ENABLE=0"),
+        ("RDMA", "failed", "NCCL_IB_TC"),
+        ("plugin", "failed", "/absent"),
+        ("within a host", "failed", "NCCL_IB_TC"),
+    ] {
+        expect(&report, topic, state, part);
+    }
+}
+
+#[test]
+fn pytorch_has_its_own_nccl_and_is_not_imported() {
+    let folder = tempfile::tempdir().unwrap();
+    let (site, system) = (folder.path().join("site"), folder.path().join("system"));
+    let own = site.join("nvidia/nccl/lib");
+    nccl(&own, 22809);
+    nccl(&system, 23007);
+    // As in PyTorch's wheels, an RPATH, which comes before LD_LIBRARY_PATH.
+    let link = "-Wl,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN/../../nvidia/nccl/lib";
+    let options = [link, &format!("-L{}", own.display()), "-l:libnccl.so.2"];
+    compile(&site.join("torch/lib/libtorch_cuda.so"), "", &options);
+    std::fs::write(site.join("torch/__init__.py"), "raise SystemExit('imported')").unwrap();
+    let mut command = doctor("");
+    command.env("GENEVER_MEMORY", "host").env("PYTHONPATH", site).env("LD_LIBRARY_PATH", system);
+    let report = report(&mut command);
+    expect(&report, "NCCL", "ok", "system/libnccl.so.2 takes net v12, GIN v14, RMA v14");
+    expect(&report, "PyTorch's NCCL", "ok", "nccl/lib/libnccl.so.2 takes net v11, GIN v11");
+}
+
+#[test]
+fn a_library_that_crashes_or_hangs_is_a_finding() {
+    let folder = tempfile::tempdir().unwrap();
+    let crash = "#include <stdlib.h>\n__attribute__((constructor)) void start(void) { abort(); }";
+    compile(&folder.path().join("libnccl.so.2"), crash, &[]);
+    let hang = "#include <unistd.h>\nint cuInit(unsigned flags) { return sleep(200); }";
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        compile(&folder.path().join(name), hang, &[]);
+    }
+    let mut command = doctor("--timeout 5");
+    command.env("LD_LIBRARY_PATH", folder.path()).env("GENEVER_MEMORY", "auto");
+    let report = report(&mut command);
+    expect(&report, "NCCL", "warning", "SIGABRT");
+    expect(&report, "driver", "failed", "did not finish within 5 s");
+}
