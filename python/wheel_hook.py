@@ -18,6 +18,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 LIBRARY = "libnccl_net_genever.so"
 ALIAS = "libnccl-net-genever.so"
+CRATES = "-p genever-cli -p genever-plugin"
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 # What a manylinux wheel may expect of every system.
 SYSTEM_LIBRARIES = {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt"}
@@ -36,16 +37,36 @@ Cflags: -I${{includedir}}
 """
 
 
-def cargo_build(root: str) -> Path:
-    """Builds the command and the library, and returns their folder."""
-    cargo = shutil.which(os.environ.get("CARGO", "cargo"))
-    if cargo is None:
+def cargo(arguments: str) -> list[str]:
+    """The lines that a cargo command prints."""
+    if shutil.which("cargo") is None:
         raise SystemExit("Building Genever needs cargo: install Rust, or install a built wheel.")
-    arguments = "build --release --locked -p genever-cli -p genever-plugin"
-    command = [cargo, *arguments.split(), "--message-format=json-render-diagnostics"]
-    output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE).stdout
-    programs = (json.loads(line).get("executable") for line in output.splitlines())
+    command = ["cargo", *arguments.split(), "--locked"]
+    return subprocess.check_output(command, encoding="utf-8").splitlines()
+
+
+def cargo_build() -> Path:
+    """Builds the command and the library, and returns their folder."""
+    messages = cargo(f"build --release {CRATES} --message-format=json-render-diagnostics")
+    programs = (json.loads(message).get("executable") for message in messages)
     return Path(next(filter(None, programs))).parent
+
+
+def third_party_licences() -> str:
+    """The notices of the crates that are linked in. Crates that share a text share its copy."""
+    tree = cargo(f"tree {CRATES} --edges normal,no-proc-macro --prefix none")
+    linked = {" ".join(line.split()[:2]) for line in tree}
+    host = f"{os.uname().machine}-unknown-linux-gnu"
+    (metadata,) = cargo(f"metadata --format-version 1 --filter-platform {host}")
+    users: dict[str, list[str]] = {}
+    for crate in json.loads(metadata)["packages"]:
+        name = f"{crate['name']} v{crate['version']}"
+        if crate["source"] and name in linked:
+            files = sorted(Path(crate["manifest_path"]).parent.glob("LICEN[CS]E*"))
+            texts = [file.read_text("utf-8") for file in files if file.is_file()]
+            for text in texts or [f"Licensed under {crate['license']}.\n"]:
+                users.setdefault(text, []).append(name)
+    return "\n".join(f"==== {', '.join(names)}\n\n{text}" for text, names in users.items())
 
 
 def link_alias(build: Path, alias: Path) -> None:
@@ -83,9 +104,11 @@ def platform_tag(binaries: list[Path]) -> str:
 class Hook(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         given = os.environ.get("PACKAGE_BUILD")
-        build = Path(given).resolve() if given else cargo_build(self.root)
+        build = Path(given).resolve() if given else cargo_build()
         self.scratch = tempfile.TemporaryDirectory()
-        alias, pkg_config = Path(self.scratch.name, ALIAS), Path(self.scratch.name, "genever.pc")
+        names = ALIAS, "genever.pc", "LICENSE-THIRD-PARTY"
+        alias, pkg_config, licences = (Path(self.scratch.name, name) for name in names)
+        licences.write_text(third_party_licences(), "utf-8")
         link_alias(build, alias)
         pkg_config.write_text(
             PKG_CONFIG.format(
@@ -100,6 +123,7 @@ class Hook(BuildHookInterface):  # type: ignore[misc]
             str(build / LIBRARY): f"lib/{LIBRARY}",
             str(alias): f"lib/{ALIAS}",
             str(pkg_config): "lib/pkgconfig/genever.pc",
+            str(licences): f"share/doc/genever/{licences.name}",
             "include": "include",
         }
 

@@ -48,7 +48,9 @@ train() { # name steps launcher-and-script...
 }
 
 run() {
-  train run 300 genever run -- "${torchrun[@]}" "$example" &
+  local launcher=("${torchrun[@]}")
+  if command -v torchrun >/dev/null; then launcher=(torchrun "${torchrun[@]:3}"); fi
+  train run 300 genever run -- "${launcher[@]}" "$example" &
   local job=$!
   while kill -0 $job 2>/dev/null; do
     genever top --once >>"$logs/top.txt" 2>&1

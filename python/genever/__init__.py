@@ -22,8 +22,8 @@ _MAX_PATH_BYTES = 254
 def library_path() -> Path:
     """The library: NCCL's plugin, and what programs that use the C API link with."""
     package = Path(__file__).resolve().parent
-    # The prefix is at most lib/pythonX.Y/site-packages away.
-    for prefix in package.parents[:4]:
+    # The prefix is at most lib/pythonX.Y/site-packages away, unless the install is editable.
+    for prefix in (*package.parents[:4], Path(sys.prefix)):
         if (library := prefix / "lib" / _LIBRARY).is_file():
             return library
     raise FileNotFoundError(f"no lib/{_LIBRARY} was installed with {package}: reinstall genever")
