@@ -41,8 +41,8 @@ int cuGetErrorName(int error, const char** name) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75;
-  *value = attribute == kMultiprocessorCount ? kMultiprocessors : attribute == kCapabilityMajor ? 8 : 0;
+  constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kVirtualMemory = 102;
+  *value = attribute == kMultiprocessorCount ? kMultiprocessors : attribute == kCapabilityMajor ? 8 : attribute == kVirtualMemory;
   return 0;
 }
 

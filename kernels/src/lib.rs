@@ -8,6 +8,7 @@ pub mod collective;
 mod dma_buf;
 mod driver;
 pub mod engine;
+mod facts;
 mod gpu;
 mod launch;
 mod memory;
@@ -18,6 +19,7 @@ mod reservation;
 pub mod traffic;
 
 pub use driver::{Error, Result, gpu_count};
+pub use facts::{DriverFacts, GpuFacts};
 pub use gpu::{Context, Gpu};
 pub use launch::{RawStream, Stream};
 pub use memory::{DeviceMemory, Export, PinnedMemory};

@@ -51,6 +51,12 @@ pub struct Properties {
     pub link_layer: LinkLayer,
     /// The GID chosen for it.
     pub gid: Gid,
+    /// That GID's place in the port's table.
+    pub gid_index: u8,
+    /// Whether that GID stands for RoCE v2.
+    pub is_roce_v2: bool,
+    /// The active MTU in bytes.
+    pub mtu: u32,
     /// How many queue pairs the device can hold.
     pub max_queue_pairs: u32,
     /// Whether it claims 64-bit atomics. Each connection then checks their byte order:
@@ -76,6 +82,9 @@ impl Nic {
             speed_mbps: port.attributes.speed_mbps,
             link_layer: port.attributes.link_layer,
             gid: port.gid.gid,
+            gid_index: port.gid.index,
+            is_roce_v2: port.gid.kind == verbs::GidType::RoceV2,
+            mtu: port.attributes.mtu.bytes().into(),
             max_queue_pairs: device.attributes.max_queue_pairs,
             atomics: device.attributes.atomics,
             dma_buf: domain.supports_dma_buf(),

@@ -60,6 +60,11 @@ impl Handle {
         bytes
     }
 
+    /// The handle as it works from another host, where the local socket cannot be reached.
+    pub fn as_if_remote(self) -> Self {
+        Self { name: [0; 16], ..self }
+    }
+
     /// Reads what [`Handle::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match Self::read_from_prefix(bytes) {
