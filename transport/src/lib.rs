@@ -30,7 +30,7 @@ pub use error::{Error, Result};
 pub use group::{Group, Link};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use queue::{Layout, Poster, QueueOptions, Queues, Ticket};
-pub use rendezvous::{Handle, Listener};
+pub use rendezvous::{Handle, Listener, is_forked};
 pub use settings::{Doorbell, DropIn, LinkChoice, Settings};
 pub use threads::panic_message;
 pub use window::{Place, Window};

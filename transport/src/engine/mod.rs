@@ -50,7 +50,9 @@ fn nap(idle: Duration) -> Duration {
     Duration::from_micros(match idle.as_millis() {
         0..10 => 20,
         10..500 => 150,
-        _ => 1000,
+        500..2000 => 1000,
+        // A wake-up costs about 20 us in a virtual machine, so one a millisecond takes 2% of a core.
+        _ => 4000,
     })
 }
 
