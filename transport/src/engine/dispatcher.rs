@@ -24,6 +24,8 @@ pub(crate) struct Routing {
     pub peers: Vec<Peer>,
     /// How many TCP streams share a long transfer.
     pub streams: usize,
+    /// `GENEVER_TIMEOUT`.
+    pub timeout: std::time::Duration,
     /// On the `verbs` link.
     pub fabric: Option<Arc<Fabric>>,
     /// By link.

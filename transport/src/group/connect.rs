@@ -97,6 +97,7 @@ impl Group {
             member,
             peers,
             streams: settings.tcp_streams,
+            timeout: settings.timeout,
             fabric,
             meters: Default::default(),
             alert: switchboard.alert(),
