@@ -28,11 +28,14 @@ impl Lane {
         Self { mover, staging, connections: Slab::new(), poller }
     }
 
-    pub fn adopt(&mut self, connection: Connection) -> Result<()> {
-        let entry = self.connections.vacant_entry();
-        if let Some(socket) = connection.socket() {
-            self.poller.watch(socket, entry.key())?;
+    pub fn adopt(&mut self, mut connection: Connection) -> Result<()> {
+        for (_, earlier) in &mut self.connections {
+            if earlier.is_resumed_by(&connection) {
+                return earlier.resume(connection);
+            }
         }
+        let entry = self.connections.vacant_entry();
+        connection.watch(&self.poller, entry.key())?;
         entry.insert(connection);
         Ok(())
     }
@@ -49,7 +52,7 @@ impl Lane {
         for (_, connection) in &mut self.connections {
             moved |= connection.poll(&mut tools)?;
         }
-        self.remove(Connection::is_closed)?;
+        self.remove(Connection::is_finished)?;
         Ok(self.mover.commit() || moved)
     }
 
@@ -66,16 +69,12 @@ impl Lane {
         self.remove(|connection| connection.member() == member)
     }
 
-    fn remove(&mut self, unwanted: impl Fn(&Connection) -> bool) -> Result<()> {
-        while let Some((key, _)) =
-            self.connections.iter().find(|(_, connection)| unwanted(connection))
-        {
-            let connection = self.connections.remove(key);
-            if let Some(socket) = connection.socket() {
-                self.poller.unwatch(socket);
-            }
+    fn remove(&mut self, unwanted: impl Fn(&mut Connection) -> bool) -> Result<()> {
+        let pick =
+            |(key, connection): (usize, &mut Connection)| unwanted(connection).then_some(key);
+        while let Some(key) = self.connections.iter_mut().find_map(pick) {
             self.mover.wait(self.mover.ticket())?;
-            connection.dispose(&mut self.staging);
+            self.connections.remove(key).dispose(&self.poller, &mut self.staging);
         }
         Ok(())
     }

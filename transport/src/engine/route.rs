@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use genever_rdma::TrafficClass;
 
+use super::Mover;
 use super::check::{Checked, Path};
 use super::executor::Turn;
-use super::{Mover, Routing};
 use crate::error::Result;
 use crate::group::{Member, Peer};
 use crate::memory::MemoryKind;
@@ -64,10 +64,10 @@ impl Route {
             let lane = if checked.path == Path::Striped { index + 1 } else { 0 };
             let channel = Arc::new(Channel::new(turn.core.poller(lane), turn.core.poller(0)));
             bundle.channels.push(channel.clone());
-            let (Routing { member, fabric, .. }, stripes) =
-                (turn.routing, Stripes { index: index as u8, count: count as u8 });
-            let rdma = fabric.as_ref().map(|fabric| (&fabric.dialler, turn.class));
-            turn.opened.extend(Connection::open(*member, &self.peer, rdma, lane, stripes, channel));
+            let stripes = Stripes { index: index as u8, count: count as u8 };
+            let opened =
+                Connection::open(turn.routing, &self.peer, turn.class, lane, stripes, channel);
+            turn.opened.extend(opened);
         }
         if !bundle.channels.iter().all(|channel| channel.has_room(bundle.submitted)) {
             return Ok(None);

@@ -13,8 +13,14 @@ use crate::rendezvous::Handle;
 /// below [`MAX_REQUESTS`](super::MAX_REQUESTS), or `None` for "not now".
 pub struct Connection {
     end: End,
-    messages: u64,
-    bytes: u64,
+    watch: Watch,
+}
+
+/// What telemetry shows of an end.
+pub(super) type Watch = Arc<genever_telemetry::Messages>;
+
+pub(super) fn watch(link: &'static str, sends: bool, peer: Option<&Handle>) -> Watch {
+    Arc::new(genever_telemetry::Messages::new(link, sends, peer.map(|peer| peer.address().ip())))
 }
 
 enum End {
@@ -26,20 +32,17 @@ enum End {
 }
 
 impl Connection {
-    fn new(end: End) -> Self {
-        Self { end, messages: 0, bytes: 0 }
-    }
-
-    pub(super) fn over_tcp(messages: Messages, network: Arc<Network>) -> Self {
-        Self::new(End::Tcp(Box::new(messages), network))
+    pub(super) fn over_tcp(messages: Messages, network: Arc<Network>, watch: Watch) -> Self {
+        Self { end: End::Tcp(Box::new(messages), network), watch }
     }
 
     pub(super) fn sending(sender: Sender, peer: &Handle) -> Self {
-        Self::new(End::Sending(Box::new(sender), peer.address().ip().to_string()))
+        let end = End::Sending(Box::new(sender), peer.address().ip().to_string());
+        Self { end, watch: watch("verbs", true, Some(peer)) }
     }
 
     pub(super) fn receiving(receiver: Receiver) -> Self {
-        Self::new(End::Receiving(Box::new(receiver)))
+        Self { end: End::Receiving(Box::new(receiver)), watch: watch("verbs", false, None) }
     }
 
     /// Sends a message, into the buffer with its tag.
@@ -47,14 +50,16 @@ impl Connection {
     /// # Safety
     /// The bytes must stay valid until the request is done or the connection dropped.
     pub unsafe fn send(&mut self, message: Buffer) -> Result<Option<usize>> {
-        match &mut self.end {
+        let request = match &mut self.end {
             // SAFETY: passed on to the caller.
             End::Tcp(tcp, _) if tcp.direction() == Direction::Send => unsafe {
                 tcp.post(message.address, message.len)
             },
             End::Sending(sender, _) => Ok(sender.send(message)?.map(|RequestId(id)| id)),
             _ => Err(Error::Usage("a receiving connection cannot send".to_owned())),
-        }
+        }?;
+        self.watch.posted.add(request.is_some().into());
+        Ok(request)
     }
 
     /// Posts a group of buffers as one request.
@@ -62,7 +67,7 @@ impl Connection {
     /// # Safety
     /// As for [`Connection::send`], and the bytes must be writable.
     pub unsafe fn receive(&mut self, buffers: &[Buffer]) -> Result<Option<usize>> {
-        match (&mut self.end, buffers) {
+        let request = match (&mut self.end, buffers) {
             (End::Receiving(receiver), _) => Ok(receiver.receive(buffers)?.map(|RequestId(id)| id)),
             // SAFETY: passed on to the caller.
             (End::Tcp(tcp, _), [one]) if tcp.direction() == Direction::Receive => unsafe {
@@ -72,7 +77,9 @@ impl Connection {
                 Err(Error::Usage(format!("a receive takes 1 buffer, not {}", buffers.len())))
             }
             _ => Err(Error::Usage("a sending connection cannot receive".to_owned())),
-        }
+        }?;
+        self.watch.posted.add(request.is_some().into());
+        Ok(request)
     }
 
     /// Makes received bytes visible to their GPU. Here `None` means that nothing is needed.
@@ -84,18 +91,31 @@ impl Connection {
     /// Whether the request is done. If so, `report` gets the size of each of its messages, and its id
     /// is free.
     pub fn test(&mut self, request: usize, report: impl FnOnce(&[usize])) -> Result<bool> {
-        let size = match &mut self.end {
-            End::Tcp(tcp, _) => tcp.test(request)?,
-            End::Sending(sender, _) => sender.test(RequestId(request))?,
-            End::Receiving(receiver) => {
-                return Ok(receiver.test(RequestId(request))?.map(report).is_some());
-            }
+        let watch = &self.watch;
+        let finish = |sizes: &[usize]| {
+            // A flush has no sizes.
+            watch.completed.add((!sizes.is_empty()).into());
+            watch.bytes.add(sizes.iter().sum::<usize>() as u64);
+            report(sizes);
         };
-        let Some(size) = size else { return Ok(false) };
-        self.messages += 1;
-        self.bytes += size as u64;
-        report(&[size]);
-        Ok(true)
+        let done = match &mut self.end {
+            End::Tcp(tcp, _) => {
+                let done = tcp.test(request).map(|size| size.map(|size| finish(&[size])));
+                let (progress, bytes) = tcp.under_way().unwrap_or_default();
+                watch.under_way.set(progress);
+                watch.oldest_bytes.set(bytes as u64);
+                done
+            }
+            End::Sending(sender, _) => {
+                let size = sender.test(RequestId(request)).map_err(Error::from);
+                size.map(|size| size.map(|size| finish(&[size])))
+            }
+            End::Receiving(receiver) => receiver
+                .test(RequestId(request))
+                .map(|sizes| sizes.map(finish))
+                .map_err(Error::from),
+        };
+        done.map(|done| done.is_some()).inspect_err(|_| watch.failed.set(1))
     }
 }
 
@@ -106,12 +126,9 @@ impl Drop for Connection {
             End::Sending(_, peer) => ("verbs", peer.as_str()),
             _ => return,
         };
-        if self.messages > 0 {
-            log::info!(
-                "sent {} messages and {} bytes over {link} to {peer}",
-                self.messages,
-                self.bytes
-            );
+        let (messages, bytes) = (self.watch.completed.get(), self.watch.bytes.get());
+        if messages > 0 {
+            log::info!("sent {messages} messages and {bytes} bytes over {link} to {peer}");
         }
     }
 }

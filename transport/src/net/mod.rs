@@ -2,7 +2,10 @@
 //! blocking, and sends and receives that match in order. They go over the device's RDMA port if it has
 //! one, and over TCP otherwise.
 
+mod backlog;
 mod connection;
+mod flow;
+mod minder;
 mod tcp;
 mod workers;
 
@@ -10,19 +13,23 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
 pub use connection::Connection;
+use connection::Watch;
+use flow::Flow;
 pub use genever_rdma::{Buffer, MAX_GROUP, MAX_REQUESTS, Region};
 use genever_rdma::{
     ConnectOptions, DmaBuf, MemoryOrdering, Receiver, RegisterOptions, Sender, Traffic,
 };
-use socket2::Socket;
+use minder::Minder;
+use parking_lot::Mutex;
 use tcp::{Direction, Messages};
 use workers::Workers;
 
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{During, Error, Result};
 use crate::memory::MemoryKind;
-use crate::rendezvous::{Arrival, Dial, Handle, Listener, Purpose};
+use crate::rendezvous::{Arrival, Handle, Listener, Purpose};
 use crate::settings::{MAX_STREAMS, Settings};
+use crate::stream::{Callee, Line};
 use crate::verbs::Exchange;
 
 /// The longest message. NCCL reports sizes in an `int`.
@@ -32,20 +39,27 @@ pub const MAX_MESSAGE_BYTES: usize = genever_rdma::MAX_TRANSFER;
 #[derive(Debug)]
 pub struct Network {
     /// Started with the first TCP connection.
-    workers: OnceLock<Result<Arc<Workers>>>,
+    threads: OnceLock<Result<(Arc<Workers>, Arc<Minder>)>>,
     settings: Settings,
 }
 
 impl Network {
     /// A network without connections, and so without threads.
     pub fn new(settings: &Settings) -> Arc<Self> {
-        Arc::new(Self { workers: OnceLock::new(), settings: settings.clone() })
+        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone() })
     }
 
     /// Listens for one connection.
     pub fn listen(self: &Arc<Self>, device: &Device) -> Result<Acceptor> {
         let listener = Listener::new(device)?;
-        Ok(Acceptor { network: self.clone(), listener, sockets: Vec::new(), exchange: None })
+        let (network, handle) = (self.clone(), listener.handle());
+        Ok(Acceptor {
+            network,
+            handle,
+            listener: Some(listener),
+            flows: Vec::new(),
+            exchange: None,
+        })
     }
 
     /// Starts to connect to an [`Acceptor`]. `traffic_class` is the communicator's, or negative.
@@ -61,16 +75,30 @@ impl Network {
             let hello = handle.hello(Purpose::RdmaMessages, 0, 0);
             Attempt::Rdma(Box::new(Exchange::dial(&port.nic, options, handle, hello)?))
         } else {
-            let streams = self.settings.tcp_streams;
-            let dial = |stream| {
-                Dial::start(handle, handle.hello(Purpose::Messages, streams, stream as u32))
+            let (listener, streams) = (Listener::new(device)?, self.settings.tcp_streams);
+            let (watch, turn) =
+                (connection::watch("tcp", true, Some(handle)), Arc::new(Mutex::new(())));
+            let flow = |stream| {
+                let callee = Callee {
+                    handle: *handle,
+                    purpose: Purpose::Messages,
+                    from: streams,
+                    number: stream as u8,
+                };
+                let (watch, turn) = (watch.clone(), turn.clone());
+                let count = move || {
+                    let _one_writer = turn.lock();
+                    watch.reconnects.add(1);
+                };
+                let name = format!("stream {stream} of the net connection to {}", handle.address());
+                Flow::outgoing(
+                    Line::calling(callee, self.settings.timeout, name, count),
+                    stream,
+                    listener.handle(),
+                )
             };
-            Attempt::Tcp(
-                (0..streams)
-                    .map(dial)
-                    .collect::<Result<_, _>>()
-                    .map_err(|error| unreachable(handle, error))?,
-            )
+            let flows = (0..streams).map(flow).collect();
+            Attempt::Tcp(Some(listener), flows, watch)
         };
         Ok(Connector { network: self.clone(), handle: *handle, attempt })
     }
@@ -78,11 +106,19 @@ impl Network {
     fn over_tcp(
         self: &Arc<Self>,
         direction: Direction,
-        sockets: Vec<Socket>,
+        peer: &Handle,
+        watch: Watch,
+        listener: Listener,
+        flows: Vec<Flow>,
     ) -> Result<Connection> {
-        let start = || Workers::new(self.settings.tcp_streams - 1).map(Arc::new);
-        let workers = self.workers.get_or_init(start).clone()?;
-        Ok(Connection::over_tcp(Messages::new(workers, direction, sockets)?, self.clone()))
+        let start = || {
+            let workers = Workers::new(self.settings.tcp_streams - 1)?;
+            Ok((Arc::new(workers), Arc::new(Minder::new()?)))
+        };
+        let (workers, minder) = self.threads.get_or_init(start).clone()?;
+        let peer = peer.address().to_string();
+        let messages = Messages::new(workers, minder, direction, peer, listener, flows)?;
+        Ok(Connection::over_tcp(messages, self.clone(), watch))
     }
 }
 
@@ -125,47 +161,61 @@ fn unreachable(handle: &Handle, error: std::io::Error) -> Error {
 /// The receiving end of a connection that is being made.
 pub struct Acceptor {
     network: Arc<Network>,
-    listener: Listener,
+    handle: Handle,
+    /// A TCP connection takes it along, to be resumed through.
+    listener: Option<Listener>,
     /// Over TCP, by stream.
-    sockets: Vec<Option<Socket>>,
+    flows: Vec<Option<Flow>>,
     exchange: Option<Exchange<Receiver>>,
 }
 
 impl Acceptor {
     /// What the sender needs.
     pub fn handle(&self) -> Handle {
-        self.listener.handle()
+        self.handle
     }
 
     /// The connection, once it is whole.
     pub fn poll(&mut self) -> Result<Option<Connection>> {
-        self.listener.poll()?.into_iter().try_for_each(|arrival| self.admit(arrival))?;
+        let Some(listener) = &mut self.listener else { return Ok(None) };
+        listener.poll()?.into_iter().try_for_each(|arrival| self.admit(arrival))?;
         if let Some(exchange) = &mut self.exchange {
             let Some(receiver) = exchange.poll()? else { return Ok(None) };
             self.exchange = None;
             return Ok(Some(Connection::receiving(receiver)));
         }
-        if self.sockets.is_empty() || self.sockets.iter().any(Option::is_none) {
-            return Ok(None);
+        // Each stream's note says where the sender listens.
+        let mut peer = None;
+        for flow in self.flows.iter_mut().flatten() {
+            flow.mend(&|_| {}).map_err(|error| {
+                Error::Remote(format!("accepting a connection failed: {error}"))
+            })?;
+            peer = peer.or(flow.sender());
         }
-        self.network
-            .over_tcp(Direction::Receive, self.sockets.drain(..).flatten().collect())
-            .map(Some)
+        let is_whole = self.flows.iter().all(|flow| flow.as_ref().and_then(Flow::sender).is_some());
+        let Some(peer) = peer.filter(|_| is_whole) else { return Ok(None) };
+        let flows = self.flows.drain(..).flatten().collect();
+        let watch = connection::watch("tcp", false, Some(&peer));
+        let connect =
+            |listener| self.network.over_tcp(Direction::Receive, &peer, watch, listener, flows);
+        self.listener.take().map(connect).transpose()
     }
 
-    fn admit(&mut self, Arrival { hello, socket, .. }: Arrival) -> Result<()> {
-        let (streams, stream) = (hello.from.get() as usize, hello.number.get() as usize);
-        match (hello.purpose, self.listener.port()) {
+    fn admit(&mut self, arrival: Arrival) -> Result<()> {
+        let (streams, stream) = (arrival.hello.from.get() as usize, Line::number(&arrival.hello));
+        match (arrival.hello.purpose, self.listener.as_ref().and_then(Listener::port)) {
             (Purpose::Messages, None) if stream < streams && streams <= MAX_STREAMS => {
-                self.sockets.resize_with(streams, || None);
-                self.sockets[stream] = Some(socket);
+                self.flows.resize_with(streams, || None);
+                let line = || Line::awaited(Some(self.network.settings.timeout));
+                let flow = self.flows[stream].get_or_insert_with(|| Flow::incoming(line(), stream));
+                flow.line.answer(arrival).during("accepting a connection")?;
             }
             (Purpose::RdmaMessages, Some(port)) => {
                 let options = ConnectOptions {
                     deadline: self.network.settings.timeout,
                     ..ConnectOptions::default()
                 };
-                self.exchange = Some(Exchange::answer(&port.nic, options, socket));
+                self.exchange = Some(Exchange::answer(&port.nic, options, arrival.socket));
             }
             (Purpose::Messages, Some(_)) | (Purpose::RdmaMessages, None) => {
                 return Err(Error::Usage(
@@ -188,30 +238,36 @@ pub struct Connector {
 }
 
 enum Attempt {
-    Tcp(Vec<Dial>),
+    /// With the listener that tells the receiver that this end lives.
+    Tcp(Option<Listener>, Vec<Flow>, Watch),
     Rdma(Box<Exchange<Sender>>),
 }
 
 impl Connector {
     /// The connection, once it is whole. Call this no more after that.
     pub fn poll(&mut self) -> Result<Option<Connection>> {
-        let dials = match &mut self.attempt {
+        let (listener, flows, watch) = match &mut self.attempt {
             Attempt::Rdma(exchange) => {
                 return Ok(exchange
                     .poll()?
                     .map(|sender| Connection::sending(sender, &self.handle)));
             }
-            Attempt::Tcp(dials) => dials,
+            Attempt::Tcp(listener, flows, watch) => (listener, flows, watch),
         };
         let mut whole = true;
-        for dial in dials.iter_mut() {
-            whole &= dial.poll().map_err(|error| unreachable(&self.handle, error))?;
+        for flow in flows.iter_mut() {
+            flow.mend(&|_| {}).map_err(|error| unreachable(&self.handle, error))?;
+            whole &= flow.line.has_greeted();
         }
-        if !whole {
-            return Ok(None);
-        }
-        self.network
-            .over_tcp(Direction::Send, dials.drain(..).map(|dial| dial.socket).collect())
-            .map(Some)
+        let connect = |listener| {
+            self.network.over_tcp(
+                Direction::Send,
+                &self.handle,
+                watch.clone(),
+                listener,
+                std::mem::take(flows),
+            )
+        };
+        listener.take_if(|_| whole).map(connect).transpose()
     }
 }

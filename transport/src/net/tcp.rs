@@ -3,22 +3,35 @@
 //! Stream 0 belongs to the calling thread and carries each message's size and first piece, so a short
 //! message costs one system call on each side and no hand-over. A long one is cut into equal pieces,
 //! and workers carry the others on the other streams.
+//!
+//! A sender must be able to send again what a broken connection has lost. It keeps a copy of a short
+//! message, which is done once the kernel has it. Any other stays in its buffer, and is done when the
+//! receiver has acknowledged it.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::MAX_REQUESTS;
-use socket2::Socket;
 
 use super::MAX_MESSAGE_BYTES;
-use super::workers::{Piece, Strand, Workers};
+use super::backlog::Piece;
+use super::flow::{COPIED_BYTES, Flow, SPARE_BYTES};
+use super::minder::{Events, Minder};
+use super::workers::{Strand, Workers};
 use crate::error::{Error, Fault, Result};
-use crate::stream::{receive_some, send_some};
+use crate::rendezvous::Listener;
 
 const HEADER_BYTES: usize = 4;
+/// In a header, beside the size: the sender wants to hear when the message has arrived.
+const ACKNOWLEDGE: u32 = 1 << 31;
+/// The longest message that a sender copies.
+const SHORT_BYTES: usize = 16 << 10;
+/// How long a closing sender waits for its last messages to reach the receiver's host.
+const FAREWELL: Duration = Duration::from_secs(2);
 /// A shorter piece would cost more to hand to a worker than to send.
 const MIN_PIECE_BYTES: usize = 64 << 10;
 /// A receiver reads this far ahead, to get a size and a short message in one call.
@@ -30,21 +43,35 @@ pub(super) enum Direction {
     Receive,
 }
 
-/// What a connection shares with its workers.
+/// What a connection shares with other threads.
 #[derive(Debug)]
 pub(super) struct Progress {
     pub direction: Direction,
     peer: String,
-    /// For each request, the pieces that workers have yet to finish.
-    pub pieces_left: [AtomicUsize; MAX_REQUESTS],
+    /// For each request, the pieces that are not finished, apart from a receive's first.
+    pieces_left: [AtomicUsize; MAX_REQUESTS],
     fault: Fault,
+    minder: Arc<Events>,
 }
 
 impl Progress {
     pub fn fail(&self, error: io::Error) {
         let way = if self.direction == Direction::Send { "to" } else { "from" };
-        self.fault
-            .note(Error::Remote(format!("the connection {way} {} failed: {error}", self.peer)));
+        self.end(Error::Remote(format!("the connection {way} {} failed: {error}", self.peer)));
+    }
+
+    fn end(&self, error: Error) {
+        self.fault.note(error);
+        self.minder.ring();
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.fault.check()
+    }
+
+    /// Gives a piece back to its request.
+    pub fn release(&self, request: usize) {
+        self.pieces_left[request].fetch_sub(1, Ordering::Release);
     }
 }
 
@@ -54,55 +81,64 @@ struct Request {
     address: u64,
     /// The buffer's length until a receive knows its message's.
     size: usize,
-    /// Bytes of stream 0 that have been moved, the header included.
+    /// Bytes of stream 0 that have been moved, the header included. For a send it is only a sign of life.
     moved: usize,
     header: [u8; HEADER_BYTES],
+    /// Where a send's part of stream 0 ends.
+    end: u64,
     /// Whether stream 0 has done its part.
     finished: bool,
 }
 
-#[derive(Debug)]
 pub(super) struct Messages {
     workers: Arc<Workers>,
-    socket: Socket,
+    minder: Arc<Minder>,
+    /// The minder's key.
+    ward: usize,
+    /// By stream.
     strands: Vec<Arc<Strand>>,
     progress: Arc<Progress>,
     requests: [Request; MAX_REQUESTS],
+    /// No request from this id on has been in use.
+    used: usize,
     /// Requests whose part on stream 0 is not finished, oldest first.
     order: VecDeque<usize>,
     lookahead: Lookahead,
+    /// Where the last message ends that asked to be acknowledged.
+    asked: u64,
 }
 
 impl Messages {
     pub fn new(
         workers: Arc<Workers>,
+        minder: Arc<Minder>,
         direction: Direction,
-        mut sockets: Vec<Socket>,
+        peer: String,
+        listener: Listener,
+        flows: Vec<Flow>,
     ) -> Result<Self> {
-        let socket = sockets.remove(0);
-        let peer = socket.peer_addr().ok().and_then(|address| address.as_socket());
-        let peer = peer.map_or_else(|| "a peer".to_owned(), |address| address.to_string());
         let progress = Arc::new(Progress {
             direction,
             peer,
             pieces_left: Default::default(),
             fault: Fault::default(),
+            minder: minder.events.clone(),
         });
-        let mut messages = Self {
+        let strands: Vec<_> = flows.into_iter().map(Strand::new).map(Arc::new).collect();
+        let messages = Self {
             workers,
-            socket,
-            strands: Vec::new(),
+            ward: minder.add(listener, &strands, &progress),
+            minder,
+            strands,
             progress,
             requests: Default::default(),
             order: VecDeque::with_capacity(MAX_REQUESTS),
             lookahead: Lookahead { bytes: vec![0; LOOKAHEAD_BYTES], unread: 0..0 },
+            asked: 0,
+            used: 0,
         };
-        for (index, socket) in sockets.into_iter().enumerate() {
-            messages.strands.push(messages.workers.hire(
-                index,
-                socket,
-                messages.progress.clone(),
-            )?);
+        for (stream, strand) in messages.strands.iter().enumerate().skip(1) {
+            messages.workers.hire(stream, strand, &messages.progress)?;
         }
         Ok(messages)
     }
@@ -130,8 +166,13 @@ impl Messages {
         let Some(id) = self.requests.iter().position(|request| !request.in_use) else {
             return Ok(None);
         };
-        let header = (size as u32).to_le_bytes();
-        self.requests[id] = Request { in_use: true, address, size, header, ..Request::default() };
+        self.requests[id] = Request { address, size, ..Request::default() };
+        // SAFETY: passed on to the caller.
+        if sends && !unsafe { self.queue(id) } {
+            return self.check().map(|()| None);
+        }
+        self.requests[id].in_use = true;
+        self.used = self.used.max(id + 1);
         self.order.push_back(id);
         if sends {
             self.share_out(id);
@@ -150,78 +191,140 @@ impl Messages {
         Ok(Some(size))
     }
 
+    /// If a transfer has begun and not ended: a number, never 0, that changes as it goes on, and its size.
+    pub fn under_way(&self) -> Option<(u64, usize)> {
+        let has_begun = |(id, request): &(usize, &Request)| {
+            let has_pieces = self.progress.pieces_left[*id].load(Ordering::Relaxed) != 0;
+            request.in_use && (has_pieces || !request.finished && request.moved > 0)
+        };
+        let begun = self.requests[..self.used].iter().enumerate().filter(has_begun);
+        let (_, oldest) = begun.min_by_key(|(_, request)| request.end)?;
+        Some((1 + oldest.moved as u64, oldest.size))
+    }
+
     fn check(&self) -> Result<()> {
-        self.progress.fault.check()?;
+        self.progress.check()?;
+        self.minder.check()?;
         self.workers.check()
     }
 
     /// The bytes of a message of `size` that stream `index` carries.
     fn piece(&self, size: usize, index: usize) -> Range<usize> {
-        let pieces = (size / MIN_PIECE_BYTES).clamp(1, self.strands.len() + 1);
+        let pieces = (size / MIN_PIECE_BYTES).clamp(1, self.strands.len());
         let length = size.div_ceil(pieces).next_multiple_of(4096);
         size.min(index * length)..size.min((index + 1) * length)
     }
 
+    /// The part of a request that `stream` carries, once its size is known.
+    fn part(&self, request: usize, stream: usize) -> Piece {
+        let Request { address, size, .. } = self.requests[request];
+        let range = self.piece(size, stream);
+        Piece { address: address + range.start as u64, length: range.len(), request }
+    }
+
     /// Gives the workers their pieces of a message whose size is known.
     fn share_out(&self, request: usize) {
-        let Request { address, size, .. } = self.requests[request];
-        for (index, strand) in self.strands.iter().enumerate() {
-            let range = self.piece(size, index + 1);
-            if !range.is_empty() {
-                self.progress.pieces_left[request].fetch_add(1, Ordering::Relaxed);
-                strand.push(Piece {
-                    address: address + range.start as u64,
-                    length: range.len(),
-                    request,
-                });
+        for (stream, strand) in self.strands.iter().enumerate().skip(1) {
+            let piece = self.part(request, stream);
+            if piece.length == 0 {
+                return;
             }
+            self.progress.pieces_left[request].fetch_add(1, Ordering::Relaxed);
+            self.workers.push(stream, strand, piece);
+        }
+    }
+
+    /// Adds a send's header and first piece to stream 0. Returns false if there is no room.
+    ///
+    /// # Safety
+    /// As for [`Messages::post`].
+    unsafe fn queue(&mut self, id: usize) -> bool {
+        let (piece, size) = (self.part(id, 0), self.requests[id].size);
+        let mut flow = self.strands[0].flow.lock();
+        let copied = |flow: &Flow| flow.backlog.as_ref().map_or(0, |it| it.copied_bytes());
+        let wanted = HEADER_BYTES + if size <= SHORT_BYTES { size } else { 0 };
+        if copied(&flow) + wanted > COPIED_BYTES {
+            self.hear(&mut flow);
+        }
+        let is_copied = size == 0 || size <= SHORT_BYTES && copied(&flow) + wanted <= COPIED_BYTES;
+        let has_room = copied(&flow) + HEADER_BYTES <= COPIED_BYTES + SPARE_BYTES;
+        let Some(backlog) = flow.backlog.as_mut().filter(|_| has_room) else { return false };
+        let end = backlog.end + (HEADER_BYTES + piece.length) as u64;
+        let asks = !is_copied || end - self.asked >= COPIED_BYTES as u64 / 2;
+        backlog.copy(&(size as u32 | if asks { ACKNOWLEDGE } else { 0 }).to_le_bytes());
+        if is_copied {
+            // SAFETY: passed on to the caller.
+            backlog.copy(unsafe { piece.bytes() });
+        } else {
+            self.progress.pieces_left[id].fetch_add(1, Ordering::Relaxed);
+            // SAFETY: the request is not done before the piece is released.
+            unsafe { backlog.lend(piece) };
+        }
+        (self.requests[id].end, self.asked) = (end, if asks { end } else { self.asked });
+        true
+    }
+
+    /// Reads a sender's acknowledgements on stream 0.
+    fn hear(&self, flow: &mut Flow) {
+        let was_open = flow.line.is_open();
+        if let Err(error) = flow.hear(&|id| self.progress.release(id)) {
+            self.progress.fail(error);
+        } else if was_open && !flow.line.is_open() {
+            self.minder.events.ring();
         }
     }
 
     /// Works on stream 0 until its socket has to wait.
     fn advance(&mut self) {
-        while let Some(&id) = self.order.front().filter(|_| self.progress.fault.check().is_ok()) {
-            let step = match self.progress.direction {
-                Direction::Send => self.send(id),
-                Direction::Receive => self.receive(id),
+        if self.progress.check().is_ok() {
+            let result = match self.progress.direction {
+                Direction::Send => self.send(),
+                Direction::Receive => self.receive_all(),
             };
-            match step {
-                Ok(true) => self.requests[id].finished = true,
-                Ok(false) => return,
-                Err(error) => return self.progress.fail(error),
-            }
-            self.order.pop_front();
+            result.unwrap_or_else(|error| self.progress.fail(error));
         }
     }
 
-    /// Returns whether the request's part is finished.
-    fn send(&mut self, id: usize) -> io::Result<bool> {
-        let length = self.piece(self.requests[id].size, 0).end;
-        let Request { address, moved, header, .. } = &mut self.requests[id];
-        let done = moved.saturating_sub(HEADER_BYTES);
-        // SAFETY: the caller of `post` vouches for the buffer.
-        let rest = unsafe {
-            Piece { address: *address + done as u64, length: length - done, request: id }.bytes()
-        };
-        *moved += send_some(
-            &self.socket,
-            &[IoSlice::new(&header[HEADER_BYTES.min(*moved)..]), IoSlice::new(rest)],
-        )?;
-        Ok(*moved == HEADER_BYTES + length)
+    fn send(&mut self) -> io::Result<()> {
+        let mut flow = self.strands[0].flow.lock();
+        // Bytes that have only just left cannot have been acknowledged.
+        if flow.backlog.as_ref().is_some_and(|it| it.awaits_acknowledgement()) {
+            self.hear(&mut flow);
+        }
+        let result = flow.send();
+        let sent = flow.backlog.as_ref().map_or(0, |it| it.sent);
+        while let Some(&id) = self.order.front().filter(|&&id| self.requests[id].end <= sent) {
+            self.requests[id].finished = true;
+            self.order.pop_front();
+        }
+        if let Some(&id) = self.order.front() {
+            self.requests[id].moved = sent as usize;
+        }
+        result.map(drop)
+    }
+
+    fn receive_all(&mut self) -> io::Result<()> {
+        while let Some(&id) = self.order.front()
+            && self.receive(id)?
+        {
+            self.requests[id].finished = true;
+            self.order.pop_front();
+        }
+        Ok(())
     }
 
     /// Returns whether the request's part is finished.
     fn receive(&mut self, id: usize) -> io::Result<bool> {
-        let request = &mut self.requests[id];
+        let (mut flow, request) = (self.strands[0].flow.lock(), &mut self.requests[id]);
         if request.moved < HEADER_BYTES {
             request.moved +=
-                self.lookahead.read(&self.socket, &mut request.header[request.moved..])?;
+                self.lookahead.read(&mut flow, &mut request.header[request.moved..])?;
             if request.moved < HEADER_BYTES {
                 return Ok(false);
             }
-            let size = u32::from_le_bytes(request.header) as usize;
+            let size = (u32::from_le_bytes(request.header) & !ACKNOWLEDGE) as usize;
             if size > request.size.min(MAX_MESSAGE_BYTES) {
-                self.progress.fault.note(Error::Usage(format!(
+                self.progress.end(Error::Usage(format!(
                     "{} sent {size} bytes into a buffer of {}: the ranks disagree on a call's size or on NCCL's settings",
                     self.progress.peer, request.size
                 )));
@@ -230,23 +333,45 @@ impl Messages {
             request.size = size;
             self.share_out(id);
         }
-        let length = self.piece(self.requests[id].size, 0).end;
-        let Request { address, moved, .. } = &mut self.requests[id];
-        let done = *moved - HEADER_BYTES;
-        if done < length {
+        let piece = self.part(id, 0);
+        let Request { moved, header, .. } = &mut self.requests[id];
+        let rest = piece.after(*moved - HEADER_BYTES);
+        if rest.length > 0 {
             // SAFETY: the caller of `post` vouches for the buffer, and the size fits it.
-            let rest = unsafe {
-                Piece { address: *address + done as u64, length: length - done, request: id }.room()
-            };
-            *moved += self.lookahead.read(&self.socket, rest)?;
+            *moved += self.lookahead.read(&mut flow, unsafe { rest.room() })?;
         }
-        Ok(*moved == HEADER_BYTES + length)
+        let is_finished = *moved == HEADER_BYTES + piece.length;
+        if is_finished && u32::from_le_bytes(*header) & ACKNOWLEDGE != 0 {
+            flow.acknowledge()?;
+        }
+        Ok(is_finished)
+    }
+
+    /// Waits for the copies of messages that are done. An acknowledgement that met a closed socket
+    /// would reset the connection, and with it what is still on its way.
+    fn linger(&self) {
+        let start = Instant::now();
+        // An abort closes many connections to a silent host, and must not wait for each.
+        let is_patient = self.minder.gave_up.lock().is_none_or(|at| start - at > FAREWELL);
+        while self.check().is_ok() && self.strands[0].flow.lock().is_undelivered() {
+            if !is_patient || start.elapsed() > FAREWELL {
+                *self.minder.gave_up.lock() = Some(Instant::now());
+                return log::warn!("closing before the last messages have reached {}", self.peer());
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
     }
 }
 
 impl Drop for Messages {
     fn drop(&mut self) {
-        self.strands.iter().for_each(|strand| self.workers.dismiss(strand));
+        if !self.requests.iter().any(|request| request.in_use) {
+            self.linger();
+        }
+        self.minder.remove(self.ward);
+        for (stream, strand) in self.strands.iter().enumerate().skip(1) {
+            self.workers.dismiss(stream, strand);
+        }
     }
 }
 
@@ -257,12 +382,12 @@ struct Lookahead {
 }
 
 impl Lookahead {
-    fn read(&mut self, socket: &Socket, room: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, flow: &mut Flow, room: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
             if room.len() >= self.bytes.len() {
-                return receive_some(socket, room);
+                return flow.receive(room);
             }
-            self.unread = 0..receive_some(socket, &mut self.bytes)?;
+            self.unread = 0..flow.receive(&mut self.bytes)?;
         }
         let length = room.len().min(self.unread.len());
         room[..length].copy_from_slice(&self.bytes[self.unread.start..][..length]);

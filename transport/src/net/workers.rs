@@ -1,108 +1,120 @@
 //! Threads that carry the pieces of long messages. All connections of a process share them, so the
 //! busy cores do not grow with NCCL's channels or peers.
 
-use std::io::{self, IoSlice};
-use std::os::fd::AsFd;
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 use genever_gin_abi::nccl::MAX_REQUESTS;
 use parking_lot::Mutex;
-use socket2::Socket;
+use slab::Slab;
 
+use super::backlog::Piece;
+use super::flow::Flow;
 use super::tcp::{Direction, Progress};
 use crate::error::{Fault, Result};
-use crate::stream::{receive_some, send_some};
 use crate::threads::{Poller, Thread};
 
-/// Part of a request's buffer.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Piece {
-    pub address: u64,
-    pub length: usize,
-    pub request: usize,
-}
-
-impl Piece {
-    /// # Safety
-    /// The buffer must be valid, and nobody may write to it.
-    pub unsafe fn bytes<'a>(self) -> &'a [u8] {
-        // An empty buffer may be null.
-        if self.length == 0 {
-            return &[];
-        }
-        // SAFETY: passed on to the caller.
-        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
-    }
-
-    /// # Safety
-    /// The buffer must be valid and not empty, and nobody else may use it.
-    pub unsafe fn room<'a>(self) -> &'a mut [u8] {
-        // SAFETY: passed on to the caller.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.length) }
-    }
-}
-
 /// One stream of a connection, with the pieces that wait for it.
-#[derive(Debug)]
 pub(super) struct Strand {
-    socket: Socket,
+    pub flow: Mutex<Flow>,
     pieces: ArrayQueue<Piece>,
-    progress: Arc<Progress>,
-    poller: Arc<Poller>,
 }
 
 impl Strand {
-    pub fn push(&self, piece: Piece) {
-        // A request has at most one piece here, so there is room.
-        let _ = self.pieces.push(piece);
-        self.poller.wake();
-    }
-
-    /// Makes one system call for the current piece. Returns whether bytes moved.
-    fn step(&self, current: &mut Option<Piece>) -> io::Result<bool> {
-        let Some(mut piece) = current.take().or_else(|| self.pieces.pop()) else {
-            return Ok(false);
-        };
-        // SAFETY: the request's buffer is ours until its pieces are finished or the strand dismissed.
-        let moved = unsafe {
-            match self.progress.direction {
-                Direction::Send => send_some(&self.socket, &[IoSlice::new(piece.bytes())])?,
-                Direction::Receive => receive_some(&self.socket, piece.room())?,
-            }
-        };
-        (piece.address, piece.length) = (piece.address + moved as u64, piece.length - moved);
-        if piece.length == 0 {
-            self.progress.pieces_left[piece.request].fetch_sub(1, Ordering::Release);
-        } else {
-            *current = Some(piece);
-        }
-        Ok(moved > 0)
+    pub fn new(flow: Flow) -> Self {
+        Self { flow: Mutex::new(flow), pieces: ArrayQueue::new(MAX_REQUESTS) }
     }
 }
 
-#[derive(Debug)]
+/// A strand as its worker has it.
+struct Task {
+    strand: Arc<Strand>,
+    progress: Arc<Progress>,
+    /// The rest of the piece that is being received.
+    current: Option<Piece>,
+    /// Whether bytes wait to be sent.
+    has_unsent: bool,
+    /// Whether the line has had an event.
+    signalled: bool,
+}
+
+impl Task {
+    /// Makes a few system calls at most. Returns whether anything moved.
+    fn step(&mut self) -> io::Result<bool> {
+        let is_busy = self.signalled || self.has_unsent || self.current.is_some();
+        if !is_busy && self.strand.pieces.is_empty() || self.progress.check().is_err() {
+            return Ok(false);
+        }
+        match self.progress.direction {
+            Direction::Send => self.send(),
+            Direction::Receive => self.receive(),
+        }
+    }
+
+    fn send(&mut self) -> io::Result<bool> {
+        let (mut flow, release) = (self.strand.flow.lock(), |id| self.progress.release(id));
+        while let Some((backlog, piece)) = flow.backlog.as_mut().zip(self.strand.pieces.pop()) {
+            // SAFETY: the request's buffer is ours until its pieces are released or the strand dismissed.
+            unsafe { backlog.lend(piece) };
+        }
+        self.signalled = self.signalled && flow.hear(&release)?;
+        if !flow.line.is_open() {
+            flow.mend(&release)?;
+            // What came behind the receiver's note brings no event of its own.
+            self.signalled = flow.line.is_open();
+        }
+        let moved = flow.send()?;
+        self.has_unsent = flow.is_behind();
+        Ok(moved || self.signalled)
+    }
+
+    fn receive(&mut self) -> io::Result<bool> {
+        let mut flow = self.strand.flow.lock();
+        self.signalled = false;
+        let Some(piece) = self.current.take().or_else(|| self.strand.pieces.pop()) else {
+            return if flow.line.is_at_rest() {
+                Ok(false)
+            } else {
+                flow.mend(&|_| {}).map(|()| false)
+            };
+        };
+        let was_open = flow.line.is_open();
+        // SAFETY: the request's buffer is ours until its pieces are released or the strand dismissed.
+        let moved = flow.receive(unsafe { piece.room() })?;
+        if moved == piece.length {
+            flow.acknowledge()?;
+            self.progress.release(piece.request);
+        } else {
+            self.current = Some(piece.after(moved));
+        }
+        Ok(moved > 0 || was_open != flow.line.is_open())
+    }
+}
+
 struct Worker {
     poller: Arc<Poller>,
-    /// Each with the piece that it has begun.
-    strands: Mutex<Vec<(Arc<Strand>, Option<Piece>)>>,
+    tasks: Mutex<Slab<Task>>,
 }
 
 impl Worker {
     fn pass(&self) -> bool {
-        // Events only end the sleep: a strand with a piece tries its socket anyway.
-        self.poller.collect(|_| {});
-        let mut moved = false;
-        self.strands.lock().retain_mut(|(strand, current)| {
-            strand
-                .step(current)
-                .map(|step| moved |= step)
-                .map_err(|error| strand.progress.fail(error))
-                .is_ok()
-        });
+        let (mut tasks, mut moved) = (self.tasks.lock(), false);
+        self.poller.collect(|key| tasks.get_mut(key).map_or((), |task| task.signalled = true));
+        for (_, task) in tasks.iter_mut() {
+            moved |= task.step().unwrap_or_else(|error| {
+                task.progress.fail(error);
+                false
+            });
+        }
         moved
+    }
+}
+
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("Worker")
     }
 }
 
@@ -118,7 +130,7 @@ impl Workers {
         let mut all = Self { workers: Vec::new(), fault: Arc::default() };
         for _ in 0..count.max(1) {
             let worker =
-                Arc::new(Worker { poller: Arc::new(Poller::new()?), strands: Mutex::default() });
+                Arc::new(Worker { poller: Arc::new(Poller::new()?), tasks: Mutex::default() });
             let theirs = worker.clone();
             let work = move || theirs.poller.run(|_| Duration::MAX, || Ok(theirs.pass()));
             all.workers.push((worker, Thread::spawn("genever-net", all.fault.clone(), work)?));
@@ -130,31 +142,36 @@ impl Workers {
         self.fault.check()
     }
 
-    /// Has a worker serve a connection's stream `index + 1`.
+    fn worker(&self, stream: usize) -> &Worker {
+        &self.workers[(stream - 1) % self.workers.len()].0
+    }
+
+    /// Has a worker serve a connection's `stream`, which is not the first.
     pub fn hire(
         &self,
-        index: usize,
-        socket: Socket,
-        progress: Arc<Progress>,
-    ) -> Result<Arc<Strand>> {
-        let (worker, _) = &self.workers[index % self.workers.len()];
-        worker.poller.watch(socket.as_fd(), 0)?;
-        let strand = Arc::new(Strand {
-            socket,
-            pieces: ArrayQueue::new(MAX_REQUESTS),
-            progress,
-            poller: worker.poller.clone(),
-        });
-        worker.strands.lock().push((strand.clone(), None));
-        Ok(strand)
+        stream: usize,
+        strand: &Arc<Strand>,
+        progress: &Arc<Progress>,
+    ) -> Result<()> {
+        let Worker { poller, tasks } = self.worker(stream);
+        let mut tasks = tasks.lock();
+        let entry = tasks.vacant_entry();
+        strand.flow.lock().line.watch(poller.clone(), entry.key())?;
+        let (strand, progress) = (strand.clone(), progress.clone());
+        entry.insert(Task { strand, progress, current: None, has_unsent: false, signalled: true });
+        poller.wake();
+        Ok(())
+    }
+
+    pub fn push(&self, stream: usize, strand: &Strand, piece: Piece) {
+        // A request has at most one piece here, so there is room.
+        let _ = strand.pieces.push(piece);
+        self.worker(stream).poller.wake();
     }
 
     /// When this returns, no worker touches the strand's buffers.
-    pub fn dismiss(&self, strand: &Arc<Strand>) {
-        strand.poller.unwatch(strand.socket.as_fd());
-        for (worker, _) in &self.workers {
-            worker.strands.lock().retain(|(other, _)| !Arc::ptr_eq(other, strand));
-        }
+    pub fn dismiss(&self, stream: usize, strand: &Arc<Strand>) {
+        self.worker(stream).tasks.lock().retain(|_, task| !Arc::ptr_eq(&task.strand, strand));
     }
 }
 

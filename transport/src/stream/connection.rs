@@ -1,23 +1,23 @@
 //! One connection: a wire, a role, and what ends it.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use genever_rdma::TrafficClass;
 
+use super::frame::Position;
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::pipe::Pipe;
 use super::rdma_pipe::RdmaPipe;
 use super::roles::{Initiator, Target};
 use super::wire::Wire;
-use super::{Channel, Staging, Stripes};
-use crate::engine::Mover;
+use super::{Callee, Channel, Line, Staging, Stripes};
+use crate::engine::{Mover, Routing};
 use crate::error::{During, Error, Result};
 use crate::group::{Link, Member, Peer};
-use crate::rendezvous::{Arrival, Dial, Purpose};
-use crate::verbs::Dialler;
+use crate::rendezvous::{Arrival, Purpose};
+use crate::threads::Poller;
 use crate::window::{Miss, WindowTable};
 
 /// What a lane lends a connection for one turn.
@@ -41,6 +41,7 @@ pub(super) enum Broken {
 
 impl Broken {
     pub const GARBLED: Self = Self::Protocol("the peer sent a frame that makes no sense");
+    pub const ASTRAY: Self = Self::Protocol("the peer resumed at a place that makes no sense");
 
     pub fn deregistered(_: Miss) -> Self {
         Self::Protocol("a window was deregistered in the middle of a transfer")
@@ -73,59 +74,60 @@ pub(crate) struct Connection {
     role: Role,
     inbox: Inbox,
     outbox: Outbox,
+    /// A peer's TCP connection, until its lane knows whether it resumes another.
+    arrival: Option<Arrival>,
     closed: bool,
 }
 
 impl Connection {
     /// Starts to connect to `peer` for the operations of `channel`. A failure goes to the channel.
     pub fn open(
-        member: Member,
+        routing: &Routing,
         peer: &Peer,
-        rdma: Option<(&Dialler, TrafficClass)>,
+        class: TrafficClass,
         lane: usize,
         stripes: Stripes,
         channel: Arc<Channel>,
     ) -> Option<Self> {
-        let (hello, mut name) = (
-            peer.handle.hello(Purpose::Stream, member.rank, lane as u32),
-            format!("rank {}", peer.rank),
-        );
-        let wire = match (peer.link, rdma) {
-            (Link::Local, _) => Pipe::open(&peer.handle, hello).map(boxed),
-            (Link::Verbs, Some((dialler, class))) => {
-                Ok(boxed(RdmaPipe::Connecting(dialler.dial(peer.handle, class))))
+        let (member, handle, mut name) =
+            (routing.member, peer.handle, format!("rank {}", peer.rank));
+        let wire = match (peer.link, &routing.fabric) {
+            (Link::Local, _) => {
+                Pipe::open(&handle, handle.hello(Purpose::Stream, member.rank, lane as u32))
+                    .map(boxed)
+            }
+            (Link::Verbs, Some(fabric)) => {
+                Ok(boxed(RdmaPipe::Connecting(fabric.dialler.dial(handle, class))))
             }
             _ => {
-                name = format!("{name} at {}", peer.handle.address());
-                Dial::start(&peer.handle, hello).map(boxed)
+                name = format!("{name} at {}", handle.address());
+                let (from, number) = (member.rank, lane as u8);
+                let callee = Callee { handle, purpose: Purpose::Stream, from, number };
+                let title = format!("rank {from}: connection {lane} to {name}");
+                let to = peer.rank;
+                let count = move || genever_telemetry::count_reconnect(member.group, to);
+                Ok(boxed(Line::calling(callee, routing.timeout, title, count)))
             }
         };
         let wire = wire.inspect_err(|error| {
             channel.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
         });
-        Some(Self::new(
-            member,
-            name,
-            lane,
-            wire.ok()?,
-            Role::Initiator(Initiator::new(channel, stripes)),
-        ))
+        let role = Role::Initiator(Initiator::new(channel, stripes));
+        Some(Self::new(member, name, lane, wire.ok()?, role))
     }
 
     /// Takes a connection that a peer opened.
-    pub fn accept(member: Member, Arrival { hello, socket, descriptor }: Arrival) -> Result<Self> {
-        let wire = match descriptor {
-            Some(memory) => boxed(Pipe::accept(socket, &memory).during("mapping shared memory")?),
-            None => boxed(socket),
+    pub fn accept(member: Member, arrival: Arrival) -> Result<Self> {
+        let (peer, lane) = (arrival.hello.from.get() as usize, Line::number(&arrival.hello));
+        let (wire, arrival) = match arrival {
+            Arrival { descriptor: Some(memory), socket, .. } => {
+                (boxed(Pipe::accept(socket, &memory).during("mapping shared memory")?), None)
+            }
+            // The initiator finds a silent host, and fails the group.
+            _ => (boxed(Line::awaited(None)), Some(arrival)),
         };
-        let (peer, lane) = (hello.from.get() as usize, hello.number.get() as usize);
-        Ok(Self::new(
-            member,
-            format!("rank {peer}"),
-            lane,
-            wire,
-            Role::Target(Target::new(member, peer)),
-        ))
+        let role = Role::Target(Target::new(member, peer));
+        Ok(Self { arrival, ..Self::new(member, format!("rank {peer}"), lane, wire, role) })
     }
 
     /// Takes an RDMA pipe that `peer` opened.
@@ -143,6 +145,7 @@ impl Connection {
             role,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
+            arrival: None,
             closed: false,
         }
     }
@@ -156,8 +159,31 @@ impl Connection {
         self.lane
     }
 
-    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
-        self.wire.socket()
+    /// Has `poller` report `key` for the connection's events.
+    pub fn watch(&mut self, poller: &Arc<Poller>, key: usize) -> Result<()> {
+        self.wire.socket().map(|socket| poller.watch(socket, key)).transpose()?;
+        self.wire.line().map(|line| line.watch(poller.clone(), key)).transpose()?;
+        let arrival = self.arrival.take();
+        self.answer(arrival)
+    }
+
+    /// Whether `other` is this one, made again.
+    pub fn is_resumed_by(&mut self, other: &Self) -> bool {
+        let is_target = matches!(self.role, Role::Target(_));
+        (self.member, self.lane, &self.name) == (other.member, other.lane, &other.name)
+            && is_target
+            && other.arrival.is_some()
+            && self.wire.line().is_some()
+    }
+
+    /// Goes on over the socket of `other`, for which [`Connection::is_resumed_by`] holds.
+    pub fn resume(&mut self, other: Self) -> Result<()> {
+        self.answer(other.arrival)
+    }
+
+    fn answer(&mut self, arrival: Option<Arrival>) -> Result<()> {
+        let Some((line, arrival)) = self.wire.line().zip(arrival) else { return Ok(()) };
+        line.answer(arrival).during("answering a peer")
     }
 
     /// Notes that the socket has had an event.
@@ -165,13 +191,17 @@ impl Connection {
         self.inbox.signalled = true;
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.closed
+    /// Whether the connection can be forgotten. A target on TCP never can: if its initiator came back,
+    /// a new one would apply operations a second time.
+    pub fn is_finished(&mut self) -> bool {
+        self.closed && (matches!(self.role, Role::Initiator(_)) || self.wire.line().is_none())
     }
 
     /// Whether the peer waits for something that this end has yet to send.
     pub fn owes_reply(&mut self) -> bool {
-        matches!(&self.role, Role::Target(target) if target.owes_reply() || !self.outbox.is_empty() || self.wire.holds_bytes())
+        let Role::Target(target) = &self.role else { return false };
+        self.wire.line().is_none_or(|line| !line.is_at_rest())
+            && (target.owes_reply() || !self.outbox.is_empty() || self.wire.holds_bytes())
     }
 
     /// Takes one turn. Returns whether anything moved. An error is the engine's: the connection's own
@@ -187,13 +217,16 @@ impl Connection {
     }
 
     fn turn(&mut self, tools: &mut Tools) -> Result<bool, Broken> {
+        if self.wire.line().is_some_and(|line| !line.is_open()) {
+            return self.mend(tools);
+        }
         let Self { member, wire, inbox, outbox, .. } = self;
         let (member, wire) = (*member, wire.as_mut());
         if !wire.is_ready()? {
             return Ok(false);
         }
         // In each role, what is urgent comes first: new operations, or their arrival.
-        Ok(match &mut self.role {
+        let moved = match &mut self.role {
             Role::Initiator(role) => {
                 outbox.poll(wire, member, role, tools)?
                     | inbox.poll(wire, member, role, tools)?
@@ -204,12 +237,51 @@ impl Connection {
                     | role.settle(tools.mover)
                     | outbox.poll(wire, member, role, tools)?
             }
-        })
+        };
+        // No event follows a break.
+        Ok(moved || wire.line().is_some_and(|line| !line.is_open()))
+    }
+
+    /// The turn of a TCP connection that is down.
+    fn mend(&mut self, tools: &mut Tools) -> Result<bool, Broken> {
+        if !self.outbox.is_empty() {
+            tools.mover.wait(tools.mover.ticket())?;
+            std::mem::take(&mut self.outbox).dispose(tools.staging);
+        }
+        // An initiator dials only for its operations' sake: the peer may have closed in order.
+        let (settled, count, is_needed) = match &mut self.role {
+            Role::Initiator(role) => (role.settle(tools.mover), role.received(), !role.is_idle()),
+            Role::Target(role) => (role.settle(tools.mover), role.received(), false),
+        };
+        let Some(line) = self.wire.line().filter(|line| is_needed || !line.is_at_rest()) else {
+            return Ok(settled);
+        };
+        let within = self.inbox.within();
+        let mine = if self.closed { Position::ENDED } else { Position { count, within } };
+        let Some(theirs) = line.mend(&mine.encode())?.map(Position::decode) else {
+            return Ok(settled);
+        };
+        if self.closed {
+            line.hang_up();
+            return Ok(true);
+        }
+        self.inbox.rewind();
+        self.outbox = Outbox::starting_with(match &mut self.role {
+            _ if theirs == Position::ENDED => {
+                return Err(Broken::Protocol("the peer has given it up, and its log says why"));
+            }
+            Role::Initiator(role) => role.rewind(theirs)?,
+            Role::Target(role) => role.rewind(theirs)?,
+        });
+        Ok(true)
     }
 
     #[cold]
     fn close(&mut self, cause: Broken, mover: &mut Mover) -> Result<()> {
         self.closed = true;
+        if let Some(line) = self.wire.line() {
+            line.hang_up();
+        }
         let name = &self.name;
         let error = match &cause {
             Broken::Wire(error) => {
@@ -238,7 +310,10 @@ impl Connection {
     }
 
     /// Returns the connection's staging blocks, which the kernel must have finished with.
-    pub fn dispose(self, staging: &mut Staging) {
+    pub fn dispose(self, poller: &Poller, staging: &mut Staging) {
+        if let Some(socket) = self.wire.socket() {
+            poller.unwatch(socket);
+        }
         self.outbox.dispose(staging);
     }
 }

@@ -4,6 +4,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
+use super::Note;
 use crate::window::Place;
 
 pub(super) const HEADER_BYTES: usize = 32;
@@ -106,6 +107,32 @@ impl Frame {
     }
 }
 
+/// How much one end has received: the operations or the gets' data, whichever it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Position {
+    /// Those that are whole.
+    pub count: u64,
+    /// If the next one's header has come, how far into its span the payload has got.
+    pub within: Option<u64>,
+}
+
+impl Position {
+    /// Of an end that has given up.
+    pub const ENDED: Self = Self { count: u64::MAX, within: None };
+
+    pub fn encode(self) -> Note {
+        let words = [self.count, self.within.map_or(0, |within| within + 1)].map(U64::new);
+        let mut note = [0; _];
+        note[..size_of_val(&words)].copy_from_slice(words.as_bytes());
+        note
+    }
+
+    pub fn decode(note: Note) -> Self {
+        let [count, within, ..]: [U64; size_of::<Note>() / 8] = transmute!(note);
+        Self { count: count.get(), within: within.get().checked_sub(1) }
+    }
+}
+
 /// The rest of a payload: which bytes of this rank's memory it comes from or goes to.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Payload {
@@ -120,6 +147,20 @@ impl Payload {
         let mut payload = Self { own, span, done: 0 };
         payload.skip_other_stripes();
         payload
+    }
+
+    /// How far into the span the payload has got.
+    pub fn done(&self) -> u64 {
+        self.done
+    }
+
+    /// The rest from where another has got, if that is in the span.
+    pub fn rest_from(mut self, done: u64) -> Option<Self> {
+        (done < self.span.length).then(|| {
+            self.done = done;
+            self.skip_other_stripes();
+            self
+        })
     }
 
     pub fn is_finished(&self) -> bool {
@@ -169,7 +210,7 @@ mod tests {
                 let mut payload = Payload::new(Place { key: 2, offset: 0 }, span);
                 while let Some((place, length)) = payload.take(room) {
                     prop_assert!(length <= room);
-                    prop_assert_eq!((offset + place.offset) / (128 << 10) % u64::from(count), index.into());
+                    prop_assert_eq!((offset + place.offset) / (128 << 10) % u64::from(count), u64::from(index));
                     pieces.push((place.offset, length as u64));
                 }
                 prop_assert!(payload.is_finished());

@@ -35,6 +35,17 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    /// How far the payload that is being placed has got.
+    pub fn within(&self) -> Option<u64> {
+        self.payload.as_ref().map(Payload::done)
+    }
+
+    /// Prepares for a stream that goes on after the last byte that was placed.
+    pub fn rewind(&mut self) {
+        self.carried.clear();
+        self.signalled = true;
+    }
+
     /// Reads at most one block. Returns whether there was anything.
     pub fn poll(
         &mut self,

@@ -4,11 +4,17 @@
 //! own memory in order and counts them. It acknowledges that count once they are visible, so a
 //! completion means that the bytes have landed. Bytes pass through pinned staging blocks, where the
 //! engine kernel fills or empties one while the socket works on another.
+//!
+//! When a TCP connection has been made again, each end goes on at the byte where the other's last
+//! one ended. So nothing is applied twice. The bytes are read from their windows again, where they
+//! must stay until their operation completes.
 
 mod channel;
 mod connection;
 mod frame;
 mod inbox;
+mod line;
+mod outage;
 mod outbox;
 mod pipe;
 mod rdma_pipe;
@@ -19,5 +25,6 @@ mod wire;
 pub(crate) use channel::Channel;
 pub(crate) use connection::{Connection, Tools};
 pub(crate) use frame::Stripes;
+pub(crate) use line::{Callee, Line, Note, Watcher};
 pub(crate) use staging::Staging;
 pub(crate) use wire::{receive_some, send_some};

@@ -12,10 +12,26 @@ use crate::group::Member;
 const MAX_INLINE: usize = 2 * ALIGNMENT;
 
 /// What follows a header.
+#[derive(Debug, Default)]
 pub(super) enum Body {
+    #[default]
     None,
     Inline(ArrayVec<u8, MAX_INLINE>),
     Memory(Payload),
+}
+
+impl Body {
+    /// The rest from `done` bytes into its span, if there is any.
+    pub fn rest_from(self, done: u64) -> Option<Self> {
+        match self {
+            Self::None => None,
+            Self::Inline(bytes) => {
+                let rest = bytes.get(done as usize..).filter(|rest| !rest.is_empty())?;
+                Some(Self::Inline(rest.iter().copied().collect()))
+            }
+            Self::Memory(payload) => payload.rest_from(done).map(Self::Memory),
+        }
+    }
 }
 
 /// Where a stream's frames come from.
@@ -28,7 +44,8 @@ pub(super) trait Writer {
 pub(super) struct Outbox {
     /// One block is filled while the one before it is sent.
     parcels: ArrayVec<Parcel, 2>,
-    payload: Option<Payload>,
+    /// What is left of the last frame.
+    body: Body,
 }
 
 #[derive(Debug)]
@@ -42,7 +59,12 @@ struct Parcel {
 
 impl Outbox {
     pub fn is_empty(&self) -> bool {
-        self.parcels.is_empty() && self.payload.is_none()
+        self.parcels.is_empty() && matches!(self.body, Body::None)
+    }
+
+    /// An outbox whose stream begins with the rest of a frame.
+    pub fn starting_with(body: Body) -> Self {
+        Self { parcels: ArrayVec::new(), body }
     }
 
     /// Fills and sends at most one block each. Returns whether anything moved.
@@ -55,7 +77,7 @@ impl Outbox {
     ) -> Result<bool, Broken> {
         let mut moved = false;
         if !self.parcels.is_full()
-            && (self.payload.is_some() || writer.has_frames())
+            && (!matches!(self.body, Body::None) || writer.has_frames())
             && let Some(block) = tools.staging.for_sending.pop()
         {
             self.parcels.push(Parcel { block, length: 0, sent: 0, ready_at: 0 });
@@ -86,7 +108,9 @@ impl Outbox {
         let Some(parcel) = self.parcels.last_mut() else { return Ok(()) };
         let ticket = tools.mover.ticket();
         loop {
-            if let Some(payload) = &mut self.payload {
+            if let Body::Inline(bytes) = &self.body {
+                parcel.append(bytes);
+            } else if let Body::Memory(payload) = &mut self.body {
                 while let Some((place, length)) = payload.take(BLOCK_BYTES - parcel.length) {
                     let source = tools
                         .windows
@@ -105,22 +129,15 @@ impl Outbox {
                 if !payload.is_finished() {
                     break;
                 }
-                self.payload = None;
-                parcel.pad();
             }
+            self.body = Body::None;
+            parcel.pad();
             if BLOCK_BYTES - parcel.length < HEADER_BYTES + MAX_INLINE {
                 break;
             }
             let Some((frame, body)) = writer.next_frame() else { break };
             parcel.append(&frame.encode());
-            match body {
-                Body::None => {}
-                Body::Inline(bytes) => {
-                    parcel.append(&bytes);
-                    parcel.pad();
-                }
-                Body::Memory(payload) => self.payload = Some(payload),
-            }
+            self.body = body;
         }
         if tools.mover.ticket() != ticket {
             parcel.ready_at = tools.mover.ticket();

@@ -1,7 +1,6 @@
 //! A wire over an RDMA connection, for what the NIC cannot do on the windows themselves.
 
 use std::io::{self, Read, Write};
-use std::os::fd::BorrowedFd;
 
 use genever_rdma::Pipe;
 
@@ -23,10 +22,6 @@ impl RdmaPipe {
 }
 
 impl Wire for RdmaPipe {
-    fn socket(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
     fn is_ready(&mut self) -> io::Result<bool> {
         if let Self::Connecting(pending) = self {
             let Some(pipe) = pending.poll() else { return Ok(false) };

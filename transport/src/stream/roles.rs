@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::channel::{Channel, WINDOW};
 use super::connection::Broken;
-use super::frame::{Frame, Payload, Span, Stripes};
+use super::frame::{Frame, Payload, Position, Span, Stripes};
 use super::inbox::Reader;
 use super::outbox::{Body, Writer};
 use crate::engine::Mover;
@@ -45,9 +45,15 @@ impl Settling {
 pub(super) struct Initiator {
     pub channel: Arc<Channel>,
     stripes: Stripes,
+    /// The operations that were taken from the channel and are not acknowledged, oldest first.
+    unacknowledged: VecDeque<Operation>,
+    /// How many operations the target has had, or will have once the wire delivers.
     sent: u64,
-    /// Where the unanswered gets go, oldest first.
-    gets: VecDeque<Payload>,
+    /// The gets whose data has not begun to come: each one's place among the operations, and where
+    /// its data goes.
+    gets: VecDeque<(u64, Payload)>,
+    /// The gets whose data is whole.
+    answered: u64,
     completions: Settling,
 }
 
@@ -56,7 +62,9 @@ impl Initiator {
         Self {
             channel,
             stripes,
+            unacknowledged: VecDeque::with_capacity(WINDOW),
             sent: 0,
+            answered: 0,
             gets: VecDeque::with_capacity(WINDOW),
             completions: Settling::default(),
         }
@@ -70,15 +78,48 @@ impl Initiator {
         }
         rose
     }
+
+    pub fn received(&self) -> u64 {
+        self.answered
+    }
+
+    /// Whether nothing waits for the peer.
+    pub fn is_idle(&self) -> bool {
+        self.unacknowledged.is_empty() && self.channel.operations.is_empty()
+    }
+
+    /// Goes back to where the target has got. Returns what it lacks of the frame there.
+    pub fn rewind(&mut self, Position { count, within }: Position) -> Result<Body, Broken> {
+        let first = self.completions.handed_over;
+        let taken = first + self.unacknowledged.len() as u64;
+        if count < first || count.saturating_add(within.is_some().into()) > taken {
+            return Err(Broken::ASTRAY);
+        }
+        self.sent = count;
+        let Some(done) = within else { return Ok(Body::None) };
+        self.next_frame().and_then(|(_, body)| body.rest_from(done)).ok_or(Broken::ASTRAY)
+    }
+
+    /// Whether the target can have finished `count` operations. It answers gets before it counts them.
+    fn is_plausible(&self, count: u64) -> bool {
+        (self.completions.handed_over..=self.sent).contains(&count)
+            && self.gets.front().is_none_or(|&(get, _)| get >= count)
+    }
 }
 
 impl Writer for Initiator {
     fn has_frames(&self) -> bool {
-        !self.channel.operations.is_empty()
+        self.sent - self.completions.handed_over < self.unacknowledged.len() as u64
+            || !self.channel.operations.is_empty()
     }
 
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        let mut operation = self.channel.operations.pop()?;
+        let earlier = self.unacknowledged.get((self.sent - self.completions.handed_over) as usize);
+        let is_new = earlier.is_none();
+        let mut operation = earlier.copied().or_else(|| self.channel.operations.pop())?;
+        if is_new {
+            self.unacknowledged.push_back(operation);
+        }
         let span =
             Span { place: *operation.remote(), length: operation.length(), stripes: self.stripes };
         self.sent += 1;
@@ -90,7 +131,9 @@ impl Writer for Initiator {
                 (Frame::Put(span), Body::Inline(bytes.into_iter().take(length as usize).collect()))
             }
             Operation::Get { local, .. } => {
-                self.gets.push_back(Payload::new(local, span));
+                if is_new {
+                    self.gets.push_back((self.sent - 1, Payload::new(local, span)));
+                }
                 (Frame::Get(span), Body::None)
             }
             Operation::Add { remote, addend } => (Frame::Add { place: remote, addend }, Body::None),
@@ -106,10 +149,9 @@ impl Reader for Initiator {
         _: &WindowTable,
     ) -> Result<Option<Payload>, Broken> {
         match frame {
-            Frame::Data => self.gets.pop_front().ok_or(Broken::GARBLED).map(Some),
-            Frame::Completed(count)
-                if (self.completions.handed_over..=self.sent).contains(&count) =>
-            {
+            Frame::Data => Ok(Some(self.gets.pop_front().ok_or(Broken::GARBLED)?.1)),
+            Frame::Completed(count) if self.is_plausible(count) => {
+                self.unacknowledged.drain(..(count - self.completions.handed_over) as usize);
                 self.completions.handed_over = count;
                 Ok(None)
             }
@@ -121,7 +163,9 @@ impl Reader for Initiator {
         }
     }
 
-    fn payload_placed(&mut self) {}
+    fn payload_placed(&mut self) {
+        self.answered += 1;
+    }
 
     fn is_deaf(&self) -> bool {
         false
@@ -133,8 +177,12 @@ impl Reader for Initiator {
 pub(super) struct Target {
     member: Member,
     peer: usize,
-    /// Gets whose data has not been sent, oldest first.
+    /// The latest gets, oldest first. The initiator has the data of all before them.
     gets: VecDeque<Span>,
+    /// How many gets came before those.
+    forgotten: u64,
+    /// How many of those have had their data sent.
+    answered: usize,
     applied: Settling,
     acknowledged: u64,
     refusal: Refusal,
@@ -145,7 +193,7 @@ pub(super) struct Target {
 enum Refusal {
     None,
     Unsent(Span),
-    Sent,
+    Sent(Span),
 }
 
 impl Target {
@@ -155,6 +203,8 @@ impl Target {
             member,
             peer,
             gets,
+            forgotten: 0,
+            answered: 0,
             applied: Settling::default(),
             acknowledged: 0,
             refusal: Refusal::None,
@@ -169,6 +219,25 @@ impl Target {
     /// Whether something has been received but not answered.
     pub fn owes_reply(&self) -> bool {
         self.acknowledged != self.applied.handed_over || self.has_frames()
+    }
+
+    pub fn received(&self) -> u64 {
+        self.applied.handed_over
+    }
+
+    /// Goes back to where the initiator has got. Returns what it lacks of the frame there.
+    pub fn rewind(&mut self, Position { count, within }: Position) -> Result<Body, Broken> {
+        let answered = count.checked_sub(self.forgotten).ok_or(Broken::ASTRAY)?;
+        if answered.saturating_add(within.is_some().into()) > self.gets.len() as u64 {
+            return Err(Broken::ASTRAY);
+        }
+        // The last acknowledgement and the refusal may have been lost too.
+        (self.answered, self.acknowledged) = (answered as usize, 0);
+        if let Refusal::Sent(span) = self.refusal {
+            self.refusal = Refusal::Unsent(span);
+        }
+        let Some(done) = within else { return Ok(Body::None) };
+        self.next_frame().and_then(|(_, body)| body.rest_from(done)).ok_or(Broken::ASTRAY)
     }
 
     #[cold]
@@ -194,7 +263,7 @@ impl Reader for Target {
     ) -> Result<Option<Payload>, Broken> {
         let span = match frame {
             Frame::Put(span) => span,
-            Frame::Get(span) if self.gets.len() < WINDOW => span,
+            Frame::Get(span) if self.gets.len() - self.answered < WINDOW => span,
             Frame::Add { place, .. } => Span { place, length: 8, stripes: Stripes::ALL },
             _ => return Err(Broken::GARBLED),
         };
@@ -212,6 +281,10 @@ impl Reader for Target {
                 self.applied.handed_over += 1;
             }
             (Ok(_), Frame::Get(_)) => {
+                if self.gets.len() == WINDOW {
+                    self.gets.pop_front();
+                    (self.forgotten, self.answered) = (self.forgotten + 1, self.answered - 1);
+                }
                 self.gets.push_back(span);
                 self.applied.handed_over += 1;
             }
@@ -233,12 +306,13 @@ impl Writer for Target {
     fn has_frames(&self) -> bool {
         let can_refuse = matches!(self.refusal, Refusal::Unsent(_))
             && self.acknowledged == self.applied.handed_over;
-        !self.gets.is_empty() || self.acknowledged != self.applied.settled || can_refuse
+        self.answered < self.gets.len() || self.acknowledged != self.applied.settled || can_refuse
     }
 
     /// Data comes first, so that an acknowledgement covers only gets that have been answered.
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        if let Some(span) = self.gets.pop_front() {
+        if let Some(&span) = self.gets.get(self.answered) {
+            self.answered += 1;
             return Some((Frame::Data, Body::Memory(Payload::new(span.place, span))));
         }
         if self.acknowledged != self.applied.settled {
@@ -247,7 +321,7 @@ impl Writer for Target {
         }
         match self.refusal {
             Refusal::Unsent(span) if self.has_frames() => {
-                self.refusal = Refusal::Sent;
+                self.refusal = Refusal::Sent(span);
                 Some((Frame::Refused(span), Body::None))
             }
             _ => None,

@@ -1,18 +1,25 @@
 //! Byte streams that never block.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use socket2::Socket;
 
-use crate::rendezvous::Dial;
+use super::Line;
 
 /// A reliable, ordered, full-duplex byte stream. Moving no bytes means "not now"; its end is an error.
 pub(super) trait Wire: Send {
-    /// The socket whose events concern the wire.
-    fn socket(&self) -> Option<BorrowedFd<'_>>;
+    /// The socket whose events concern the wire, if it keeps one for life.
+    fn socket(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// The wire as one that can break and be mended.
+    fn line(&mut self) -> Option<&mut Line> {
+        None
+    }
 
     /// Whether the wire is connected. Only then may it be used.
     fn is_ready(&mut self) -> io::Result<bool> {
@@ -55,46 +62,19 @@ pub(crate) fn receive_some(socket: &Socket, room: &mut [u8]) -> io::Result<usize
     }
 }
 
-fn receive_if_signalled(
-    socket: &Socket,
-    room: &mut [u8],
-    signalled: &mut bool,
-) -> io::Result<usize> {
-    let received = if *signalled { receive_some(socket, room)? } else { 0 };
-    *signalled = received > 0;
-    Ok(received)
-}
-
-/// An accepted TCP connection.
-impl Wire for Socket {
-    fn socket(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.as_fd())
+/// A TCP connection. It moves no bytes while it is down, and its end is no error.
+impl Wire for Line {
+    fn line(&mut self) -> Option<&mut Line> {
+        Some(self)
     }
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        send_some(self, &[IoSlice::new(bytes)])
+        self.send(&[IoSlice::new(bytes)])
     }
 
     fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize> {
-        receive_if_signalled(self, room, signalled)
-    }
-}
-
-/// A TCP connection that this rank opened.
-impl Wire for Dial {
-    fn socket(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.socket.as_fd())
-    }
-
-    fn is_ready(&mut self) -> io::Result<bool> {
-        self.poll()
-    }
-
-    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Wire::send(&mut self.socket, bytes)
-    }
-
-    fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize> {
-        receive_if_signalled(&self.socket, room, signalled)
+        let received = if *signalled { self.receive(room)? } else { 0 };
+        *signalled = received > 0;
+        Ok(received)
     }
 }
