@@ -1,0 +1,234 @@
+//! One rank's part in a seeded job.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use genever_harness::tables::{
+    Contexts, End, Group, Kind, Net, NetTable, Rank, Request, Table, log, wait_for, wait_until,
+};
+
+use crate::network::Host;
+use crate::plan::{Fault, Plan, Round, TIMEOUT, Transfer};
+use crate::sockets;
+use crate::traffic::{Messages, OneSided, Sources, Traffic};
+
+/// The promise for a killed peer.
+const KILL_LIMIT: Duration = Duration::from_secs(5);
+/// What a busy machine may add to a promise.
+const SLACK: Duration = Duration::from_secs(5);
+
+struct Player<'a> {
+    rank: &'a Rank,
+    /// On the `tcp` link.
+    host: Option<Host>,
+    /// By rank.
+    processes: Vec<libc::pid_t>,
+    sources: &'a Sources,
+    tables: &'a [OneSided<'a>; 2],
+    ends: &'a (End<'a>, End<'a>),
+}
+
+pub fn play(rank: &Rank, plan: &Plan) {
+    let host = (plan.link == "tcp").then(|| Host::join(rank.me));
+    let id = |bytes: Vec<u8>| libc::pid_t::from_ne_bytes(bytes.try_into().unwrap());
+    let processes =
+        rank.all_gather(&std::process::id().to_ne_bytes()).into_iter().map(id).collect();
+    let _hosts = host.as_ref().map(|_| Host::keep_all(rank));
+    let sources = &Sources::new();
+    let groups = [Table::LATEST, Table::Rma].map(|table| Group::connect(rank, table));
+    let tables = &[0, 1].map(|at| OneSided::new(rank, &groups[at], at == 1, sources));
+    let net = Net::new(rank, NetTable::V12);
+    net.expect_faults();
+    let player = Player { rank, host, processes, sources, tables, ends: &net.ring() };
+    for (number, round) in plan.rounds.iter().enumerate() {
+        if rank.me == 0 {
+            eprintln!("round {number}: {round:?}");
+        }
+        player.play(round);
+    }
+}
+
+/// Adds to the figures that the test prints.
+fn record(name: &str, value: u128) {
+    let path = std::env::var_os("FAULT_REPORT").unwrap();
+    let mut file = std::fs::OpenOptions::new().append(true).open(path).unwrap();
+    file.write_all(format!("{name}\t{value}\n").as_bytes()).unwrap();
+}
+
+/// Resets each of this process's connections, or not.
+fn reset_some(random: &mut Rng) {
+    let share = random.choice([0.1, 0.5, 1.0]).unwrap();
+    let chosen = sockets::connections().into_iter().filter(|_| random.f32() < share);
+    record("connections reset", chosen.filter(sockets::reset).count() as u128);
+}
+
+/// Sends `signal` to one of the job's processes.
+pub fn signal(process: libc::pid_t, signal: libc::c_int) {
+    // SAFETY: this changes no memory.
+    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
+}
+
+impl Player<'_> {
+    fn play(&self, round: &Round) {
+        let (rank, is_actor) = (self.rank, self.rank.me == round.actor);
+        let messages = Messages::new(rank, round, self.ends, self.sources);
+        let mut traffic = Traffic::new(rank.me, round, self.tables, &messages);
+        let spare = match round.fault {
+            Fault::BadWqe { on_rma } => {
+                Some(Contexts::small(self.tables[usize::from(on_rma)].group))
+            }
+            _ => None,
+        };
+        let mut random = round.random(&[]);
+        let mut strike_at = is_actor.then(|| random.usize(..traffic.steps_left()));
+        rank.barrier();
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            wait_until("the round's operations", || {
+                for _ in 0..traffic.steps_left() {
+                    traffic.start_next();
+                    if strike_at.take_if(|left| traffic.steps_left() <= *left).is_some() {
+                        std::thread::sleep(Duration::from_micros(random.u64(..1500)));
+                        let rest = self.strike(round, spare.as_ref(), random.fork());
+                        scope.spawn(rest);
+                    }
+                }
+                traffic.poll()
+            });
+        });
+        if matches!(round.fault, Fault::Kill | Fault::Silence) {
+            self.see_the_end(round, start);
+            // No signal may be forged as the group fails.
+            traffic.poll();
+            return;
+        }
+        assert!(!traffic.has_failed, "an operation has failed");
+        rank.barrier();
+        traffic.expect_each_exactly_once();
+        for table in self.tables {
+            assert!(!table.contexts.has_error());
+        }
+        if let (Some(spare), Fault::BadWqe { on_rma: false }) = (&spare, round.fault) {
+            assert_eq!(
+                self.tables[0].signals(spare, round.actor),
+                0,
+                "a signal followed a bad WQE"
+            );
+        }
+        self.read_log(round);
+    }
+
+    /// Begins the round's fault. Returns the rest of it, which goes on beside the traffic.
+    fn strike(
+        &self,
+        round: &Round,
+        spare: Option<&Contexts>,
+        mut random: Rng,
+    ) -> impl FnOnce() + Send {
+        let (fault, host, next) =
+            (round.fault, self.host.as_ref(), self.processes[self.rank.next()]);
+        match fault {
+            Fault::Reset { .. } => reset_some(&mut random),
+            Fault::Stall { .. } => signal(next, libc::SIGSTOP),
+            Fault::Partition { .. } | Fault::Silence => host.unwrap().cut_off(),
+            Fault::BadWqe { on_rma } => self.post_bad_wqe(on_rma, spare.unwrap(), &mut random),
+            Fault::Kill => self.rank.die(),
+        }
+        move || match fault {
+            Fault::Reset { volleys } => {
+                for _ in 1..volleys {
+                    std::thread::sleep(Duration::from_micros(random.u64(..4000)));
+                    reset_some(&mut random);
+                }
+            }
+            Fault::Stall { lasting, with_reset } | Fault::Partition { lasting, with_reset } => {
+                std::thread::sleep(lasting / 8);
+                if with_reset {
+                    reset_some(&mut random);
+                }
+                std::thread::sleep(lasting);
+                match fault {
+                    Fault::Stall { .. } => signal(next, libc::SIGCONT),
+                    _ => host.unwrap().plug_in(),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// A put that overruns the peer's window, with its signal.
+    fn post_bad_wqe(&self, on_rma: bool, spare: &Contexts, random: &mut Rng) {
+        let (table, peer) = (&self.tables[usize::from(on_rma)], self.rank.next());
+        let length = random.choice([2, 12, 5000, 600_000]).unwrap();
+        let place = table.window.length() - random.usize(1..length);
+        let ticket = table.put(spare, peer, Transfer { from: 0, to: 0, length }, place);
+        assert!(!wait_for("a bad WQE's end", || table.outcome(spare, ticket)));
+        assert!(spare.has_error());
+        self.read_log_for(&[&format!("peer {peer}"), &format!("offset {place}")]);
+    }
+
+    /// Takes the warnings, counts those of resumed connections, and returns the others.
+    fn warnings(&self) -> Vec<String> {
+        let (resumed, others): (Vec<_>, _) =
+            log::take_warnings().into_iter().partition(|line| line.contains("has resumed"));
+        record("connections resumed", resumed.len() as u128);
+        others
+    }
+
+    #[track_caller]
+    fn read_log_for(&self, parts: &[&str]) {
+        let warnings = self.warnings();
+        let fits = |line: &String| parts.iter().all(|part| line.contains(part));
+        assert!(warnings.iter().any(fits), "no warning holds {parts:?}: {warnings:#?}");
+    }
+
+    fn read_log(&self, round: &Round) {
+        // After 10 s the library reports the queues that stand still.
+        let is_long = matches!(round.fault, Fault::Stall { lasting, .. } if lasting > TIMEOUT);
+        let warnings = self.warnings();
+        let is_report = |line: &String| line.contains("progress") || line.contains("moves again");
+        assert!(is_long || warnings.iter().all(is_report), "{warnings:#?}");
+    }
+
+    /// Every table of every rank that is left must fail in time, and name the actor.
+    fn see_the_end(&self, round: &Round, start: Instant) {
+        let (rank, actor) = (self.rank, round.actor);
+        for table in self.tables {
+            wait_until("queryLastError", || table.contexts.has_error());
+        }
+        let named = if rank.me == actor { "rank ".to_owned() } else { format!("rank {actor}") };
+        let mut warnings = self.warnings();
+        assert!(
+            warnings.iter().any(|line| line.contains(&named)),
+            "nobody is named: {warnings:#?}"
+        );
+
+        let (outgoing, incoming) = (
+            self.ends.0.buffer(Kind::Heap, &[1; 100_000]),
+            self.ends.1.buffer(Kind::Heap, &[0; 9]),
+        );
+        let fail = |peer, way, request: Result<Option<Request>, _>| {
+            assert!(request.and_then(|request| request.unwrap().wait()).is_err());
+            let host = self.host.as_ref().map_or("127.0.0.1".to_owned(), |_| Host::address(peer));
+            format!("the connection {way} {host}:")
+        };
+        let mut expected = Vec::new();
+        if actor == rank.me || actor == rank.next() {
+            expected.push(fail(rank.next(), "to", self.ends.0.try_send(&outgoing, 0)));
+        }
+        if actor == rank.me || actor == rank.previous() {
+            let request = self.ends.1.try_receive(&[(&incoming, 0)], false);
+            expected.push(fail(rank.previous(), "from", request));
+        }
+        warnings.extend(self.warnings());
+        for text in expected {
+            assert!(warnings.iter().any(|line| line.contains(&text)), "no {text:?}: {warnings:#?}");
+        }
+
+        let (took, limit) =
+            (start.elapsed(), if round.fault == Fault::Kill { KILL_LIMIT } else { TIMEOUT });
+        record(&format!("slowest errors after a {}, in ms", round.fault.name()), took.as_millis());
+        assert!(took < limit + SLACK, "the errors took {took:?}");
+    }
+}

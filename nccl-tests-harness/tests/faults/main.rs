@@ -1,0 +1,16 @@
+//! Faults that strike the built library while all its tables carry traffic: see `docs/faults.md`.
+//!
+//! | Variable | Default | Meaning |
+//! |---|---|---|
+//! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
+//! | `FAULT_COUNT` | 60 | Jobs are run until there have been this many faults |
+
+mod job;
+mod network;
+mod plan;
+mod resumption;
+mod seeded;
+#[allow(dead_code, reason = "shared with other tests")]
+#[path = "../guards/sockets.rs"]
+mod sockets;
+mod traffic;
