@@ -89,12 +89,22 @@ impl Job<'_> {
             "{} has no lib/libnccl.so.2",
             folder.display()
         );
-        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let path = std::env::join_paths(
-            [folder.join("lib")].into_iter().chain(std::env::split_paths(&inherited)),
-        )?;
-        self.release = Some(folder);
-        Ok(self.with("LD_LIBRARY_PATH", path))
+        self.release = Some(folder.clone());
+        self.finding_libraries_in(folder.join("lib"))
+    }
+
+    /// Puts a folder first on the job's library path.
+    pub fn finding_libraries_in(self, folder: PathBuf) -> Result<Self> {
+        const NAME: &str = "LD_LIBRARY_PATH";
+        let rest = self.variables.get(NAME).cloned().or_else(|| std::env::var_os(NAME));
+        let path = [folder].into_iter().chain(rest.iter().flat_map(std::env::split_paths));
+        let path = std::env::join_paths(path)?;
+        Ok(self.with(NAME, path))
+    }
+
+    /// Where the job's output and logs go.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     fn binary(&self, name: &str) -> Result<PathBuf> {
