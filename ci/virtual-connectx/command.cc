@@ -26,7 +26,8 @@ void put_bit(uint8_t* bytes, unsigned bit, bool value) {
 }
 
 // Describes the named fields, and clears them.
-void take_fields(const std::string& structure, const std::string& prefix, uint8_t* bytes, unsigned start, std::string& out) {
+void take_fields(const std::string& structure, const std::string& prefix, uint8_t* bytes, unsigned start,
+                 std::string& out) {
   for (const field* member = all_fields; member->structure; member++) {
     if (!*member->name || structure != member->structure) continue;
     const unsigned first = start + member->offset;

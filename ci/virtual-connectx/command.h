@@ -8,7 +8,8 @@ namespace connectx {
 // A structure of mlx5_ifc.h in somebody's memory.
 class Fields {
  public:
-  Fields(std::string structure, const void* bytes) : structure_(std::move(structure)), bytes_(static_cast<uint8_t*>(const_cast<void*>(bytes))) {}
+  Fields(std::string structure, const void* bytes)
+      : structure_(std::move(structure)), bytes_(static_cast<uint8_t*>(const_cast<void*>(bytes))) {}
 
   uint64_t operator[](const char* name) const;
   void set(const char* name, uint64_t value) const;
@@ -34,8 +35,10 @@ struct Request {
 };
 
 // Fails a command as firmware does. The syndrome is the line of the check.
-#define FIRMWARE(condition, status, ...) \
-  if (!(condition)) throw connectx::Refusal { EREMOTEIO, connectx::text(__VA_ARGS__), CMD_STAT_##status##_ERR, __LINE__ }
+#define FIRMWARE(condition, status, ...)                                        \
+  if (!(condition)) throw connectx::Refusal {                                   \
+      EREMOTEIO, connectx::text(__VA_ARGS__), CMD_STAT_##status##_ERR, __LINE__ \
+    }
 
 // firmware_queries.cc
 void query_capabilities(Request& request);

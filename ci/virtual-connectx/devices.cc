@@ -118,7 +118,12 @@ int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* ou
 int _ibv_query_gid_ex(ibv_context* context, uint32_t port, uint32_t index, ibv_gid_entry* out, uint32_t, size_t) {
   return call({__func__}, [&] {
     require_port(port);
-    *out = {{}, index, port, uint32_t(!settings().roce ? IBV_GID_TYPE_IB : is_roce_v2(index) ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1)};
+    *out = {{},
+            index,
+            port,
+            uint32_t(!settings().roce    ? IBV_GID_TYPE_IB
+                     : is_roce_v2(index) ? IBV_GID_TYPE_ROCE_V2
+                                         : IBV_GID_TYPE_ROCE_V1)};
     if (!gid_of(context_of(context)->port, index, &out->gid)) throw Refusal{index < kGidTable ? ENODATA : EINVAL};
   });
 }

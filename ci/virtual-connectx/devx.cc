@@ -49,13 +49,18 @@ int execute(const char* function, Door door, ibv_context* context, mlx5dv_devx_o
   const Fields head("nop_in", mail.in), status("nop_out", mail.out);
   const bool has_heads = mail.in_length >= head.size() && mail.out_length >= status.size();
   const uint32_t opcode = has_heads ? head["opcode"] : 0;
-  const Command* command = std::find_if(std::begin(kCommands), std::end(kCommands), [&](auto& known) { return known.opcode == opcode; });
+  const Command* command =
+      std::find_if(std::begin(kCommands), std::end(kCommands), [&](auto& known) { return known.opcode == opcode; });
   if (command == std::end(kCommands) || command->door != door)
-    return call({function, text("opcode=%#x", opcode)}, [&] { REQUIRE(false, EINVAL, "it does not take the command %#x in mailboxes of these sizes", opcode); });
+    return call({function, text("opcode=%#x", opcode)}, [&] {
+      REQUIRE(false, EINVAL, "it does not take the command %#x in mailboxes of these sizes", opcode);
+    });
 
   const Fields in(command->layout + std::string("_in"), mail.in);
   const auto refused = [&](const Refusal& refusal) {
-    if (refusal.status) memset(mail.out, 0, mail.out_length), status.set("status", refusal.status), status.set("syndrome", refusal.syndrome);
+    if (refusal.status)
+      memset(mail.out, 0, mail.out_length), status.set("status", refusal.status),
+          status.set("syndrome", refusal.syndrome);
   };
   return call({function, in.describe(mail.in_length), command->name, refused}, [&] {
     require_capability("devx");
@@ -65,23 +70,29 @@ int execute(const char* function, Door door, ibv_context* context, mlx5dv_devx_o
     Request request{context ? context_of(context) : target->owner, target, in, {out_layout, out.data()}};
     FIRMWARE(mail.in_length >= in.size(), BAD_INP_LEN, "the input has %zu of %zu bytes", mail.in_length, in.size());
     // The kernel's QUERY_QP ends with an optional extension.
-    const size_t needed = opcode == CMD_OP_QUERY_QP ? request.out.bytes("qp_pas_or_qpc_ext_and_pas") - request.out.bytes() : request.out.size();
-    FIRMWARE(mail.out_length >= needed, BAD_OUTP_LEN, "the output has room for %zu of %zu bytes", mail.out_length, needed);
+    const size_t needed = opcode == CMD_OP_QUERY_QP
+                              ? request.out.bytes("qp_pas_or_qpc_ext_and_pas") - request.out.bytes()
+                              : request.out.size();
+    FIRMWARE(mail.out_length >= needed, BAD_OUTP_LEN, "the output has room for %zu of %zu bytes", mail.out_length,
+             needed);
     command->run(request);
     memcpy(mail.out, out.data(), mail.out_length);
     if (door == kCreate) *object = request.object;
   });
 }
 
-mlx5dv_devx_umem* register_umem(const char* function, ibv_context* context, const Memory& memory, uint32_t access, uint64_t page_sizes) {
-  return make({function, text("length=%zu access=%#x on_gpu=%d", memory.length, access, memory.on_gpu)}, [&]() -> mlx5dv_devx_umem* {
-    require_capability("devx");
-    if (memory.error) throw Refusal{memory.error};
-    REQUIRE(page_sizes & ~uint64_t(kPage - 1), EINVAL, "the page sizes %#lx allow none of 4 KiB or more", page_sizes);
-    Umem* umem = new Umem(context_of(context));
-    umem->memory = memory, umem->writable = access & IBV_ACCESS_LOCAL_WRITE;
-    return umem;
-  });
+mlx5dv_devx_umem* register_umem(const char* function, ibv_context* context, const Memory& memory, uint32_t access,
+                                uint64_t page_sizes) {
+  return make({function, text("length=%zu access=%#x on_gpu=%d", memory.length, access, memory.on_gpu)},
+              [&]() -> mlx5dv_devx_umem* {
+                require_capability("devx");
+                if (memory.error) throw Refusal{memory.error};
+                REQUIRE(page_sizes & ~uint64_t(kPage - 1), EINVAL, "the page sizes %#lx allow none of 4 KiB or more",
+                        page_sizes);
+                Umem* umem = new Umem(context_of(context));
+                umem->memory = memory, umem->writable = access & IBV_ACCESS_LOCAL_WRITE;
+                return umem;
+              });
 }
 
 }  // namespace
@@ -92,7 +103,8 @@ int mlx5dv_devx_general_cmd(ibv_context* context, const void* in, size_t in_leng
   return execute(__func__, kGeneral, context, nullptr, {in, in_length, out, out_length});
 }
 
-mlx5dv_devx_obj* mlx5dv_devx_obj_create(ibv_context* context, const void* in, size_t in_length, void* out, size_t out_length) {
+mlx5dv_devx_obj* mlx5dv_devx_obj_create(ibv_context* context, const void* in, size_t in_length, void* out,
+                                        size_t out_length) {
   mlx5dv_devx_obj* made = nullptr;
   execute(__func__, kCreate, context, &made, {in, in_length, out, out_length});
   return made;
@@ -123,9 +135,10 @@ mlx5dv_devx_umem* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size
 }
 
 mlx5dv_devx_umem* mlx5dv_devx_umem_reg_ex(ibv_context* context, mlx5dv_devx_umem_in* in) {
-  const Memory memory = in->comp_mask == 0                         ? Memory::at(in->addr, in->size)
-                        : in->comp_mask == MLX5DV_UMEM_MASK_DMABUF ? Memory::of_dma_buf(in->dmabuf_fd, uintptr_t(in->addr), in->size, 0)
-                                                                   : Memory{nullptr, 0, EOPNOTSUPP};
+  const Memory memory = in->comp_mask == 0 ? Memory::at(in->addr, in->size)
+                        : in->comp_mask == MLX5DV_UMEM_MASK_DMABUF
+                            ? Memory::of_dma_buf(in->dmabuf_fd, uintptr_t(in->addr), in->size, 0)
+                            : Memory{nullptr, 0, EOPNOTSUPP};
   return register_umem(__func__, context, memory, in->access, in->pgsz_bitmap);
 }
 
@@ -157,7 +170,8 @@ void mlx5dv_devx_free_uar(mlx5dv_devx_uar* handle) {
 int mlx5dv_init_obj(mlx5dv_obj* object, uint64_t kinds) {
   return call({__func__, text("kinds=%#lx", kinds)}, [&] {
     require_capability("mlx5");
-    REQUIRE(!(kinds & ~(MLX5DV_OBJ_PD | MLX5DV_OBJ_AH)), EOPNOTSUPP, "only protection domains and address handles are modelled");
+    REQUIRE(!(kinds & ~(MLX5DV_OBJ_PD | MLX5DV_OBJ_AH)), EOPNOTSUPP,
+            "only protection domains and address handles are modelled");
     if (kinds & MLX5DV_OBJ_PD) *object->pd.out = {live<Pd>(object->pd.in)->number, 0};
     if (kinds & MLX5DV_OBJ_AH) *object->ah.out = {&live<Ah>(object->ah.in)->vector, 0};
   });

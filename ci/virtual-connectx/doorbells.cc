@@ -15,7 +15,9 @@ constexpr unsigned kRegister = 0x800, kOtherHalf = 0x900, kRecordlessRegister = 
 // The second word of a register while no WQE has been written to it.
 constexpr uint64_t kUnwritten = ~0ull;
 
-uint64_t* word_at(const Uar& uar, unsigned offset) { return reinterpret_cast<uint64_t*>(static_cast<char*>(uar.base_addr) + offset); }
+uint64_t* word_at(const Uar& uar, unsigned offset) {
+  return reinterpret_cast<uint64_t*>(static_cast<char*>(uar.base_addr) + offset);
+}
 
 uint64_t take(uint64_t* word, uint64_t blank) {
   return __atomic_load_n(word, __ATOMIC_RELAXED) == blank ? blank : __atomic_exchange_n(word, blank, __ATOMIC_ACQ_REL);
@@ -32,7 +34,8 @@ void announce(Qp& qp, uint16_t index) {
   if (is_possible(qp, index)) {
     qp.announced = index;
   } else if (qp.state != IBV_QPS_ERR) {
-    complain(kViolations, text("queue pair %#x: the producer index went from %u to %u, with %u of %u slots completed", qp.number, qp.announced, index, qp.completed, qp.depth));
+    complain(kViolations, text("queue pair %#x: the producer index went from %u to %u, with %u of %u slots completed",
+                               qp.number, qp.announced, index, qp.completed, qp.depth));
     fail(qp, "its producer index is impossible", IBV_EVENT_QP_FATAL);
   }
 }
@@ -48,13 +51,15 @@ void read_records(const Uar& uar, const Qp& rung, uint16_t rung_index) {
     uint32_t index;
     if (memory.copier) {
       std::string& block = blocks[{qp->doorbell_record.umem, start}];
-      if (block.empty()) block.resize(std::min(kBlock, memory.length - start)), memory.read(start, block.data(), block.size());
+      if (block.empty())
+        block.resize(std::min(kBlock, memory.length - start)), memory.read(start, block.data(), block.size());
       memcpy(&index, &block[at - start], 4);
     } else {
       index = __atomic_load_n(reinterpret_cast<uint32_t*>(memory.start + at), __ATOMIC_ACQUIRE);
     }
     // NCCL does not clear a new record, and rings once before it first writes it.
-    const bool unwritten = qp->retired + qp->sends.size() == 0 && (qp != &rung || uint16_t(be32toh(index)) != rung_index);
+    const bool unwritten =
+        qp->retired + qp->sends.size() == 0 && (qp != &rung || uint16_t(be32toh(index)) != rung_index);
     if (!unwritten || is_possible(*qp, be32toh(index))) announce(*qp, be32toh(index));
   }
 }
@@ -74,7 +79,10 @@ bool hear(Uar& uar, unsigned offset) {
                       : qp->state < IBV_QPS_RTS                           ? "is not ready to send"
                       : qp->recordless != (offset == kRecordlessRegister) ? "has the other register"
                                                                           : nullptr;
-  if (wrong) return complain(kViolations, text("a doorbell at offset %#x names queue pair %#x, which %s", offset, number, wrong)), false;
+  if (wrong)
+    return complain(kViolations,
+                    text("a doorbell at offset %#x names queue pair %#x, which %s", offset, number, wrong)),
+           false;
   if (!qp->recordless) return read_records(uar, *qp, index), true;
   // Without a record, doorbells may come out of order.
   if (hears(*qp) && int16_t(index - qp->announced) > 0) announce(*qp, index);

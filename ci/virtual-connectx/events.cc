@@ -37,7 +37,11 @@ EventChannel::~EventChannel() { close(fd), close(writer); }
 
 void raise_event(Qp& qp, ibv_event_type type) {
   if (!qp.uar) return queue_event(*qp.owner, {{.qp = &qp}, type});
-  notify(qp, type == IBV_EVENT_QP_ACCESS_ERR ? EVENT_TYPE_WQ_ACCESS_ERROR : type == IBV_EVENT_QP_REQ_ERR ? EVENT_TYPE_WQ_INVAL_REQ_ERROR : EVENT_TYPE_WQ_CATAS_ERROR, 56);
+  notify(qp,
+         type == IBV_EVENT_QP_ACCESS_ERR ? EVENT_TYPE_WQ_ACCESS_ERROR
+         : type == IBV_EVENT_QP_REQ_ERR  ? EVENT_TYPE_WQ_INVAL_REQ_ERROR
+                                         : EVENT_TYPE_WQ_CATAS_ERROR,
+         56);
 }
 
 void overrun(Cq& cq) {
@@ -70,13 +74,15 @@ const char* ibv_event_type_str(ibv_event_type type) {
   }
 }
 
-mlx5dv_devx_event_channel* mlx5dv_devx_create_event_channel(ibv_context* context, mlx5dv_devx_create_event_channel_flags flags) {
+mlx5dv_devx_event_channel* mlx5dv_devx_create_event_channel(ibv_context* context,
+                                                            mlx5dv_devx_create_event_channel_flags flags) {
   return make({__func__}, [&]() -> mlx5dv_devx_event_channel* {
     require_capability("devx");
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) throw Refusal{errno};
     auto* channel = new EventChannel(context_of(context));
-    channel->fd = ends[0], channel->writer = ends[1], channel->omits_data = flags & MLX5DV_DEVX_CREATE_EVENT_CHANNEL_FLAGS_OMIT_EV_DATA;
+    channel->fd = ends[0], channel->writer = ends[1],
+    channel->omits_data = flags & MLX5DV_DEVX_CREATE_EVENT_CHANNEL_FLAGS_OMIT_EV_DATA;
     return channel;
   });
 }
@@ -85,11 +91,13 @@ void mlx5dv_devx_destroy_event_channel(mlx5dv_devx_event_channel* channel) {
   call({__func__}, [&] { destroy(live<EventChannel>(channel)); });
 }
 
-int mlx5dv_devx_subscribe_devx_event(mlx5dv_devx_event_channel* channel, mlx5dv_devx_obj* object, uint16_t size, uint16_t events[], uint64_t cookie) {
+int mlx5dv_devx_subscribe_devx_event(mlx5dv_devx_event_channel* channel, mlx5dv_devx_obj* object, uint16_t size,
+                                     uint16_t events[], uint64_t cookie) {
   return call({__func__}, [&] {
     REQUIRE(size && size % sizeof *events == 0, EINVAL, "the list of events has %u bytes", size);
     for (size_t i = 0; i < size / sizeof *events; i++)
-      live<EventChannel>(channel)->subscriptions.push_back({object ? live<DevxObject>(object)->number : 0, events[i], cookie});
+      live<EventChannel>(channel)->subscriptions.push_back(
+          {object ? live<DevxObject>(object)->number : 0, events[i], cookie});
   });
 }
 

@@ -9,8 +9,10 @@ namespace connectx {
 bool gid_of(uint16_t port, unsigned index, ibv_gid* gid) {
   *gid = {};
   if (index >= (settings().roce ? kRoceGids : 1)) return false;
-  if (index < 2) memcpy(gid->raw, "\xfe\x80\0\0\0\0\0\0\0\x02\xc9\x03", 12);
-  else memcpy(gid->raw + 10, "\xff\xff\x0a", 3);
+  if (index < 2)
+    memcpy(gid->raw, "\xfe\x80\0\0\0\0\0\0\0\x02\xc9\x03", 12);
+  else
+    memcpy(gid->raw + 10, "\xff\xff\x0a", 3);
   gid->raw[14] = port >> 8, gid->raw[15] = port;
   return true;
 }

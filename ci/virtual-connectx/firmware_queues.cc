@@ -24,8 +24,10 @@ void exactly(const Fields& fields, const char* name, uint64_t value) {
 
 Place place(const Umem* umem, const Fields& fields, const char* name, uint64_t size, unsigned alignment) {
   const uint64_t offset = fields[name];
-  FIRMWARE(umem->memory.holds(offset, size), BAD_PARAM, "%lu bytes at %s=%#lx pass the end of a umem of %zu", size, name, offset, umem->memory.length);
-  FIRMWARE((uintptr_t(umem->memory.start) + offset) % alignment == 0, BAD_PARAM, "%s=%#lx is not aligned to %u bytes", name, offset, alignment);
+  FIRMWARE(umem->memory.holds(offset, size), BAD_PARAM, "%lu bytes at %s=%#lx pass the end of a umem of %zu", size,
+           name, offset, umem->memory.length);
+  FIRMWARE((uintptr_t(umem->memory.start) + offset) % alignment == 0, BAD_PARAM, "%s=%#lx is not aligned to %u bytes",
+           name, offset, alignment);
   return {umem, offset};
 }
 
@@ -58,7 +60,8 @@ uint16_t peer_port(const Fields& address) {
   FIRMWARE(gid_of(0, index, &source), BAD_PARAM, "src_addr_index=%u names no GID", index);
   const uint16_t port = port_with(gid, index);
   if (!settings().roce) return port == address["rlid"] ? port : 0;
-  FIRMWARE(!is_roce_v2(index) || address["udp_sport"] >= kMinUdpPort, BAD_PARAM, "udp_sport is below r_roce_min_src_udp_port");
+  FIRMWARE(!is_roce_v2(index) || address["udp_sport"] >= kMinUdpPort, BAD_PARAM,
+           "udp_sport is below r_roce_min_src_udp_port");
   uint8_t mac[6];
   mac_of(port, mac);
   return address["hop_limit"] && !memcmp(mac, address.bytes("rmac_47_32"), sizeof mac) ? port : 0;
@@ -90,8 +93,10 @@ struct Transition {
 };
 
 constexpr Transition kTransitions[] = {
-    {CMD_OP_RST2INIT_QP, IBV_QPS_RESET, IBV_QPS_INIT, to_init}, {CMD_OP_INIT2INIT_QP, IBV_QPS_INIT, IBV_QPS_INIT, nullptr},
-    {CMD_OP_INIT2RTR_QP, IBV_QPS_INIT, IBV_QPS_RTR, to_rtr},    {CMD_OP_RTR2RTS_QP, IBV_QPS_RTR, IBV_QPS_RTS, to_rts},
+    {CMD_OP_RST2INIT_QP, IBV_QPS_RESET, IBV_QPS_INIT, to_init},
+    {CMD_OP_INIT2INIT_QP, IBV_QPS_INIT, IBV_QPS_INIT, nullptr},
+    {CMD_OP_INIT2RTR_QP, IBV_QPS_INIT, IBV_QPS_RTR, to_rtr},
+    {CMD_OP_RTR2RTS_QP, IBV_QPS_RTR, IBV_QPS_RTS, to_rts},
     {CMD_OP_RTS2RTS_QP, IBV_QPS_RTS, IBV_QPS_RTS, nullptr},
 };
 
@@ -100,16 +105,19 @@ constexpr Transition kTransitions[] = {
 // The kernel sets the umem_valid bits of both commands itself.
 void create_cq(Request& request) {
   const Fields &in = request.in, cqc = in.inner("cq_context");
-  exactly(cqc, "cqe_sz", 0), exactly(cqc, "cqe_comp_en", 0), exactly(cqc, "page_offset", 0), exactly(cqc, "c_eqn_or_apu_element", kEqn);
+  exactly(cqc, "cqe_sz", 0), exactly(cqc, "cqe_comp_en", 0), exactly(cqc, "page_offset", 0),
+      exactly(cqc, "c_eqn_or_apu_element", kEqn);
   const uint32_t size = 1u << at_most(cqc, "log_cq_size", kLogMaxCq);
   Uar* uar = named<Uar>(request, cqc, "uar_page");
   Umem *ring = named<Umem>(request, in, "cq_umem_id"), *record = named<Umem>(request, cqc, "dbr_umem_id");
   FIRMWARE(ring->writable, BAD_PARAM, "the ring's umem lacks local write access");
-  const Place ring_place = place(ring, in, "cq_umem_offset", size * kSlot, kPage), record_place = place(record, cqc, "dbr_addr", 8, 8);
+  const Place ring_place = place(ring, in, "cq_umem_offset", size * kSlot, kPage),
+              record_place = place(record, cqc, "dbr_addr", 8, 8);
 
   Cq* cq = new Cq(request.context);
   cq->use(uar), cq->use(ring), cq->use(record);
-  cq->size = size, cq->ring = ring_place, cq->doorbell_record = record_place, cq->ignores_overrun = cqc["oi"], cq->collapsed = cqc["cc"];
+  cq->size = size, cq->ring = ring_place, cq->doorbell_record = record_place, cq->ignores_overrun = cqc["oi"],
+  cq->collapsed = cqc["cc"];
   request.out.set("cqn", cq->number);
   request.object = cq;
 }
@@ -118,7 +126,8 @@ void query_cq(Request& request) {
   constexpr unsigned kOverflow = 9;
   const Cq& cq = subject<Cq>(request, "cqn");
   const Fields cqc = request.out.inner("cq_context");
-  cqc.set("status", cq.overrun ? kOverflow : 0), cqc.set("log_cq_size", __builtin_ctz(cq.size)), cqc.set("producer_counter", cq.produced);
+  cqc.set("status", cq.overrun ? kOverflow : 0), cqc.set("log_cq_size", __builtin_ctz(cq.size)),
+      cqc.set("producer_counter", cq.produced);
 }
 
 void create_qp(Request& request) {
@@ -134,7 +143,8 @@ void create_qp(Request& request) {
   if (qpc["cqn_rcv"]) named<Cq>(request, qpc, "cqn_rcv");
   Uar* uar = named<Uar>(request, qpc, "uar_page");
   Umem *ring = named<Umem>(request, in, "wq_umem_id"), *record = named<Umem>(request, qpc, "dbr_umem_id");
-  const Place ring_place = place(ring, in, "wq_umem_offset", depth * kSlot, kPage), record_place = place(record, qpc, "dbr_addr", 8, 4);
+  const Place ring_place = place(ring, in, "wq_umem_offset", depth * kSlot, kPage),
+              record_place = place(record, qpc, "dbr_addr", 8, 4);
 
   Qp* qp = new Qp(request.context);
   qp->pd = qp->use(pd), qp->sends_to = qp->use(cq), qp->uar = qp->use(uar), qp->use(ring), qp->use(record);
@@ -172,10 +182,17 @@ void query_qp(Request& request) {
   memcpy(qpc.bytes(), qp.firmware_context.data(), qpc.size());
   // Firmware numbers these states as verbs does. NCCL needs a valid MTU even in the reset state.
   static_assert(QPC_STATE_RTS == int(IBV_QPS_RTS) && QPC_STATE_ERR == int(IBV_QPS_ERR));
-  set_all(qpc, {{"state", qp.state}, {"mtu", path.mtu ? __builtin_ctz(path.mtu) - 7 : 1}, {"remote_qpn", path.peer_qp},
-                {"next_send_psn", path.send_psn}, {"next_rcv_psn", path.receive_psn}, {"log_msg_max", path.log_max_message},
-                {"retry_count", path.retries}, {"rnr_retry", path.rnr_retries}, {"primary_address_path.ack_timeout", path.timeout},
-                {"hw_sq_wqebb_counter", qp.completed}, {"sw_sq_wqebb_counter", qp.announced}});
+  set_all(qpc, {{"state", qp.state},
+                {"mtu", path.mtu ? __builtin_ctz(path.mtu) - 7 : 1},
+                {"remote_qpn", path.peer_qp},
+                {"next_send_psn", path.send_psn},
+                {"next_rcv_psn", path.receive_psn},
+                {"log_msg_max", path.log_max_message},
+                {"retry_count", path.retries},
+                {"rnr_retry", path.rnr_retries},
+                {"primary_address_path.ack_timeout", path.timeout},
+                {"hw_sq_wqebb_counter", qp.completed},
+                {"sw_sq_wqebb_counter", qp.announced}});
 }
 
 }  // namespace connectx

@@ -62,8 +62,10 @@ class Copier {
     int gpu = 0;
     void* context = nullptr;
     cuda("cuPointerGetAttribute", &gpu, kPointerDevice, address);
-    if (settings().copies == "application") must("cuDevicePrimaryCtxRetain", &context, gpu);
-    else if (settings().copies != "private" && !is_virtual_memory(address)) must("cuPointerGetAttribute", &context, kPointerContext, address);
+    if (settings().copies == "application")
+      must("cuDevicePrimaryCtxRetain", &context, gpu);
+    else if (settings().copies != "private" && !is_virtual_memory(address))
+      must("cuPointerGetAttribute", &context, kPointerContext, address);
     std::lock_guard guard(lock);
     Copier*& copier = copiers[{gpu, context}];
     return copier ? copier : copier = new Copier(gpu, context);
@@ -73,8 +75,10 @@ class Copier {
     const Entered entered(context_);
     for (size_t done = 0, part; done < size; done += part) {
       part = std::min(size - done, kStaging);
-      if (to_gpu) must("cuMemcpyHtoDAsync_v2", to + done, memcpy(staging_, from + done, part), part, stream_);
-      else must("cuMemcpyDtoHAsync_v2", staging_, from + done, part, stream_);
+      if (to_gpu)
+        must("cuMemcpyHtoDAsync_v2", to + done, memcpy(staging_, from + done, part), part, stream_);
+      else
+        must("cuMemcpyDtoHAsync_v2", staging_, from + done, part, stream_);
       must("cuStreamSynchronize", stream_);
       if (!to_gpu) memcpy(to + done, staging_, part);
     }
@@ -120,7 +124,8 @@ Memory locate(void* address, size_t length) {
   if (length == 0 || uintptr_t(address) + length < length) return memory.error = EINVAL, memory;
   const auto on_gpu = [](char* byte) {
     unsigned type = 0;
-    return cuda("cuPointerGetAttribute", &type, kPointerMemoryType, byte) == 0 ? type == kDeviceMemory : is_virtual_memory(byte);
+    return cuda("cuPointerGetAttribute", &type, kPointerMemoryType, byte) == 0 ? type == kDeviceMemory
+                                                                               : is_virtual_memory(byte);
   };
   char* last = memory.start + length - 1;
   const bool readable = cpu_can_read(memory.start) && cpu_can_read(last);
@@ -155,7 +160,12 @@ Memory Memory::of_dma_buf(int descriptor, uint64_t offset, size_t length, uint64
   if (length == 0 || offset > uint64_t(status.st_size) || length > status.st_size - offset) return refused(EINVAL);
   void* pages = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset - lead);
   if (pages == MAP_FAILED) return refused(errno);
-  return {static_cast<char*>(pages) + lead, length, 0, true, nullptr, {pages, [mapped](void* pages) { munmap(pages, mapped); }}};
+  return {static_cast<char*>(pages) + lead,
+          length,
+          0,
+          true,
+          nullptr,
+          {pages, [mapped](void* pages) { munmap(pages, mapped); }}};
 }
 
 void Memory::read(uint64_t offset, void* to, size_t size) const {

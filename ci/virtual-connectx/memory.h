@@ -11,7 +11,7 @@ class Copier;
 struct Memory {
   char* start = nullptr;
   size_t length = 0;
-  int error = 0;                  // why it cannot be registered
+  int error = 0;  // why it cannot be registered
   bool on_gpu = false;
   Copier* copier = nullptr;       // null if the CPU reaches it
   std::shared_ptr<void> mapping;  // of a dma-buf
@@ -22,7 +22,7 @@ struct Memory {
 
   bool holds(uint64_t offset, uint64_t size) const { return offset <= length && size <= length - offset; }
 
-  // Each access is complete when it returns. Only the NIC's thread makes them.
+  // Each access is complete when it returns. Call them under the lock.
   void read(uint64_t offset, void* to, size_t size) const;
   void write(uint64_t offset, const void* from, size_t size) const;
 };

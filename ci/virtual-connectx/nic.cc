@@ -1,4 +1,4 @@
-// The NIC's thread. It alone touches registered memory, so fetch-adds never race with each other.
+// The NIC's thread. It alone writes registered memory, so fetch-adds never race with each other.
 #include <signal.h>
 #include <sys/prctl.h>
 #include <unistd.h>

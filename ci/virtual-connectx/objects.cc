@@ -10,6 +10,11 @@ std::set<const Object*>& addresses() {
   return all;
 }
 
+template <typename Items, typename Condition>
+void erase_where(Items& items, Condition condition) {
+  items.erase(std::remove_if(items.begin(), items.end(), condition), items.end());
+}
+
 }  // namespace
 
 std::map<uint32_t, Object*>& objects() {
@@ -45,13 +50,15 @@ Qp::Qp(Context* owner) : DevxObject("queue pair", owner), ibv_qp{} {
 Qp::~Qp() {
   queue_pairs().erase(this);
   state = IBV_QPS_ERR;
-  while (!inbox.empty()) serve(*this);
+  receives.clear();
+  serve(*this);
+  for (Cq* cq : {sends_to, receives_to})
+    if (cq) erase_where(cq->entries, [&](const ibv_wc& entry) { return entry.qp_num == number; });
   if (uar) {
     listen(*uar);
-    uar->queues.erase(std::find(uar->queues.begin(), uar->queues.end(), this));
+    erase_where(uar->queues, [&](const Qp* qp) { return qp == this; });
   }
-  auto& events = owner->events;
-  events.erase(std::remove_if(events.begin(), events.end(), [&](auto& event) { return event.element.qp == this; }), events.end());
+  erase_where(owner->events, [&](const ibv_async_event& event) { return event.element.qp == this; });
   wake_nic();
 }
 
@@ -64,7 +71,8 @@ void destroy(Object* object) {
 
 void report_leaks(const Context* owner) {
   for (const auto& [number, object] : objects())
-    if ((!owner || object->owner == owner) && object != object->owner->shared_uar) complain(kLeaked, text("%s %#x", object->kind, number));
+    if ((!owner || object->owner == owner) && object != object->owner->shared_uar)
+      complain(kLeaked, text("%s %#x", object->kind, number));
 }
 
 }  // namespace connectx

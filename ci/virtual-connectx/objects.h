@@ -26,7 +26,8 @@ namespace connectx {
 using Clock = std::chrono::steady_clock;
 
 // The limits of a ConnectX-6 or 7.
-constexpr unsigned kLogMaxQueue = 15, kLogMaxCq = 22, kLogMaxMessage = 30, kLogMaxReads = 4, kMaxWqeBytes = 512, kMaxSpans = 30;
+constexpr unsigned kLogMaxQueue = 15, kLogMaxCq = 22, kLogMaxMessage = 30, kLogMaxReads = 4, kMaxWqeBytes = 512,
+                   kMaxSpans = 30;
 constexpr unsigned kPage = 4096, kSlot = 64, kPkeys = 1, kEqn = 0x2b, kMinUdpPort = 0xc000;
 
 struct Context {
@@ -49,7 +50,9 @@ struct Object {
   Object(const char* kind, Context* owner);
   virtual ~Object();
   template <typename T>
-  T* use(T* other) { return other->users++, used.push_back(other), other; }
+  T* use(T* other) {
+    return other->users++, used.push_back(other), other;
+  }
 };
 
 std::map<uint32_t, Object*>& objects();
@@ -62,7 +65,8 @@ void report_leaks(const Context* owner);
 template <typename T>
 T* find(uint32_t number, const Context* owner = nullptr) {
   const auto found = objects().find(number);
-  return found == objects().end() || (owner && found->second->owner != owner) ? nullptr : dynamic_cast<T*>(found->second);
+  return found == objects().end() || (owner && found->second->owner != owner) ? nullptr
+                                                                              : dynamic_cast<T*>(found->second);
 }
 
 // The object behind a caller's handle.
@@ -207,7 +211,9 @@ bool gid_of(uint16_t port, unsigned index, ibv_gid* gid);
 inline bool is_roce_v2(unsigned gid_index) { return gid_index % 2; }
 void mac_of(uint16_t port, uint8_t mac[6]);
 // The bytes that an MTU code stands for, or 0 if the port cannot carry them.
-inline unsigned mtu_bytes(unsigned code) { return code >= 1 && code <= 5 && 128u << code <= settings().mtu ? 128u << code : 0; }
+inline unsigned mtu_bytes(unsigned code) {
+  return code >= 1 && code <= 5 && 128u << code <= settings().mtu ? 128u << code : 0;
+}
 // The port that has this GID and that our GID of this index can reach, or 0.
 uint16_t port_with(const ibv_gid& gid, unsigned source_index);
 // The same for a verbs address. On RoCE the kernel looks the peer up at once, so this may refuse.

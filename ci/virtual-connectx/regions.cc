@@ -8,17 +8,22 @@ namespace {
 
 constexpr unsigned kRemoteChanges = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
-ibv_mr* register_memory(const char* function, ibv_pd* domain, const Memory& memory, uint64_t position, uint64_t iova, unsigned access) {
-  const std::string details = text("length=%zu access=%#x zero_based=%d on_gpu=%d", memory.length, access, iova == 0, memory.on_gpu);
+ibv_mr* register_memory(const char* function, ibv_pd* domain, const Memory& memory, uint64_t position, uint64_t iova,
+                        unsigned access) {
+  const std::string details =
+      text("length=%zu access=%#x zero_based=%d on_gpu=%d", memory.length, access, iova == 0, memory.on_gpu);
   return make({function, details}, [&]() -> ibv_mr* {
     Pd* pd = live<Pd>(domain);
     if (memory.error) throw Refusal{memory.error};
-    REQUIRE(position % getpagesize() == iova % getpagesize(), EINVAL, "the iova %#lx and the memory start at different places in a page", iova);
-    REQUIRE(!(access & kRemoteChanges) || access & IBV_ACCESS_LOCAL_WRITE, EINVAL, "remote write or atomic access needs local write access");
-    REQUIRE(!(access & ~(kRemoteChanges | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_OPTIONAL_RANGE)), EINVAL,
-            "the access flags %#x are not modelled", access);
+    REQUIRE(position % getpagesize() == iova % getpagesize(), EINVAL,
+            "the iova %#lx and the memory start at different places in a page", iova);
+    REQUIRE(!(access & kRemoteChanges) || access & IBV_ACCESS_LOCAL_WRITE, EINVAL,
+            "remote write or atomic access needs local write access");
+    REQUIRE(!(access & ~(kRemoteChanges | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_OPTIONAL_RANGE)),
+            EINVAL, "the access flags %#x are not modelled", access);
     Mr* mr = new Mr(pd->owner);
-    mr->context = pd->context, mr->pd = mr->use(pd), mr->addr = reinterpret_cast<void*>(position), mr->length = memory.length;
+    mr->context = pd->context, mr->pd = mr->use(pd), mr->addr = reinterpret_cast<void*>(position),
+    mr->length = memory.length;
     mr->lkey = mr->rkey = mr->number << 8 | 0xa5;
     mr->memory = memory, mr->iova = iova, mr->access = access;
     return mr;
@@ -46,11 +51,14 @@ std::string check_spans(const Qp& qp, const Work& work, unsigned access) {
 
 std::string copy_spans(const Qp& qp, const Work& work, uint64_t offset, char* bytes, size_t size, bool to_spans) {
   for (const ibv_sge& span : work.spans) {
-    const uint64_t skipped = std::min<uint64_t>(offset, span.length), part = std::min<uint64_t>(size, span.length - skipped);
+    const uint64_t skipped = std::min<uint64_t>(offset, span.length),
+                   part = std::min<uint64_t>(size, span.length - skipped);
     offset -= skipped;
     if (part == 0) continue;
     const Mr* mr;
-    if (auto wrong = reach(qp, span.lkey, span.addr, span.length, to_spans ? IBV_ACCESS_LOCAL_WRITE : 0, &mr); !wrong.empty()) return wrong;
+    if (auto wrong = reach(qp, span.lkey, span.addr, span.length, to_spans ? IBV_ACCESS_LOCAL_WRITE : 0, &mr);
+        !wrong.empty())
+      return wrong;
     const uint64_t at = span.addr - mr->iova + skipped;
     to_spans ? mr->memory.write(at, bytes, part) : mr->memory.read(at, bytes, part);
     bytes += part, size -= part;

@@ -36,7 +36,8 @@ std::string variable(const char* name, const char* otherwise = "") {
 uint64_t number(const char* name, const std::string& word, uint64_t least = 0, uint64_t most = UINT32_MAX) {
   char* end;
   const uint64_t value = strtoull(word.c_str(), &end, 0);
-  if (word.empty() || *end || value < least || value > most) bad_setting(name, text("%lu to %lu, not '%s'", least, most, word.c_str()));
+  if (word.empty() || *end || value < least || value > most)
+    bad_setting(name, text("%lu to %lu, not '%s'", least, most, word.c_str()));
   return value;
 }
 
@@ -53,12 +54,15 @@ Settings read_settings() {
   read.lag_ports = number("LAG_PORTS", variable("LAG_PORTS", "0"), 0, 4);
   read.mtu = std::stoi(choice("MTU", variable("MTU", "4096"), "256|512|1024|2048|4096"));
   for (const auto& word : split(variable("WITHOUT"), ','))
-    read.without.insert(choice("WITHOUT", word, "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics"));
+    read.without.insert(choice("WITHOUT", word,
+                               "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics"));
   read.record = variable("RECORD");
   read.copies = choice("COPIES", variable("COPIES", "auto"), "auto|cuda|private|application");
   const std::string deaf = variable("DEAF", "0");
-  if (deaf.rfind("uars:", 0) == 0) read.deaf_uars = number("DEAF", deaf.substr(5));
-  else read.deaf_queues = deaf == "all" ? UINT64_MAX : number("DEAF", deaf);
+  if (deaf.rfind("uars:", 0) == 0)
+    read.deaf_uars = number("DEAF", deaf.substr(5));
+  else
+    read.deaf_queues = deaf == "all" ? UINT64_MAX : number("DEAF", deaf);
   const Words broken = split(variable("BREAK", "0"), ':');
   read.break_at = number("BREAK", broken[0]);
   read.break_syndrome = number("BREAK", broken.size() > 1 ? broken[1] : "0x15", 1, 255);
@@ -80,7 +84,8 @@ std::vector<Rule> read_rules() {
     words.insert(words.end(), defaults.begin() + words.size(), defaults.end());
     const bool onwards = !words[1].empty() && words[1].back() == '+';
     const uint64_t first = number("REFUSE", words[1].substr(0, words[1].size() - onwards), 1);
-    rules.push_back({words[0], first, onwards ? UINT64_MAX : first, number("REFUSE", words[2], 1, 255), number("REFUSE", words[3]), 0});
+    rules.push_back({words[0], first, onwards ? UINT64_MAX : first, number("REFUSE", words[2], 1, 255),
+                     number("REFUSE", words[3]), 0});
   }
   return rules;
 }
@@ -104,13 +109,15 @@ void refuse_if_asked(const Step& step) {
 int open_record(const char* extension) {
   if (settings().record.empty()) return -1;
   mkdir(settings().record.c_str(), 0777);
-  const int file = open(text("%s/%d.%s", settings().record.c_str(), getpid(), extension).c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  const int file = open(text("%s/%d.%s", settings().record.c_str(), getpid(), extension).c_str(),
+                        O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (file < 0) bad_setting("RECORD", text("a folder to write in (%m)"));
   return file;
 }
 
-constexpr const char* kCountNames[kCounts] = {"wqes", "wqe_bytes", "requests", "request_bytes", "gpu_bytes", "atomics", "doorbells",
-                                              "blueflames", "steps", "refused", "errors", "violations", "live", "leaked"};
+constexpr const char* kCountNames[kCounts] = {"wqes",    "wqe_bytes",  "requests",   "request_bytes", "gpu_bytes",
+                                              "atomics", "doorbells",  "blueflames", "steps",         "refused",
+                                              "errors",  "violations", "live",       "leaked"};
 constexpr size_t kCountLine = 36;
 uint64_t counts[kCounts];
 

@@ -34,8 +34,21 @@ std::timed_mutex& big_lock();
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 enum Count {
-  kWqes, kWqeBytes, kRequests, kRequestBytes, kGpuBytes, kAtomics, kDoorbells, kBlueflames,
-  kSteps, kRefused, kErrors, kViolations, kLive, kLeaked, kCounts
+  kWqes,
+  kWqeBytes,
+  kRequests,
+  kRequestBytes,
+  kGpuBytes,
+  kAtomics,
+  kDoorbells,
+  kBlueflames,
+  kSteps,
+  kRefused,
+  kErrors,
+  kViolations,
+  kLive,
+  kLeaked,
+  kCounts
 };
 
 uint64_t count(Count which, int64_t amount = 1);
@@ -51,8 +64,10 @@ struct Refusal {
   uint32_t syndrome = 0;
 };
 
-#define REQUIRE(condition, error, ...) \
-  if (!(condition)) throw connectx::Refusal { error, connectx::text(__VA_ARGS__) }
+#define REQUIRE(condition, error, ...)        \
+  if (!(condition)) throw connectx::Refusal { \
+      error, connectx::text(__VA_ARGS__)      \
+    }
 
 inline void require_capability(const char* capability, int error = EOPNOTSUPP) {
   if (!has(capability)) throw Refusal{error};

@@ -13,13 +13,17 @@ bool stays_local(uint8_t opcode) { return opcode == MLX5_OPCODE_NOP || opcode ==
 
 void check(const Qp& qp, Work& work) {
   if (work.length > 1ull << qp.path.log_max_message)
-    return work.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, text("%lu bytes exceed the largest message, 2^%u", work.length, qp.path.log_max_message));
-  if (is_atomic(work.opcode) && !has("atomics")) return work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, "this NIC has no atomics");
-  if (is_atomic(work.opcode) && work.length != 8) return work.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, "an atomic's result needs 8 bytes");
+    return work.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR,
+                      text("%lu bytes exceed the largest message, 2^%u", work.length, qp.path.log_max_message));
+  if (is_atomic(work.opcode) && !has("atomics"))
+    return work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, "this NIC has no atomics");
+  if (is_atomic(work.opcode) && work.length != 8)
+    return work.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, "an atomic's result needs 8 bytes");
   if (auto wrong = check_spans(qp, work, brings_data(work.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0); !wrong.empty())
     return work.fails(MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, wrong);
   const Cq* awaited = find<Cq>(work.wait_cq, qp.owner);
-  if (work.opcode == kOpcodeWait && !awaited) work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, text("WAIT names no completion queue: %#x", work.wait_cq));
+  if (work.opcode == kOpcodeWait && !awaited)
+    work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, text("WAIT names no completion queue: %#x", work.wait_cq));
 }
 
 // A completion queue counts in 24 bits.
@@ -34,15 +38,18 @@ void send_packet(Qp& qp, Work& work) {
   header.size = std::min<uint64_t>(work.length - work.sent, kMaxPacket);
   header.payload = brings_data(work.opcode) ? 0 : header.size;
   header.roce = settings().roce, header.opcode = work.opcode, header.rnr_retries = path.rnr_retries;
-  header.from_port = qp.owner->port, header.to_port = path.peer_port, header.from_qp = qp.number, header.to_qp = path.peer_qp;
+  header.from_port = qp.owner->port, header.to_port = path.peer_port, header.from_qp = qp.number,
+  header.to_qp = path.peer_qp;
   header.psn = path.send_psn, header.mtu = path.mtu, header.rkey = work.rkey, header.immediate = work.immediate;
-  header.work = qp.retired + qp.issued, header.address = work.remote_address, header.length = work.length, header.offset = work.sent;
+  header.work = qp.retired + qp.issued, header.address = work.remote_address, header.length = work.length,
+  header.offset = work.sent;
   header.operand = work.operand, header.compare = work.compare;
   header.patience_ns = path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX;
 
   const uint16_t node = path.peer_port / kPortsPerNode;
   char* payload = node ? send_to(node, header) : nullptr;
-  if (!payload) return work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, "nobody has the address that it was connected to");
+  if (!payload)
+    return work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, "nobody has the address that it was connected to");
   if (!work.inlined.empty()) {
     memcpy(payload, work.inlined.data(), header.payload);
   } else if (auto wrong = copy_spans(qp, work, work.sent, payload, header.payload, false); !wrong.empty()) {
@@ -69,18 +76,24 @@ bool issue(Qp& qp) {
 
 void account(const Qp& qp, const Work& work) {
   count(qp.uar ? kWqes : kRequests);
-  if (is_atomic(work.opcode)) count(kAtomics);
-  else if (!stays_local(work.opcode)) count(qp.uar ? kWqeBytes : kRequestBytes, work.length);
+  if (is_atomic(work.opcode))
+    count(kAtomics);
+  else if (!stays_local(work.opcode))
+    count(qp.uar ? kWqeBytes : kRequestBytes, work.length);
 }
 
 bool retire(Qp& qp) {
   const uint64_t before = qp.retired;
   while (!qp.sends.empty()) {
     Work& work = qp.sends.front();
-    if (qp.state == IBV_QPS_ERR) work.syndrome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
-    else if (work.syndrome) fail(qp, text("request %lu (opcode %#x) has syndrome %#x: ", work.id, work.opcode, work.syndrome) + work.cause);
-    else if (qp.issued == 0 || work.unanswered) break;
-    else account(qp, work);
+    if (qp.state == IBV_QPS_ERR)
+      work.syndrome = MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
+    else if (work.syndrome)
+      fail(qp, text("request %lu (opcode %#x) has syndrome %#x: ", work.id, work.opcode, work.syndrome) + work.cause);
+    else if (qp.issued == 0 || work.unanswered)
+      break;
+    else
+      account(qp, work);
     qp.completed += work.slots;
     if (work.signalled || work.syndrome) qp.uar ? write_cqe(qp, work) : complete_send(qp, work);
     qp.sends.pop_front();
@@ -137,7 +150,8 @@ extern "C" int virtual_connectx_break(uint32_t number) {
   std::lock_guard guard(big_lock());
   int broken = 0;
   for (Qp* qp : queue_pairs())
-    if (qp->state == IBV_QPS_RTS && (number == 0 || number == qp->number)) fail(*qp, "broken on request", IBV_EVENT_QP_FATAL), broken++;
+    if (qp->state == IBV_QPS_RTS && (number == 0 || number == qp->number))
+      fail(*qp, "broken on request", IBV_EVENT_QP_FATAL), broken++;
   return broken;
 }
 

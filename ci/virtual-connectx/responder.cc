@@ -16,20 +16,23 @@ struct Answer {
 
 void respond(Header header, const Answer& answer) {
   header.response = true, header.syndrome = answer.syndrome, header.payload = answer.payload.size();
-  if (char* payload = send_to(header.from_port / kPortsPerNode, header)) memcpy(payload, answer.payload.data(), header.payload);
+  if (char* payload = send_to(header.from_port / kPortsPerNode, header))
+    memcpy(payload, answer.payload.data(), header.payload);
 }
 
 // A real NIC drops such a packet, and the requester's retries run out.
 Answer dropped(std::string why) { return {MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, std::move(why)}; }
 
 Answer rejected(Qp& qp, uint8_t syndrome, std::string why) {
-  fail(qp, "as a responder: " + why, syndrome == MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+  fail(qp, "as a responder: " + why,
+       syndrome == MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
   return {syndrome, std::move(why)};
 }
 
 std::string disagreement(const Qp& qp, const Header& header) {
   if (header.from_port != qp.path.peer_port || header.from_qp != qp.path.peer_qp)
-    return text("it is connected to queue pair %#x on port %u, not %#x on %u", qp.path.peer_qp, qp.path.peer_port, header.from_qp, header.from_port);
+    return text("it is connected to queue pair %#x on port %u, not %#x on %u", qp.path.peer_qp, qp.path.peer_port,
+                header.from_qp, header.from_port);
   if (header.psn != qp.path.receive_psn) return text("it expects PSN %#x, not %#x", qp.path.receive_psn, header.psn);
   return "";
 }
@@ -38,17 +41,23 @@ Answer apply_atomic(const Header& header, const Memory& memory, uint64_t at) {
   const auto ordered = [](uint64_t value) { return has("host-endian-atomics") ? value : htobe64(value); };
   uint64_t stored;
   memory.read(at, &stored, 8);
-  const uint64_t old = ordered(stored), changed = ordered(header.opcode == MLX5_OPCODE_ATOMIC_FA ? old + header.operand : header.operand);
+  const uint64_t old = ordered(stored),
+                 changed = ordered(header.opcode == MLX5_OPCODE_ATOMIC_FA ? old + header.operand : header.operand);
   if (header.opcode == MLX5_OPCODE_ATOMIC_FA || old == header.compare) memory.write(at, &changed, 8);
   return {0, std::string(reinterpret_cast<char*>(&stored), 8)};
 }
 
 Answer access_memory(Qp& qp, const Packet& packet) {
   const Header& header = packet.header;
-  const unsigned right = is_atomic(header.opcode) ? IBV_ACCESS_REMOTE_ATOMIC : brings_data(header.opcode) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
-  if (!(qp.path.access & right)) return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, text("the queue pair lacks the access right %#x", right));
+  const unsigned right = is_atomic(header.opcode)     ? IBV_ACCESS_REMOTE_ATOMIC
+                         : brings_data(header.opcode) ? IBV_ACCESS_REMOTE_READ
+                                                      : IBV_ACCESS_REMOTE_WRITE;
+  if (!(qp.path.access & right))
+    return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR,
+                    text("the queue pair lacks the access right %#x", right));
   if (header.length == 0) return {};
-  if (is_atomic(header.opcode) && header.address % 8) return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, "an atomic's address is not a multiple of 8");
+  if (is_atomic(header.opcode) && header.address % 8)
+    return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, "an atomic's address is not a multiple of 8");
   const Mr* mr;
   if (auto wrong = reach(qp, header.rkey, header.address, header.length, right, &mr); !wrong.empty())
     return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR, wrong);
@@ -56,8 +65,10 @@ Answer access_memory(Qp& qp, const Packet& packet) {
   if (is_atomic(header.opcode)) return apply_atomic(header, mr->memory, at);
   if (mr->memory.on_gpu) count(kGpuBytes, header.size);
   Answer answer{0, std::string(right == IBV_ACCESS_REMOTE_READ ? header.size : 0, 0)};
-  if (right == IBV_ACCESS_REMOTE_READ) mr->memory.read(at, answer.payload.data(), header.size);
-  else mr->memory.write(at, packet.payload.data(), header.size);
+  if (right == IBV_ACCESS_REMOTE_READ)
+    mr->memory.read(at, answer.payload.data(), header.size);
+  else
+    mr->memory.write(at, packet.payload.data(), header.size);
   return answer;
 }
 
@@ -65,8 +76,10 @@ Answer fill_receive(Qp& qp, Packet& packet) {
   Work& receive = qp.receives.front();
   const Header& header = packet.header;
   if (header.length > receive.length)
-    receive.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, text("%lu bytes came for a receive of %lu", header.length, receive.length));
-  else if (auto wrong = copy_spans(qp, receive, header.offset, packet.payload.data(), header.size, true); !wrong.empty())
+    receive.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR,
+                  text("%lu bytes came for a receive of %lu", header.length, receive.length));
+  else if (auto wrong = copy_spans(qp, receive, header.offset, packet.payload.data(), header.size, true);
+           !wrong.empty())
     receive.fails(MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, wrong);
   if (!receive.syndrome) return {};
   fail(qp, "as a responder: " + receive.cause);
@@ -76,7 +89,8 @@ Answer fill_receive(Qp& qp, Packet& packet) {
 
 // The RNR timer's code n stands for about 10 us times 2^(n/2), and 0 for the longest.
 bool rnr_retries_are_over(const Qp& qp, const Packet& packet) {
-  const std::chrono::duration<double, std::micro> timer(10 * std::exp2((qp.path.rnr_timer ? qp.path.rnr_timer : 32) / 2.0));
+  const std::chrono::duration<double, std::micro> timer(10 *
+                                                        std::exp2((qp.path.rnr_timer ? qp.path.rnr_timer : 32) / 2.0));
   return packet.header.rnr_retries != 7 && Clock::now() - packet.arrived >= timer * packet.header.rnr_retries;
 }
 
@@ -89,12 +103,14 @@ std::optional<Answer> execute(Qp& qp, Packet& packet) {
     return dropped("its queue pair is not ready to receive");
   }
   if (auto wrong = disagreement(qp, header); !wrong.empty()) return dropped(wrong);
-  if (header.mtu != qp.path.mtu) return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, text("its MTU is %u, not %u", qp.path.mtu, header.mtu));
+  if (header.mtu != qp.path.mtu)
+    return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, text("its MTU is %u, not %u", qp.path.mtu, header.mtu));
 
   const bool is_send = header.opcode == MLX5_OPCODE_SEND || header.opcode == MLX5_OPCODE_SEND_IMM;
   const bool last = header.offset + header.size == header.length;
   const bool needs_receive = is_send || (last && header.opcode == MLX5_OPCODE_RDMA_WRITE_IMM);
-  if (needs_receive && qp.uar) return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, "the queue pair has no receive queue");
+  if (needs_receive && qp.uar)
+    return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, "the queue pair has no receive queue");
   if (needs_receive && qp.receives.empty()) {
     if (!rnr_retries_are_over(qp, packet)) return {};
     qp.gave_up = true;
@@ -102,7 +118,8 @@ std::optional<Answer> execute(Qp& qp, Packet& packet) {
   }
   const Answer answer = is_send ? fill_receive(qp, packet) : access_memory(qp, packet);
   qp.path.receive_psn = psn_after(header);
-  if (needs_receive && last && !answer.syndrome) complete_receive(qp, qp.receives.front(), &header), qp.receives.pop_front();
+  if (needs_receive && last && !answer.syndrome)
+    complete_receive(qp, qp.receives.front(), &header), qp.receives.pop_front();
   return answer;
 }
 

@@ -24,7 +24,8 @@ void decode_data(Work& work, const char* next, const char* end) {
     const uint32_t size = be32toh(segment.byte_count) & ~MLX5_INLINE_SEG;
     if (be32toh(segment.byte_count) & MLX5_INLINE_SEG) {
       if (brings_data(work.opcode) || work.length) return malformed(work, "inline data is out of place");
-      if ((4 + size + kSegment - 1) / kSegment * kSegment != size_t(end - next)) return malformed(work, text("%u inline bytes do not match ds", size));
+      if ((4 + size + kSegment - 1) / kSegment * kSegment != size_t(end - next))
+        return malformed(work, text("%u inline bytes do not match ds", size));
       work.inlined.assign(next + 4, size), work.length = size;
       return;
     }
@@ -42,7 +43,8 @@ void decode(Work& work, const char* wqe) {
   work.signalled = control.fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE, work.fenced = control.fm_ce_se >> 5;
   if (be32toh(control.opmod_idx_opcode) >> 24) return malformed(work, "its opcode modifier is not 0");
   const auto sized = [&](unsigned least, unsigned most) {
-    if (segments < least || segments > most) malformed(work, text("ds is %u, and this opcode takes %u to %u", segments, least, most));
+    if (segments < least || segments > most)
+      malformed(work, text("ds is %u, and this opcode takes %u to %u", segments, least, most));
     return !work.syndrome;
   };
   const auto take_remote = [&] {
@@ -50,18 +52,14 @@ void decode(Work& work, const char* wqe) {
     work.remote_address = be64toh(remote.raddr), work.rkey = be32toh(remote.rkey);
   };
   switch (work.opcode) {
-    case MLX5_OPCODE_NOP:
-      return;
+    case MLX5_OPCODE_NOP: return;
     case kOpcodeWait:
-      if (sized(2, 2)) work.wait_index = be32toh(load<uint32_t>(next + 8)), work.wait_cq = be32toh(load<uint32_t>(next + 12));
+      if (sized(2, 2))
+        work.wait_index = be32toh(load<uint32_t>(next + 8)), work.wait_cq = be32toh(load<uint32_t>(next + 12));
       return;
-    case kOpcodeDump:
-      sized(2, 2);
-      break;
+    case kOpcodeDump: sized(2, 2); break;
     case MLX5_OPCODE_SEND:
-    case MLX5_OPCODE_SEND_IMM:
-      sized(1, kMaxWqeBytes / kSegment);
-      break;
+    case MLX5_OPCODE_SEND_IMM: sized(1, kMaxWqeBytes / kSegment); break;
     case MLX5_OPCODE_RDMA_WRITE:
     case MLX5_OPCODE_RDMA_WRITE_IMM:
     case MLX5_OPCODE_RDMA_READ:
@@ -75,8 +73,7 @@ void decode(Work& work, const char* wqe) {
         work.operand = be64toh(atomic.swap_add), work.compare = be64toh(atomic.compare);
       }
       break;
-    default:
-      return malformed(work, "its opcode is unknown");
+    default: return malformed(work, "its opcode is unknown");
   }
   if (!work.syndrome) decode_data(work, next, end);
 }
@@ -93,7 +90,8 @@ std::string read_announced(const Qp& qp) {
 
 unsigned slots_of(const Qp& qp, uint16_t index, const char* control) {
   const uint32_t first = be32toh(load<uint32_t>(control)), second = be32toh(load<uint32_t>(control + 4));
-  return uint16_t(first >> 8) == index && second >> 8 == qp.number ? ((second & 0x3f) * kSegment + kSlot - 1) / kSlot : 0;
+  return uint16_t(first >> 8) == index && second >> 8 == qp.number ? ((second & 0x3f) * kSegment + kSlot - 1) / kSlot
+                                                                   : 0;
 }
 
 bool fetch(Qp& qp) {
@@ -110,8 +108,10 @@ bool fetch(Qp& qp) {
       decode(work, &bytes[at]);
     } else {
       if (!qp.unreadable_since) qp.unreadable_since = Clock::now();
-      if (qp.state != IBV_QPS_ERR && Clock::now() - *qp.unreadable_since < std::chrono::milliseconds(100)) return at > 0;
-      malformed(work, text("the control segment %016lx has the wrong index, queue pair or size", be64toh(load<uint64_t>(&bytes[at]))));
+      if (qp.state != IBV_QPS_ERR && Clock::now() - *qp.unreadable_since < std::chrono::milliseconds(100))
+        return at > 0;
+      malformed(work, text("the control segment %016lx has the wrong index, queue pair or size",
+                           be64toh(load<uint64_t>(&bytes[at]))));
       work.slots = 1;
     }
     if (++fetched_in_all == settings().break_at) work.fails(settings().break_syndrome, "broken on request");
@@ -135,8 +135,10 @@ void write_cqe(Qp& qp, const Work& work) {
     mlx5_err_cqe bad;
     char bytes[kSlot];
   } cqe{};
-  if (work.syndrome) cqe.bad.syndrome = work.syndrome;
-  else cqe.good.byte_cnt = htobe32(work.length);
+  if (work.syndrome)
+    cqe.bad.syndrome = work.syndrome;
+  else
+    cqe.good.byte_cnt = htobe32(work.length);
   cqe.good.sop_drop_qpn = htobe32(work.opcode << 24 | qp.number);
   cqe.good.wqe_counter = htobe16(work.id);
   cqe.good.op_own = (work.syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ) << 4 | (cq.produced / cq.size & 1);

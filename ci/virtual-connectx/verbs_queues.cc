@@ -15,9 +15,11 @@ constexpr int kRtsAttributes = IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_M
 constexpr Change kChanges[] = {
     {IBV_QPS_RESET, IBV_QPS_INIT, kInitAttributes, 0},
     {IBV_QPS_INIT, IBV_QPS_INIT, 0, kInitAttributes},
-    {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+    {IBV_QPS_INIT, IBV_QPS_RTR,
+     IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
      IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX},
-    {IBV_QPS_RTR, IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, kRtsAttributes},
+    {IBV_QPS_RTR, IBV_QPS_RTS,
+     IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, kRtsAttributes},
     {IBV_QPS_RTS, IBV_QPS_RTS, 0, kRtsAttributes},
 };
 
@@ -74,21 +76,25 @@ int ibv_destroy_cq(ibv_cq* cq) {
 }
 
 ibv_qp* ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* asked) {
-  return make({__func__, text("sends=%u receives=%u", asked->cap.max_send_wr, asked->cap.max_recv_wr)}, [&]() -> ibv_qp* {
-    Pd* pd = live<Pd>(domain);
-    Cq *sends = live<Cq>(asked->send_cq), *receives = live<Cq>(asked->recv_cq);
-    const ibv_qp_cap& cap = asked->cap;
-    REQUIRE(asked->qp_type == IBV_QPT_RC && !asked->srq, EOPNOTSUPP, "only reliable connections with their own receive queue are modelled");
-    REQUIRE(sends->owner == pd->owner && receives->owner == pd->owner, EINVAL, "a completion queue is of another context");
-    // Callers find these limits by trying.
-    if (std::max(cap.max_send_wr, cap.max_recv_wr) > 1 << kLogMaxQueue || std::max(cap.max_send_sge, cap.max_recv_sge) > kMaxSpans ||
-        cap.max_inline_data > kMaxWqeBytes - 36)
-      throw Refusal{EINVAL};
-    Qp* qp = new Qp(pd->owner);
-    qp->context = pd->context, qp->qp_context = asked->qp_context, qp->pd = qp->use(pd), qp->qp_type = IBV_QPT_RC, qp->created = *asked;
-    qp->send_cq = qp->sends_to = qp->use(sends), qp->recv_cq = qp->receives_to = qp->use(receives);
-    return qp;
-  });
+  return make({__func__, text("sends=%u receives=%u", asked->cap.max_send_wr, asked->cap.max_recv_wr)},
+              [&]() -> ibv_qp* {
+                Pd* pd = live<Pd>(domain);
+                Cq *sends = live<Cq>(asked->send_cq), *receives = live<Cq>(asked->recv_cq);
+                const ibv_qp_cap& cap = asked->cap;
+                REQUIRE(asked->qp_type == IBV_QPT_RC && !asked->srq, EOPNOTSUPP,
+                        "only reliable connections with their own receive queue are modelled");
+                REQUIRE(sends->owner == pd->owner && receives->owner == pd->owner, EINVAL,
+                        "a completion queue is of another context");
+                // Callers find these limits by trying.
+                if (std::max(cap.max_send_wr, cap.max_recv_wr) > 1 << kLogMaxQueue ||
+                    std::max(cap.max_send_sge, cap.max_recv_sge) > kMaxSpans || cap.max_inline_data > kMaxWqeBytes - 36)
+                  throw Refusal{EINVAL};
+                Qp* qp = new Qp(pd->owner);
+                qp->context = pd->context, qp->qp_context = asked->qp_context, qp->pd = qp->use(pd),
+                qp->qp_type = IBV_QPT_RC, qp->created = *asked;
+                qp->send_cq = qp->sends_to = qp->use(sends), qp->recv_cq = qp->receives_to = qp->use(receives);
+                return qp;
+              });
 }
 
 int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* to, int mask) {
@@ -109,7 +115,8 @@ int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* out, int, ibv_qp_init_attr* create
     const Path& path = qp->path;
     *created = qp->created;
     *out = {qp->state, qp->state, ibv_mtu(path.mtu ? __builtin_ctz(path.mtu) - 7 : 0)};
-    out->rq_psn = path.receive_psn, out->sq_psn = path.send_psn, out->dest_qp_num = path.peer_qp, out->qp_access_flags = path.access;
+    out->rq_psn = path.receive_psn, out->sq_psn = path.send_psn, out->dest_qp_num = path.peer_qp,
+    out->qp_access_flags = path.access;
     out->cap = created->cap, out->port_num = 1, out->min_rnr_timer = path.rnr_timer;
     out->timeout = path.timeout, out->retry_cnt = path.retries, out->rnr_retry = path.rnr_retries;
   });

@@ -64,20 +64,26 @@ Work work_of(uint64_t id, const ibv_sge* spans, int how_many, unsigned most) {
 void post_one(Qp& qp, const ibv_send_wr& request) {
   const ibv_qp_cap& cap = qp.created.cap;
   REQUIRE(qp.state >= IBV_QPS_RTS, EINVAL, "queue pair %#x is not ready to send", qp.number);
-  REQUIRE(qp.posted - qp.freed < cap.max_send_wr, ENOMEM, "the %u send slots of queue pair %#x are full", cap.max_send_wr, qp.number);
-  const auto* operation = std::find_if(std::begin(kOperations), std::end(kOperations), [&](auto& known) { return known.request == request.opcode; });
+  REQUIRE(qp.posted - qp.freed < cap.max_send_wr, ENOMEM, "the %u send slots of queue pair %#x are full",
+          cap.max_send_wr, qp.number);
+  const auto* operation = std::find_if(std::begin(kOperations), std::end(kOperations),
+                                       [&](auto& known) { return known.request == request.opcode; });
   REQUIRE(operation != std::end(kOperations), EINVAL, "opcode %d is not modelled", request.opcode);
   Work work = work_of(request.wr_id, request.sg_list, request.num_sge, cap.max_send_sge);
   work.opcode = operation->opcode, work.immediate = request.imm_data;
-  work.signalled = qp.created.sq_sig_all || request.send_flags & IBV_SEND_SIGNALED, work.fenced = request.send_flags & IBV_SEND_FENCE;
+  work.signalled = qp.created.sq_sig_all || request.send_flags & IBV_SEND_SIGNALED,
+  work.fenced = request.send_flags & IBV_SEND_FENCE;
   work.remote_address = request.wr.rdma.remote_addr, work.rkey = request.wr.rdma.rkey;
   if (is_atomic(work.opcode)) {
     const auto& atomic = request.wr.atomic;
-    work.rkey = atomic.rkey, work.compare = atomic.compare_add, work.operand = work.opcode == MLX5_OPCODE_ATOMIC_FA ? atomic.compare_add : atomic.swap;
+    work.rkey = atomic.rkey, work.compare = atomic.compare_add,
+    work.operand = work.opcode == MLX5_OPCODE_ATOMIC_FA ? atomic.compare_add : atomic.swap;
   }
   if (request.send_flags & IBV_SEND_INLINE) {
-    REQUIRE(!brings_data(work.opcode) && work.length <= cap.max_inline_data, ENOMEM, "these %lu bytes cannot be inline", work.length);
-    for (const ibv_sge& span : std::exchange(work.spans, {})) work.inlined.append(reinterpret_cast<char*>(span.addr), span.length);
+    REQUIRE(!brings_data(work.opcode) && work.length <= cap.max_inline_data, ENOMEM, "these %lu bytes cannot be inline",
+            work.length);
+    for (const ibv_sge& span : std::exchange(work.spans, {}))
+      work.inlined.append(reinterpret_cast<char*>(span.addr), span.length);
   }
   qp.sends.push_back(std::move(work));
   qp.posted++;
@@ -86,7 +92,8 @@ void post_one(Qp& qp, const ibv_send_wr& request) {
 void post_one(Qp& qp, const ibv_recv_wr& request) {
   const ibv_qp_cap& cap = qp.created.cap;
   REQUIRE(qp.state != IBV_QPS_RESET, EINVAL, "queue pair %#x is in the reset state", qp.number);
-  REQUIRE(qp.receives.size() < cap.max_recv_wr, ENOMEM, "the %u receive slots of queue pair %#x are full", cap.max_recv_wr, qp.number);
+  REQUIRE(qp.receives.size() < cap.max_recv_wr, ENOMEM, "the %u receive slots of queue pair %#x are full",
+          cap.max_recv_wr, qp.number);
   qp.receives.push_back(work_of(request.wr_id, request.sg_list, request.num_sge, cap.max_recv_sge));
 }
 
@@ -111,7 +118,6 @@ int poll_cq(ibv_cq* handle, int most, ibv_wc* out) {
   int taken = 0;
   for (; taken < most && !cq.entries.empty(); cq.entries.pop_front()) {
     Qp* qp = find<Qp>(cq.entries.front().qp_num);
-    if (!qp) continue;
     const ibv_wc& entry = out[taken++] = cq.entries.front();
     if (!(entry.opcode & IBV_WC_RECV) && !qp->frees.empty()) qp->freed = qp->frees.front(), qp->frees.pop_front();
   }
@@ -142,7 +148,8 @@ void complete_receive(Qp& qp, const Work& work, const Header* message) {
   ibv_wc entry{};
   entry.opcode = message && message->opcode == MLX5_OPCODE_RDMA_WRITE_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV;
   if (message) entry.byte_len = message->length, entry.src_qp = message->from_qp;
-  if (message && message->opcode != MLX5_OPCODE_SEND) entry.wc_flags = IBV_WC_WITH_IMM, entry.imm_data = message->immediate;
+  if (message && message->opcode != MLX5_OPCODE_SEND)
+    entry.wc_flags = IBV_WC_WITH_IMM, entry.imm_data = message->immediate;
   complete(qp, *qp.receives_to, work, entry);
 }
 

@@ -21,7 +21,9 @@ struct Header {
   uint64_t patience_ns;  // how long the requester would go on retrying
 };
 
-inline uint32_t psn_after(const Header& packet) { return (packet.psn + std::max(1u, (packet.size + packet.mtu - 1) / packet.mtu)) & 0xffffff; }
+inline uint32_t psn_after(const Header& packet) {
+  return (packet.psn + std::max(1u, (packet.size + packet.mtu - 1) / packet.mtu)) & 0xffffff;
+}
 
 struct Packet {
   Header header;

@@ -53,17 +53,22 @@ void short_mailbox() {
   Host host;
   Mailbox in("create_cq_in"), out("create_cq_out");
   in.set("opcode", 0x400);
-  CHECK(!mlx5dv_devx_obj_create(host.context, in.bytes.data(), in.bytes.size() - 4, out.bytes.data(), out.bytes.size()));
+  CHECK(
+      !mlx5dv_devx_obj_create(host.context, in.bytes.data(), in.bytes.size() - 4, out.bytes.data(), out.bytes.size()));
   CHECK(errno == EREMOTEIO && out.get("status") == kShortInput);
 }
 
 void destroy_order() {
   Host host;
   Queue queue(host);
-  CHECK(mlx5dv_devx_obj_destroy(queue.cq) == EBUSY && mlx5dv_devx_umem_dereg(queue.umem) == EBUSY && ibv_dealloc_pd(host.pd) == EBUSY);
-  CHECK(mlx5dv_devx_obj_destroy(queue.qp) == 0 && mlx5dv_devx_obj_destroy(queue.qp) == EINVAL && counted("violations") == 4);
-  CHECK(mlx5dv_devx_obj_destroy(queue.cq) == 0 && mlx5dv_devx_umem_dereg(queue.umem) == 0 && ibv_dereg_mr(host.mr) == 0);
-  CHECK(ibv_dealloc_pd(host.pd) == 0 && ibv_close_device(host.context) == 0 && counted("leaked") == 0 && counted("live") == 0);
+  CHECK(mlx5dv_devx_obj_destroy(queue.cq) == EBUSY && mlx5dv_devx_umem_dereg(queue.umem) == EBUSY &&
+        ibv_dealloc_pd(host.pd) == EBUSY);
+  CHECK(mlx5dv_devx_obj_destroy(queue.qp) == 0 && mlx5dv_devx_obj_destroy(queue.qp) == EINVAL &&
+        counted("violations") == 4);
+  CHECK(mlx5dv_devx_obj_destroy(queue.cq) == 0 && mlx5dv_devx_umem_dereg(queue.umem) == 0 &&
+        ibv_dereg_mr(host.mr) == 0);
+  CHECK(ibv_dealloc_pd(host.pd) == 0 && ibv_close_device(host.context) == 0 && counted("leaked") == 0 &&
+        counted("live") == 0);
 }
 
 void leaks() {
@@ -83,20 +88,23 @@ void bad_registrations() {
 void absent_capabilities() {
   Host host;
   CHECK(!ibv_reg_dmabuf_mr(host.pd, 0, 0, 0, -1, 0) && errno == EOPNOTSUPP);
-  CHECK(!mlx5dv_devx_alloc_uar(host.context, MLX5DV_UAR_ALLOC_TYPE_BF) && !mlx5dv_devx_alloc_uar(host.context, 1u << 31));
+  CHECK(!mlx5dv_devx_alloc_uar(host.context, MLX5DV_UAR_ALLOC_TYPE_BF) &&
+        !mlx5dv_devx_alloc_uar(host.context, 1u << 31));
   CHECK(counted("violations") == 0);
 }
 
 void refused_on_request() {
   Host host;
   Queue first(host), second(host), third(host);
-  CHECK(first.refused.empty() && third.refused.empty() && second.refused == "create_qp" && second.status == 0xf && second.syndrome == 0x1234);
+  CHECK(first.refused.empty() && third.refused.empty() && second.refused == "create_qp" && second.status == 0xf &&
+        second.syndrome == 0x1234);
   CHECK(counted("refused") == 1 && counted("violations") == 0);
 }
 
 void any_step_refused() {
   ibv_context* context = ibv_open_device(ibv_get_device_list(nullptr)[0]);
-  CHECK(ibv_dealloc_pd(ibv_alloc_pd(context)) == 0 && !ibv_alloc_pd(context) && errno == ENOMEM && ibv_alloc_pd(context) && counted("steps") == 5);
+  CHECK(ibv_dealloc_pd(ibv_alloc_pd(context)) == 0 && !ibv_alloc_pd(context) && errno == ENOMEM &&
+        ibv_alloc_pd(context) && counted("steps") == 5);
 }
 
 }  // namespace

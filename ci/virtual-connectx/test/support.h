@@ -20,7 +20,8 @@ int virtual_connectx_break(uint32_t number);
 bool virtual_connectx_field(const char* name, unsigned* offset, unsigned* bits);
 }
 
-#define CHECK(condition) ((condition) ? void() : (fprintf(stderr, "%s:%d: not true: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
+#define CHECK(condition) \
+  ((condition) ? void() : (fprintf(stderr, "%s:%d: not true: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
 
 struct Test {
   std::string name, variables;  // NAME=VALUE words, less VIRTUAL_CONNECTX_
@@ -60,9 +61,12 @@ struct Mailbox {
   uint8_t* at(const std::string& name) { return &bytes[locate(layout + "." + name).first / 8]; }
 };
 
-inline char* pages(size_t size) { return static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)); }
+inline char* pages(size_t size) {
+  return static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+}
 
-constexpr unsigned kAllAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr unsigned kAllAccess =
+    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 constexpr size_t kData = 1 << 20;
 
 struct Address {
@@ -111,14 +115,32 @@ struct Queue {
     mlx5dv_obj object{};
     object.pd = {host.pd, &pd};
     CHECK(mlx5dv_devx_query_eqn(host.context, 0, &eqn) == 0 && mlx5dv_init_obj(&object, MLX5DV_OBJ_PD) == 0);
-    cqn = send("create_cq", 0x400, {{"cq_umem_id", umem->umem_id}, {"cq_umem_offset", kCqAt}, {"cq_context.log_cq_size", 4}, {"cq_context.oi", 1},
-                                    {"cq_context.dbr_umem_id", umem->umem_id}, {"cq_context.dbr_addr", kRecordAt + 64},
-                                    {"cq_context.uar_page", uar->page_id}, {"cq_context.c_eqn_or_apu_element", eqn}}, &cq).get("cqn");
-    qpn = send("create_qp", 0x500, {{"wq_umem_id", umem->umem_id}, {"qpc.pd", pd.pdn}, {"qpc.cqn_snd", cqn}, {"qpc.uar_page", uar->page_id},
-                                    {"qpc.log_sq_size", 4}, {"qpc.rq_type", 3}, {"qpc.dbr_umem_id", umem->umem_id}, {"qpc.dbr_addr", kRecordAt}}, &qp).get("qpn");
+    cqn = send("create_cq", 0x400,
+               {{"cq_umem_id", umem->umem_id},
+                {"cq_umem_offset", kCqAt},
+                {"cq_context.log_cq_size", 4},
+                {"cq_context.oi", 1},
+                {"cq_context.dbr_umem_id", umem->umem_id},
+                {"cq_context.dbr_addr", kRecordAt + 64},
+                {"cq_context.uar_page", uar->page_id},
+                {"cq_context.c_eqn_or_apu_element", eqn}},
+               &cq)
+              .get("cqn");
+    qpn = send("create_qp", 0x500,
+               {{"wq_umem_id", umem->umem_id},
+                {"qpc.pd", pd.pdn},
+                {"qpc.cqn_snd", cqn},
+                {"qpc.uar_page", uar->page_id},
+                {"qpc.log_sq_size", 4},
+                {"qpc.rq_type", 3},
+                {"qpc.dbr_umem_id", umem->umem_id},
+                {"qpc.dbr_addr", kRecordAt}},
+               &qp)
+              .get("qpn");
   }
 
-  Mailbox send(const std::string& name, unsigned opcode, Values values, mlx5dv_devx_obj** made = nullptr, const ibv_gid* gid = nullptr) {
+  Mailbox send(const std::string& name, unsigned opcode, Values values, mlx5dv_devx_obj** made = nullptr,
+               const ibv_gid* gid = nullptr) {
     Mailbox in(name + "_in"), out(name + "_out");
     if (!refused.empty()) return out;
     values["opcode"] = opcode;
@@ -126,8 +148,11 @@ struct Queue {
     for (const auto& [field, value] : changes[name]) values[field] = value;
     for (const auto& [field, value] : values) in.set(field, value);
     if (gid) memcpy(in.at("qpc.primary_address_path.rgid_rip"), gid, sizeof *gid);
-    const auto with = [&](auto function, auto subject) { return function(subject, in.bytes.data(), in.bytes.size(), out.bytes.data(), out.bytes.size()); };
-    const bool failed = made ? !(*made = with(mlx5dv_devx_obj_create, host.context)) : with(name == "query_qp" ? mlx5dv_devx_obj_query : mlx5dv_devx_obj_modify, qp);
+    const auto with = [&](auto function, auto subject) {
+      return function(subject, in.bytes.data(), in.bytes.size(), out.bytes.data(), out.bytes.size());
+    };
+    const bool failed = made ? !(*made = with(mlx5dv_devx_obj_create, host.context))
+                             : with(name == "query_qp" ? mlx5dv_devx_obj_query : mlx5dv_devx_obj_modify, qp);
     if (failed) refused = name, status = out.get("status"), syndrome = out.get("syndrome");
     return out;
   }
@@ -137,8 +162,18 @@ struct Queue {
 
   void connect(const Address& peer) {
     const std::string path = "qpc.primary_address_path.";
-    send("rst2init_qp", 0x502, {{path + "vhca_port_num", 1}, {"qpc.pm_state", 3}, {"qpc.rwe", 1}, {"qpc.rre", 1}, {"qpc.rae", 1}, {"qpc.atomic_mode", 1}});
-    Values route{{"qpc.mtu", 3}, {"qpc.log_msg_max", 30}, {"qpc.remote_qpn", peer.qp}, {"qpc.next_rcv_psn", 0xfffffe}, {path + "rlid", peer.lid}};
+    send("rst2init_qp", 0x502,
+         {{path + "vhca_port_num", 1},
+          {"qpc.pm_state", 3},
+          {"qpc.rwe", 1},
+          {"qpc.rre", 1},
+          {"qpc.rae", 1},
+          {"qpc.atomic_mode", 1}});
+    Values route{{"qpc.mtu", 3},
+                 {"qpc.log_msg_max", 30},
+                 {"qpc.remote_qpn", peer.qp},
+                 {"qpc.next_rcv_psn", 0xfffffe},
+                 {path + "rlid", peer.lid}};
     if (!peer.lid) {
       ibv_ah_attr to{{peer.gid, 0, 3, 64}};
       to.is_global = to.port_num = 1;
@@ -148,7 +183,11 @@ struct Queue {
       CHECK(mlx5dv_init_obj(&object, MLX5DV_OBJ_AH) == 0);
       uint64_t mac = 0;
       for (const uint8_t byte : vector.av->rmac) mac = mac << 8 | byte;
-      route.insert({{path + "src_addr_index", 3}, {path + "hop_limit", 64}, {path + "udp_sport", 0xc001}, {path + "rmac_47_32", mac >> 32}, {path + "rmac_31_0", uint32_t(mac)}});
+      route.insert({{path + "src_addr_index", 3},
+                    {path + "hop_limit", 64},
+                    {path + "udp_sport", 0xc001},
+                    {path + "rmac_47_32", mac >> 32},
+                    {path + "rmac_31_0", uint32_t(mac)}});
       CHECK(ibv_destroy_ah(object.ah.in) == 0);
     }
     send("init2rtr_qp", 0x503, route, nullptr, peer.lid ? nullptr : &peer.gid);
@@ -158,7 +197,8 @@ struct Queue {
   // Writes a WQE from its 32-bit words after the control segment.
   uint32_t* post(uint8_t opcode, std::vector<uint32_t> words) {
     auto* wqe = reinterpret_cast<uint32_t*>(memory + posted % kDepth * 64);
-    words.insert(words.begin(), {(posted++ & 0xffff) << 8 | opcode, uint32_t(qpn << 8 | (words.size() / 4 + 1)), MLX5_WQE_CTRL_CQ_UPDATE, 0});
+    words.insert(words.begin(), {(posted++ & 0xffff) << 8 | opcode, uint32_t(qpn << 8 | (words.size() / 4 + 1)),
+                                 MLX5_WQE_CTRL_CQ_UPDATE, 0});
     for (size_t i = 0; i < words.size(); i++) wqe[i] = htobe32(words[i]);
     return wqe;
   }
@@ -169,15 +209,21 @@ struct Queue {
     return post(MLX5_OPCODE_ATOMIC_FA, {0, remote, rkey, 0, 0, amount, 0, 0, 8, host.mr->lkey, 0, result});
   }
 
-  void write_record() { __atomic_store_n(reinterpret_cast<uint32_t*>(memory + kRecordAt + 4), htobe32(posted & 0xffff), __ATOMIC_RELEASE); }
+  void write_record() {
+    __atomic_store_n(reinterpret_cast<uint32_t*>(memory + kRecordAt + 4), htobe32(posted & 0xffff), __ATOMIC_RELEASE);
+  }
   void ring(unsigned offset = 0x800) {
     auto* doorbell = reinterpret_cast<uint64_t*>(static_cast<char*>(uar->base_addr) + offset);
     __atomic_store_n(doorbell, htobe64(uint64_t(posted & 0xffff) << 40 | qpn << 8), __ATOMIC_RELEASE);
   }
   void submit() { write_record(), ring(); }
 
-  mlx5_err_cqe& cqe(unsigned index) const { return *reinterpret_cast<mlx5_err_cqe*>(memory + kCqAt + index % kDepth * 64); }
-  bool done(unsigned index) const { return (__atomic_load_n(&cqe(index).op_own, __ATOMIC_ACQUIRE) & 1) == (index / kDepth & 1); }
+  mlx5_err_cqe& cqe(unsigned index) const {
+    return *reinterpret_cast<mlx5_err_cqe*>(memory + kCqAt + index % kDepth * 64);
+  }
+  bool done(unsigned index) const {
+    return (__atomic_load_n(&cqe(index).op_own, __ATOMIC_ACQUIRE) & 1) == (index / kDepth & 1);
+  }
   // Waits for a WQE's completion, and returns its syndrome.
   unsigned outcome(unsigned index) const {
     await([&] { return done(index); });
@@ -196,5 +242,7 @@ struct Pair {
   Host host;
   Queue first, second{host};
   uint32_t key = host.mr->rkey;
-  explicit Pair(Changes changes = {}) : first(host, changes) { first.connect(second.address()), second.connect(first.address()); }
+  explicit Pair(Changes changes = {}) : first(host, changes) {
+    first.connect(second.address()), second.connect(first.address());
+  }
 };

@@ -18,8 +18,11 @@ struct Loop {
   }
   void connect(uint8_t rnr_retry = 7) {
     CHECK(change(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) == 0);
-    CHECK(change(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER) == 0);
-    CHECK(change(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, rnr_retry) == 0);
+    CHECK(change(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                                  IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER) == 0);
+    CHECK(change(IBV_QPS_RTS,
+                 IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
+                 rnr_retry) == 0);
   }
   // From the start of the region, and for a write to byte 64.
   int send(ibv_wr_opcode opcode, uint32_t size, unsigned flags = IBV_SEND_SIGNALED) {
@@ -49,12 +52,14 @@ void messages() {
   const ibv_wc sent = loop.next(), written = loop.next(), done = loop.next();
   CHECK(sent.opcode == IBV_WC_RECV && sent.byte_len == 8 && !sent.wc_flags && loop.host.word(128) == 42);
   CHECK(written.opcode == IBV_WC_RECV_RDMA_WITH_IMM && written.imm_data == 0xabcd && loop.host.word(64) == 43);
-  CHECK(done.opcode == IBV_WC_RDMA_WRITE && done.status == IBV_WC_SUCCESS && counted("requests") == 2 && counted("request_bytes") == 16);
+  CHECK(done.opcode == IBV_WC_RDMA_WRITE && done.status == IBV_WC_SUCCESS && counted("requests") == 2 &&
+        counted("request_bytes") == 16);
 }
 
 void states() {
   Loop loop;
-  CHECK(loop.send(IBV_WR_SEND, 8) == EINVAL && loop.change(IBV_QPS_RTS, 0) == EINVAL && loop.change(IBV_QPS_INIT, IBV_QP_PORT) == EINVAL);
+  CHECK(loop.send(IBV_WR_SEND, 8) == EINVAL && loop.change(IBV_QPS_RTS, 0) == EINVAL &&
+        loop.change(IBV_QPS_INIT, IBV_QP_PORT) == EINVAL);
   CHECK(loop.change(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | IBV_QP_SQ_PSN) == EINVAL);
 }
 
@@ -63,7 +68,8 @@ void slots() {
   loop.connect();
   for (int i = 0; i < 4; i++) CHECK(loop.send(IBV_WR_RDMA_WRITE, 8, i == 3 ? IBV_SEND_SIGNALED : 0) == 0);
   await([] { return counted("requests") == 4; });
-  CHECK(loop.send(IBV_WR_RDMA_WRITE, 8) == ENOMEM && loop.next().status == IBV_WC_SUCCESS && loop.send(IBV_WR_RDMA_WRITE, 8) == 0);
+  CHECK(loop.send(IBV_WR_RDMA_WRITE, 8) == ENOMEM && loop.next().status == IBV_WC_SUCCESS &&
+        loop.send(IBV_WR_RDMA_WRITE, 8) == 0);
 }
 
 void no_receive() {
