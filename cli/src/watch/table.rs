@@ -1,0 +1,180 @@
+//! The table of `genever top`.
+
+use std::collections::HashMap;
+
+use genever_telemetry::Survey;
+use genever_telemetry::snapshot::{Counts, Net, Process};
+
+const HEADINGS: [&str; 8] =
+    ["OPS/S", "BYTES/S", "OPS", "BYTES", "FLIGHT", "ERRORS", "RECONN", "STALLS"];
+
+/// A line of a process. Its label is unique there.
+struct Row {
+    label: String,
+    counts: Counts,
+    /// Whether it is a queue or a connection, or their sum. Others have no errors or work in flight.
+    is_traffic: bool,
+}
+
+fn rows(process: &Process) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let mut traffic = |label, counts| rows.push(Row { label, counts, is_traffic: true });
+    for group in &process.groups {
+        for peer in &group.peers {
+            traffic(format!("group {} to {}, {}", group.id, peer.peer, peer.link), peer.counts);
+            for queue in group.queues.iter().filter(|queue| queue.peer == peer.peer) {
+                let role = if queue.companion { "companion" } else { "queue" };
+                let label = format!("  context {} {role} {:#x}", queue.context, queue.number);
+                traffic(label, queue.counts);
+            }
+        }
+    }
+    for net in &process.net {
+        let way = if net.direction == "send" { "to" } else { "from" };
+        let peer = if net.peer.is_empty() { "peers" } else { &net.peer };
+        traffic(format!("net {way} {peer}, {}", net.link), net.counts);
+        let belongs = |it: &&Net| {
+            (&it.peer, &it.link, &it.direction) == (&net.peer, &net.link, &net.direction)
+        };
+        for connection in process.connections.iter().filter(belongs) {
+            traffic(format!("  connection {}", connection.number.unwrap_or(0)), connection.counts);
+        }
+    }
+    let mut calls = |label, counts: Counts| {
+        if counts != Counts::default() {
+            rows.push(Row { label, counts, is_traffic: false });
+        }
+    };
+    let counts = |operations, bytes| Counts { operations, bytes, ..Counts::default() };
+    for it in &process.collectives {
+        calls(format!("{} served", it.name), counts(it.served, it.served_bytes));
+        calls(format!("{} to NCCL", it.name), counts(it.passed_on, it.passed_on_bytes));
+    }
+    for it in &process.engines {
+        let launches = Counts { stalls: it.stalls, stalled: it.stalled, ..counts(it.launches, 0) };
+        calls(format!("launches, {:.8}", it.gpu), launches);
+        calls(format!("private launches, {:.8}", it.gpu), counts(it.private_launches, 0));
+    }
+    rows
+}
+
+/// At most four characters and a decimal prefix.
+fn short(value: f64) -> String {
+    let (mut value, mut prefixes) = (value, ["", "k", "M", "G", "T", "P", "E"].as_slice());
+    while value >= 999.5 && prefixes.len() > 1 {
+        (value, prefixes) = (value / 1000.0, &prefixes[1..]);
+    }
+    let decimals = usize::from(value < 99.95 && (value.fract() != 0.0 || !prefixes[0].is_empty()));
+    format!("{value:.decimals$}{}", prefixes[0])
+}
+
+impl Row {
+    /// `before` holds its earlier counts, and how many seconds earlier they were taken.
+    fn cells(&self, before: Option<(Counts, f64)>) -> [String; 8] {
+        let Counts { operations, bytes, in_flight, errors, reconnects, stalls, stalled } =
+            self.counts;
+        let rate = |count: fn(&Counts) -> u64| {
+            before.map(|(old, seconds)| {
+                count(&self.counts).saturating_sub(count(&old)) as f64 / seconds
+            })
+        };
+        let has_bytes = self.is_traffic || bytes > 0;
+        let total = |count: u64, applies: bool| applies.then_some(count as f64);
+        let mut cells = [
+            rate(|counts| counts.operations),
+            rate(|counts| counts.bytes).filter(|_| has_bytes),
+            total(operations, true),
+            total(bytes, has_bytes),
+            total(in_flight, self.is_traffic),
+            total(errors, self.is_traffic),
+            total(reconnects, self.is_traffic),
+            total(stalls, self.is_traffic || stalls > 0),
+        ]
+        .map(|value| value.map_or("-".to_owned(), short));
+        if stalled > 0 {
+            cells[7] += " now";
+        }
+        cells
+    }
+}
+
+/// The lines that show `now`, with rates since `before`.
+pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
+    let mut lines: Vec<(String, Option<[String; 8]>)> = Vec::new();
+    for job in now.processes.chunk_by(|a, b| a.job == b.job) {
+        lines.push((
+            format!("job {} on {}", job[0].job, job[0].host),
+            Some(HEADINGS.map(Into::into)),
+        ));
+        for process in job {
+            let Process { pid, rank, command, seconds, omitted, .. } = process;
+            let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+            lines.push((format!(" {rank}pid {pid}, {command}, {seconds:.0} s"), None));
+            let earlier = before.iter().find(|it| it.pid == *pid && it.seconds < *seconds);
+            let old: HashMap<_, _> =
+                earlier.into_iter().flat_map(rows).map(|row| (row.label, row.counts)).collect();
+            let rows = rows(process);
+            for row in &rows {
+                let counts = old.get(&row.label).copied().unwrap_or_default();
+                let cells = row.cells(earlier.map(|earlier| (counts, seconds - earlier.seconds)));
+                lines.push((format!("  {}", row.label), Some(cells)));
+            }
+            if rows.is_empty() {
+                lines.push(("  no traffic yet".to_owned(), None));
+            } else if *omitted > 0 {
+                lines.push((format!("  {omitted} more queues and connections are left out"), None));
+            }
+        }
+    }
+    lines.extend(now.silent.iter().map(|it| (format!("pid {}: {}", it.pid, it.reason), None)));
+    if lines.is_empty() {
+        return vec!["No such process of this user has a Genever communicator open.".to_owned()];
+    }
+    align(&lines)
+}
+
+fn align(lines: &[(String, Option<[String; 8]>)]) -> Vec<String> {
+    let with_cells = || lines.iter().filter_map(|(label, cells)| Some((label, cells.as_ref()?)));
+    let label_width = with_cells().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+    let widths: [usize; 8] = std::array::from_fn(|column| {
+        with_cells().map(|(_, cells)| cells[column].len()).max().unwrap_or(0).max(5)
+    });
+    let line = |(label, cells): &(String, Option<[String; 8]>)| {
+        // Names come from other processes, and must not steer the terminal.
+        let label = label.replace(char::is_control, "?");
+        let Some(cells) = cells else { return label };
+        let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));
+        format!("{label:label_width$}{}", cells.collect::<String>())
+    };
+    lines.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use genever_telemetry::snapshot::Collective;
+
+    use super::*;
+
+    #[test]
+    fn numbers_are_short() {
+        let shown =
+            [0.0, 0.5, 7.0, 999.4, 999.5, 1234.0, 99_960.0, 2.5e9, u64::MAX as f64].map(short);
+        assert_eq!(shown, ["0", "0.5", "7", "999", "1.0k", "1.2k", "100k", "2.5G", "18.4E"]);
+    }
+
+    #[test]
+    fn rates_go_by_the_process_s_own_clock() {
+        let at = |seconds, served, served_bytes| {
+            let name = "broadcast".to_owned();
+            let collectives = vec![Collective { name, served, served_bytes, ..Default::default() }];
+            vec![Process { seconds, collectives, ..Process::default() }]
+        };
+        let now = Survey { processes: at(7.0, 50, 9000), silent: Vec::new() };
+        let cells = |before: &[Process]| {
+            render(before, &now)[2].split_whitespace().collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(cells(&at(5.0, 10, 1000)), "broadcast served 20 4.0k 50 9.0k - - - -");
+        // It has closed its last communicator meanwhile, and begun to count anew.
+        assert_eq!(cells(&at(9.0, 10, 1000)), "broadcast served - - 50 9.0k - - - -");
+    }
+}
