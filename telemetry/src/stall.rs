@@ -1,5 +1,6 @@
 //! Deciding that something has stalled. The time comes from the caller.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// How long work may stand still before it is reported.
@@ -25,19 +26,19 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Takes what was true at `time`: how far it has come if work waits, and else `None`. Returns
-    /// what to call it if it is to be reported now.
+    /// Takes how far it has come if work waits, and else `None`. `times` runs from when that was last
+    /// known to be true until now. Returns what to call it if it is to be reported.
     pub fn observe(
         &mut self,
         waiting_at: Option<u64>,
-        time: Instant,
+        times: Range<Instant>,
         occasion: Occasion,
     ) -> Option<String> {
         if waiting_at != self.standing.map(|(position, _)| position) {
-            let standing = waiting_at.map(|position| (position, time));
+            let standing = waiting_at.map(|position| (position, times.end));
             *self = Self { standing, stalls: self.stalls, ..Self::default() };
         }
-        let waited = time.saturating_duration_since(self.standing?.1);
+        let waited = times.start.saturating_duration_since(self.standing?.1);
         match occasion {
             Occasion::Routine if waited >= PATIENCE && !self.stalled => {
                 (self.stalled, self.stalls) = (true, self.stalls + 1);
@@ -65,7 +66,9 @@ mod tests {
         let (start, mut progress) = (Instant::now(), Progress::default());
         let time = |second| start + Duration::from_secs(second);
         (0..100)
-            .filter(|&at| progress.observe(position(at), time(at), Occasion::Routine).is_some())
+            .filter(|&at| {
+                progress.observe(position(at), time(at)..time(at), Occasion::Routine).is_some()
+            })
             .collect()
     }
 
@@ -83,10 +86,22 @@ mod tests {
     }
 
     #[test]
+    fn old_news_neither_starts_a_stall_early_nor_confirms_one() {
+        let (start, mut progress) = (Instant::now(), Progress::default());
+        let time = |second| start + Duration::from_secs(second);
+        let mut reports = |known, now| {
+            progress.observe(Some(1), time(known)..time(now), Occasion::Routine).is_some()
+        };
+        assert!(!reports(0, 60) && !reports(61, 61) && !reports(61, 99));
+        assert!(reports(70, 99));
+    }
+
+    #[test]
     fn an_abort_repeats_a_report_and_the_close_after_it_does_not() {
         let (start, mut progress) = (Instant::now(), Progress::default());
-        progress.observe(Some(1), start, Occasion::Routine);
-        let mut report = |occasion| progress.observe(Some(1), start + PATIENCE, occasion);
+        progress.observe(Some(1), start..start, Occasion::Routine);
+        let later = start + PATIENCE;
+        let mut report = |occasion| progress.observe(Some(1), later..later, occasion);
         assert_eq!(report(Occasion::Routine).unwrap(), "stalled for 10 s");
         assert_eq!(report(Occasion::Abort).unwrap(), "aborted with work incomplete");
         assert_eq!(report(Occasion::Close), None);

@@ -53,7 +53,8 @@ impl<E: Engine> Source for Watched<E> {
         let Launches { primary, private, awaited } = self.engine.launches();
         // A doorbell may well be set at the moment of closing.
         let waiting_at = (awaited && occasion == Occasion::Routine).then_some(primary + private);
-        let event = self.progress.observe(waiting_at, Instant::now(), occasion);
+        let now = Instant::now();
+        let event = self.progress.observe(waiting_at, now..now, occasion);
         let report = |event| {
             let rank = base.groups.values().next().map(|group| format!("rank {}: ", group.rank));
             format!(

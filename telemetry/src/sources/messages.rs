@@ -105,7 +105,8 @@ impl Source for End {
         let (under_way, completed) = (counters.under_way.get(), counters.completed.get());
         let waits = under_way != 0 && counters.failed.get() == 0;
         let waiting_at = waits.then_some(under_way.wrapping_add(completed << 32));
-        let event = self.progress.observe(waiting_at, Instant::now(), occasion);
+        let now = Instant::now();
+        let event = self.progress.observe(waiting_at, now..now, occasion);
         let (way, transfer) = if self.sends { ("to", "send") } else { ("from", "receive") };
         let report = |event| {
             format!(

@@ -110,7 +110,8 @@ impl Source for Set {
             let state = self.queues.state(index);
             let QueueState { peer, context, number, posted, completed, .. } = state;
             let waiting_at = (state.in_flight() > 0).then_some(completed);
-            let Some(event) = progress.observe(waiting_at, state.as_of.unwrap_or(now), occasion)
+            let Some(event) =
+                progress.observe(waiting_at, state.as_of.unwrap_or(now)..now, occasion)
             else {
                 continue;
             };
