@@ -36,6 +36,9 @@ pub struct Options {
     /// The seconds that one program may take
     #[arg(long, default_value_t = 90)]
     pub timeout: u64,
+    /// How often each side of a benchmark runs. The median counts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    pub runs: u8,
     /// Only list the checks
     #[arg(long)]
     pub list: bool,

@@ -76,7 +76,9 @@ Example:
   genever bench latency --link tcp --max-bytes 8")]
     Latency(Options),
     /// Count short puts a second, between pairs of ranks [sizes: 8 to 256]
-    #[command(after_help = "Example:
+    #[command(after_help = "A lone rank puts to itself.
+
+Example:
   genever bench rate --contexts 8 --json")]
     Rate {
         #[command(flatten)]
@@ -97,6 +99,9 @@ pub struct Options {
     job: JobOptions,
     #[command(flatten)]
     sizes: Sizes,
+    /// Measure each size this many times, in a row each
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    repeat: u8,
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
@@ -189,8 +194,12 @@ impl Benchmark {
 }
 
 impl Options {
+    fn repeated(&self, sizes: Vec<usize>) -> Vec<usize> {
+        sizes.into_iter().flat_map(|size| std::iter::repeat_n(size, self.repeat.into())).collect()
+    }
+
     fn run(&self, title: &str, pattern: Pattern, least: usize, most: usize) -> Result<()> {
-        let sizes = self.sizes.list(least, most)?;
+        let sizes = self.repeated(self.sizes.list(least, most)?);
         ensure!(
             sizes.iter().all(|&bytes| bytes <= MAX_PUT_BYTES),
             "a put has at most {} GiB",
@@ -198,7 +207,10 @@ impl Options {
         );
         let job = Job::start(&self.job)?;
         let ranks = job.group().ranks();
-        ensure!(ranks % 2 == 0, "ranks work in pairs, so there cannot be {ranks}");
+        ensure!(
+            ranks % 2 == 0 || ranks == 1 && pattern != Pattern::PingPong,
+            "ranks work in pairs, so there cannot be {ranks}"
+        );
         let mut report = Report::new(job.group(), title, sizes.len(), self.json)?;
         transfer::measure(job.group(), pattern, &sizes, |row| report.add(row))?;
         job.finish()?;
@@ -214,7 +226,7 @@ impl CollectiveOptions {
         }
         let sizes = options.sizes.list(8, 16 << 20)?;
         let job = Job::start(&options.job)?;
-        let counts = collective::counts(collective, job.group().ranks(), &sizes);
+        let counts = options.repeated(collective::counts(collective, job.group().ranks(), &sizes));
         let title =
             format!("{collective} (float{})", if collective.reduces() { ", sum" } else { "" });
         let mut report = Report::new(job.group(), &title, counts.len(), options.json)?;

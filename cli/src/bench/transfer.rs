@@ -144,7 +144,7 @@ impl<'a> Pair<'a> {
                 Driver::Kernels(launcher, Endpoint::new(group, &options)?)
             }
         };
-        let (peer, leads) = ((rank + ranks / 2) % ranks, rank < ranks / 2);
+        let (peer, leads) = ((rank + ranks / 2) % ranks, rank < ranks.div_ceil(2));
         Ok(Self { driver, memory, target, group, pattern, peer, leads, signalled: 0 })
     }
 
@@ -169,7 +169,8 @@ impl<'a> Pair<'a> {
         self.signalled += rounds;
         group.all_gather("ending the puts", ())?;
 
-        let mut arrived = vec![0; if ping_pong || !self.leads { length } else { 0 }];
+        let mut arrived =
+            vec![0; if ping_pong || self.peer < group.ranks().div_ceil(2) { length } else { 0 }];
         self.memory.memory().read(self.target, &mut arrived)?;
         let expected = payload(seeds[self.peer], arrived.len());
         let wrong =

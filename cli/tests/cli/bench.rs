@@ -50,7 +50,7 @@ fn the_default_is_a_table_of_two_local_ranks() {
 fn puts_are_measured_and_right_on_each_link() {
     for link in ["local", "tcp"] {
         for (benchmark, bytes) in
-            [("latency", 12), ("rate --contexts 3", 8), ("bandwidth --ranks 4", 20_001)]
+            [("latency", 12), ("rate --contexts 3 --ranks 1", 8), ("bandwidth --ranks 4", 20_001)]
         {
             let arguments = format!(
                 "bench {benchmark} --link {link} --min-bytes {bytes} --max-bytes {bytes} --json"

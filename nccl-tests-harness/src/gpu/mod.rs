@@ -8,6 +8,7 @@ mod mps;
 mod output;
 mod plugin_checks;
 mod run;
+mod speed;
 
 use std::sync::Mutex;
 use std::time::Instant;
@@ -55,6 +56,7 @@ pub fn run(mut options: Options) -> Result<bool> {
     checks.extend(connectx_checks::all());
     checks.extend(mlx5_checks::all());
     checks.extend(fault_checks::all());
+    checks.extend(speed::all());
     checks.retain(|check| {
         options.only.is_empty() || options.only.iter().any(|text| check.name.contains(text))
     });

@@ -54,14 +54,12 @@ impl Output {
         Ok(self.labelled("figure: ").join("; "))
     }
 
-    /// Requires one of nccl-tests to have checked `sizes` rows and found nothing wrong. Returns the
-    /// first row's time and the last row's bus bandwidth.
-    pub fn require_rows(&self, sizes: usize) -> Result<String> {
-        // size, count, type, operation, root; then time, two bandwidths and wrong elements, twice.
+    /// The rows of one of nccl-tests, which must have checked each and found nothing wrong: size, count,
+    /// type, operation and root; then time, two bandwidths and wrong elements, twice.
+    pub fn checked_rows(&self) -> Result<Vec<Vec<&str>>> {
         let fields = self.text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         let rows: Vec<_> =
             fields.filter(|row| row.len() == 13 && row[0].parse::<u64>().is_ok()).collect();
-        ensure!(rows.len() == sizes, "{} rows instead of {sizes}", rows.len());
         for row in &rows {
             // There is no all-to-all in place.
             ensure!(
@@ -70,6 +68,13 @@ impl Output {
                 row.join(" ")
             );
         }
+        Ok(rows)
+    }
+
+    /// Requires `sizes` such rows. Returns the first one's time and the last one's bus bandwidth.
+    pub fn require_rows(&self, sizes: usize) -> Result<String> {
+        let rows = self.checked_rows()?;
+        ensure!(rows.len() == sizes, "{} rows instead of {sizes}", rows.len());
         let (first, last) = rows.first().zip(rows.last()).context("no rows")?;
         Ok(format!("{} us at {} B, {} GB/s at {} B", first[5], first[0], last[7], last[0]))
     }

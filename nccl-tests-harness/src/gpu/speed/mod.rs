@@ -1,0 +1,46 @@
+//! The benchmarks, each beside a like-for-like peer. They fail on a wrong result, never on a time.
+
+mod cores;
+mod plot;
+mod puts;
+mod record;
+mod sweeps;
+
+use super::{Check, Sharing};
+
+const RELEASE: &str = "2.32.7";
+
+pub fn all() -> Vec<Check> {
+    let mut checks = Vec::new();
+    let mut add = |name: &str, sharing, body: super::Body| {
+        checks.push(Check { name: format!("speed {name}"), sharing, body });
+    };
+    let alone = Sharing::Alone;
+    for link in ["local", "tcp"] {
+        add(&format!("gin {link}"), alone, Box::new(move |site| puts::gin(site, link, "3")));
+        add(&format!("header {link}"), alone, Box::new(move |site| puts::header(site, link)));
+    }
+    add("proxy backend", alone, Box::new(|site| puts::gin(site, "local", "2")));
+    add("host engine", alone, Box::new(puts::host_engine));
+    add("after a pause", Sharing::WithoutMps, Box::new(puts::after_a_pause));
+    for ranks in [2, 4] {
+        add(
+            &format!("drop-in {ranks} ranks"),
+            alone,
+            Box::new(move |site| sweeps::drop_in(site, ranks)),
+        );
+        add(
+            &format!("windows {ranks} ranks"),
+            alone,
+            Box::new(move |site| sweeps::windows(site, ranks)),
+        );
+        add(
+            &format!("net table {ranks} ranks"),
+            alone,
+            Box::new(move |site| sweeps::net_table(site, ranks)),
+        );
+    }
+    add("auto", alone, Box::new(sweeps::auto));
+    add("ddp", alone, Box::new(sweeps::ddp));
+    checks
+}

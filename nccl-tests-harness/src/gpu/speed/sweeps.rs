@@ -1,0 +1,149 @@
+//! Benchmarks of whole collectives, in runs that alternate between Genever and NCCL.
+
+use anyhow::{Result, ensure};
+
+use super::record::{Curve, Point, Record, median};
+use super::{RELEASE, cores};
+use crate::gpu::output::Output;
+use crate::gpu::run::{Job, Site};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const TO_256M: &str = "-b 4 -e 256M -f 4";
+
+/// One way to run `all_reduce_perf`. Ours come first.
+struct Side {
+    name: &'static str,
+    prepare: for<'a> fn(Job<'a>, &Site) -> Job<'a>,
+    /// Proves who did the work.
+    verify: fn(&Output) -> Result<()>,
+}
+
+/// Ranks that NCCL knows to share a host and a GPU.
+fn on_one_host(job: Job) -> Job {
+    job.with("NCCL_HOSTID", "one").with("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+}
+
+const DROP_IN: Side = Side {
+    name: "Genever",
+    prepare: |job, site| {
+        on_one_host(job).with("LD_PRELOAD", site.library()).with("GENEVER_COLLECTIVES", "always")
+    },
+    verify: |output| output.require_logged("collectives and passed 0 to NCCL"),
+};
+const AUTO: Side = Side {
+    name: "Genever, auto",
+    prepare: |job, site| on_one_host(job).with("LD_PRELOAD", site.library()),
+    verify: |output| output.require_logged("collectives and passed "),
+};
+const INTRA_NODE: Side = Side {
+    name: "NCCL",
+    prepare: |job, _| on_one_host(job),
+    verify: |output| output.require_logged("via P2P"),
+};
+const NET_TABLE: Side = Side {
+    name: "Genever",
+    prepare: |job, site| job.with("NCCL_NET_PLUGIN", site.library()).with("GENEVER_LINK", "tcp"),
+    verify: |output| output.require_net_traffic("tcp", 256 * MIB),
+};
+const SOCKETS: Side = Side {
+    name: "NCCL",
+    prepare: |job, _| job,
+    verify: |output| output.require_logged("via NET/Socket"),
+};
+const THREADED_SOCKETS: Side = Side {
+    name: "NCCL, 2 threads of 2 sockets",
+    prepare: |job, _| job.with("NCCL_SOCKET_NTHREADS", "2").with("NCCL_NSOCKS_PERTHREAD", "2"),
+    ..SOCKETS
+};
+
+fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<Record> {
+    let (mut record, mut runs) = (Record::default(), vec![Vec::new(); sides.len()]);
+    for turn in 0..site.options.runs {
+        for (index, (side, runs)) in sides.iter().zip(&mut runs).enumerate() {
+            let job = (side.prepare)(site.stock_job(&format!("{turn}-{index}"), ranks), site)
+                .on(RELEASE)?;
+            let (output, cores) = cores::watch(|| job.nccl_test("all_reduce_perf", arguments));
+            let output = output?;
+            (side.verify)(&output)?;
+            record.add_memory(&output);
+            runs.push((cores, points(&output)?));
+        }
+    }
+    for (side, runs) in sides.iter().zip(runs) {
+        let middle = |row: usize| Point {
+            bytes: runs[0].1[row].bytes,
+            time_us: median(runs.iter().map(|run| run.1[row].time_us)),
+            busbw_gb_s: median(runs.iter().map(|run| run.1[row].busbw_gb_s)),
+        };
+        let (cores, points) =
+            (median(runs.iter().map(|run| run.0)), (0..runs[0].1.len()).map(middle).collect());
+        record.curves.push(Curve { name: side.name, cores, points });
+    }
+    Ok(record)
+}
+
+/// The figures out of place, of rows without a wrong element.
+fn points(output: &Output) -> Result<Vec<Point>> {
+    let point = |row: Vec<&str>| {
+        Ok(Point { bytes: row[0].parse()?, time_us: row[5].parse()?, busbw_gb_s: row[7].parse()? })
+    };
+    output.checked_rows()?.into_iter().map(point).collect()
+}
+
+/// Adds our least speed-up over each other side, among `sizes`.
+fn compare(record: &mut Record, label: &str, sizes: std::ops::RangeInclusive<u64>) {
+    let (ours, others) = record.curves.split_at(1);
+    for theirs in others {
+        let pairs = ours[0]
+            .points
+            .iter()
+            .zip(&theirs.points)
+            .filter(|(ours, _)| sizes.contains(&ours.bytes));
+        let least =
+            pairs.map(|(ours, theirs)| theirs.time_us / ours.time_us).fold(f64::NAN, f64::min);
+        record.figures.insert(format!("least speed-up {label}, over {}", theirs.name), least);
+    }
+}
+
+pub fn drop_in(site: &Site, ranks: usize) -> Result<String> {
+    let mut record = sweep(site, ranks, &[DROP_IN, INTRA_NODE], &format!("{TO_256M} -w 10 -n 50"))?;
+    compare(&mut record, "up to 256 KiB", 0..=256 * KIB);
+    compare(&mut record, "at 256 MiB", 256 * MIB..=u64::MAX);
+    record.keep(site, &format!("drop-in on local {ranks} ranks"))
+}
+
+pub fn windows(site: &Site, ranks: usize) -> Result<String> {
+    let mut record =
+        sweep(site, ranks, &[DROP_IN, INTRA_NODE], &format!("{TO_256M} -w 10 -n 50 -R 2"))?;
+    compare(&mut record, "at 256 MiB", 256 * MIB..=u64::MAX);
+    record.keep(site, &format!("windows on local {ranks} ranks"))
+}
+
+pub fn auto(site: &Site) -> Result<String> {
+    let mut record = sweep(site, 2, &[AUTO, INTRA_NODE], "-b 8 -e 1G -f 8 -w 10 -n 50")?;
+    compare(&mut record, "up to 1 GiB", 0..=u64::MAX);
+    record.keep(site, "auto on local 2 ranks")
+}
+
+pub fn net_table(site: &Site, ranks: usize) -> Result<String> {
+    let sides = [NET_TABLE, SOCKETS, THREADED_SOCKETS];
+    let mut record = sweep(site, ranks, &sides, "-b 8 -e 128M -f 4 -w 1 -n 5")?;
+    compare(&mut record, "below 8 MiB", 0..=8 * MIB - 1);
+    compare(&mut record, "from 8 MiB", 8 * MIB..=u64::MAX);
+    record.keep(site, &format!("net table on tcp {ranks} ranks"))
+}
+
+/// One job has a process group on each network.
+pub fn ddp(site: &Site) -> Result<String> {
+    let (job, runs) = (site.job("tcp", 2), site.options.runs);
+    let (output, cores) = cores::watch(|| job.python("ddp_speed.py", &runs.to_string()));
+    let (output, mut record) = (output?, Record::default());
+    output.require_net_traffic("tcp", 400 * MIB * u64::from(runs))?;
+    output.require_logged("via NET/Socket")?;
+    output.require_verdicts()?;
+    record.add_measured(&output)?;
+    ensure!(record.figures.len() == 2, "the job measured {:?}", record.figures);
+    record.figures.insert("cores".to_owned(), cores);
+    record.keep(site, "ddp on tcp")
+}
