@@ -193,7 +193,9 @@ impl Drop for Group<'_> {
         let link = self.rank.link();
         let (requests, bytes) = log::take_traffic(&format!("rank {} carried", self.rank.me), link);
         if !self.faulty.get() {
-            assert_eq!(bytes, self.tally.bytes.load(Relaxed), "bytes carried over {link}");
+            // On mlx5 only the card sees the lengths.
+            let moved = if link == "mlx5" { 0 } else { self.tally.bytes.load(Relaxed) };
+            assert_eq!(bytes, moved, "bytes carried over {link}");
             // Companion queues and the RMA table's signals come on top.
             let posted = self.tally.requests.load(Relaxed);
             assert!(requests >= posted, "{link} carried {requests} of {posted} requests");

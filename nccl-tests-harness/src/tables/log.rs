@@ -49,13 +49,14 @@ pub fn expect_warning(parts: &[&str]) {
 }
 
 /// Removes the lines that say "`verb` N things and B bytes over `link`", and sums N and B.
+/// Those of `mlx5` have no B.
 pub(super) fn take_traffic(verb: &str, link: &str) -> (u64, u64) {
-    let (verb, link) = (format!("{verb} "), format!(" bytes over {link}"));
+    let (verb, link) = (format!("{verb} "), format!(" over {link}"));
     let number = |text: Option<&str>| text.unwrap().parse::<u64>().unwrap();
     let lines = take(|_, text| text.contains(&verb) && text.contains(&link));
     lines.iter().fold((0, 0), |(things, bytes), line| {
         let counts = line.split_once(&verb).unwrap().1.split_once(&link).unwrap().0;
-        let mut words = counts.split(' ');
-        (things + number(words.next()), bytes + number(words.next_back()))
+        let carried = counts.strip_suffix(" bytes").map_or(0, |it| number(it.rsplit(' ').next()));
+        (things + number(counts.split(' ').next()), bytes + carried)
     })
 }

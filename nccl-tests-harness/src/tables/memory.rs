@@ -8,6 +8,7 @@ use genever_gin_abi::nccl::{PTR_CUDA, PTR_HOST};
 use libloading::Library;
 
 const GUARD: [u8; 4096] = [0x5a; 4096];
+const PAGE: usize = 4096;
 const GPU_GRANULE: usize = 2 << 20;
 
 /// Where memory lies.
@@ -94,18 +95,23 @@ impl Memory {
     }
 
     fn whole(&self) -> usize {
-        let bytes = self.length + 2 * GUARD.len();
+        let bytes = self.length + 2 * GUARD.len() + PAGE;
         if self.kind == Kind::Gpu { bytes.next_multiple_of(GPU_GRANULE) } else { bytes }
     }
 
+    /// On a page, as NCCL's windows are.
+    fn start(&self) -> usize {
+        (self.allocation + GUARD.len()).next_multiple_of(PAGE)
+    }
+
     fn guards(&self) -> [*mut [u8; GUARD.len()]; 2] {
-        [self.allocation as *mut _, self.span(self.length, 0).cast()]
+        [(self.start() - GUARD.len()) as *mut _, self.span(self.length, 0).cast()]
     }
 
     /// The address of `length` bytes at `offset`.
     pub fn span(&self, offset: usize, length: usize) -> *mut c_void {
         assert!(offset + length <= self.length);
-        (self.allocation + GUARD.len() + offset) as *mut c_void
+        (self.start() + offset) as *mut c_void
     }
 
     /// The size in bytes.

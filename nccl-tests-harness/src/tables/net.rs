@@ -178,7 +178,11 @@ impl Drop for Net<'_> {
             // SAFETY: every end borrows the table, so all are closed.
             ok(unsafe { (self.table.later::<()>().finalize)(self.context) });
         }
-        let link = if self.rank.link() == "local" { "tcp" } else { self.rank.link() };
+        let link = match self.rank.link() {
+            "local" => "tcp",
+            "mlx5" => "verbs",
+            link => link,
+        };
         let logged = log::take_traffic("sent", link);
         assert_eq!(logged, self.sent.get().unwrap_or(logged), "messages and bytes over {link}");
     }

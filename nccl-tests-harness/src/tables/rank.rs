@@ -69,7 +69,7 @@ impl Rank {
 
     /// `rounds`, or fewer where the GPU or the NIC is emulated.
     pub fn scaled(&self, rounds: usize) -> usize {
-        let is_slow = self.setup.emulated_gpu || self.link() == "verbs";
+        let is_slow = self.setup.emulated_gpu || matches!(self.link(), "verbs" | "mlx5");
         if is_slow { rounds.div_ceil(8) } else { rounds }
     }
 
