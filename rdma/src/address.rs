@@ -1,6 +1,6 @@
 //! What the two ends of a handshake tell each other, and how it is checked.
 
-use genever_verbs::{Gid, GidType, LinkLayer, Mtu, RemoteAddress};
+use genever_verbs::{GidType, LinkLayer, Mtu, RemoteAddress};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -8,7 +8,7 @@ use crate::lane::SMALLEST_MAX_MESSAGE;
 use crate::link::Shape;
 use crate::port::Port;
 use crate::settings::{MAX_QUEUE_PAIRS, MAX_SERVICE_LEVEL};
-use crate::{Nic, RemoteRegion, TrafficClass};
+use crate::{Nic, RemoteRegion, Site, TrafficClass};
 
 /// Its last byte changes with any change to what the two ends exchange.
 const MAGIC: [u8; 8] = *b"GNVRDMA1";
@@ -45,15 +45,8 @@ pub struct Address {
 /// The contents of an [`Address`], known to be in range.
 #[derive(Clone)]
 pub(crate) struct End {
-    pub label: String,
-    pub link_layer: LinkLayer,
-    pub gid: Gid,
-    pub gid_type: GidType,
-    pub lid: u16,
-    pub mtu: Mtu,
-    pub needs_global_route: bool,
+    pub site: Site,
     pub atomics: bool,
-    pub read_depth: u8,
     pub max_message: u32,
     pub sequence: u32,
     pub traffic_class: TrafficClass,
@@ -132,7 +125,7 @@ impl Address {
         within("service level", self.service_level.into(), 0..=MAX_SERVICE_LEVEL.into())?;
         let has = |flag| self.flags & flag != 0;
         let memory = self.memory.at(0, shape.memory_len());
-        Ok(End {
+        let site = Site {
             link_layer: if has(ETHERNET) { LinkLayer::Ethernet } else { LinkLayer::Infiniband },
             gid: self.gid.into(),
             gid_type: if has(ROCE_V2) { GidType::RoceV2 } else { GidType::InfinibandOrRoceV1 },
@@ -140,8 +133,12 @@ impl Address {
             mtu: Mtu::from_bytes(self.mtu.get())
                 .ok_or_else(|| bad("MTU", self.mtu.get().into()))?,
             needs_global_route: has(NEEDS_GLOBAL_ROUTE),
-            atomics: has(ATOMICS),
             read_depth: self.read_depth,
+            label: label.clone(),
+        };
+        Ok(End {
+            site,
+            atomics: has(ATOMICS),
             max_message: within(
                 "message limit",
                 self.max_message.get(),
@@ -154,7 +151,6 @@ impl Address {
             },
             queue_pairs,
             memory: memory.ok_or_else(|| bad("buffer size", self.memory.size()))?,
-            label,
         })
     }
 }

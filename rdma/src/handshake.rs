@@ -22,7 +22,7 @@ use genever_verbs::{LocalSpan, Operation};
 use crate::address::End;
 use crate::lane::Lane;
 use crate::link::{Link, Peer, Shape};
-use crate::route::Route;
+use crate::route::{Origin, Route};
 use crate::{Address, Error, Nic, Result, TrafficClass, probe};
 
 /// A kind of connection that a [`Handshake`] can make. [`OneSided`](crate::OneSided) and
@@ -163,7 +163,17 @@ impl Attempt {
     fn connect(&mut self, peer: &End, shape: &Shape) -> Result<()> {
         let Self { link, local, .. } = self;
         let nic = link.nic.clone();
-        let route = Route::new(&nic, self.gid_index, local, peer)?;
+        let origin = Origin { site: local.site.clone(), gid_index: self.gid_index };
+        let route = Route::new(&nic, &origin, &peer.site, local.traffic_class)?;
+        let (ours, theirs) = (local.queue_pairs.len(), peer.queue_pairs.len());
+        if ours != theirs {
+            let problem = format!(
+                "it uses {ours} queue pairs, but the peer's {} uses {theirs} queue pairs \
+                 (the address answers another handshake)",
+                peer.site.label
+            );
+            return Err(Error::Incompatible { nic: nic.label.clone(), problem });
+        }
         link.peer = Peer {
             path: route.name.clone(),
             memory: peer.memory,
@@ -172,19 +182,19 @@ impl Attempt {
             proven: false,
         };
         for (index, &number) in peer.queue_pairs.iter().enumerate() {
-            route.connect(&mut link.lanes[index].queue_pair, number)?;
+            route.connect(&mut link.lanes[index].queue_pair, local, (peer, number))?;
             (0..shape.receive_depth).try_for_each(|slot| link.repost(index, slot))?;
         }
         if let Some(Lane { queue_pair, .. }) = link.lanes.get_mut(link.width) {
             let itself = queue_pair.number();
-            Route::new(&nic, self.gid_index, local, local)?.connect(queue_pair, itself)?;
+            Route::new(&nic, &origin, &local.site, local.traffic_class)?.connect(queue_pair, local, (local, itself))?;
         }
         log::debug!(
             "{}: {} on {} queue pairs, MTU {}, {:?}",
             route.name,
             shape.role,
             link.width,
-            local.mtu.min(peer.mtu).bytes(),
+            route.path.mtu.bytes(),
             local.traffic_class,
         );
         self.since = Instant::now();

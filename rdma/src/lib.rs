@@ -39,7 +39,8 @@ pub use net::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId
 pub use nic::{Nic, Properties};
 pub use one_sided::OneSided;
 pub use pipe::Pipe;
-pub use region::{DmaBuf, MemoryOrdering, Region, RegisterOptions, RemoteRegion};
+pub use region::{DmaBuf, MemoryOrdering, Region, RegisterOptions, RemoteRegion, ZeroBasedRegion};
+pub use route::{Origin, Route, Site};
 pub use settings::{Settings, Traffic, TrafficClass};
 
 /// The most bytes that one write, read or send may move.

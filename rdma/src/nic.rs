@@ -117,6 +117,11 @@ impl Nic {
         &self.properties
     }
 
+    /// Its protection domain, for a provider's own queues.
+    pub fn domain(&self) -> &Arc<ProtectionDomain> {
+        &self.domain
+    }
+
     /// Why the port cannot carry traffic now, if it cannot. Cheap enough for a polling loop, and at
     /// most 10 ms out of date. It clears when the port returns; connections that were open do not.
     pub fn fault(&self) -> Option<Error> {
@@ -161,7 +166,7 @@ impl Nic {
     }
 
     /// Blames the locked-memory limit where it may be the cause. Queues count against it too.
-    pub(crate) fn locked_memory_error(&self, action: &str, cause: &verbs::Error) -> Option<Error> {
+    pub fn locked_memory_error(&self, action: &str, cause: &verbs::Error) -> Option<Error> {
         let limit = getrlimit(Resource::Memlock).current?;
         let errno = Errno::from_raw_os_error(cause.errno().filter(|&errno| errno != 0)?);
         (errno == Errno::NOMEM || (errno == Errno::PERM && limit == 0)).then(|| {

@@ -75,6 +75,29 @@ pub struct RemoteRegion {
     relaxed: U32,
 }
 
+/// Memory that work requests name by offset, as NCCL's device code does.
+pub struct ZeroBasedRegion {
+    memory: MemoryRegion,
+    start: u64,
+}
+
+impl ZeroBasedRegion {
+    /// The key for local work requests.
+    pub fn local_key(&self) -> u32 {
+        self.memory.lkey()
+    }
+
+    /// The key for a peer's work requests.
+    pub fn remote_key(&self) -> u32 {
+        self.memory.rkey()
+    }
+
+    /// What work requests call the first byte: how far it lies into its page.
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+}
+
 /// The leases that are alive. Only a live lease vouches that its addresses still mean the pages
 /// that were pinned, so a request must lie within a lease, not merely within its registration.
 #[derive(Default)]
@@ -98,8 +121,7 @@ impl Nic {
         let end = address.checked_add(len as u64).ok_or_else(|| {
             self.bad_request(format!("{len} bytes at {address:#x} pass the end of memory"))
         })?;
-        let ordering =
-            if self.settings.relaxed_ordering { options.ordering } else { MemoryOrdering::Strict };
+        let ordering = self.allowed(options.ordering);
 
         let mut leases = self.regions.0.lock();
         leases.retain(|lease| lease.strong_count() != 0);
@@ -112,7 +134,7 @@ impl Nic {
             None => {
                 let options = RegisterOptions { ordering, ..options };
                 // SAFETY: the caller's promise.
-                Some(Arc::new(unsafe { self.pin(address, len, options) }?))
+                Some(Arc::new(unsafe { self.pin(address, address, len, options) }?))
             }
         };
         let lease = Arc::new(Lease { range: address..end, ordering, memory, nic: self.clone() });
@@ -120,11 +142,35 @@ impl Nic {
         Ok(Region(lease))
     }
 
+    /// As [`register`](Self::register), but work requests count from the start of the page that holds
+    /// `address`. The registration is never shared.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_zero_based(
+        &self,
+        address: u64,
+        len: usize,
+        options: RegisterOptions<'_>,
+    ) -> Result<ZeroBasedRegion> {
+        let start = address % rustix::param::page_size() as u64;
+        let options = RegisterOptions { ordering: self.allowed(options.ordering), ..options };
+        // SAFETY: the caller's promise.
+        Ok(ZeroBasedRegion { memory: unsafe { self.pin(address, start, len, options) }?, start })
+    }
+
+    fn allowed(&self, ordering: MemoryOrdering) -> MemoryOrdering {
+        if self.settings.relaxed_ordering { ordering } else { MemoryOrdering::Strict }
+    }
+
+    /// Work requests will call the first byte `name`.
+    ///
     /// # Safety
     /// As for [`register`](Self::register).
     unsafe fn pin(
         &self,
         address: u64,
+        name: u64,
         len: usize,
         options: RegisterOptions<'_>,
     ) -> Result<MemoryRegion> {
@@ -137,7 +183,7 @@ impl Nic {
             let lead = address % page;
             let (offset, len) = (offset - offset % page, len + lead as usize);
             // SAFETY: the caller's promise.
-            unsafe { self.domain.register_dma_buf(fd, offset, address - lead, len, access) }
+            unsafe { self.domain.register_dma_buf(fd, offset, name - lead, len, access) }
         });
         let dma_buf_error = match by_dma_buf {
             Some(Ok(memory)) => return Ok(memory),
@@ -145,7 +191,7 @@ impl Nic {
             None => None,
         };
         // SAFETY: the caller's promise.
-        let memory = unsafe { self.domain.register(address, len, access) }
+        let memory = unsafe { self.domain.register(address, name, len, access) }
             .map_err(|error| self.registration_error(address, len, &dma_buf_error, &error))?;
         if let Some(error) = dma_buf_error {
             log::info!("{self}: registered {len} bytes by address, because {error}");

@@ -1,6 +1,6 @@
 //! Listing devices, opening one, and reading its limits and events.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
@@ -129,6 +129,17 @@ impl Context {
     /// The device's folder under `/sys/class/infiniband`.
     pub fn sysfs_path(&self) -> &Path {
         &self.sysfs
+    }
+
+    /// The `ibv_context`, for a provider's own library.
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.raw.as_ptr().cast()
+    }
+
+    /// The `ibv_device` that it was opened on.
+    pub fn device_ptr(&self) -> *mut c_void {
+        // SAFETY: the context is open, and the field never changes.
+        unsafe { (*self.raw.as_ptr()).device.cast() }
     }
 
     /// Queries the device.

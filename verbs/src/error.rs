@@ -51,7 +51,7 @@ impl Error {
 }
 
 /// Reads a status, which is an `errno` (negated by some providers) or -1 with `errno` set.
-pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
+pub fn check(call: &'static str, status: c_int) -> Result<()> {
     match status {
         0 => Ok(()),
         -1 => Err(Error::last(call)),
@@ -60,12 +60,12 @@ pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
 }
 
 /// Reads the result of a constructor, which is null with `errno` set on failure.
-pub(crate) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
+pub fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(|| Error::last(call))
 }
 
 /// Reads the status of a destructor. `Drop` can only log a failure.
-pub(crate) fn released(call: &'static str, status: c_int) {
+pub fn released(call: &'static str, status: c_int) {
     if let Err(error) = check(call, status) {
         log::warn!("{error}");
     }

@@ -41,7 +41,7 @@ macro_rules! common_layout {
                 ibv_qp_attr ibv_sge ibv_send_wr ibv_recv_wr ibv_wc),
             fields!($module:
                 ibv_device { transport_type, name, ibdev_path }
-                ibv_context { ops, async_fd, abi_compat }
+                ibv_context { device, ops, async_fd, abi_compat }
                 ibv_context_ops { poll_cq, post_send, post_recv }
                 ibv_device_attr {
                     node_guid, max_qp, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap, phys_port_cnt

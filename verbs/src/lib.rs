@@ -4,6 +4,7 @@
 //! may be dropped in any order. Only reliable-connection queue pairs are covered, and no policy:
 //! which port, GID or timeout to use is the caller's business.
 
+mod address_handle;
 mod batch;
 mod completion;
 mod device;
@@ -16,10 +17,11 @@ mod port;
 mod queue_pair;
 mod sys;
 
+pub use address_handle::AddressHandle;
 pub use batch::{Batch, LocalSpan, MAX_INLINE, Operation, RemoteAddress};
 pub use completion::{Completion, CompletionQueue, Status};
 pub use device::{Context, Device, DeviceAttributes, Event, devices};
-pub use error::{Errno, Error, Result};
+pub use error::{Errno, Error, Result, check, created, released};
 pub use memory::{Access, MemoryRegion, ProtectionDomain};
 pub use port::{Gid, GidEntry, GidType, LinkLayer, Mtu, PortAttributes, PortState};
 pub use queue_pair::{GlobalRoute, QueuePair, ReceivePath, SendPolicy};

@@ -70,6 +70,10 @@ functions! {
             c"IBVERBS_1.11", "GID types are read from sysfs";
         ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr,
             c"IBVERBS_1.12", "dma-buf registration is off";
+        ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut c_void,
+            c"IBVERBS_1.1", "the mlx5 link cannot use RoCE";
+        ibv_destroy_ah(*mut c_void) -> c_int,
+            c"IBVERBS_1.1", "the mlx5 link cannot use RoCE";
         ibv_query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int,
             c"IBVERBS_1.16", "a port's speed is its lane rate times its width";
     }

@@ -1,5 +1,6 @@
 //! Protection domains and the memory registered in them.
 
+use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -49,21 +50,34 @@ impl ProtectionDomain {
         Ok(Arc::new(Self { raw: created("ibv_alloc_pd", raw)?, context: context.clone() }))
     }
 
-    /// Registers memory by address. Work requests name its bytes by that same address.
+    /// The `ibv_pd`, for a provider's own library.
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.raw.as_ptr().cast()
+    }
+
+    /// The device that it belongs to.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// Registers memory by address. Work requests name its first byte by `name`; the two must lie
+    /// equally far into a page.
     ///
     /// # Safety
     /// Until the region is dropped, the NIC may read and write these bytes at any time.
     pub unsafe fn register(
         self: &Arc<Self>,
         address: u64,
+        name: u64,
         len: usize,
         access: Access,
     ) -> Result<MemoryRegion> {
         let (library, domain) = (self.context.library, self.raw.as_ptr());
         let start = std::ptr::without_provenance_mut(address as usize);
-        let raw = match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering) {
+        let raw = match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering || name != address) {
             // SAFETY: the domain is alive, and the kernel checks the range.
-            Some(register) => unsafe { register(domain, start, len, address, access.flags()) },
+            Some(register) => unsafe { register(domain, start, len, name, access.flags()) },
+            None if name != address => return Err(Error::Missing("ibv_reg_mr_iova2")),
             None => {
                 let strict = Access { relaxed_ordering: false, ..access };
                 // SAFETY: as above.

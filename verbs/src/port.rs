@@ -4,6 +4,8 @@ use std::mem::offset_of;
 use std::net::Ipv6Addr;
 use std::{fmt, fs};
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::check;
 use crate::sys::*;
 use crate::{Context, Errno, Error, Result};
@@ -12,7 +14,7 @@ use crate::{Context, Errno, Error, Result};
 pub type Gid = Ipv6Addr;
 
 /// The packet format that a GID stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GidType {
     /// InfiniBand's own, which on Ethernet is RoCE v1 and cannot cross a router.
     InfinibandOrRoceV1,
@@ -32,7 +34,7 @@ pub struct GidEntry {
 }
 
 /// What a port is plugged into.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LinkLayer {
     /// An InfiniBand fabric.
     Infiniband,
@@ -61,7 +63,7 @@ pub enum PortState {
 }
 
 /// The largest payload of a packet: a power of two from 256 to 4096 bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mtu(pub(crate) u32);
 
 impl Mtu {

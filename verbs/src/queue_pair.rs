@@ -59,6 +59,23 @@ pub struct ReceivePath {
     pub read_depth: u8,
 }
 
+impl ReceivePath {
+    pub(crate) fn address(&self) -> ibv_ah_attr {
+        let mut address = ibv_ah_attr::default();
+        address.port_num = self.port;
+        address.dlid = self.peer_lid;
+        address.sl = self.service_level;
+        if let Some(route) = self.global {
+            address.is_global = 1;
+            address.grh.dgid.raw = route.destination.octets();
+            address.grh.sgid_index = route.source_index;
+            address.grh.traffic_class = route.traffic_class;
+            address.grh.hop_limit = u8::MAX;
+        }
+        address
+    }
+}
+
 /// How to send.
 #[derive(Clone, Copy, Debug)]
 pub struct SendPolicy {
@@ -125,16 +142,7 @@ impl QueuePair {
         next.rq_psn = path.peer_sequence;
         next.max_dest_rd_atomic = path.read_depth;
         next.min_rnr_timer = RECEIVER_NOT_READY_DELAY;
-        next.ah_attr.port_num = path.port;
-        next.ah_attr.dlid = path.peer_lid;
-        next.ah_attr.sl = path.service_level;
-        if let Some(route) = path.global {
-            next.ah_attr.is_global = 1;
-            next.ah_attr.grh.dgid.raw = route.destination.octets();
-            next.ah_attr.grh.sgid_index = route.source_index;
-            next.ah_attr.grh.traffic_class = route.traffic_class;
-            next.ah_attr.grh.hop_limit = u8::MAX;
-        }
+        next.ah_attr = path.address();
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         self.modify(next, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
     }

@@ -109,7 +109,7 @@ pub struct ibv_context_ops {
 
 #[repr(C)]
 pub struct ibv_context {
-    _device: *mut ibv_device,
+    pub device: *mut ibv_device,
     pub ops: ibv_context_ops,
     _cmd_fd: c_int,
     pub async_fd: c_int,

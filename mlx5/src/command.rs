@@ -1,0 +1,133 @@
+//! Writing a firmware command, sending it, and reading the answer.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use genever_verbs::{self as verbs, check, created, released};
+
+use crate::layout::{Field, Operation, mbox_in, mbox_out};
+use crate::{Card, Error, Result};
+
+/// A command or an answer, as big-endian words.
+pub(crate) struct Message(Vec<u32>);
+
+impl Message {
+    fn zeroed(bytes: usize) -> Self {
+        Self(vec![0; bytes / 4])
+    }
+
+    pub fn get(&self, field: Field) -> u32 {
+        let (shift, mask) = position(field);
+        u32::from_be(self.0[field.offset / 32]) >> shift & mask
+    }
+}
+
+fn position(Field { offset, bits }: Field) -> (usize, u32) {
+    (32 - offset % 32 - bits, u32::MAX >> (32 - bits))
+}
+
+/// A command whose fields are 0 until they are set.
+pub(crate) struct Command {
+    operation: Operation,
+    input: Message,
+}
+
+type Call = unsafe extern "C" fn(*mut c_void, *const u32, usize, *mut u32, usize) -> c_int;
+
+impl Command {
+    pub fn new(operation: Operation) -> Self {
+        let mut command = Self { operation, input: Message::zeroed(operation.input) };
+        command.set(mbox_in::opcode, operation.code);
+        command
+    }
+
+    pub fn set(&mut self, field: Field, value: impl Into<u32>) -> &mut Self {
+        let ((shift, mask), value) = (position(field), value.into());
+        assert!(value <= mask, "{value} does not fit {field:?} of {}", self.operation.name);
+        self.input.0[field.offset / 32] |= (value << shift).to_be();
+        self
+    }
+
+    pub fn set_bytes(&mut self, field: Field, bytes: &[u8]) -> &mut Self {
+        assert_eq!(8 * bytes.len(), field.bits);
+        for (offset, &byte) in (field.offset..).step_by(8).zip(bytes) {
+            self.set(Field { offset, bits: 8 }, byte);
+        }
+        self
+    }
+
+    /// Sends a command that concerns no object.
+    pub fn ask(&self, card: &Card) -> Result<Message> {
+        self.call(card, "mlx5dv_devx_general_cmd", card.library.mlx5dv_devx_general_cmd, card.context())
+    }
+
+    fn call(&self, card: &Card, name: &'static str, call: Call, subject: *mut c_void) -> Result<Message> {
+        let send = |input, input_bytes, output, output_bytes| {
+            // SAFETY: the subject is alive, and both buffers have the given lengths.
+            check(name, unsafe { call(subject, input, input_bytes, output, output_bytes) })
+        };
+        self.exchange(card, send).map(|((), answer)| answer)
+    }
+
+    fn exchange<T>(
+        &self,
+        card: &Card,
+        send: impl FnOnce(*const u32, usize, *mut u32, usize) -> verbs::Result<T>,
+    ) -> Result<(T, Message)> {
+        let Operation { name: command, input, output, .. } = self.operation;
+        let mut answer = Message::zeroed(output);
+        match (send(self.input.0.as_ptr(), input, answer.0.as_mut_ptr(), output), answer.get(mbox_out::status)) {
+            (Ok(value), _) => Ok((value, answer)),
+            (Err(cause), 0) => Err(card.driver_error(command, cause)),
+            (Err(_), status) => Err(Error::Refused {
+                nic: card.nic.to_string(),
+                command,
+                status: status as u8,
+                syndrome: answer.get(mbox_out::syndrome),
+            }),
+        }
+    }
+}
+
+/// Something that the firmware has made (`mlx5dv_devx_obj`).
+pub(crate) struct Object {
+    raw: NonNull<c_void>,
+    pub card: Arc<Card>,
+}
+
+// SAFETY: every call on an object is a system call, which the kernel serialises.
+unsafe impl Send for Object {}
+// SAFETY: as above.
+unsafe impl Sync for Object {}
+
+impl Object {
+    pub fn create(card: &Arc<Card>, command: &Command) -> Result<(Self, Message)> {
+        let create = card.library.mlx5dv_devx_obj_create;
+        let (raw, answer) = command.exchange(card, |input, input_bytes, output, output_bytes| {
+            // SAFETY: the context is open, and both buffers have the given lengths.
+            let raw = unsafe { create(card.context(), input, input_bytes, output, output_bytes) };
+            created("mlx5dv_devx_obj_create", raw)
+        })?;
+        Ok((Self { raw, card: card.clone() }, answer))
+    }
+
+    pub fn modify(&self, command: &Command) -> Result<()> {
+        let modify = self.card.library.mlx5dv_devx_obj_modify;
+        command.call(&self.card, "mlx5dv_devx_obj_modify", modify, self.raw.as_ptr()).map(drop)
+    }
+
+    pub fn query(&self, command: &Command) -> Result<Message> {
+        let query = self.card.library.mlx5dv_devx_obj_query;
+        command.call(&self.card, "mlx5dv_devx_obj_query", query, self.raw.as_ptr())
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: we own the object.
+        released("mlx5dv_devx_obj_destroy", unsafe {
+            (self.card.library.mlx5dv_devx_obj_destroy)(self.raw.as_ptr())
+        });
+    }
+}
