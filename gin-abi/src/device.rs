@@ -14,6 +14,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// `nic_handler`: the kernel writes the doorbell, then the doorbell record, then the doorbell again.
 pub const HANDLER_GPU_DOORBELL: u32 = 2;
+/// `nic_handler`: the kernel raises a 64-bit word of host memory to the next free index, and a CPU rings.
+pub const HANDLER_CPU: u32 = 1;
+/// `nic_handler`, from 2.29.7: the kernel writes the doorbell once, and no record.
+pub const HANDLER_GPU_RECORDLESS: u32 = 10;
 /// `mem_type`: the rings are in GPU memory.
 pub const MEMORY_GPU: u32 = 2;
 
@@ -96,7 +100,7 @@ pub struct QueueRings {
     pub sq_dbrec: u64,
     /// Points to the 8-byte doorbell.
     pub sq_db: u64,
-    /// The receive queue, which GIN does not use.
+    /// The receive queue, which GIN does not use. Genever's own header reads the first two.
     pub reserved: [u64; 9],
     /// The completion queue.
     pub cq_sq: CompletionQueue,

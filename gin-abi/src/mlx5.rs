@@ -14,8 +14,12 @@ pub const SEGMENT_BYTES: usize = 16;
 pub const MAX_TRANSFER: u64 = 1 << 30;
 /// `MLX5_INLINE_SEG`: marks a data segment whose bytes follow its length.
 pub const INLINE: u32 = 0x8000_0000;
+/// `MLX5_INVALID_LKEY`: a key that no region has.
+pub const INVALID_KEY: u32 = 0x100;
 /// `MLX5_WQE_CTRL_CQ_UPDATE`: the WQE wants a completion.
 pub const COMPLETION_WANTED: u8 = 0x08;
+/// `MLX5_WQE_CTRL_FENCE`: the WQE starts only when the reads and atomics before it have completed.
+pub const FENCE: u8 = 0x80;
 
 /// `MLX5_OPCODE_*`.
 pub mod opcode {
@@ -57,6 +61,9 @@ pub const CQE_SUCCESS: u8 = 0;
 pub const CQE_ERROR: u8 = 13;
 /// [`Completion::op_own`] of a slot that was never written. A zeroed slot would read as complete.
 pub const CQE_EMPTY: u8 = 0xf1;
+
+/// Where in [`Completion::reserved`] an error has the vendor's syndrome.
+pub const VENDOR_SYNDROME: usize = 54;
 
 /// The first segment of every WQE (`mlx5_wqe_ctrl_seg`).
 #[repr(C)]

@@ -65,11 +65,13 @@ impl Card {
             bond_ports: 1,
             source_ports: ROCE_PORTS,
         };
-        let mut card = Self { library, nic: nic.clone(), domain_number: 0, event_queue: 0, capabilities };
+        let mut card =
+            Self { library, nic: nic.clone(), domain_number: 0, event_queue: 0, capabilities };
         card.read_capabilities()?;
 
         let (mut domain, mut objects) = (mlx5dv_pd::default(), mlx5dv_obj::default());
-        objects.pd = described { object: nic.domain().as_ptr(), description: (&raw mut domain).cast() };
+        objects.pd =
+            described { object: nic.domain().as_ptr(), description: (&raw mut domain).cast() };
         // SAFETY: the domain is alive, and its description is writable.
         check("mlx5dv_init_obj", unsafe { (library.mlx5dv_init_obj)(&mut objects, MLX5DV_OBJ_PD) })
             .map_err(|cause| card.driver_error("reading the protection domain", cause))?;
@@ -77,7 +79,8 @@ impl Card {
 
         // No event is ever asked for, but a completion queue must name a queue for them.
         // SAFETY: the context is open and the output is writable.
-        let status = unsafe { (library.mlx5dv_devx_query_eqn)(card.context(), 0, &mut card.event_queue) };
+        let status =
+            unsafe { (library.mlx5dv_devx_query_eqn)(card.context(), 0, &mut card.event_queue) };
         check("mlx5dv_devx_query_eqn", status)
             .map_err(|cause| card.driver_error("finding an event queue", cause))?;
         log::info!("{nic} is a ConnectX with {:?}", card.capabilities);
@@ -87,7 +90,8 @@ impl Card {
     fn read_capabilities(&mut self) -> Result<()> {
         let general = self.query(GENERAL_CAPABILITIES).map_err(|error| match error {
             Error::Driver { nic, action, cause, .. } => {
-                let advice = "DEVX needs a ConnectX-5 or later, and a kernel and firmware that allow it";
+                let advice =
+                    "DEVX needs a ConnectX-5 or later, and a kernel and firmware that allow it";
                 Error::Driver { nic, action, cause, advice }
             }
             error => error,
@@ -98,9 +102,12 @@ impl Card {
         }
         // The kernel reports atomics only if the card's are of 8 bytes and in the host's byte order.
         if !self.nic.properties().atomics {
-            return Err(self.unsupported("it has no 64-bit atomics in the host's byte order, which signals need".into()));
+            return Err(self.unsupported(
+                "it has no 64-bit atomics in the host's byte order, which signals need".into(),
+            ));
         }
-        let slots = general.get(cmd_hca_cap::log_max_qp_sz).min(general.get(cmd_hca_cap::log_max_cq_sz));
+        let slots =
+            general.get(cmd_hca_cap::log_max_qp_sz).min(general.get(cmd_hca_cap::log_max_cq_sz));
         self.capabilities.max_depth = 1 << slots.min(15);
         self.capabilities.blue_flame_bytes =
             has(cmd_hca_cap::bf).then(|| (1 << general.get(cmd_hca_cap::log_bf_reg_size)) / 2);
@@ -140,11 +147,14 @@ impl Card {
         let (mut address, mut objects) = (mlx5dv_ah::default(), mlx5dv_obj::default());
         objects.ah = described { object: handle.as_ptr(), description: (&raw mut address).cast() };
         // SAFETY: the handle is alive, and its description is writable.
-        check("mlx5dv_init_obj", unsafe { (self.library.mlx5dv_init_obj)(&mut objects, MLX5DV_OBJ_AH) })
-            .map_err(|cause| self.driver_error("reading an address handle", cause))?;
+        check("mlx5dv_init_obj", unsafe {
+            (self.library.mlx5dv_init_obj)(&mut objects, MLX5DV_OBJ_AH)
+        })
+        .map_err(|cause| self.driver_error("reading an address handle", cause))?;
         // SAFETY: the vector, if there is one, lives as long as the handle.
         let vector = unsafe { address.av.as_ref() };
-        let vector = vector.ok_or_else(|| self.unsupported("an address handle has no address".into()))?;
+        let vector =
+            vector.ok_or_else(|| self.unsupported("an address handle has no address".into()))?;
         Ok(Path { route, mac: Some(vector.rmac) })
     }
 
@@ -157,7 +167,12 @@ impl Card {
     }
 
     pub(crate) fn driver_error(&self, action: &'static str, cause: verbs::Error) -> Error {
-        Error::Driver { nic: self.nic.to_string(), action, cause, advice: "the kernel log may say more" }
+        Error::Driver {
+            nic: self.nic.to_string(),
+            action,
+            cause,
+            advice: "the kernel log may say more",
+        }
     }
 }
 

@@ -59,10 +59,21 @@ impl Command {
 
     /// Sends a command that concerns no object.
     pub fn ask(&self, card: &Card) -> Result<Message> {
-        self.call(card, "mlx5dv_devx_general_cmd", card.library.mlx5dv_devx_general_cmd, card.context())
+        self.call(
+            card,
+            "mlx5dv_devx_general_cmd",
+            card.library.mlx5dv_devx_general_cmd,
+            card.context(),
+        )
     }
 
-    fn call(&self, card: &Card, name: &'static str, call: Call, subject: *mut c_void) -> Result<Message> {
+    fn call(
+        &self,
+        card: &Card,
+        name: &'static str,
+        call: Call,
+        subject: *mut c_void,
+    ) -> Result<Message> {
         let send = |input, input_bytes, output, output_bytes| {
             // SAFETY: the subject is alive, and both buffers have the given lengths.
             check(name, unsafe { call(subject, input, input_bytes, output, output_bytes) })
@@ -77,7 +88,10 @@ impl Command {
     ) -> Result<(T, Message)> {
         let Operation { name: command, input, output, .. } = self.operation;
         let mut answer = Message::zeroed(output);
-        match (send(self.input.0.as_ptr(), input, answer.0.as_mut_ptr(), output), answer.get(mbox_out::status)) {
+        match (
+            send(self.input.0.as_ptr(), input, answer.0.as_mut_ptr(), output),
+            answer.get(mbox_out::status),
+        ) {
             (Ok(value), _) => Ok((value, answer)),
             (Err(cause), 0) => Err(card.driver_error(command, cause)),
             (Err(_), status) => Err(Error::Refused {
@@ -104,11 +118,13 @@ unsafe impl Sync for Object {}
 impl Object {
     pub fn create(card: &Arc<Card>, command: &Command) -> Result<(Self, Message)> {
         let create = card.library.mlx5dv_devx_obj_create;
-        let (raw, answer) = command.exchange(card, |input, input_bytes, output, output_bytes| {
-            // SAFETY: the context is open, and both buffers have the given lengths.
-            let raw = unsafe { create(card.context(), input, input_bytes, output, output_bytes) };
-            created("mlx5dv_devx_obj_create", raw)
-        })?;
+        let (raw, answer) =
+            command.exchange(card, |input, input_bytes, output, output_bytes| {
+                // SAFETY: the context is open, and both buffers have the given lengths.
+                let raw =
+                    unsafe { create(card.context(), input, input_bytes, output, output_bytes) };
+                created("mlx5dv_devx_obj_create", raw)
+            })?;
         Ok((Self { raw, card: card.clone() }, answer))
     }
 

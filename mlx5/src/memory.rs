@@ -37,7 +37,8 @@ impl RingMemory {
     /// # Safety
     /// The card may read and write the memory until the result is dropped.
     pub unsafe fn at(card: &Arc<Card>, address: u64, length: usize) -> Result<Arc<Self>> {
-        let (register, start) = (card.library.mlx5dv_devx_umem_reg, without_provenance_mut(address as usize));
+        let (register, start) =
+            (card.library.mlx5dv_devx_umem_reg, without_provenance_mut(address as usize));
         // SAFETY: the context is open, and the kernel checks the range.
         let raw = unsafe { register(card.context(), start, length, IBV_ACCESS_LOCAL_WRITE) };
         Self::new(card, created("mlx5dv_devx_umem_reg", raw))
@@ -47,7 +48,11 @@ impl RingMemory {
     ///
     /// # Safety
     /// As for [`RingMemory::at`].
-    pub unsafe fn of_dma_buf(card: &Arc<Card>, pages: BorrowedFd, length: usize) -> Result<Arc<Self>> {
+    pub unsafe fn of_dma_buf(
+        card: &Arc<Card>,
+        pages: BorrowedFd,
+        length: usize,
+    ) -> Result<Arc<Self>> {
         const CALL: &str = "mlx5dv_devx_umem_reg_ex";
         let register = card.library.mlx5dv_devx_umem_reg_ex;
         let register = register.ok_or_else(|| Error::Library(format!("it has no {CALL}")))?;

@@ -55,7 +55,9 @@ impl QueuePair {
     pub fn new(card: &Arc<Card>, rings: Rings) -> Result<Self> {
         let (depth, most) = (rings.depth, card.capabilities().max_depth);
         if depth > most {
-            return Err(card.unsupported(format!("its queues have at most {most} slots, not {depth}")));
+            return Err(
+                card.unsupported(format!("its queues have at most {most} slots, not {depth}"))
+            );
         }
         let offset = |spot: &Spot| (spot.offset as u64).to_be_bytes();
         let (completions, answer) = Object::create(
@@ -107,7 +109,11 @@ impl QueuePair {
     /// Takes it to the state RTS, facing the queue pair `peer_number`, which may be itself. Queues
     /// with consecutive values of `turn` leave by different ports of a bond.
     pub fn connect(&self, path: &Path, peer_number: u32, turn: u32) -> Result<()> {
-        let steps = [self.initialize(path, turn), self.ready_to_receive(path, peer_number), self.ready_to_send(path)];
+        let steps = [
+            self.initialize(path, turn),
+            self.ready_to_receive(path, peer_number),
+            self.ready_to_send(path),
+        ];
         steps.iter().try_for_each(|step| self.pair.modify(step)).map_err(|mut error| {
             if let Error::Refused { nic, .. } | Error::Driver { nic, .. } = &mut error {
                 *nic = path.route.name.to_string();
@@ -172,7 +178,9 @@ impl QueuePair {
             }
         }
         match mac {
-            Some(mac) => command.set_bytes(ads::rmac_47_32, &mac[..2]).set_bytes(ads::rmac_31_0, &mac[2..]),
+            Some(mac) => {
+                command.set_bytes(ads::rmac_47_32, &mac[..2]).set_bytes(ads::rmac_31_0, &mac[2..])
+            }
             None => command
                 .set(ads::rlid, path.peer_lid)
                 .set(ads::sl, path.service_level)

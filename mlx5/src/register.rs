@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use genever_verbs::created;
 
@@ -44,7 +45,8 @@ impl Register {
                 .or_else(|_| allocate(MLX5DV_UAR_ALLOC_TYPE_NC)),
             RegisterKind::BlueFlame => allocate(MLX5DV_UAR_ALLOC_TYPE_BF),
         };
-        let raw = raw.map_err(|cause| card.driver_error("allocating a doorbell register", cause))?;
+        let raw =
+            raw.map_err(|cause| card.driver_error("allocating a doorbell register", cause))?;
         Ok(Arc::new(Self { raw, card: card.clone() }))
     }
 
@@ -63,6 +65,26 @@ impl Register {
         self.fields().base_addr as u64 + RECORDLESS_OFFSET
     }
 
+    /// Announces the work requests before index `end` of queue `number`, from the CPU. `record` is the
+    /// address of the queue's send word, if it has a record. The register must be a plain one.
+    ///
+    /// # Safety
+    /// The record must be in host memory, and one thread at a time may ring for a queue.
+    pub unsafe fn ring(&self, number: u32, end: u64, record: Option<u64>) {
+        let counter = u32::from(end as u16);
+        let doorbell = (u64::from(counter << 8) << 32 | u64::from(number << 8)).to_be();
+        order_stores_for_devices();
+        // SAFETY: the caller vouches for the record, and the register is mapped as long as `self`.
+        unsafe {
+            let Some(record) = record else {
+                return (self.recordless_address() as *mut u64).write_volatile(doorbell);
+            };
+            (record as *mut u32).write_volatile(counter.to_be());
+            order_stores_for_devices();
+            (self.address() as *mut u64).write_volatile(doorbell);
+        }
+    }
+
     pub(crate) fn page(&self) -> u32 {
         self.fields().page_id
     }
@@ -73,4 +95,14 @@ impl Drop for Register {
         // SAFETY: every queue that rings here held the register, so none is left.
         unsafe { (self.card.library.mlx5dv_devx_free_uar)(self.raw.as_ptr()) }
     }
+}
+
+/// An ordinary fence on AArch64 orders stores for other cores only.
+fn order_stores_for_devices() {
+    fence(Ordering::Release);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no state.
+    unsafe {
+        std::arch::asm!("dmb oshst", options(nostack, preserves_flags))
+    };
 }

@@ -41,6 +41,10 @@ impl std::fmt::Display for Syndrome {
             0x22 => "the peer aborted the operation",
             _ => "an unknown error",
         };
-        write!(formatter, "{meaning} (syndrome {:#04x}, vendor syndrome {:#04x})", self.code, self.vendor)
+        write!(
+            formatter,
+            "{meaning} (syndrome {:#04x}, vendor syndrome {:#04x})",
+            self.code, self.vendor
+        )
     }
 }

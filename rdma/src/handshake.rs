@@ -187,7 +187,11 @@ impl Attempt {
         }
         if let Some(Lane { queue_pair, .. }) = link.lanes.get_mut(link.width) {
             let itself = queue_pair.number();
-            Route::new(&nic, &origin, &local.site, local.traffic_class)?.connect(queue_pair, local, (local, itself))?;
+            Route::new(&nic, &origin, &local.site, local.traffic_class)?.connect(
+                queue_pair,
+                local,
+                (local, itself),
+            )?;
         }
         log::debug!(
             "{}: {} on {} queue pairs, MTU {}, {:?}",

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use genever_kernels::channel::{ABORTED, BARRIER_SIGNALS, Failure, Handle as DeviceHandle};
 
+use crate::mlx5::Writers;
 use crate::{
     Buffer, Error, Group, Handle, Listener, MemoryKind, QueueOptions, Queues, Result, Settings,
     Space, Window, devices,
@@ -105,9 +106,10 @@ impl Endpoint {
         let status = group.agree("creating an endpoint", status)?;
         let EndpointOptions { contexts, signals, timeout } = *options;
         let all_signals = signals.saturating_add(BARRIER_SIGNALS);
-        let queues = Queues::new(
+        let queues = Queues::for_writers(
             group,
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
+            Writers::Header,
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);
         let handle = DeviceHandle {

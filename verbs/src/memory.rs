@@ -74,16 +74,17 @@ impl ProtectionDomain {
     ) -> Result<MemoryRegion> {
         let (library, domain) = (self.context.library, self.raw.as_ptr());
         let start = std::ptr::without_provenance_mut(address as usize);
-        let raw = match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering || name != address) {
-            // SAFETY: the domain is alive, and the kernel checks the range.
-            Some(register) => unsafe { register(domain, start, len, name, access.flags()) },
-            None if name != address => return Err(Error::Missing("ibv_reg_mr_iova2")),
-            None => {
-                let strict = Access { relaxed_ordering: false, ..access };
-                // SAFETY: as above.
-                unsafe { (library.ibv_reg_mr)(domain, start, len, strict.flags()) }
-            }
-        };
+        let raw =
+            match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering || name != address) {
+                // SAFETY: the domain is alive, and the kernel checks the range.
+                Some(register) => unsafe { register(domain, start, len, name, access.flags()) },
+                None if name != address => return Err(Error::Missing("ibv_reg_mr_iova2")),
+                None => {
+                    let strict = Access { relaxed_ordering: false, ..access };
+                    // SAFETY: as above.
+                    unsafe { (library.ibv_reg_mr)(domain, start, len, strict.flags()) }
+                }
+            };
         Ok(MemoryRegion { raw: created("ibv_reg_mr", raw)?, domain: self.clone() })
     }
 

@@ -8,11 +8,12 @@ use genever_rdma::{OneSided, RemoteRegion, Traffic};
 use parking_lot::Mutex;
 use zerocopy::transmute;
 
-use super::link::{self, Link};
+use super::link::{self, Link, StepDown};
 use super::{Attachment, Group, Inner, Member};
 use crate::engine::{Engine, Routing};
 use crate::error::{Error, Fault, Result};
 use crate::memory::Space;
+use crate::mlx5::{self, Meeting};
 use crate::rendezvous::{Arrival, CONNECT, Handle, Listener, Purpose, Switchboard};
 use crate::settings::{LinkChoice, Settings};
 use crate::stream::Connection;
@@ -71,10 +72,16 @@ impl Group {
         let (attachment, (_, links)) = survey?;
         let mut peers = link::peers(handles, &links, &introductions, rank, settings, space)?;
 
-        let mut verbs = None;
-        if let Some((dialler, orders)) =
-            dialler.zip(orders).filter(|_| link::verbs_is_best(&introductions))
-        {
+        let (mut card, mut verbs, mut steps) = (None, None, Vec::new());
+        let wanted = link::rdma_is_best(&introductions, &mut steps);
+        let rdma = dialler.zip(orders).filter(|_| wanted);
+        if let Some((dialler, _)) = rdma.as_ref().filter(|_| settings.link != LinkChoice::Verbs) {
+            let meeting = Meeting { switchboard: &mut switchboard, rank, aborted };
+            card = mlx5::choose(meeting, &dialler.port, space, settings, &mut steps)?;
+        }
+        if card.is_some() {
+            peers.iter_mut().for_each(|peer| *peer = peer.over_mlx5());
+        } else if let Some((dialler, orders)) = rdma {
             let adopt = attachment.engine.adopter();
             let adopt = move |peer, pipe| adopt(Ok(Connection::accept_rdma(member, peer, pipe)));
             let broker = Broker::start(&dialler, orders, switchboard.alert(), adopt)?;
@@ -85,12 +92,19 @@ impl Group {
                     verbs = Some((Arc::new(fabric), broker));
                 }
                 Err(error) if settings.link == LinkChoice::Auto && fault.check().is_ok() => {
-                    log::warn!(
-                        "rank {rank} uses TCP between hosts, since RDMA does not work: {error}"
-                    );
+                    steps.push(StepDown::new("RDMA", error));
                 }
                 Err(error) => return Err(error),
             }
+        }
+        if steps.iter().any(|step| !step.expected) {
+            let taken = match (&card, &verbs) {
+                (Some(card), _) => card.choice().to_string(),
+                (None, Some(_)) => Link::Verbs.to_string(),
+                (None, None) => "TCP between hosts".to_owned(),
+            };
+            let causes = StepDown::list(steps.iter().filter(|step| !step.expected));
+            log::warn!("rank {rank} uses {taken}, since {causes}");
         }
         let (fabric, broker) = verbs.unzip();
         let routing = Arc::new(Routing {
@@ -111,6 +125,8 @@ impl Group {
             registrations: AtomicU32::new(0),
             switchboard: Mutex::new(switchboard),
             _broker: broker,
+            card,
+            steps,
             attachment,
         }));
         let memory = if space.context().is_some() { "GPU" } else { "host" };

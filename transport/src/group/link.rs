@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::memory::Space;
 use crate::rendezvous::Handle;
-use crate::settings::{LinkChoice, Settings};
+use crate::settings::{Doorbell, LinkChoice, Settings};
 
 /// How operations reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,11 +19,13 @@ pub enum Link {
     Tcp,
     /// An RDMA NIC.
     Verbs,
+    /// A ConnectX, which executes the queues itself.
+    Mlx5,
 }
 
 impl Link {
     /// Every link.
-    pub const ALL: [Self; 3] = [Self::Local, Self::Tcp, Self::Verbs];
+    pub const ALL: [Self; 4] = [Self::Local, Self::Tcp, Self::Verbs, Self::Mlx5];
 }
 
 impl std::fmt::Display for Link {
@@ -32,7 +34,36 @@ impl std::fmt::Display for Link {
             Self::Local => "local",
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",
+            Self::Mlx5 => "mlx5",
         })
+    }
+}
+
+/// Something better that a group could not use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepDown {
+    /// What was tried, such as `mlx5 with the gpu doorbell`.
+    pub from: String,
+    /// Why it does not work.
+    pub cause: String,
+    /// Whether there is nothing to mend: the NICs are simply no ConnectX.
+    pub expected: bool,
+}
+
+impl StepDown {
+    pub(crate) fn new(from: impl ToString, cause: impl ToString) -> Self {
+        Self { from: from.to_string(), cause: cause.to_string(), expected: false }
+    }
+
+    /// The steps in one sentence.
+    pub(crate) fn list<'a>(steps: impl Iterator<Item = &'a Self>) -> String {
+        steps.map(Self::to_string).collect::<Vec<_>>().join("; and ")
+    }
+}
+
+impl std::fmt::Display for StepDown {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} does not work: {}", self.from, self.cause)
     }
 }
 
@@ -81,6 +112,11 @@ impl Peer {
         Self { link: Link::Verbs, flags: if nic_atomics { ADDS_DIRECTLY } else { 0 }, ..self }
     }
 
+    /// The peer in a group that uses `mlx5`, as it then does for all.
+    pub fn over_mlx5(self) -> Self {
+        Self { link: Link::Mlx5, flags: 0, ..self }
+    }
+
     /// This rank as its companion queues reach it: always through memory, so that counters are
     /// updated by one kind of atomic.
     pub fn loopback(self) -> Self {
@@ -92,22 +128,23 @@ impl Peer {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Introduction {
     choice: LinkChoice,
+    doorbell: Doorbell,
     gpu: Option<[u8; 16]>,
     has_port: bool,
     has_remote_peers: bool,
 }
 
-/// Whether the group should try `verbs`. Every rank comes to the same answer.
-pub(super) fn verbs_is_best(all: &[Introduction]) -> bool {
+/// Whether the group should try its RDMA ports. Every rank comes to the same answer.
+pub(super) fn rdma_is_best(all: &[Introduction], steps: &mut Vec<StepDown>) -> bool {
     let wanted = |one: &Introduction| match one.choice {
         LinkChoice::Auto => one.has_remote_peers,
-        choice => choice == LinkChoice::Verbs,
+        choice => matches!(choice, LinkChoice::Verbs | LinkChoice::Mlx5),
     };
     let lacking = all.iter().position(|one| !one.has_port);
     if let Some(rank) =
         lacking.filter(|_| all.iter().any(wanted) && all.iter().any(|one| one.has_port))
     {
-        log::warn!("the group uses TCP between hosts, since rank {rank} has no usable RDMA port");
+        steps.push(StepDown::new("RDMA", format_args!("rank {rank} has no usable RDMA port")));
     }
     lacking.is_none() && all.iter().any(wanted)
 }
@@ -120,8 +157,9 @@ pub(super) fn survey(
     settings: &Settings,
     space: &Space,
 ) -> Result<(Introduction, Vec<Link>)> {
-    if settings.link == LinkChoice::Verbs && !has_port {
-        return Err(Error::Usage("GENEVER_LINK=verbs, but the device has no RDMA port".to_owned()));
+    if matches!(settings.link, LinkChoice::Verbs | LinkChoice::Mlx5) && !has_port {
+        let link = if settings.link == LinkChoice::Verbs { Link::Verbs } else { Link::Mlx5 };
+        return Err(Error::Usage(format!("GENEVER_LINK={link}, but the device has no RDMA port")));
     }
     let link = |(rank, handle): (usize, &Handle)| {
         match settings.link {
@@ -138,7 +176,16 @@ pub(super) fn survey(
     let links: Vec<_> = handles.iter().enumerate().map(link).collect::<Result<_>>()?;
     let gpu = space.context().map(|context| context.gpu().uuid()).transpose()?;
     let has_remote_peers = links.contains(&Link::Tcp);
-    Ok((Introduction { choice: settings.link, gpu, has_port, has_remote_peers }, links))
+    Ok((
+        Introduction {
+            choice: settings.link,
+            doorbell: settings.doorbell,
+            gpu,
+            has_port,
+            has_remote_peers,
+        },
+        links,
+    ))
 }
 
 /// Completes the picture of each peer with what it has said of itself.
@@ -156,6 +203,13 @@ pub(super) fn peers(
             return Err(Error::Usage(format!(
                 "GENEVER_LINK is {:?} on rank {rank} but {:?} on rank {other}: set it alike on all ranks",
                 me.choice, theirs.choice
+            )));
+        }
+        if theirs.doorbell != me.doorbell {
+            return Err(Error::Usage(format!(
+                "GENEVER_DOORBELL is {} on rank {rank} but {} on rank {other}: set it alike on all ranks",
+                me.doorbell.name(),
+                theirs.doorbell.name()
             )));
         }
         let mut flags = 0;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use genever_kernels::engine::{FAILED, Queue};
-pub use link::Link;
+pub use link::{Link, StepDown};
 pub(crate) use link::{Meter, Peer, Traffic};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use crate::engine::{Engine, Routing};
 use crate::error::{Fault, Result};
 use crate::memory::Space;
+use crate::mlx5::{self, CardChoice};
 use crate::queue::{QueueStates, Rings};
 use crate::rendezvous::{Handle, Switchboard};
 use crate::settings::Settings;
@@ -47,6 +48,8 @@ struct Inner {
     /// These two come first, so that no connection arrives after the engine has closed the group's.
     switchboard: Mutex<Switchboard>,
     _broker: Option<Broker>,
+    card: Option<mlx5::Fabric>,
+    steps: Vec<StepDown>,
     attachment: Attachment,
 }
 
@@ -83,6 +86,16 @@ impl Group {
         Link::ALL
             .into_iter()
             .filter(|&link| self.0.routing.peers.iter().any(|peer| peer.link == link))
+    }
+
+    /// On `mlx5`, the doorbell and the rings' memory that the probe has proven.
+    pub fn card_choice(&self) -> Option<CardChoice> {
+        self.card_fabric().map(mlx5::Fabric::choice)
+    }
+
+    /// What the group tried before the links that it uses, from the best down.
+    pub fn step_downs(&self) -> &[StepDown] {
+        &self.0.steps
     }
 
     /// Where the group's queues live.
@@ -130,9 +143,20 @@ impl Group {
         &self.0.attachment.engine
     }
 
-    /// The RDMA port, on the `verbs` link.
+    /// The RDMA port, on `verbs` and `mlx5`.
     pub(crate) fn port(&self) -> Option<&Port> {
-        self.0.routing.fabric.as_ref().map(|fabric| &fabric.dialler.port)
+        let over_verbs = self.0.routing.fabric.as_ref().map(|fabric| &fabric.dialler.port);
+        over_verbs.or(self.card_fabric().map(|fabric| &fabric.port))
+    }
+
+    /// The ConnectX, on `mlx5`.
+    pub(crate) fn card_fabric(&self) -> Option<&mlx5::Fabric> {
+        self.0.card.as_ref()
+    }
+
+    /// Takes the control connections for several steps.
+    pub(crate) fn switchboard(&self) -> MutexGuard<'_, Switchboard> {
+        self.0.switchboard.lock()
     }
 
     /// The flags of a main queue to `peer`, or of a companion queue.
@@ -169,10 +193,13 @@ impl Group {
     pub(crate) fn drain(&self) {
         let sets = self.0.sets.lock().clone();
         sets.iter().for_each(|states| self.drain_set(states));
+        for set in self.card_fabric().map(mlx5::Fabric::sets).unwrap_or_default() {
+            self.drain_while(set.unfinished());
+        }
     }
 
     fn drain_set(&self, states: &QueueStates) {
-        let Ok(mut queues) = states.read() else { return };
+        let Ok(queues) = states.read() else { return };
         let end = |queue: &Queue| {
             queue.completed
                 + u64::from(
@@ -180,10 +207,18 @@ impl Group {
                 )
         };
         let ends: Vec<_> = queues.iter().map(end).collect();
+        self.drain_while(|| {
+            let queues = states.read()?;
+            let live = queues.iter().zip(&ends).filter(|(queue, _)| queue.state != FAILED);
+            Ok(live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum())
+        });
+    }
+
+    /// Waits while `unfinished` counts work requests, and fewer and fewer.
+    pub(crate) fn drain_while(&self, mut unfinished: impl FnMut() -> Result<u64>) {
         let (mut least_left, mut since) = (u64::MAX, Instant::now());
         while self.check().is_ok() {
-            let live = queues.iter().zip(&ends).filter(|(queue, _)| queue.state != FAILED);
-            let left = live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum();
+            let Ok(left) = unfinished() else { return };
             if left == 0 {
                 return;
             } else if left < least_left {
@@ -195,8 +230,6 @@ impl Group {
                 );
             }
             std::thread::sleep(Duration::from_micros(100));
-            let Ok(now) = states.read() else { return };
-            queues = now;
         }
     }
 }

@@ -4,16 +4,17 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use genever_gin_abi::device::{Context, QueueHead, Table};
+use genever_gin_abi::device::Table;
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_kernels::engine::{Mailbox, Queue, SINK_KEY};
 use genever_rdma::{Traffic, TrafficClass};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::IntoBytes;
 
-use super::{Layout, Ring};
+use super::{Description, Directory, Layout, Ring, Tables};
 use crate::error::{Error, Fault, Result};
 use crate::group::Group;
 use crate::memory::{Buffer, MemoryKind, Plan, Space};
+use crate::mlx5::{CardQueues, Writers};
 use crate::window::Window;
 
 /// NCCL's own default.
@@ -64,7 +65,7 @@ impl Default for QueueOptions {
 
 /// The counts that follow from checked options.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub ranks: usize,
     pub contexts: usize,
     pub depth: usize,
@@ -103,7 +104,7 @@ impl Shape {
         Ok(Self { ranks, contexts, depth, queues, class: class.transpose()?.unwrap_or_default() })
     }
 
-    fn main_queues(&self) -> usize {
+    pub fn main_queues(&self) -> usize {
         self.contexts * self.ranks
     }
 }
@@ -151,10 +152,18 @@ pub(crate) struct Rings {
 pub struct Queues {
     pub(super) group: Group,
     pub(super) shape: Shape,
-    pub(super) states: Arc<QueueStates>,
+    pub(super) executor: Executor,
     pub(super) signals: Option<Values>,
     _counters: Option<Values>,
     contexts: u64,
+}
+
+/// Who executes a set.
+#[derive(Debug)]
+pub(super) enum Executor {
+    /// With each queue as those who post see it.
+    Engine(Arc<QueueStates>, Vec<Description>),
+    Card(CardQueues),
 }
 
 /// The signals or the counters of all contexts.
@@ -186,20 +195,28 @@ impl Values {
         Ok(Some(Self { window, memory, per_context }))
     }
 
-    fn table(values: Option<&Self>, context: usize) -> Table {
-        values.map_or(Table::new_zeroed(), |Self { window, memory, per_context }| Table {
-            buffer: memory.address() + (8 * context * per_context) as u64,
-            rkeys: window.keys_address(),
-            lkey: window.key().into(),
-            offset: (context * per_context) as u32,
-        })
+    fn table(&self) -> (Table, usize) {
+        let (rkeys, lkey) = (self.window.keys_address(), self.window.local_key().into());
+        (Table { buffer: self.memory.address(), rkeys, lkey, offset: 0 }, self.per_context)
     }
 }
 
 impl Queues {
     /// Creates queues. Every rank of the group must call this, with the same counts.
     pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
-        let QueueOptions { contexts, signals, counters, .. } = *options;
+        Self::for_writers(
+            group,
+            options,
+            if options.for_cpu { Writers::Cpu } else { Writers::Nccl },
+        )
+    }
+
+    pub(crate) fn for_writers(
+        group: &Group,
+        options: &QueueOptions,
+        writers: Writers,
+    ) -> Result<Self> {
+        let QueueOptions { layout, contexts, signals, counters, .. } = *options;
         let step =
             format!("creating {contexts} contexts with {signals} signals and {counters} counters");
         let _step = genever_telemetry::trace::step(&step);
@@ -207,20 +224,33 @@ impl Queues {
         let space = if options.for_cpu { Space::host() } else { group.space().clone() };
         let signals = Values::new(group, &space, contexts, signals, "signals")?;
         let counters = Values::new(group, &space, contexts, counters, "counters")?;
-        let built =
-            build(group, &space, options.layout, shape, signals.as_ref(), counters.as_ref());
-        let queues = built.and_then(|(rings, contexts)| {
-            let states = rings.states.clone();
-            let queues = Self {
-                group: group.clone(),
-                shape,
-                states,
-                signals,
-                _counters: counters,
-                contexts,
-            };
-            group.serve(rings).map(|()| queues)
-        });
+        let tables = Tables {
+            signals: signals.as_ref().map(Values::table),
+            counters: counters.as_ref().map(Values::table),
+            sink_key: group.card_fabric().map_or(SINK_KEY, |fabric| fabric.sink_key()),
+        };
+        let finish = |executor, contexts| Self {
+            group: group.clone(),
+            shape,
+            executor,
+            signals,
+            _counters: counters,
+            contexts,
+        };
+        let queues = match group.card_fabric() {
+            Some(fabric) => {
+                let queues = CardQueues::connect(group, fabric, writers, layout, shape, &tables)?;
+                let contexts = queues.set.contexts();
+                Ok(finish(Executor::Card(queues), contexts))
+            }
+            None => build(group, &space, layout, shape, &tables).and_then(
+                |(rings, described, contexts)| {
+                    let queues =
+                        finish(Executor::Engine(rings.states.clone(), described), contexts);
+                    group.serve(rings).map(|()| queues)
+                },
+            ),
+        };
         group.agree("starting the queues", queues)
     }
 
@@ -236,14 +266,19 @@ impl Queues {
 
     /// The first fault of these queues or of their group.
     pub fn check(&self) -> Result<()> {
-        self.states.fault.check()?;
+        match &self.executor {
+            Executor::Engine(states, _) => states.fault.check()?,
+            Executor::Card(queues) => queues.set.fault.check()?,
+        }
         self.group.check()
     }
 }
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        self.group.retire(&self.states);
+        if let Executor::Engine(states, _) = &self.executor {
+            self.group.retire(states);
+        }
     }
 }
 
@@ -253,24 +288,22 @@ fn next_number() -> u32 {
     NEXT.fetch_add(1, Ordering::Relaxed) % 0xff_ffff + 1
 }
 
-/// Allocates and fills the rings and everything that describes them. Also returns the context array.
+/// Allocates and fills the rings and everything that describes them. Also returns the queues'
+/// descriptions and the context array.
 fn build(
     group: &Group,
     space: &Space,
     layout: Layout,
     shape: Shape,
-    signals: Option<&Values>,
-    counters: Option<&Values>,
-) -> Result<(Rings, u64)> {
-    let Shape { ranks, contexts, depth, queues: count, .. } = shape;
+    tables: &Tables,
+) -> Result<(Rings, Vec<Description>, u64)> {
+    let Shape { ranks, depth, queues: count, .. } = shape;
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
     let mut plan = Plan(count * size_of::<Queue>());
-    let context_array = plan.add(contexts * layout.context_bytes());
-    let descriptions = plan.add(count * layout.queue_bytes());
+    let directory = Directory::plan(&mut plan, layout, shape);
     let completions = plan.add(count * ring_bytes);
     let filled_bytes = plan.0;
     let requests = plan.add(count * ring_bytes);
-    let (issued_gets, visible_gets) = (plan.add(8 * main), plan.add(8 * main));
     let unwatched_doorbell = plan.add(8);
     let memory = space.allocate_private(plan.0)?;
     let at = |offset: usize| memory.address() + offset as u64;
@@ -287,7 +320,7 @@ fn build(
         group.engine().gpu_doorbell().filter(|_| on_gpu).unwrap_or(at(unwatched_doorbell));
 
     let mut image = vec![0; filled_bytes];
-    let mut rings = Vec::with_capacity(count);
+    let (mut rings, mut described) = (Vec::with_capacity(count), Vec::with_capacity(count));
     for place in 0..count {
         let awaited = place.checked_sub(main);
         let peer = awaited.is_none().then_some(place % ranks);
@@ -304,50 +337,32 @@ fn build(
             mailbox: pinned_at(place * size_of::<Mailbox>()),
             awaited: awaited.map_or(0, |awaited| at(awaited * size_of::<Queue>())),
             mirror_depth: mirror_depth as u32,
-            ready: at(descriptions
-                + place * layout.queue_bytes()
-                + offset_of!(QueueHead, sq_ready_index)),
+            ready: at(directory.ready_index(place)),
             ..Queue::default()
         };
         let address = at(place * size_of::<Queue>());
-        element(&mut image, 0, place, size_of::<Queue>()).copy_from_slice(queue.as_bytes());
-        layout.describe_queue(
-            &queue,
-            address,
+        image[place * size_of::<Queue>()..][..size_of::<Queue>()].copy_from_slice(queue.as_bytes());
+        described.push(Description {
+            number: queue.number,
+            completion_number: queue.number,
+            depth: queue.depth,
+            requests: queue.requests,
+            completions: queue.completions,
+            record: address + offset_of!(Queue, record) as u64,
             doorbell,
-            element(&mut image, descriptions, place, layout.queue_bytes()),
-        );
+            ..Description::default()
+        });
+        directory.describe_queue(&mut image, place, &described[place]);
         // SAFETY: the engine keeps the memory of the queue for as long as its ring.
         rings.push(unsafe { Ring::new(queue, address) });
     }
     for slot in image[completions..].chunks_exact_mut(SLOT_BYTES) {
         slot[SLOT_BYTES - 1] = CQE_EMPTY;
     }
-    for context in 0..contexts {
-        let queues_from =
-            |first: usize| at(descriptions + (first + context * ranks) * layout.queue_bytes());
-        let described = Context {
-            gdqp: queues_from(0),
-            companion_gdqp: if count > main { queues_from(main) } else { 0 },
-            counters_table: Values::table(counters, context),
-            signals_table: Values::table(signals, context),
-            sink_buffer_lkey: SINK_KEY.into(),
-            use_mcst: 1,
-            reserved: [0; 3],
-            last_issued_get: at(issued_gets + 8 * context * ranks),
-            last_visible_get: at(visible_gets + 8 * context * ranks),
-        };
-        element(&mut image, context_array, context, layout.context_bytes())
-            .copy_from_slice(&described.as_bytes()[..layout.context_bytes()]);
-    }
+    directory.describe_contexts(&mut image, memory.address(), tables);
     memory.write(0, &image)?;
-    let context_array = at(context_array);
+    let context_array = at(directory.contexts);
     let states =
         Arc::new(QueueStates { memory, _mirrors: mirrors, count, fault: Fault::default() });
-    Ok((Rings { states, rings, main, class: shape.class }, context_array))
-}
-
-/// Element `index` of an array that starts at `start`.
-fn element(image: &mut [u8], start: usize, index: usize, bytes: usize) -> &mut [u8] {
-    &mut image[start + index * bytes..][..bytes]
+    Ok((Rings { states, rings, main, class: shape.class }, described, context_array))
 }

@@ -1,15 +1,12 @@
 //! Describing queues to NCCL's device code, in the layout of each release.
 
-use std::mem::offset_of;
-
 use genever_gin_abi::device::{
-    CONTEXT_V1_BYTES, CompletionQueue, Context, HANDLER_GPU_DOORBELL, MEMORY_GPU, QueueHead,
-    QueueRings, QueueV0, QueueV1,
+    CONTEXT_V1_BYTES, CompletionQueue, Context, HANDLER_CPU, HANDLER_GPU_DOORBELL,
+    HANDLER_GPU_RECORDLESS, MEMORY_GPU, QueueHead, QueueRings, QueueV0, QueueV1,
 };
 use genever_gin_abi::mlx5::SLOT_BYTES;
-use genever_kernels::engine::Queue;
 use zerocopy::big_endian::U32;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use crate::error::{Error, Result};
 
@@ -22,6 +19,34 @@ pub enum Layout {
     V1,
     /// NCCL 2.30.7 and later, and Genever's own kernels: backend version 2.
     V2,
+}
+
+/// Who executes a queue, and how it learns of new WQEs: `Way` in `queue.cuh`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Way {
+    #[default]
+    Engine,
+    Record,
+    Recordless,
+    BlueFlame,
+    Assisted,
+}
+
+/// One queue, as those who post to it see it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Description {
+    pub number: u32,
+    pub completion_number: u32,
+    pub depth: u32,
+    pub requests: u64,
+    pub completions: u64,
+    /// Points to the send word of the doorbell record.
+    pub record: u64,
+    pub doorbell: u64,
+    pub way: Way,
+    /// For BlueFlame: the size of half a register, and the word by which its writers take turns.
+    pub half_bytes: u32,
+    pub register_state: u64,
 }
 
 impl Layout {
@@ -44,8 +69,8 @@ impl Layout {
         if self == Self::V0 { size_of::<QueueV0>() } else { size_of::<QueueV1>() }
     }
 
-    /// Writes what kernels need to post to `queue`, which lies at `address`.
-    pub(super) fn describe_queue(self, queue: &Queue, address: u64, doorbell: u64, out: &mut [u8]) {
+    /// Writes what kernels need to post to `queue`.
+    pub(super) fn describe_queue(self, queue: &Description, out: &mut [u8]) {
         let head = QueueHead {
             sq_num: queue.number,
             sq_num_shift8: queue.number << 8,
@@ -53,14 +78,17 @@ impl Layout {
         };
         let with_segments = |segments: usize| U32::new(queue.number << 8 | segments as u32);
         let (sq_wqe_num, sq_wqe_mask) = (queue.depth as u16, (queue.depth - 1) as u16);
+        let mut reserved = [0; 9];
+        reserved[0] = transmute!([queue.way as u32, queue.half_bytes]);
+        reserved[1] = queue.register_state;
         let rings = QueueRings {
             sq_wqe_daddr: queue.requests,
-            sq_dbrec: address + offset_of!(Queue, record) as u64,
-            sq_db: doorbell,
-            reserved: [0; 9],
+            sq_dbrec: queue.record,
+            sq_db: queue.doorbell,
+            reserved,
             cq_sq: CompletionQueue {
                 cqe_daddr: queue.completions,
-                cq_num: queue.number,
+                cq_num: queue.completion_number,
                 cqe_num: queue.depth,
                 cqe_mask: queue.depth - 1,
                 cqe_size: SLOT_BYTES as u8,
@@ -68,8 +96,13 @@ impl Layout {
                 ..CompletionQueue::new_zeroed()
             },
         };
-        // The engine polls the record, which only this handler writes, and the host the doorbell.
-        let (nic_handler, mem_type) = (HANDLER_GPU_DOORBELL, MEMORY_GPU);
+        let nic_handler = match queue.way {
+            // The engine polls the record, which only this handler writes, and the host the doorbell.
+            Way::Engine | Way::Record | Way::BlueFlame => HANDLER_GPU_DOORBELL,
+            Way::Recordless => HANDLER_GPU_RECORDLESS,
+            Way::Assisted => HANDLER_CPU,
+        };
+        let mem_type = MEMORY_GPU;
         macro_rules! fill {
             ($layout:ident) => {{
                 let sq_num_shift8_be = std::array::from_fn(with_segments);

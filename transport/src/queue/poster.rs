@@ -3,21 +3,16 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use genever_gin_abi::mlx5::{
-    AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, MAX_TRANSFER, RemoteSegment,
-    SEGMENT_BYTES, SLOT_BYTES, opcode,
-};
-use genever_kernels::engine::{Queue, SINK_KEY};
+use genever_gin_abi::mlx5::opcode;
+use genever_kernels::engine::SINK_KEY;
 use parking_lot::Mutex;
-use zerocopy::{FromZeros, transmute};
 
+use super::create::Executor;
 use super::ring::Progress;
-use super::{QueueOptions, Queues};
+use super::{Description, Draft, QueueOptions, Queues};
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::window::Place;
-
-type Segment = [u8; SEGMENT_BYTES];
 
 /// Stands for everything posted to one queue up to some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,26 +30,20 @@ pub struct Poster {
 
 #[derive(Debug)]
 struct Writer {
-    queue: Queue,
-    address: u64,
+    queue: Description,
     next: Mutex<u64>,
-}
-
-impl Writer {
-    fn progress(&self) -> &Progress {
-        // SAFETY: the queue is in host memory, and lives as long as the poster that owns the writer.
-        unsafe { &*(self.address as *const Progress) }
-    }
 }
 
 impl Poster {
     /// Creates queues in host memory. Every rank of the group must call this.
     pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
         let queues = Queues::new(group, &QueueOptions { for_cpu: true, counters: 0, ..*options })?;
-        let writers = queues.states.read()?.into_iter().zip(queues.states.addresses());
-        let writers = writers
-            .map(|(queue, address)| Writer { queue, address, next: Mutex::new(0) })
-            .collect();
+        let described = match &queues.executor {
+            Executor::Engine(_, described) => described,
+            Executor::Card(queues) => &queues.set.queues,
+        };
+        let writers =
+            described.iter().map(|&queue| Writer { queue, next: Mutex::new(0) }).collect();
         Ok(Self { queues, writers })
     }
 
@@ -72,12 +61,17 @@ impl Poster {
         (local, remote, length): (Place, Place, u64),
         signal: Option<(Place, u64)>,
     ) -> Result<Ticket> {
-        let add = signal.map(|(place, addend)| {
-            let atomic = AtomicSegment { addend: addend.into(), compare: 0.into() };
-            let sink = data_segment(Place { key: SINK_KEY, offset: 0 }, 8);
-            (opcode::ATOMIC_FA, 4, [remote_segment(place), transmute!(atomic), sink])
-        });
-        self.post(context, peer, transfer(opcode::RDMA_WRITE, local, remote, length).chain(add))
+        let queue = self.find(context, peer)?;
+        let transfer = self.resolve(peer, (local, remote, length))?;
+        let add = |(place, addend)| match self.queues.group.card_fabric() {
+            Some(fabric) => fabric
+                .regions
+                .word(peer, place)
+                .map(|place| Draft::add(place, addend, fabric.sink_key())),
+            None => Ok(Draft::add(place, addend, SINK_KEY)),
+        };
+        let add = signal.map(add).transpose().map_err(|error| self.refuse(error))?;
+        self.post(queue, Draft::transfer(opcode::RDMA_WRITE, transfer).chain(add))
     }
 
     /// Copies bytes from `peer`.
@@ -87,25 +81,33 @@ impl Poster {
         peer: usize,
         (local, remote, length): (Place, Place, u64),
     ) -> Result<Ticket> {
-        self.post(context, peer, transfer(opcode::RDMA_READ, local, remote, length))
+        let queue = self.find(context, peer)?;
+        let transfer = self.resolve(peer, (local, remote, length))?;
+        let settle = self.queues.group.card_fabric().map(|fabric| Draft::settle(fabric.sink_key()));
+        self.post(queue, Draft::transfer(opcode::RDMA_READ, transfer).chain(settle))
     }
 
     /// A ticket for everything posted to `peer` on `context` so far.
     pub fn flush(&self, context: usize, peer: usize) -> Result<Ticket> {
-        self.post(context, peer, std::iter::empty())
+        self.post(self.find(context, peer)?, std::iter::empty())
     }
 
     /// Whether all that `ticket` stands for has succeeded.
     pub fn is_done(&self, ticket: Ticket) -> Result<bool> {
         // The faults first: what completed before one still counts.
-        let (health, progress) = (self.queues.check(), self.writers[ticket.queue].progress());
-        let done = progress.completed.load(Ordering::Acquire) >= ticket.end;
+        let health = self.queues.check();
+        let done = match &self.queues.executor {
+            Executor::Engine(..) => {
+                self.progress(ticket.queue).completed.load(Ordering::Acquire) >= ticket.end
+            }
+            Executor::Card(queues) => queues.set.has_completed(ticket.queue, ticket.end),
+        };
         if done { Ok(true) } else { health.map(|()| false) }
     }
 
     /// Waits until all that `ticket` stands for has succeeded.
     pub fn wait(&self, ticket: Ticket) -> Result<()> {
-        let peer = self.writers[ticket.queue].queue.peer;
+        let peer = ticket.queue % self.queues.shape.ranks;
         self.until(format_args!("the queue to rank {peer}"), || self.is_done(ticket))
     }
 
@@ -150,73 +152,64 @@ impl Poster {
         Ok(())
     }
 
-    fn post(
-        &self,
-        context: usize,
-        peer: usize,
-        wqes: impl Iterator<Item = (u8, u32, [Segment; 3])>,
-    ) -> Result<Ticket> {
+    fn find(&self, context: usize, peer: usize) -> Result<usize> {
         let (contexts, ranks) = (self.queues.shape.contexts, self.queues.shape.ranks);
         if context >= contexts || peer >= ranks {
             return Err(Error::Usage(format!(
                 "there is no queue to rank {peer} in context {context}: there are {ranks} ranks and {contexts} contexts"
             )));
         }
-        let place = context * ranks + peer;
-        let writer = &self.writers[place];
-        let depth = u64::from(writer.queue.depth);
+        Ok(context * ranks + peer)
+    }
+
+    /// A card has keys of its own for a window. The engine takes ours, and checks them itself.
+    fn resolve(&self, peer: usize, transfer: (Place, Place, u64)) -> Result<(Place, Place, u64)> {
+        match self.queues.group.card_fabric() {
+            Some(fabric) if transfer.2 > 0 => {
+                fabric.regions.transfer(peer, transfer).map_err(|error| self.refuse(error))
+            }
+            _ => Ok(transfer),
+        }
+    }
+
+    /// Fails the queues, as the engine does for a bad WQE.
+    fn refuse(&self, error: Error) -> Error {
+        if let Executor::Card(queues) = &self.queues.executor {
+            queues.set.fault.raise(error.clone());
+        }
+        error
+    }
+
+    /// Only for the engine's queues, whose record is the start of their progress.
+    fn progress(&self, queue: usize) -> &Progress {
+        const { assert!(std::mem::offset_of!(Progress, record) == 0) };
+        // SAFETY: the queue is in host memory, and lives as long as the poster.
+        unsafe { &*(self.writers[queue].queue.record as *const Progress) }
+    }
+
+    fn post(&self, queue: usize, wqes: impl Iterator<Item = Draft>) -> Result<Ticket> {
+        let writer = &self.writers[queue];
         let mut next = writer.next.lock();
-        let ring = |end: u64| {
-            writer.progress().record.store(u32::from(end as u16).to_be(), Ordering::Release);
-            self.queues.group.engine().wake();
+        let ring = |end: u64| match &self.queues.executor {
+            Executor::Engine(..) => {
+                self.progress(queue).record.store(u32::from(end as u16).to_be(), Ordering::Release);
+                self.queues.group.engine().wake();
+            }
+            // SAFETY: the set is in host memory, and the lock is ours.
+            Executor::Card(queues) => unsafe { queues.set.publish(queue, end) },
         };
-        for (opcode, segments, [first, second, third]) in wqes {
-            let credit = Ticket { queue: place, end: (*next + 1).saturating_sub(depth) };
+        for wqe in wqes {
+            let credit =
+                Ticket { queue, end: (*next + 1).saturating_sub(writer.queue.depth.into()) };
             if !self.is_done(credit)? {
                 ring(*next);
                 self.wait(credit)?;
             }
-            let control: Segment = transmute!(ControlSegment {
-                index: (*next as u16).into(),
-                opcode,
-                queue_and_segments: (writer.queue.number << 8 | segments).into(),
-                flags: COMPLETION_WANTED,
-                ..ControlSegment::new_zeroed()
-            });
-            let slot = writer.queue.requests + (*next & (depth - 1)) * SLOT_BYTES as u64;
-            // SAFETY: the slot lies in the ring; its last WQE is complete and the lock is ours.
-            unsafe { (slot as *mut [Segment; 4]).write([control, first, second, third]) };
+            // SAFETY: the ring is in host memory; the slot's last WQE is complete and the lock is ours.
+            unsafe { wqe.write(&writer.queue, *next) };
             *next += 1;
         }
         ring(*next);
-        Ok(Ticket { queue: place, end: *next })
+        Ok(Ticket { queue, end: *next })
     }
-}
-
-fn transfer(
-    opcode: u8,
-    local: Place,
-    remote: Place,
-    length: u64,
-) -> impl Iterator<Item = (u8, u32, [Segment; 3])> {
-    (0..length).step_by(MAX_TRANSFER as usize).map(move |at| {
-        let data = data_segment(local.after(at), (length - at).min(MAX_TRANSFER) as u32);
-        (opcode, 3, [remote_segment(remote.after(at)), data, [0; SEGMENT_BYTES]])
-    })
-}
-
-fn remote_segment(place: Place) -> Segment {
-    transmute!(RemoteSegment {
-        address: place.offset.into(),
-        key: place.key.into(),
-        reserved: [0; 4]
-    })
-}
-
-fn data_segment(place: Place, length: u32) -> Segment {
-    transmute!(DataSegment {
-        length: length.into(),
-        key: place.key.into(),
-        address: place.offset.into()
-    })
 }

@@ -12,4 +12,4 @@ mod port;
 pub(crate) use broker::{Broker, Dialler, Pending};
 pub(crate) use exchange::Exchange;
 pub(crate) use path::{Fabric, NicPath, Sink, Verb};
-pub(crate) use port::Port;
+pub(crate) use port::{Port, export_pages};

@@ -1,6 +1,6 @@
 //! An RDMA port with its settings, and registering memory with it.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use genever_kernels::Context;
@@ -19,18 +19,19 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// The ports that the settings allow. Asking for `verbs` and having none is an error.
+    /// The ports that the settings allow. Asking for `verbs` or `mlx5` and having none is an error.
     pub fn discover(settings: &Settings) -> Result<Vec<Self>> {
-        if !matches!(settings.link, LinkChoice::Auto | LinkChoice::Verbs) {
+        if !matches!(settings.link, LinkChoice::Auto | LinkChoice::Verbs | LinkChoice::Mlx5) {
             return Ok(Vec::new());
         }
         let lookup = |name: &str| settings.rdma.get(name).cloned();
         let rdma = Arc::new(genever_rdma::Settings::from_lookup(lookup)?);
         let found = genever_rdma::discover(&rdma);
-        if found.nics.is_empty() && settings.link == LinkChoice::Verbs {
+        if found.nics.is_empty() && settings.link != LinkChoice::Auto {
+            let link = if settings.link == LinkChoice::Verbs { "verbs" } else { "mlx5" };
             let reasons = found.left_out.join("; ");
             return Err(Error::Usage(format!(
-                "GENEVER_LINK=verbs, but there is no usable RDMA port: {reasons}"
+                "GENEVER_LINK={link}, but there is no usable RDMA port: {reasons}"
             )));
         }
         let port = |nic| Self { nic, settings: rdma.clone(), gpu_direct: settings.gpu_direct };
@@ -57,14 +58,7 @@ impl Port {
         if !self.gpu_direct {
             return None;
         }
-        let page = rustix::param::page_size();
-        let within = address as usize % page;
-        let pages =
-            context.dma_buf(address - within as u64, (within + length).next_multiple_of(page));
-        let pages = pages
-            .inspect_err(|error| log::info!("a window has no dma-buf: {error}"))
-            .ok()
-            .flatten();
+        let pages = export_pages(context, address, length);
         let dma_buf = pages.as_ref().map(|pages| DmaBuf { fd: pages.as_fd(), offset: 0 });
         // SAFETY: passed on to the caller.
         let region =
@@ -73,6 +67,14 @@ impl Port {
             .inspect_err(|error| log::warn!("a window is staged through host memory: {error}"))
             .ok()
     }
+}
+
+/// A dma-buf of the pages that hold some GPU memory, if the driver gives one.
+pub(crate) fn export_pages(context: &Context, address: u64, length: usize) -> Option<OwnedFd> {
+    let page = rustix::param::page_size();
+    let within = address as usize % page;
+    let pages = context.dma_buf(address - within as u64, (within + length).next_multiple_of(page));
+    pages.inspect_err(|error| log::info!("GPU memory has no dma-buf: {error}")).ok().flatten()
 }
 
 impl From<genever_rdma::Error> for Error {

@@ -1,5 +1,6 @@
 //! Windows: memory that every rank of a group registers together, and that peers may then access.
 
+mod on_card;
 mod register;
 mod table;
 
@@ -9,6 +10,7 @@ pub(crate) use table::{Address, Entry, Miss, Part, WindowTable};
 
 use crate::group::Group;
 use crate::memory::Buffer;
+use crate::mlx5::Registration;
 
 /// A byte of a window, on whichever rank an operation names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +34,8 @@ pub struct Window {
     /// A [`device::Window`] with its keys, then the engine kernel's views.
     description: Buffer,
     _imports: Vec<DeviceMemory>,
+    /// On `mlx5`.
+    registration: Option<Registration>,
 }
 
 /// A slot of the engine's table.
@@ -61,6 +65,11 @@ impl Window {
 
     pub(crate) fn key(&self) -> u32 {
         self.key.value
+    }
+
+    /// The key by which kernels name this rank's part.
+    pub(crate) fn local_key(&self) -> u32 {
+        self.registration.as_ref().map_or(self.key(), Registration::local_key)
     }
 
     /// Points to the window's key for each rank.

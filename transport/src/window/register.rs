@@ -18,7 +18,7 @@ use crate::rendezvous::{Purpose, Switchboard};
 
 /// What a rank tells the others of its part.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Offer {
+pub(super) struct Offer {
     key: u32,
     base: u64,
     length: u64,
@@ -52,9 +52,13 @@ impl Group {
         strict: bool,
     ) -> Result<Window> {
         let _step = genever_telemetry::trace::step(format_args!("registering {length} bytes"));
-        let (mut switchboard, number) = self.begin_registration();
         let own = Address { at: address, kind };
         let ordering = if strict { MemoryOrdering::Strict } else { MemoryOrdering::Relaxed };
+        if let Some(fabric) = self.card_fabric() {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.register_on_card(fabric, own, length, ordering) };
+        }
+        let (mut switchboard, number) = self.begin_registration();
         let offered = self.offer(own, length, number).and_then(|(key, mut offer)| {
             // SAFETY: the caller vouches for the memory, and the engine drops the region with the key.
             let region = unsafe { self.register_with_nic(own, length as usize, ordering)? };
@@ -97,7 +101,7 @@ impl Group {
     }
 
     /// Checks this rank's memory, and passes it to the local peers if it can be shared.
-    fn offer(&self, own: Address, length: u64, number: u32) -> Result<(Key, Offer)> {
+    pub(super) fn offer(&self, own: Address, length: u64, number: u32) -> Result<(Key, Offer)> {
         let address = own.at;
         if address == 0 || length == 0 || address.checked_add(length).is_none() {
             return Err(Error::Usage(format!("{length} bytes at {address:#x} cannot be a window")));
@@ -186,8 +190,12 @@ impl Group {
         let keys = vec![U32::new(key.value); parts.len()];
         let mut plan = Plan(size_of::<device::Window>() + keys.as_bytes().len());
         let views_at = plan.add(views.as_bytes().len());
-        let window =
-            Window { key, description: self.space().allocate_private(plan.0)?, _imports: imports };
+        let window = Window {
+            key,
+            description: self.space().allocate_private(plan.0)?,
+            _imports: imports,
+            registration: None,
+        };
         let header =
             device::Window { rkeys: window.keys_address(), lkey: window.key().into(), reserved: 0 };
         let mut image = [header.as_bytes(), keys.as_bytes()].concat();

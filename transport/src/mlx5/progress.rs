@@ -1,0 +1,198 @@
+//! Reading from a set's rings how far the card has come, and why it has stopped.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use genever_gin_abi::mlx5::{
+    CQE_ERROR, CQE_SUCCESS, Completion, ControlSegment, DataSegment, INLINE, RemoteSegment,
+    SEGMENT_BYTES, SLOT_BYTES, VENDOR_SYNDROME, opcode,
+};
+use genever_mlx5::Syndrome;
+use zerocopy::{FromZeros, IntoBytes, transmute};
+
+use super::set::Set;
+use crate::error::{Error, Result};
+
+/// How one queue stands.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Progress {
+    /// WQEs before this index are written.
+    pub posted: u64,
+    /// WQEs before this index have succeeded.
+    pub completed: u64,
+    /// Why WQE `completed` has failed, if it has.
+    pub failure: Option<Syndrome>,
+}
+
+impl Progress {
+    /// Takes in a copy of the completion ring, made after `posted` was read. Kernels may have lapped it since.
+    fn advance(&mut self, ring: &[Completion]) {
+        let depth = ring.len() as u64;
+        let kind = |entry: &Completion| entry.op_own >> 4;
+        let syndrome = |entry: &Completion| Syndrome {
+            code: entry.syndrome,
+            vendor: entry.reserved[VENDOR_SYNDROME],
+        };
+        // Kernels carry on past an error, so flushes surround it and may even have replaced it.
+        let errors = ring.iter().filter(|entry| kind(entry) == CQE_ERROR);
+        let behind =
+            |entry: &Completion| entry.wqe_counter.get().wrapping_sub(self.completed as u16);
+        if let Some(first) =
+            errors.min_by_key(|entry| (syndrome(entry).is_flushed(), behind(entry)))
+        {
+            let newest = self.posted.saturating_sub(1);
+            let back = (newest as u16).wrapping_sub(first.wqe_counter.get()) as i16;
+            self.completed = newest.saturating_add_signed(-i64::from(back));
+            self.failure = Some(syndrome(first));
+            return;
+        }
+        // No kernel takes a slot before it is free.
+        self.completed = self.completed.max(self.posted.saturating_sub(depth));
+        while self.completed < self.posted {
+            let entry = &ring[(self.completed % depth) as usize];
+            let ahead = entry.wqe_counter.get().wrapping_sub(self.completed as u16) as i16;
+            if kind(entry) != CQE_SUCCESS || ahead < 0 {
+                return;
+            }
+            self.completed += 1;
+        }
+    }
+}
+
+impl Set {
+    /// How every queue stands now. In GPU memory this copies, and so waits while the application blocks
+    /// its context.
+    pub(super) fn survey(&self) -> Result<Vec<Progress>> {
+        let mut structures = vec![0_u64; self.structures.length() / size_of::<u64>()];
+        self.structures.read(0, structures.as_mut_bytes())?;
+        let index = |offset: usize| structures[offset / size_of::<u64>()];
+        let (mut all, mut ring) =
+            (self.known.lock().clone(), vec![Completion::new_zeroed(); self.shape.depth]);
+        for (place, progress) in all.iter_mut().enumerate().filter(|(_, it)| it.failure.is_none()) {
+            progress.posted = index(self.directory.ready_index(place));
+            progress.completed = progress.completed.max(index(self.directory.seen_index(place)));
+            if progress.completed < progress.posted {
+                self.rings.read(self.queues[place].completions, ring.as_mut_bytes())?;
+                progress.advance(&ring);
+            }
+        }
+        self.known.lock().clone_from(&all);
+        Ok(all)
+    }
+
+    /// Counts, each time that it is called, what was posted before its first call and is still under way.
+    pub fn unfinished(&self) -> impl FnMut() -> Result<u64> {
+        let mut ends = None;
+        move || {
+            let now = self.survey()?;
+            self.report_failures(&now);
+            let ends: &Vec<_> =
+                ends.get_or_insert_with(|| now.iter().map(|queue| queue.posted).collect());
+            let live = now.iter().zip(ends).filter(|(queue, _)| queue.failure.is_none());
+            Ok(live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum())
+        }
+    }
+
+    /// Whether the WQEs before `end` have succeeded, for a set in host memory. A failure is reported.
+    pub fn has_completed(&self, place: usize, end: u64) -> bool {
+        assert!(self.bells.space.context().is_none());
+        let queue = &self.queues[place];
+        // SAFETY: the set is in host memory.
+        let seen = unsafe { self.index(self.directory.seen_index(place)) };
+        loop {
+            let next = seen.load(Ordering::Acquire);
+            if next >= end {
+                return true;
+            }
+            let last_word =
+                queue.completions + (next % u64::from(queue.depth) + 1) * SLOT_BYTES as u64 - 4;
+            // SAFETY: the word lies in the ring.
+            let last_word =
+                unsafe { AtomicU32::from_ptr(last_word as *mut u32) }.load(Ordering::Acquire);
+            let [high, low, _, op_own] = last_word.to_ne_bytes();
+            match op_own >> 4 {
+                CQE_SUCCESS if u16::from_be_bytes([high, low]) == next as u16 => {
+                    seen.fetch_max(next + 1, Ordering::AcqRel);
+                }
+                CQE_ERROR if self.known.lock()[place].failure.is_none() => {
+                    self.report_failures(&self.survey().unwrap_or_default());
+                    return false;
+                }
+                _ => return false,
+            }
+        }
+    }
+
+    /// Reports the first failure, preferring one that has a cause of its own. Returns whether there is any.
+    pub(super) fn report_failures(&self, all: &[Progress]) -> bool {
+        let failed = all
+            .iter()
+            .enumerate()
+            .filter_map(|(place, it)| Some((place, it.completed, it.failure?)));
+        let Some((place, index, syndrome)) =
+            failed.min_by_key(|(_, _, syndrome)| syndrome.is_flushed())
+        else {
+            return false;
+        };
+        if syndrome.is_flushed() {
+            self.report_bystander(place);
+            return true;
+        }
+        let request =
+            self.describe(place, index).unwrap_or_else(|error| format!("unreadable: {error}"));
+        let text = format!("{}: WQE {index} ({request}) failed: {syndrome}", self.name(place));
+        if syndrome.is_misuse() {
+            self.fault.raise(Error::Usage(text))
+        } else {
+            self.alert.raise(text)
+        }
+        true
+    }
+
+    /// Reports a queue pair that has failed though none of its own requests did.
+    pub(super) fn report_bystander(&self, place: usize) {
+        self.fault.raise(Error::Remote(format!(
+            "{}: the queue pair is in error, most likely since the card refused a request of the peer, whose log \
+             then says why",
+            self.name(place)
+        )));
+    }
+
+    /// The peer and the context of a queue, and whether it is a companion.
+    pub(super) fn locate(&self, place: usize) -> (usize, usize, bool) {
+        let (ranks, main) = (self.shape.ranks, self.shape.main_queues());
+        (place % ranks, place % main / ranks, place >= main)
+    }
+
+    pub(super) fn name(&self, place: usize) -> String {
+        let ((peer, context, companion), number) = (self.locate(place), self.queues[place].number);
+        let role = if companion { "companion " } else { "" };
+        format!(
+            "rank {}, peer {peer} (mlx5), context {context}, {role}queue {number:#x}",
+            self.rank
+        )
+    }
+
+    /// WQE `index` in words.
+    pub(super) fn describe(&self, place: usize, index: u64) -> Result<String> {
+        let (queue, mut slot) = (&self.queues[place], [[0_u8; SEGMENT_BYTES]; 4]);
+        let address = queue.requests + index % u64::from(queue.depth) * SLOT_BYTES as u64;
+        self.rings.read(address, slot.as_mut_bytes())?;
+        let (control, remote): (ControlSegment, RemoteSegment) =
+            (transmute!(slot[0]), transmute!(slot[1]));
+        let data: DataSegment = transmute!(slot[2]);
+        let far = format!("offset {} of key {:#x}", remote.address, remote.key.get());
+        let near = format!("offset {} of key {:#x}", data.address, data.key.get());
+        let length = data.length.get();
+        Ok(match control.opcode {
+            _ if control.index.get() != index as u16 => "its slot has been used again".to_owned(),
+            opcode::RDMA_WRITE if length & INLINE != 0 => {
+                format!("a write of {} inline bytes to {far}", length & !INLINE)
+            }
+            opcode::RDMA_WRITE => format!("a write of {length} bytes from {near} to {far}"),
+            opcode::RDMA_READ => format!("a read of {length} bytes from {far} to {near}"),
+            opcode::ATOMIC_FA => format!("an add to {far}"),
+            opcode::WAIT => "a wait for its main queue".to_owned(),
+            other => format!("opcode {other:#04x}"),
+        })
+    }
+}
