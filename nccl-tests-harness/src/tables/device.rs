@@ -65,12 +65,27 @@ pub(super) struct Layout {
     /// The offset of `sq_lock`, which `sq_wqe_num` and `sq_wqe_mask` follow.
     lock: usize,
     has_table_offset: bool,
+    /// The values of `nic_handler` that it knows.
+    handlers: &'static [u32],
 }
 
+const CPU_PROXY: u32 = 1;
+const GPU_SM_DB: u32 = 2;
+const GPU_SM_NO_DBR: u32 = 10;
+
 impl Layout {
-    pub const NCCL_2_28: Self =
-        Self { context_bytes: 72, queue_bytes: 280, lock: 52, has_table_offset: false };
-    pub const NCCL_2_29_7: Self = Self { has_table_offset: true, ..Self::NCCL_2_28 };
+    pub const NCCL_2_28: Self = Self {
+        context_bytes: 72,
+        queue_bytes: 280,
+        lock: 52,
+        has_table_offset: false,
+        handlers: &[CPU_PROXY, GPU_SM_DB],
+    };
+    pub const NCCL_2_29_7: Self = Self {
+        has_table_offset: true,
+        handlers: &[CPU_PROXY, GPU_SM_DB, GPU_SM_NO_DBR],
+        ..Self::NCCL_2_28
+    };
     pub const NCCL_2_30_3: Self = Self { queue_bytes: 296, lock: 56, ..Self::NCCL_2_29_7 };
     pub const NCCL_2_30_7: Self = Self { context_bytes: 88, ..Self::NCCL_2_30_3 };
 }
@@ -121,9 +136,10 @@ impl<'a> Gin<'a> {
         assert!(peer < self.ranks);
         let Layout { queue_bytes, lock, .. } = self.layout;
         let fields = self.context.follow(array).at(peer * queue_bytes);
-        assert_eq!(fields.get::<u32>(queue_bytes - 8), 2, "nic_handler");
+        let handler = fields.get(queue_bytes - 8);
+        assert!(self.layout.handlers.contains(&handler), "nic_handler is {handler}");
         assert_eq!(fields.at(160).get::<[u8; 2]>(36), [64, 0], "cqe_size and cq_type");
-        Queue { fields, completions: fields.at(160), lock, tally }
+        Queue { fields, completions: fields.at(160), lock, handler, tally }
     }
 
     /// Where the results of fetch-adds and DUMPs go.
@@ -199,6 +215,7 @@ pub struct Queue<'a> {
     fields: Structure<'a>,
     completions: Structure<'a>,
     lock: usize,
+    handler: u32,
     tally: Option<&'a Tally>,
 }
 
@@ -206,6 +223,11 @@ impl Queue<'_> {
     /// `sq_num`.
     pub fn number(&self) -> u32 {
         self.fields.get(24)
+    }
+
+    /// `nic_handler`.
+    pub fn handler(&self) -> u32 {
+        self.handler
     }
 
     /// `cq_num`.
@@ -250,17 +272,27 @@ impl Queue<'_> {
 
     /// Announces the WQEs before index `end`.
     pub fn ring(&self, end: u64) {
-        let lock = self.fields.word(self.lock);
-        wait_until("the queue's lock", || lock.compare_exchange(0, 1, Acquire, Relaxed).is_ok());
-        if self.fields.long(16).fetch_max(end, AcqRel) < end {
-            let words = [((end as u32) << 8).to_be_bytes(), self.fields.get(32)];
-            let value = u64::from_ne_bytes(words.as_flattened().try_into().unwrap());
-            let doorbell = self.fields.follow(80).long(0);
-            doorbell.store(value, Release);
-            self.fields.follow(72).word(0).store((end as u32 & 0xffff).to_be(), Release);
-            doorbell.store(value, Release);
+        let doorbell = self.fields.follow(80).long(0);
+        let words = [((end as u32) << 8).to_be_bytes(), self.fields.get(32)];
+        let value = u64::from_ne_bytes(words.as_flattened().try_into().unwrap());
+        let is_news = || self.fields.long(16).fetch_max(end, AcqRel) < end;
+        match self.handler {
+            CPU_PROXY => drop(doorbell.fetch_max(end, Release)),
+            GPU_SM_NO_DBR if is_news() => doorbell.store(value, Release),
+            GPU_SM_NO_DBR => {}
+            _ => {
+                let lock = self.fields.word(self.lock);
+                wait_until("the queue's lock", || {
+                    lock.compare_exchange(0, 1, Acquire, Relaxed).is_ok()
+                });
+                if is_news() {
+                    doorbell.store(value, Release);
+                    self.fields.follow(72).word(0).store((end as u32 & 0xffff).to_be(), Release);
+                    doorbell.store(value, Release);
+                }
+                lock.store(0, Release);
+            }
         }
-        lock.store(0, Release);
     }
 
     /// The outcome of WQE `index`, if it has one yet. An error is the syndrome.
