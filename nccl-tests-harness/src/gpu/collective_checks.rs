@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
@@ -16,6 +17,12 @@ const TESTS: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "alltoal
 const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";
 /// `-d all -o all` has 12 types and 6 operations. Genever lacks the 8-bit floats and pre-multiplied sums.
 const TYPES_AND_OPERATIONS: usize = 12 * 6;
+/// The examples and the test of every verb, which use no NCCL, with their numbers of ranks.
+pub(super) const DEVICE_PROGRAMS: [(&str, usize); 3] = [
+    ("../../examples/ping_pong", 2),
+    ("../../examples/moe_dispatch", 4),
+    ("without-nccl/device_api", 3),
+];
 const MIB: u64 = 1 << 20;
 
 pub fn all() -> Vec<Check> {
@@ -65,7 +72,7 @@ pub fn all() -> Vec<Check> {
 }
 
 /// `name` tells the job from the check's others.
-fn preloaded<'a>(site: &'a Site, name: &str, link: &str, ranks: usize) -> Job<'a> {
+pub(super) fn preloaded<'a>(site: &'a Site, name: &str, link: &str, ranks: usize) -> Job<'a> {
     site.stock_job(name, ranks)
         .with("NCCL_NET_PLUGIN", site.library())
         .with("LD_PRELOAD", site.library())
@@ -75,7 +82,7 @@ fn preloaded<'a>(site: &'a Site, name: &str, link: &str, ranks: usize) -> Job<'a
 
 /// Requires every communicator to have served calls and passed none on, unless `all_types` lets it pass
 /// on those whose type or operation Genever lacks. Returns the sums.
-fn require_served(output: &Output, all_types: bool) -> Result<String> {
+pub(super) fn require_served(output: &Output, all_types: bool) -> Result<String> {
     output.require_logged(" collectives and passed ")?;
     let (mut served, mut passed) = (0, 0);
     let lines = output.logs.iter().flat_map(|log| log.lines());
@@ -136,11 +143,18 @@ fn owner_adds(site: &Site) -> Result<String> {
 }
 
 fn training(site: &Site, link: &str) -> Result<String> {
+    let (output, note) = train(site, preloaded(site, "genever", link, 3), 3)?;
+    require_carried(&output, link, 100 * MIB)?;
+    Ok(note)
+}
+
+/// Runs `transformer.py` in `job`, and requires the losses of stock NCCL.
+pub(super) fn train(site: &Site, job: Job, ranks: usize) -> Result<(Output, String)> {
     /// Fifty steps let a difference in the last bit grow.
     const TOLERANCE: f64 = 1e-4;
     let (stock, ours) = std::thread::scope(|scope| {
-        let stock = scope.spawn(|| site.stock_job("stock", 3).python("transformer.py", ""));
-        let ours = preloaded(site, "genever", link, 3).python("transformer.py", "");
+        let stock = scope.spawn(|| site.stock_job("stock", ranks).python("transformer.py", ""));
+        let ours = job.python("transformer.py", "");
         (stock.join().ok().context("the stock job panicked"), ours)
     });
     let (stock, ours, mut largest) = (stock??, ours?, 0f64);
@@ -150,7 +164,7 @@ fn training(site: &Site, link: &str) -> Result<String> {
         };
         let (expected, got) = (losses(&stock)?, losses(&ours)?);
         ensure!(
-            got.len() == 3 * 50 && expected.len() == got.len(),
+            got.len() == ranks * 50 && expected.len() == got.len(),
             "{} lines of {label}",
             got.len()
         );
@@ -161,8 +175,8 @@ fn training(site: &Site, link: &str) -> Result<String> {
             largest = largest.max(difference);
         }
     }
-    require_carried(&ours, link, 100 * MIB)?;
-    Ok(format!("losses differ by at most {largest:.1e}; {}", require_served(&ours, false)?))
+    let note = format!("losses differ by at most {largest:.1e}; {}", require_served(&ours, false)?);
+    Ok((ours, note))
 }
 
 fn contract(site: &Site, link: &str, sms: &str) -> Result<String> {
@@ -210,39 +224,48 @@ fn latency(site: &Site, way: &str) -> Result<String> {
     output.require_verdicts()
 }
 
-/// The examples and the test of every verb, which use no NCCL.
 fn device_api(site: &Site, link: &str) -> Result<String> {
-    let (options, mut figures) = (site.options, Vec::new());
-    for (source, ranks) in [
-        ("../../examples/ping_pong", 2),
-        ("../../examples/moe_dispatch", 4),
-        ("without-nccl/device_api", 3),
-    ] {
-        let name = format!("{}-{link}", source.rsplit('/').next().unwrap_or(source));
-        let binary = options.logs.join(&name);
+    let mut figures = Vec::new();
+    for (source, ranks) in DEVICE_PROGRAMS {
+        let job = site.stock_job(file_name(source), ranks).with("GENEVER_LINK", link);
+        let output = device_program(site, job, source)?;
+        figures.push(output.require_verdicts()?);
+        let carried = output.text.matches(&format!(" bytes over {link}")).count();
+        ensure!(
+            carried == ranks,
+            "{source}: {carried} of {ranks} ranks logged traffic over {link}"
+        );
+    }
+    Ok(figures[..2].join("; "))
+}
+
+pub(super) fn file_name(source: &str) -> &str {
+    source.rsplit('/').next().unwrap_or(source)
+}
+
+/// Runs one of [`DEVICE_PROGRAMS`], which is built once for all checks.
+pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Result<Output> {
+    static BUILT: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let (options, mut built) = (site.options, BUILT.lock().unwrap_or_else(PoisonError::into_inner));
+    let binary = options.logs.join(file_name(source));
+    if !built.contains(&source) {
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["-std=c++17", "-O2", "-arch=native", "-lnccl_net_genever", "-o"]).arg(&binary);
         nvcc.arg("-I").arg(options.programs.join("../../include")).arg("-L").arg(&options.build);
         nvcc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&options.build);
-        let built = nvcc
-            .arg(options.programs.join(source).with_extension("cu"))
-            .output()
-            .context("running nvcc")?;
+        nvcc.arg(options.programs.join(source).with_extension("cu"));
+        let nvcc = nvcc.output().context("running nvcc")?;
         ensure!(
-            built.status.success(),
+            nvcc.status.success(),
             "{source} does not build: {}",
-            String::from_utf8_lossy(&built.stderr)
+            String::from_utf8_lossy(&nvcc.stderr)
         );
-
-        let meeting = options.logs.join(format!("{name}-{}", std::process::id()));
-        std::fs::create_dir(&meeting)?;
-        let job = site.stock_job(&name, ranks).with("GENEVER_LINK", link);
-        let output = job.each_rank(&binary, &[meeting.into()])?;
-        figures.push(output.require_verdicts()?);
-        let carried = output.text.matches(&format!(" bytes over {link}")).count();
-        ensure!(carried == ranks, "{name}: {carried} of {ranks} ranks logged traffic over {link}");
+        built.push(source);
     }
-    Ok(figures[..2].join("; "))
+    drop(built);
+    let meeting = job.folder().join("meeting");
+    std::fs::create_dir_all(&meeting)?;
+    job.each_rank(&binary, &[meeting.into()])
 }
 
 /// Medians of five alternating runs against NCCL's intra-node path, on which `auto`'s table rests.

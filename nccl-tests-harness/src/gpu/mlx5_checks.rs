@@ -1,7 +1,192 @@
-//! Checks of the `mlx5` and `verbs` links on the virtual ConnectX.
+//! Checks of the `mlx5` and `verbs` links on the virtual ConnectX, with all buffers in GPU memory.
 
-use super::Check;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+
+use super::collective_checks::{
+    DEVICE_PROGRAMS, device_program, file_name, preloaded, require_served, train,
+};
+use super::connectx_checks::{Card, on_virtual_connectx};
+use super::output::Output;
+use super::run::{Job, Site};
+use super::{Body, Check, Sharing};
+
+const RANKS: usize = 2;
+const RELEASE: &str = "2.32.7";
+/// The 13 sizes from 1 KiB to 4 MiB.
+const SIZES: &str = "-b 1K -e 4M -f 2 -w 1 -n 3";
+/// What both ranks' buffers hold in all calls: for each size a warm-up and then, out of place and in
+/// place, a first call, three timed ones and a checked one.
+const PAYLOAD: u64 = RANKS as u64 * (1 + 2 * (1 + 3 + 1)) * ((8 << 20) - (1 << 10));
+/// Room for the probes with which connections begin.
+const PROBES: u64 = 1 << 20;
+
+/// A link, a doorbell, and the card that they are tried on.
+#[derive(Clone, Copy)]
+struct Setup {
+    name: &'static str,
+    link: &'static str,
+    doorbell: &'static str,
+    network: &'static str,
+    without: &'static str,
+    /// What each rank must say that it uses.
+    logged: &'static str,
+}
+
+const GPU: Setup = Setup {
+    name: "gpu",
+    link: "mlx5",
+    doorbell: "gpu",
+    network: "infiniband",
+    without: "no-dbr",
+    logged: "uses mlx5 with the gpu doorbell and rings in GPU memory",
+};
+const RECORDLESS: Setup = Setup {
+    name: "recordless",
+    doorbell: "auto",
+    without: "",
+    logged: "uses mlx5 with the gpu doorbell, no record and rings in GPU memory",
+    ..GPU
+};
+const CPU: Setup = Setup {
+    name: "cpu",
+    doorbell: "cpu",
+    network: "roce",
+    logged: "uses mlx5 with the cpu doorbell and rings in GPU memory",
+    ..GPU
+};
+const BLUE_FLAME: Setup = Setup {
+    name: "blueflame",
+    doorbell: "blueflame",
+    logged: "uses mlx5 with the blueflame doorbell and rings in GPU memory",
+    ..GPU
+};
+const VERBS: Setup = Setup {
+    name: "roce",
+    link: "verbs",
+    network: "roce",
+    logged: "on GPU memory: verbs to",
+    ..GPU
+};
 
 pub fn all() -> Vec<Check> {
-    Vec::new()
+    let mut checks = Vec::new();
+    let mut add = |what: &str, setup: Setup, body: Body| {
+        let name = format!("{} {what} {}", setup.link, setup.name);
+        checks.push(Check { name, sharing: Sharing::Together, body });
+    };
+    for setup in [GPU, VERBS] {
+        add("pytorch", setup, Box::new(move |site| training(site, setup)));
+        add("all-reduce", setup, Box::new(move |site| all_reduce(site, setup)));
+    }
+    for (release, setup) in
+        [("2.30.7", GPU), (RELEASE, CPU), (RELEASE, RECORDLESS), (RELEASE, VERBS)]
+    {
+        add(
+            &format!("alltoall {release}"),
+            setup,
+            Box::new(move |site| all_to_all(site, release, setup)),
+        );
+    }
+    for setup in [GPU, CPU] {
+        add("operations", setup, Box::new(move |site| operations(site, setup)));
+    }
+    for setup in [BLUE_FLAME, GPU, CPU] {
+        add("device api", setup, Box::new(move |site| device_api(site, setup)));
+    }
+    checks
+}
+
+impl Setup {
+    fn apply<'a>(self, site: &Site, job: Job<'a>) -> Result<(Job<'a>, Card)> {
+        let job = job
+            .with("GENEVER_LINK", self.link)
+            .with("GENEVER_DOORBELL", self.doorbell)
+            .with("VIRTUAL_CONNECTX_WITHOUT", self.without);
+        on_virtual_connectx(site, job, self.network)
+    }
+
+    /// Requires that the job used this set-up without a warning or a leak, and that the card moved so
+    /// many bytes straight between the GPU's buffers.
+    fn require(self, output: &Output, card: &Card, bytes: RangeInclusive<u64>) -> Result<String> {
+        output.require_logged(self.logged)?;
+        output.require_queue_traffic(self.link, 0)?;
+        card.require_clean()?;
+        ensure!(card.count("leaked")? == 0, "objects of the card were leaked");
+        let (requests, executed) = match self.link {
+            "mlx5" => (card.count("wqes")?, card.count("wqe_bytes")?),
+            _ => (card.count("requests")?, card.count("request_bytes")?),
+        };
+        ensure!(
+            bytes.contains(&executed),
+            "the card carried {executed} bytes, and the job has {bytes:?}"
+        );
+        let direct = card.count("gpu_bytes")?;
+        ensure!(
+            direct >= *bytes.start(),
+            "only {direct} of {executed} bytes went straight to GPU memory"
+        );
+        Ok(format!("{requests} requests carried {executed} bytes for {} of payload", bytes.start()))
+    }
+}
+
+fn all_to_all(site: &Site, release: &str, setup: Setup) -> Result<String> {
+    let (job, card) =
+        setup.apply(site, site.job(setup.link, RANKS).on(release)?.with("NCCL_GIN_TYPE", "3"))?;
+    let output = job.nccl_test("alltoall_perf", &format!("-R 2 -D 3 {SIZES}"))?;
+    output.require_rows(13)?;
+    setup.require(&output, &card, PAYLOAD..=PAYLOAD + PROBES)
+}
+
+/// Between two ranks, every schedule sends as many bytes as a buffer holds.
+fn all_reduce(site: &Site, setup: Setup) -> Result<String> {
+    let (job, card) =
+        setup.apply(site, preloaded(site, "genever", setup.link, RANKS).on(RELEASE)?)?;
+    let output = job.nccl_test("all_reduce_perf", SIZES)?;
+    output.require_rows(13)?;
+    let served = require_served(&output, false)?;
+    Ok(format!("{}; {served}", setup.require(&output, &card, PAYLOAD..=PAYLOAD + PROBES)?))
+}
+
+fn training(site: &Site, setup: Setup) -> Result<String> {
+    /// The model's parameters, as floats.
+    const MODEL: u64 = 4 * 1_612_352;
+    /// In each of 50 steps, the two ranks together send the model twice for DDP's all-reduce, once for
+    /// FSDP's reduce-scatter, and once for its all-gather. FSDP gathers most of it a second time.
+    const LEAST: u64 = 50 * 4 * MODEL;
+    const MOST: u64 = 50 * 5 * MODEL + 2 * MODEL + PROBES;
+    let (job, card) = setup.apply(site, preloaded(site, "genever", setup.link, RANKS))?;
+    let (output, note) = train(site, job, RANKS)?;
+    Ok(format!("{}; {note}", setup.require(&output, &card, LEAST..=MOST)?))
+}
+
+fn operations(site: &Site, setup: Setup) -> Result<String> {
+    let (job, card) =
+        setup.apply(site, site.job(setup.link, RANKS).on(RELEASE)?.with("NCCL_GIN_TYPE", "3"))?;
+    let output = job.program("operations", "")?;
+    output.require_verdicts()?;
+    // Each rank's longest put has over 1 GiB.
+    setup.require(&output, &card, (RANKS as u64) << 30..=u64::MAX)
+}
+
+fn device_api(site: &Site, setup: Setup) -> Result<String> {
+    let (mut requests, mut whole) = (0, 0);
+    for (source, ranks) in DEVICE_PROGRAMS {
+        let (job, card) = setup.apply(site, site.stock_job(file_name(source), ranks))?;
+        let output = device_program(site, job, source)?;
+        output.require_verdicts()?;
+        // Without NCCL the log is on standard error.
+        for text in [setup.logged, " work requests over mlx5"] {
+            let count = output.text.matches(text).count();
+            ensure!(count == ranks, "{source}: {count} of {ranks} ranks logged {text:?}");
+        }
+        card.require_clean()?;
+        (requests, whole) = (requests + card.count("wqes")?, whole + card.count("blueflames")?);
+    }
+    ensure!(
+        (whole > 0) == (setup.doorbell == "blueflame"),
+        "{whole} WQEs were written to a register"
+    );
+    Ok(format!("{requests} WQEs, and {whole} seen whole in a register"))
 }
