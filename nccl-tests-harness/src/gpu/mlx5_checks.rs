@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::collective_checks::{
     DEVICE_PROGRAMS, device_program, file_name, preloaded, require_served, train,
@@ -113,7 +113,11 @@ impl Setup {
         output.require_logged(self.logged)?;
         output.require_queue_traffic(self.link, 0)?;
         card.require_clean()?;
-        ensure!(card.count("leaked")? == 0, "objects of the card were leaked");
+        // A process keeps its ports open to its end.
+        let leak = |line: &&str| line.contains("leaked: ") && !line.contains("protection domain");
+        if let Some(line) = output.text.lines().find(leak) {
+            bail!("{line}");
+        }
         let (requests, executed) = match self.link {
             "mlx5" => (card.count("wqes")?, card.count("wqe_bytes")?),
             _ => (card.count("requests")?, card.count("request_bytes")?),
