@@ -2,6 +2,7 @@
 
 fn main() {
     // NCCL unloads the library after its last communicator. If the application has leaked one, our
-    // threads still run, and their code must stay mapped.
+    // threads still run, and their code must stay mapped. So must the exit handler's, which the C
+    // library cannot forget.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 }

@@ -30,6 +30,12 @@ fn to_standard_error(record: &Record) {
     }
 }
 
+/// By default NCCL prints nothing, and a job must not fail or ignore a setting in silence.
+fn nccl_is_mute() -> bool {
+    let level = std::env::var("NCCL_DEBUG").unwrap_or_default();
+    level.is_empty() || level.eq_ignore_ascii_case("VERSION")
+}
+
 impl Log for NcclLog {
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.level() <= Level::Info
@@ -37,6 +43,9 @@ impl Log for NcclLog {
 
     fn log(&self, record: &Record) {
         let Some(logger) = *self.0.read() else { return to_standard_error(record) };
+        if record.level() <= Level::Warn && nccl_is_mute() {
+            to_standard_error(record);
+        }
         let text = |text: String| CString::new(text.replace('\0', " ")).unwrap_or_default();
         let (level, subsystems) = if record.level() <= Level::Warn {
             (LOG_WARN, c_ulong::MAX)

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_transport::{Error, Result};
+use genever_transport::{Error, Result, is_forked};
 use parking_lot::Mutex;
 
 use crate::edge::entry;
@@ -27,15 +27,22 @@ pub fn keep<T: Any + Send + Sync>(parent: Opaque, object: Arc<T>) -> Opaque {
 }
 
 pub fn find<T: Any + Send + Sync>(pointer: Opaque, what: &str) -> Result<Arc<T>> {
+    if is_forked() {
+        return Err(Error::Usage(format!("a forked process cannot use its parent's {what}")));
+    }
     let object = OBJECTS.lock().get(&(pointer as usize)).map(|(_, object)| object.clone());
     object
         .and_then(|object| object.downcast().ok())
         .ok_or_else(|| Error::Usage(format!("{pointer:p} is not an open {what}")))
 }
 
-/// Drops an object after its children. One that is gone already, or null, is no error.
+/// Drops an object after its children. One that is gone already, or null, is no error. A forked
+/// process leaves everything to its parent.
 pub extern "C" fn close(pointer: Opaque) -> Status {
     entry("close", || {
+        if is_forked() {
+            return Ok(());
+        }
         let mut objects = OBJECTS.lock();
         let Some(object) = objects.remove(&(pointer as usize)) else { return Ok(()) };
         let children: Vec<_> =

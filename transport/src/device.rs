@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::error::{During, Error, Result};
 use crate::settings::Settings;
@@ -9,6 +10,21 @@ use crate::verbs::Port;
 
 /// What NCCL assumes of an interface that states no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
+/// The preference from which an interface leads to no other host.
+const HOST_ONLY: u8 = 2;
+
+/// The index of the interface in use, if its address is a link-local one of IPv6.
+static LINK_SCOPE: AtomicU32 = AtomicU32::new(0);
+
+/// A peer's address as this host must dial it: the peer's interface index means nothing here.
+pub(crate) fn from_here(mut address: SocketAddr) -> SocketAddr {
+    if let (SocketAddr::V6(address), scope @ 1..) =
+        (&mut address, LINK_SCOPE.load(Ordering::Relaxed))
+    {
+        address.set_scope_id(scope);
+    }
+    address
+}
 
 /// A network device: an RDMA port, or without any an interface.
 #[derive(Clone, Debug)]
@@ -66,6 +82,9 @@ pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
         (interface.name.clone(), address)
     });
     let (interfaces, ports) = (select(candidates.collect(), settings)?, Port::discover(settings)?);
+    if let SocketAddr::V6(address) = interfaces[0].1 {
+        LINK_SCOPE.store(address.scope_id(), Ordering::Relaxed);
+    }
     if ports.is_empty() {
         return Ok(interfaces.into_iter().map(describe).collect());
     }
@@ -105,11 +124,11 @@ fn select(
         settings.ipv6.is_none_or(|ipv6| ipv6 == address.is_ipv6())
             && settings.interfaces.as_deref().is_none_or(|filter| matches(filter, name))
     });
-    let link_local =
-        |address: &SocketAddr| matches!(address.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-    found.sort_by_key(|(name, address)| (link_local(address), preference(name), address.is_ipv6()));
+    found.sort_by_key(|(name, address)| {
+        (preference(name) >= HOST_ONLY, is_link_local(address), preference(name), address.is_ipv6())
+    });
     // Peers must be able to reach every device, so all share the best one's kind of address.
-    let Some(best) = found.first().map(|(_, address)| (address.is_ipv6(), link_local(address)))
+    let Some(best) = found.first().map(|(_, address)| (address.is_ipv6(), is_link_local(address)))
     else {
         return Err(Error::Usage(format!(
             "no interface that is up fits NCCL_SOCKET_IFNAME={} and NCCL_SOCKET_FAMILY; this host has: {}",
@@ -119,24 +138,48 @@ fn select(
     };
     let mut chosen: Vec<(String, SocketAddr)> = Vec::new();
     for (name, address) in found {
-        let usable = (address.is_ipv6(), link_local(&address)) == best
+        let usable = (address.is_ipv6(), is_link_local(&address)) == best
             && (chosen.is_empty() || name != "lo");
         if usable && chosen.iter().all(|(other, _)| *other != name) {
             chosen.push((name, address));
         }
     }
-    if settings.interfaces.is_none() {
+    // A link-local address does not say which of several interfaces leads to it.
+    if settings.interfaces.is_none() || best.1 {
         chosen.truncate(1);
     }
     Ok(chosen)
 }
 
+/// Often the line to a board's controller, so any other address is better.
+fn is_link_local(address: &SocketAddr) -> bool {
+    match address.ip() {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}
+
 /// Lower is better.
 fn preference(name: &str) -> u8 {
-    const HOST_ONLY: [&str; 7] = ["docker", "veth", "virbr", "br-", "cni", "flannel", "podman"];
+    const PREFIXES: [&str; 14] = [
+        "docker",
+        "veth",
+        "virbr",
+        "br-",
+        "cni",
+        "flannel",
+        "podman",
+        "lxcbr",
+        "lxdbr",
+        "cali",
+        "cilium",
+        "kube-",
+        "nodelocaldns",
+        "dummy",
+    ];
     match name {
-        "lo" => 3,
-        _ if HOST_ONLY.iter().any(|prefix| name.starts_with(prefix)) => 2,
+        "lo" => HOST_ONLY + 1,
+        _ if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => HOST_ONLY,
         _ if name.starts_with("ib") => 0,
         _ => 1,
     }
@@ -146,7 +189,9 @@ fn preference(name: &str) -> u8 {
 fn matches(filter: &str, name: &str) -> bool {
     let (exclude, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
     let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
-    let mut entries = filter.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    // NCCL lets a port follow a name, and ignores it.
+    let entries = filter.split(',').filter_map(|entry| entry.split(':').next());
+    let mut entries = entries.map(str::trim).filter(|entry| !entry.is_empty());
     exclude != entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) })
 }
 
@@ -159,6 +204,8 @@ mod tests {
             ("lo", "127.0.0.1"),
             ("docker0", "192.0.2.1"),
             ("veth12", "192.0.2.9"),
+            ("cali0", "192.0.2.17"),
+            ("usb0", "169.254.3.1"),
             ("eth1", "fe80::1"),
             ("eth1", "2001:db8::1"),
             ("eth1", "198.51.100.1"),
@@ -191,8 +238,12 @@ mod tests {
             ["eth1 198.51.100.1", "eth10 198.51.100.2"]
         );
         assert_eq!(chosen(Some("=eth1"), None).unwrap(), ["eth1 198.51.100.1"]);
-        assert_eq!(chosen(Some("^eth, docker"), None).unwrap(), ["veth12 192.0.2.9"]);
-        assert_eq!(chosen(Some("^=eth1,docker0,veth12"), None).unwrap(), ["eth10 198.51.100.2"]);
+        assert_eq!(chosen(Some("^eth, docker,cali,usb"), None).unwrap(), ["veth12 192.0.2.9"]);
+        assert_eq!(chosen(Some("eth10:1"), None).unwrap(), ["eth10 198.51.100.2"]);
+        assert_eq!(
+            chosen(Some("^=eth1,docker0,veth12,cali0"), None).unwrap(),
+            ["eth10 198.51.100.2"]
+        );
         assert_eq!(chosen(Some("lo"), None).unwrap(), ["lo 127.0.0.1"]);
     }
 

@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 /// The most streams to one peer. With the control stream they take all of the engine's command rings.
 pub(crate) const MAX_STREAMS: usize = genever_kernels::engine::COMMAND_RINGS - 1;
 
+const PREFIX: &str = "GENEVER_";
+
 /// What `GENEVER_LINK` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LinkChoice {
@@ -286,24 +288,16 @@ impl Settings {
     pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
         let mut settings = Self::default();
         for (name, raw) in variables {
-            let value = raw.trim().trim_matches(['"', '\'']).trim();
+            let value = raw.trim_matches(is_wrapping);
             match VARIABLES.iter().find(|variable| variable.name == name) {
                 Some(_) if value.is_empty() => {}
                 Some(variable) => (variable.read)(&mut settings, value).map_err(|allowed| {
                     Error::Usage(format!("{name}={raw:?} is not valid: it takes {allowed}"))
                 })?,
-                None if name.to_ascii_uppercase().starts_with("GENEVER_") => {
-                    let ours = VARIABLES.iter().map(|variable| variable.name);
-                    let ours: Vec<_> = ours.filter(|name| name.starts_with("GENEVER_")).collect();
-                    log::warn!(
-                        "{name} is not a setting and is ignored; the settings are {}",
-                        ours.join(", ")
-                    );
-                }
                 None if name.starts_with("NCCL_IB_") || name == "NCCL_GIN_IB_TC" => {
                     settings.rdma.insert(name, value.to_owned());
                 }
-                None => {}
+                None => misspelling(&name).iter().for_each(|text| log::warn!("{text}")),
             }
         }
         Ok(settings)
@@ -317,6 +311,32 @@ impl Settings {
         }
         table
     }
+}
+
+/// What shells, YAML files and word processors leave around a value.
+fn is_wrapping(character: char) -> bool {
+    character.is_whitespace()
+        || "\"'`\u{2018}\u{2019}\u{201c}\u{201d}\u{200b}\u{feff}".contains(character)
+}
+
+/// What to say of an unknown name, if it seems to be meant for us.
+fn misspelling(name: &str) -> Option<String> {
+    let typed = name.trim_matches(is_wrapping).to_ascii_uppercase();
+    let ours = VARIABLES.iter().map(|variable| variable.name);
+    let ours: Vec<_> = ours.filter(|name| name.starts_with(PREFIX)).collect();
+    let distance = |known: &&&str| strsim::damerau_levenshtein(&typed, known);
+    let nearest = ours.iter().min_by_key(distance).filter(|known| distance(known) <= 2);
+    let subject = typed.strip_prefix("NCCL_").unwrap_or(&typed).strip_prefix(PREFIX);
+    // As in GENEVER_STREAMS, or GENEVER_TIMEOUT_SECONDS.
+    let related = subject.filter(|subject| subject.len() > 2).and_then(|subject| {
+        ours.iter()
+            .find(|known| known.contains(subject) || subject.contains(&known[PREFIX.len()..]))
+    });
+    let advice = match nearest.or(related) {
+        Some(meant) => format!("did you mean {meant}?"),
+        None => subject.map(|_| format!("the settings are {}", ours.join(", ")))?,
+    };
+    Some(format!("{name} is not a setting and is ignored; {advice}"))
 }
 
 fn choice<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
@@ -340,9 +360,17 @@ fn duration(value: &str) -> Result<Duration, String> {
         ("ms", 1e-3),
         ("s", 1.0),
         ("sec", 1.0),
+        ("secs", 1.0),
+        ("second", 1.0),
+        ("seconds", 1.0),
         ("m", 60.0),
         ("min", 60.0),
+        ("mins", 60.0),
+        ("minute", 60.0),
+        ("minutes", 60.0),
         ("h", 3600.0),
+        ("hour", 3600.0),
+        ("hours", 3600.0),
     ];
     let seconds =
         number.trim().parse::<f64>().ok().zip(choice(unit, &units).ok()).map(|(n, unit)| n * unit);
@@ -362,13 +390,54 @@ mod tests {
 
     #[test]
     fn values_mean_what_people_type() {
-        for value in ["tcp", "TCP", " tcp ", "\"tcp\"", "'Tcp'", "tcp\r"] {
+        for value in
+            ["tcp", "TCP", " tcp ", "\"tcp\"", "'Tcp'", "tcp\r", "\u{201c}tcp\u{201d}", "\u{a0}tcp"]
+        {
             assert_eq!(read("GENEVER_LINK", value).unwrap().link, LinkChoice::Tcp, "{value:?}");
         }
-        for (value, millis) in [("90", 90_000), ("1.5 s", 1500), ("500MS", 500), ("2min", 120_000)]
-        {
+        for (value, millis) in [
+            ("90", 90_000),
+            ("1.5 s", 1500),
+            ("500MS", 500),
+            ("2min", 120_000),
+            ("2 Minutes", 120_000),
+        ] {
             assert_eq!(read("GENEVER_TIMEOUT", value).unwrap().timeout.as_millis(), millis);
         }
+    }
+
+    #[test]
+    fn sizes_are_binary_however_they_are_spelt() {
+        for value in ["4M", "4m", "4MiB", "4 MB", "4mib", "'4096K'", "4194304", "4.0M", "4Mi"] {
+            assert_eq!(read("GENEVER_SCRATCH", value).unwrap().scratch_bytes, 4 << 20, "{value}");
+        }
+        for value in ["4", "5G", "-4M", "1,5G", "M", "4 M 4", "0x400000"] {
+            let message = read("GENEVER_SCRATCH", value).unwrap_err().to_string();
+            assert!(message.ends_with("a size from 64K to 4G, such as 32M"), "{value}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_the_nearest() {
+        for (name, meant) in [
+            ("GENEVER_TIMOEUT", "GENEVER_TIMEOUT"),
+            ("GENEVER_TIMEOUT_SECONDS", "GENEVER_TIMEOUT"),
+            ("genever_link", "GENEVER_LINK"),
+            ("GENVER_LINK", "GENEVER_LINK"),
+            ("NCCL_GENEVER_LINK", "GENEVER_LINK"),
+            ("GENEVER_STREAMS", "GENEVER_TCP_STREAMS"),
+        ] {
+            let expected = format!("{name} is not a setting and is ignored; did you mean {meant}?");
+            assert_eq!(misspelling(name), Some(expected));
+        }
+        assert!(misspelling("GENEVER_COLOUR").unwrap().contains("the settings are GENEVER_LINK, "));
+        assert_eq!(["PATH", "GENERATOR", "NCCL_DEBUG"].map(misspelling), [None, None, None]);
+    }
+
+    #[test]
+    fn the_settings_page_holds_the_reference() {
+        let page = include_str!("../../docs/settings.md");
+        assert!(page.contains(&Settings::reference()), "paste the output of `genever settings`");
     }
 
     #[test]

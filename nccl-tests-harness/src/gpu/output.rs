@@ -1,6 +1,8 @@
 //! Reading what a job printed and logged.
 
 use std::path::Path;
+use std::process::ExitStatus;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +13,8 @@ pub struct Output {
     pub text: String,
     /// NCCL's log, one for each process.
     pub logs: Vec<String>,
+    /// How and when each process ended.
+    pub endings: Vec<(ExitStatus, SystemTime)>,
 }
 
 impl Output {
@@ -26,7 +30,12 @@ impl Output {
                 .map(|path| Ok(String::from_utf8_lossy(&std::fs::read(path)?).into_owned()))
                 .collect()
         };
-        Ok(Self { ranks, text: contents("txt")?.concat(), logs: contents("log")? })
+        Ok(Self {
+            ranks,
+            text: contents("txt")?.concat(),
+            logs: contents("log")?,
+            endings: Vec::new(),
+        })
     }
 
     fn warning(&self) -> Option<&str> {
@@ -86,6 +95,14 @@ impl Output {
         Ok(())
     }
 
+    /// The first of the library's warnings that contains `text`.
+    pub fn warned(&self, text: &str) -> Result<&str> {
+        let lines = self.logs.iter().flat_map(|log| log.lines());
+        let mut warnings = lines.filter_map(|line| Some(line.split_once("NCCL WARN Genever: ")?.1));
+        let found = warnings.find(|warning| warning.contains(text));
+        found.with_context(|| format!("no warning holds {text:?}: {}", self.last_words()))
+    }
+
     /// Requires that the queues of the job's ranks carried at least `bytes` each on average over `link`.
     pub fn require_queue_traffic(&self, link: &str, bytes: u64) -> Result<()> {
         self.require_traffic(" work requests and ", link, bytes)
@@ -120,7 +137,7 @@ mod tests {
     use super::*;
 
     fn output(text: &str, log: &str) -> Output {
-        Output { ranks: 1, text: text.to_owned(), logs: vec![log.to_owned()] }
+        Output { ranks: 1, text: text.to_owned(), logs: vec![log.to_owned()], endings: Vec::new() }
     }
 
     #[test]

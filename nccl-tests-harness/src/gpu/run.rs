@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -28,6 +28,7 @@ pub struct Job<'a> {
     ranks: usize,
     variables: BTreeMap<String, OsString>,
     release: Option<PathBuf>,
+    doomed: bool,
 }
 
 impl<'a> Site<'a> {
@@ -48,6 +49,7 @@ impl<'a> Site<'a> {
             ranks,
             variables: BTreeMap::new(),
             release: None,
+            doomed: false,
         };
         let (mps_name, mps_pipes) = self.mps.variable();
         job.with(mps_name, mps_pipes)
@@ -79,6 +81,11 @@ impl Job<'_> {
     pub fn with(mut self, name: &str, value: impl Into<OsString>) -> Self {
         self.variables.insert(name.to_owned(), value.into());
         self
+    }
+
+    /// Lets the processes fail, and leaves it to the check to judge how they ended.
+    pub fn doomed(self) -> Self {
+        Self { doomed: true, ..self }
     }
 
     /// Uses this NCCL release instead of whichever the program would find.
@@ -209,10 +216,10 @@ impl Job<'_> {
             );
         }
         // mpirun has the time itself, and needs a moment to end its ranks.
-        let ended = children.wait(Duration::from_secs(self.site.options.timeout + 3));
+        let ended = children.wait(Duration::from_secs(self.site.options.timeout + 3), self.doomed);
         drop(children);
-        let output = Output::read(&self.folder, self.ranks)?;
-        ended.with_context(|| output.last_words())?;
+        let mut output = Output::read(&self.folder, self.ranks)?;
+        output.endings = ended.with_context(|| output.last_words())?;
         Ok(output)
     }
 }
@@ -221,14 +228,17 @@ impl Job<'_> {
 struct Children(Vec<Child>);
 
 impl Children {
-    fn wait(&mut self, limit: Duration) -> Result<()> {
-        let start = Instant::now();
+    fn wait(&mut self, limit: Duration, may_fail: bool) -> Result<Vec<(ExitStatus, SystemTime)>> {
+        let (start, mut endings) = (Instant::now(), vec![None; self.0.len()]);
         while start.elapsed() < limit {
-            let statuses = self.0.iter_mut().map(Child::try_wait).collect::<Result<Vec<_>, _>>()?;
-            if let Some(status) = statuses.iter().flatten().find(|status| !status.success()) {
-                bail!("a process ended with {status}");
-            } else if statuses.iter().all(Option::is_some) {
-                return Ok(());
+            for (child, ending) in self.0.iter_mut().zip(&mut endings) {
+                if let Some(status) = child.try_wait()? {
+                    ensure!(may_fail || status.success(), "a process ended with {status}");
+                    ending.get_or_insert((status, SystemTime::now()));
+                }
+            }
+            if let Some(all) = endings.iter().copied().collect() {
+                return Ok(all);
             }
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -29,6 +29,7 @@ thread_local! {
 pub struct Job {
     ranks: usize,
     setups: usize,
+    link: Option<&'static str>,
     variables: Vec<(&'static str, OsString)>,
     /// The ranks that do not reach the scenario's end, and how they end.
     endings: Vec<(usize, ExitStatus)>,
@@ -37,7 +38,7 @@ pub struct Job {
 impl Job {
     /// A job of `ranks` processes.
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, setups: usize::MAX, variables: Vec::new(), endings: Vec::new() }
+        Self { ranks, setups: usize::MAX, link: None, variables: Vec::new(), endings: Vec::new() }
     }
 
     /// Sets an environment variable in every rank.
@@ -63,9 +64,15 @@ impl Job {
         Self { setups: 1, ..self }
     }
 
+    /// Runs on this link only, if the set-ups have it.
+    pub fn on(self, link: &'static str) -> Self {
+        Self { link: Some(link), ..self }
+    }
+
     /// Runs `scenario` on every rank, once for each set-up.
     pub fn run(&self, scenario: impl Fn(&Rank)) {
-        for setup in Setup::all().into_iter().take(self.setups) {
+        let fits = |setup: &Setup| self.link.is_none_or(|link| link == setup.link);
+        for setup in Setup::all().into_iter().filter(fits).take(self.setups) {
             let start = STARTS.replace(STARTS.get() + 1);
             let Ok(role) = std::env::var("HARNESS_ROLE") else {
                 self.supervise(start, &setup);
@@ -88,6 +95,7 @@ impl Job {
                 .args([&test, "--exact", "--include-ignored", "--nocapture"])
                 .env("HARNESS_ROLE", format!("{start}:{rank}"))
                 .env("HARNESS_LIBRARY", library_path())
+                .env("NCCL_DEBUG", "INFO")
                 .envs(setup.variables())
                 .envs(self.variables.iter().cloned())
                 .stdin(OwnedFd::from(theirs))
@@ -108,8 +116,11 @@ impl Job {
             }
             verdict
         });
+        let transcript = String::from_utf8_lossy(&transcript);
+        for (_, text) in transcript.lines().filter_map(|line| line.split_once(rank::ANNOUNCEMENT)) {
+            println!("{text}");
+        }
         if let Err(failure) = verdict {
-            let transcript = String::from_utf8_lossy(&transcript);
             panic!("job {start} of this test, with {setup:?}: {failure}\n{transcript}");
         }
     }

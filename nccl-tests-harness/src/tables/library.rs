@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use libloading::Library;
+
+static LIBRARY: Mutex<Option<Library>> = Mutex::new(None);
 
 /// The library under test.
 pub fn library_path() -> &'static Path {
@@ -37,9 +39,17 @@ fn own_build() -> PathBuf {
 /// # Safety
 /// `T` must be that table's type.
 pub unsafe fn export<T>(symbol: &str) -> &'static T {
+    let mut library = LIBRARY.lock().unwrap();
     // SAFETY: the library's initialisers are those of Rust's standard library.
-    static LIBRARY: LazyLock<Library> =
-        LazyLock::new(|| unsafe { Library::new(library_path()) }.unwrap());
-    // SAFETY: the caller vouches for the type, and the library is never unloaded.
-    unsafe { &**LIBRARY.get::<*const T>(symbol.as_bytes()).unwrap() }
+    let library = library.get_or_insert_with(|| unsafe { Library::new(library_path()) }.unwrap());
+    // SAFETY: the caller vouches for the type, and the caller of `unload` for the lifetime.
+    unsafe { &**library.get::<*const T>(symbol.as_bytes()).unwrap() }
+}
+
+/// Closes the library, as NCCL does after its last communicator. The next [`export`] opens it again.
+///
+/// # Safety
+/// No table that was exported so far may be used after this.
+pub unsafe fn unload() {
+    LIBRARY.lock().unwrap().take().expect("the library is loaded").close().unwrap();
 }

@@ -40,6 +40,11 @@ pub fn take_warnings() -> Vec<String> {
     take(|level, _| level == LOG_WARN)
 }
 
+/// Removes and returns the lines so far that are not warnings.
+pub fn take_notes() -> Vec<String> {
+    take(|level, _| level != LOG_WARN)
+}
+
 /// Removes the warnings so far, of which one must hold all of `parts`.
 #[track_caller]
 pub fn expect_warning(parts: &[&str]) {

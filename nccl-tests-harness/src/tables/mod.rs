@@ -29,7 +29,7 @@ pub use device::{Gin, Queue};
 use genever_gin_abi::nccl::Status;
 pub use group::{Group, Listening, Window};
 pub use job::Job;
-pub use library::{export, library_path};
+pub use library::{export, library_path, unload};
 pub use memory::{Kind, Memory, assert_same, pattern};
 pub use net::{Buffer, End, Handle, Net, NetTable, Request};
 pub use rank::Rank;

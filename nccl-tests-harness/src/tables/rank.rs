@@ -10,6 +10,8 @@ use std::sync::OnceLock;
 use super::setup::Setup;
 use super::{Kind, log, memory};
 
+pub(super) const ANNOUNCEMENT: &str = "FIGURE ";
+
 static INDEX: OnceLock<usize> = OnceLock::new();
 
 /// Adds a line to the transcript that a failed job prints.
@@ -71,6 +73,13 @@ impl Rank {
     pub fn scaled(&self, rounds: usize) -> usize {
         let is_slow = self.setup.emulated_gpu || matches!(self.link(), "verbs" | "mlx5");
         if is_slow { rounds.div_ceil(8) } else { rounds }
+    }
+
+    /// Has the test print a line, if this is rank 0.
+    pub fn announce(&self, text: &str) {
+        if self.me == 0 {
+            report(&format!("{ANNOUNCEMENT}{} ranks on {}: {text}", self.count, self.link()));
+        }
     }
 
     /// Every rank's bytes. Those of a rank that has ended are empty.

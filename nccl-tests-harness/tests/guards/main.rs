@@ -1,8 +1,17 @@
 //! Deadlines, deaths, access, life cycle, settings and scale, through the built library's tables.
 
+mod access;
+mod deadlines;
 mod departures;
+mod forks;
+mod interfaces;
+mod life_cycle;
+mod scale;
 #[path = "../tables/support.rs"]
 #[allow(dead_code, reason = "these scenarios need only some of it")]
 mod scenarios;
+mod settings;
+mod shortages;
 mod sockets;
 mod support;
+mod usage;

@@ -7,6 +7,9 @@ use socket2::{SockFilter, Socket};
 /// Copies of this process's sockets.
 pub fn all() -> Vec<Socket> {
     let entries = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let entries = entries.filter(|entry| {
+        entry.path().read_link().is_ok_and(|it| it.to_string_lossy().starts_with("socket:"))
+    });
     let numbers: Vec<_> =
         entries.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect();
     let copy = |number| {

@@ -1,10 +1,15 @@
 //! What several scenarios share.
 
+use std::io::Write;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_harness::tables::{Contexts, Group, Memory, Table, log, wait_until};
+use genever_harness::tables::{
+    Contexts, Group, Kind, Memory, Net, NetTable, Rank, Table, log, ok, pattern, wait_until,
+};
+
+use crate::scenarios::{all_to_all, pass_message};
 
 /// One table of each kind that has groups.
 pub const TABLES: [Table; 2] = [Table::LATEST, Table::Rma];
@@ -29,6 +34,47 @@ pub fn register(table: Table, group: &Group, memory: &Memory) -> Result<Opaque, 
         }
     };
     if status == Status::SUCCESS { Ok(window) } else { Err(status) }
+}
+
+/// Sets a group up, uses it and closes it.
+pub fn one_sided_round(rank: &Rank, table: Table) {
+    let group = Group::connect(rank, table);
+    let (contexts, window) = (Contexts::small(&group), group.window(4000));
+    if table != Table::Rma {
+        return all_to_all(rank, contexts.gin(0), &window, 0);
+    }
+    let (rma, at, peer) = (Table::rma(), window.pointer(), rank.next() as u32);
+    let (mut request, mut done) = (null_mut(), 0);
+    window.write(0, &pattern(&[rank.me], 2000));
+    group.count_request(2000);
+    // SAFETY: all is open, and the request is tested until it is done.
+    unsafe {
+        ok((rma.iput)(contexts.pointer(), 0, 0, at, 2000, 2000, at, peer, &mut request));
+        wait_until("a put", || {
+            ok((rma.test)(group.pointer(), request, &mut done));
+            done == 1
+        });
+    }
+    rank.barrier();
+    window.expect(2000, &pattern(&[rank.previous()], 2000));
+}
+
+/// The same for a ring of net connections.
+pub fn net_round(rank: &Rank) {
+    let net = Net::new(rank, NetTable::V12);
+    pass_message(rank, &net.ring(), Kind::Heap, 4000);
+}
+
+/// A round on each kind of table.
+pub fn use_all_tables(rank: &Rank) {
+    TABLES.into_iter().for_each(|table| one_sided_round(rank, table));
+    net_round(rank);
+}
+
+/// Says that a test cannot run here, even if its output is captured.
+pub fn skip(why: &str) {
+    let line = format!("SKIPPED: {}: {why}\n", std::thread::current().name().unwrap());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Waits for `queryLastError`, which must come within `seconds` and with a warning that holds `parts`.

@@ -194,7 +194,7 @@ pub(crate) struct Dial {
 
 impl Dial {
     pub fn start(handle: &Handle, hello: Hello) -> io::Result<Self> {
-        let address = handle.address();
+        let address = crate::device::from_here(handle.address());
         let domain = Domain::for_address(address);
         let socket = keep_from_children(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
         socket.set_tcp_nodelay(true)?;

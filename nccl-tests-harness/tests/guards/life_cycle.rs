@@ -1,0 +1,132 @@
+//! Threads, descriptors and memory return to where they began.
+
+use std::mem::forget;
+
+use genever_harness::tables::{
+    Contexts, Group, Job, Kind, Listening, Net, NetTable, Rank, Table, linger, log, ok, unload,
+};
+
+use crate::scenarios::{all_to_all, pass_message};
+use crate::support::{TABLES, net_round, one_sided_round, use_all_tables};
+use crate::usage::{EXACT_MEMORY, Usage, idle_share};
+
+fn leaves_nothing(job: Job, rounds: usize, round: impl Fn(&Rank, usize)) {
+    job.env("GLIBC_TUNABLES", EXACT_MEMORY).run(|rank| {
+        use_all_tables(rank);
+        log::take_notes();
+        linger();
+        let start = Usage::now();
+        for index in 0..rounds {
+            round(rank, index);
+            log::take_notes();
+        }
+        start.expect_again();
+    });
+}
+
+#[test]
+fn a_thousand_rounds_leave_nothing() {
+    leaves_nothing(Job::new(2), 1000, |rank, index| match TABLES.get(index % 3) {
+        Some(&table) => one_sided_round(rank, table),
+        None => net_round(rank),
+    });
+}
+
+#[test]
+fn a_hundred_reloads_leave_nothing() {
+    leaves_nothing(Job::new(1).on("tcp"), 100, |rank, _| {
+        // SAFETY: each round looks its tables up afresh.
+        unsafe { unload() };
+        use_all_tables(rank);
+    });
+}
+
+/// The engine's threads run on, and at the end the exit handler does.
+#[test]
+fn unloading_with_a_communicator_open_does_no_harm() {
+    Job::new(2).once().run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (contexts, window) = (Contexts::small(&group), group.window(4000));
+        // SAFETY: the harness looks a table up for each call.
+        unsafe { unload() };
+        linger();
+        all_to_all(rank, contexts.gin(0), &window, 0);
+    });
+}
+
+/// Order number `index` of the 24 in which four things can come.
+fn order<T>(things: [T; 4], mut index: usize) -> Vec<T> {
+    let mut things = Vec::from(things);
+    let mut take = |count| {
+        let thing = things.remove(index % count);
+        index /= count;
+        thing
+    };
+    (1..=4).rev().map(&mut take).collect()
+}
+
+/// The two ranks take different orders, and do not wait for each other.
+#[test]
+fn a_group_can_be_closed_in_any_order() {
+    leaves_nothing(Job::new(2).on("tcp"), 48, |rank, index| {
+        let table = TABLES[index / 24];
+        let (spare, group) = (Listening::new(rank, table), Group::connect(rank, table));
+        let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, 4000));
+        if table != Table::Rma {
+            all_to_all(rank, contexts.gin(0), &window, index);
+        }
+        let (slots, on) = (table.slots(), group.pointer());
+        // SAFETY: a closed parent's children may still be closed, and nothing else uses them.
+        let calls: [&dyn Fn() -> _; 4] = unsafe {
+            [
+                &|| (slots.dereg_mr_sym)(on, window.pointer()),
+                &|| (slots.destroy_context)(contexts.pointer()),
+                &|| (slots.close_coll)(on),
+                &|| (slots.close_listen)(spare.pointer()),
+            ]
+        };
+        order(calls, index + 7 * rank.me).iter().for_each(|call| ok(call()));
+        forget(contexts);
+    });
+}
+
+#[test]
+fn net_connections_can_be_closed_in_any_order() {
+    leaves_nothing(Job::new(2).on("tcp"), 24, |rank, index| {
+        let net = Net::new(rank, NetTable::V12);
+        let (ring, (_, spare)) = (net.ring(), net.listen(0).unwrap());
+        pass_message(rank, &ring, Kind::Heap, 600_000);
+        let (slots, buffer) = (&net.slots, ring.0.buffer(Kind::Heap, &[0; 64]).into());
+        let buffer: std::cell::Cell<Option<_>> = std::cell::Cell::new(buffer);
+        // SAFETY: as above.
+        let calls: [&dyn Fn(); 4] = unsafe {
+            [
+                &|| drop(buffer.take()),
+                &|| ok((slots.close_send)(ring.0.pointer())),
+                &|| ok((slots.close_recv)(ring.1.pointer())),
+                &|| ok((slots.close_listen)(spare)),
+            ]
+        };
+        order(calls, index + 7 * rank.me).iter().for_each(|call| call());
+    });
+}
+
+#[test]
+fn idle_communicators_take_under_two_percent_of_a_core() {
+    Job::new(2).on("tcp").run(|rank| {
+        let groups = TABLES.map(|table| Group::connect(rank, table));
+        let contexts = groups.each_ref().map(Contexts::small);
+        let (net, window) = (Net::new(rank, NetTable::V12), groups[0].window(2_400_000));
+        let ring = net.ring();
+        all_to_all(rank, contexts[0].gin(0), &window, 0);
+        pass_message(rank, &ring, Kind::Heap, 600_000);
+        // Whatever else the machine does can only add to a measurement.
+        let mut shares = Vec::new();
+        let is_low = |_| {
+            shares.push(idle_share());
+            shares.iter().any(|&share| share < 0.02)
+        };
+        assert!((0..3).any(is_low), "{shares:?}");
+        rank.barrier();
+    });
+}

@@ -1,0 +1,65 @@
+//! Settings and limits, as the tables meet them.
+
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::ptr::null_mut;
+
+use genever_gin_abi::nccl::Status;
+use genever_harness::tables::{Job, Listening, Table, log};
+
+use crate::support::use_all_tables;
+
+#[test]
+fn values_work_as_people_type_them() {
+    let job = Job::new(2).on("tcp").env("GENEVER_LINK", " 'TCP' ").env("GENEVER_SCRATCH", "4 MiB");
+    job.env("GENEVER_TIMEOUT", "\"2 minutes\"\r")
+        .env("GENEVER_TCP_STREAMS", "")
+        .run(use_all_tables);
+}
+
+#[test]
+fn a_misspelt_name_is_reported_once_even_if_nccl_prints_nothing() {
+    for (level, printed) in [("", 1), ("WARN", 0)] {
+        Job::new(1).once().env("GENEVER_TIMEOT", "5").env("NCCL_DEBUG", level).run(|rank| {
+            let ((mut reader, writer), mut text) = (std::io::pipe().unwrap(), String::new());
+            // SAFETY: these only move descriptors, and standard error is put back.
+            unsafe {
+                let original = libc::dup(2);
+                libc::dup2(writer.as_raw_fd(), 2);
+                use_all_tables(rank);
+                libc::dup2(original, 2);
+            }
+            drop(writer);
+            reader.read_to_string(&mut text).unwrap();
+            let message =
+                "GENEVER_TIMEOT is not a setting and is ignored; did you mean GENEVER_TIMEOUT?";
+            assert_eq!(log::take_warnings(), [message]);
+            assert_eq!(text.matches(&format!("Genever: {message}")).count(), printed);
+        });
+    }
+}
+
+#[test]
+fn too_many_ranks_are_refused_without_waiting_for_them() {
+    Job::new(1).once().env("GENEVER_TIMEOUT", "1h").run(|rank| {
+        for (table, connect) in
+            [(Table::V14(2), Table::v14().connect), (Table::Rma, Table::rma().connect)]
+        {
+            let listening = Listening::new(rank, table);
+            let handles = vec![listening.handles[0].as_ptr().cast(); 65_537];
+            // SAFETY: there is a handle for each rank, and the listener is open.
+            let status = unsafe {
+                connect(
+                    null_mut(),
+                    handles.as_ptr(),
+                    65_537,
+                    0,
+                    listening.pointer(),
+                    &mut null_mut(),
+                )
+            };
+            assert_eq!(status, Status::INVALID_USAGE);
+            log::expect_warning(&["at most 65536 ranks, not 65537"]);
+        }
+    });
+}

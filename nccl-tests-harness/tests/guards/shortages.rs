@@ -1,0 +1,149 @@
+//! Set-up runs short of something at each of its steps in turn. That must end in an error with a cause
+//! or in success, on every rank, and leave nothing.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::ptr::null_mut;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+
+use genever_gin_abi::nccl::{HANDLE_BYTES, Status};
+use genever_harness::tables::{
+    Contexts, Job, Kind, Listening, Memory, Net, NetTable, Rank, Shape, Table, linger, log, ok,
+    wait_for,
+};
+
+use crate::support::{TABLES, register, use_all_tables};
+use crate::usage::{EXACT_MEMORY, Usage};
+
+/// `shortage.c`, built by the test's first process.
+static SHIM: LazyLock<PathBuf> = LazyLock::new(|| {
+    let shim = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("shortage.so");
+    if std::env::var_os("HARNESS_ROLE").is_none() {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guards/shortage.c");
+        let built = Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&shim).status();
+        assert!(built.unwrap().success());
+    }
+    shim
+});
+
+#[derive(Clone, Copy, Debug)]
+enum Shortage {
+    /// The process may open only so many more descriptors.
+    Descriptors,
+    /// After so many calls of `shortage.c`, one fails.
+    Call,
+}
+
+impl Shortage {
+    /// Returns what ends the shortage, and says whether it is sure to have been felt.
+    fn begin(self, allowance: usize) -> Box<dyn FnOnce() -> bool> {
+        if let Self::Call = self {
+            // SAFETY: the shim is preloaded, and defines this as an atomic int.
+            let calls: &AtomicI32 = unsafe {
+                &*libc::dlsym(libc::RTLD_DEFAULT, c"calls_until_failure".as_ptr()).cast()
+            };
+            calls.store(allowance as i32 + 1, SeqCst);
+            return Box::new(|| calls.swap(0, SeqCst) <= 0);
+        }
+        let mut plenty = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the structures are valid, and `fcntl` only asks.
+        unsafe {
+            let mut free = (0..).filter(|&number| libc::fcntl(number, libc::F_GETFD) < 0);
+            assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut plenty), 0);
+            let short = libc::rlimit { rlim_cur: free.nth(allowance).unwrap() as u64, ..plenty };
+            assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &short), 0);
+            Box::new(move || libc::setrlimit(libc::RLIMIT_NOFILE, &plenty) != 0)
+        }
+    }
+}
+
+/// Runs `set_up` with ever more allowance on rank `poor`, until it has had enough. `set_up` starts the
+/// shortage by calling its argument.
+fn at_each_step(
+    job: Job,
+    poor: usize,
+    set_up: impl Fn(&Rank, &mut dyn FnMut()) -> Result<(), Status>,
+) {
+    let job = job.env("LD_PRELOAD", &*SHIM).env("GLIBC_TUNABLES", EXACT_MEMORY);
+    job.env("GENEVER_TIMEOUT", "1h").run(|rank| {
+        use_all_tables(rank);
+        log::take_notes();
+        linger();
+        let start = Usage::now();
+        for shortage in [Shortage::Descriptors, Shortage::Call] {
+            for allowance in 0.. {
+                let mut end = None;
+                let mut begin = || end = (rank.me == poor).then(|| shortage.begin(allowance));
+                let result = set_up(rank, &mut begin);
+                let was_felt = end.is_some_and(|end| end()) || result.is_err();
+                assert_ne!(result, Err(Status::INTERNAL_ERROR));
+                if result.is_err() {
+                    log::expect_warning(&[if rank.me == poor { "os error" } else { "rank" }]);
+                }
+                log::take_warnings();
+                start.expect_again();
+                if rank.all_gather(&[was_felt.into()]).iter().all(|it| it == &[0]) {
+                    assert!(allowance > 1, "{shortage:?} had no effect");
+                    break;
+                }
+            }
+        }
+        use_all_tables(rank);
+    });
+}
+
+fn outcome(status: Status) -> Result<(), Status> {
+    if status == Status::SUCCESS { Ok(()) } else { Err(status) }
+}
+
+#[test]
+fn listening_can_fail_at_each_step() {
+    at_each_step(Job::new(1).once(), 0, |_, begin| {
+        let (slots, mut handle, mut listener) =
+            (Table::LATEST.slots(), [0_u8; HANDLE_BYTES], null_mut());
+        begin();
+        // SAFETY: the outputs are valid.
+        unsafe {
+            outcome((slots.listen)(null_mut(), 0, handle.as_mut_ptr().cast(), &mut listener))?;
+            outcome((slots.close_listen)(listener))
+        }
+    });
+}
+
+/// The parent in the tree runs short on one table, and the child on the other.
+#[test]
+fn a_group_can_fail_at_each_step() {
+    for (poor, table) in TABLES.into_iter().enumerate() {
+        at_each_step(Job::new(2).once(), poor, |rank, begin| {
+            let (memory, listening) = (Memory::new(Kind::Heap, 64), Listening::new(rank, table));
+            begin();
+            let group = listening.connect()?;
+            // They go with the group, and dropping them would wait for a rank that has none.
+            std::mem::forget(Contexts::create(&group, Shape::SMALL)?);
+            register(table, &group, &memory).map(drop)
+        });
+    }
+}
+
+#[test]
+fn a_net_connection_can_fail_at_each_step() {
+    at_each_step(Job::new(1).on("tcp"), 0, |rank, begin| {
+        let net = Net::new(rank, NetTable::V12);
+        begin();
+        let ((mut handle, listener), mut receiver) = (net.listen(0)?, null_mut());
+        let sender = wait_for("connect", || net.connect(&mut handle).transpose());
+        // SAFETY: the listener is open until the end, and the outputs are valid.
+        unsafe {
+            let accepted = sender.as_ref().map_err(|&status| status).and_then(|_| {
+                wait_for("accept", || {
+                    let status = (net.slots.accept)(listener, &mut receiver, &mut null_mut());
+                    (status != Status::SUCCESS || !receiver.is_null()).then_some(outcome(status))
+                })
+            });
+            ok((net.slots.close_recv)(receiver));
+            ok((net.slots.close_listen)(listener));
+            accepted
+        }
+    });
+}

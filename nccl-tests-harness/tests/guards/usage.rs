@@ -1,0 +1,74 @@
+//! What this process holds and spends.
+
+use std::fs::{read_dir, read_to_string};
+use std::time::{Duration, Instant};
+
+use genever_harness::tables::{linger, log};
+
+/// For `GLIBC_TUNABLES`: no caches, which would look like leaks.
+pub const EXACT_MEMORY: &str = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0:\
+                                glibc.malloc.mmap_threshold=32768:glibc.pthread.stack_cache_size=0";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub threads: usize,
+    pub descriptors: usize,
+    /// Bytes in memory, without those of files.
+    pub resident: usize,
+    /// Bytes of address space.
+    pub mapped: usize,
+    /// Bytes that `malloc` has handed out.
+    pub heap: usize,
+}
+
+impl Usage {
+    pub fn now() -> Self {
+        let count = |folder| read_dir(folder).unwrap().count();
+        let statm = read_to_string("/proc/self/statm").unwrap();
+        let pages: Vec<usize> = statm.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        // SAFETY: these only ask.
+        let (page, heap) =
+            unsafe { (libc::sysconf(libc::_SC_PAGESIZE) as usize, libc::mallinfo2()) };
+        Self {
+            threads: count("/proc/self/task"),
+            descriptors: count("/proc/self/fd"),
+            resident: (pages[1] - pages[2]) * page,
+            mapped: pages[0] * page,
+            heap: heap.uordblks + heap.hblkhd,
+        }
+    }
+
+    /// Waits until the process is back at this. It must run with [`EXACT_MEMORY`].
+    #[track_caller]
+    pub fn expect_again(self) {
+        log::take_notes();
+        let start = Instant::now();
+        loop {
+            let now = Self::now();
+            // Lists keep their room, and the heap its pages.
+            let memory = now.heap < self.heap + (8 << 10) && now.mapped < self.mapped + (1 << 20);
+            if memory && (now.threads, now.descriptors) == (self.threads, self.descriptors) {
+                return;
+            }
+            // A thread that has been joined may stay listed for a moment.
+            assert!(start.elapsed().as_secs() < 20, "{self:?} has become {now:?}");
+            linger();
+        }
+    }
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the output is valid.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// The share of a core that the process takes while this thread sleeps, once the library has had
+/// the two seconds after which it calls itself idle. Waiting for a core does not count.
+pub fn idle_share() -> f64 {
+    std::thread::sleep(Duration::from_millis(2100));
+    let (start, before) = (Instant::now(), cpu_time());
+    std::thread::sleep(Duration::from_secs(1));
+    (cpu_time() - before).div_duration_f64(start.elapsed())
+}
