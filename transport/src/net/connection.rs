@@ -3,17 +3,24 @@
 use std::sync::Arc;
 
 use genever_rdma::{Receiver, RequestId, Sender};
+use genever_telemetry::trace::Moment;
 
 use super::tcp::{Direction, Messages};
-use super::{Buffer, Network};
+use super::{Buffer, MAX_REQUESTS, Network};
 use crate::error::{Error, Result};
 use crate::rendezvous::Handle;
 
+/// The tracks of a trace.
+const SEND: &str = "net send";
+const RECEIVE: &str = "net receive";
+
 /// One end of a connection: it either sends or receives. Its calls return a request's id, which is
-/// below [`MAX_REQUESTS`](super::MAX_REQUESTS), or `None` for "not now".
+/// below [`MAX_REQUESTS`], or `None` for "not now".
 pub struct Connection {
     end: End,
     watch: Watch,
+    /// By request: its length, and for a trace when it was posted.
+    posts: [(u64, Option<Moment>); MAX_REQUESTS],
 }
 
 /// What telemetry shows of an end.
@@ -32,17 +39,26 @@ enum End {
 }
 
 impl Connection {
+    fn new(end: End, watch: Watch) -> Self {
+        Self { end, watch, posts: [(0, None); _] }
+    }
+
     pub(super) fn over_tcp(messages: Messages, network: Arc<Network>, watch: Watch) -> Self {
-        Self { end: End::Tcp(Box::new(messages), network), watch }
+        Self::new(End::Tcp(Box::new(messages), network), watch)
     }
 
     pub(super) fn sending(sender: Sender, peer: &Handle) -> Self {
         let end = End::Sending(Box::new(sender), peer.address().ip().to_string());
-        Self { end, watch: watch("verbs", true, Some(peer)) }
+        Self::new(end, watch("verbs", true, Some(peer)))
     }
 
     pub(super) fn receiving(receiver: Receiver) -> Self {
-        Self { end: End::Receiving(Box::new(receiver)), watch: watch("verbs", false, None) }
+        Self::new(End::Receiving(Box::new(receiver)), watch("verbs", false, None))
+    }
+
+    fn count_post(&mut self, request: usize, length: usize) {
+        self.watch.posted.add(1);
+        self.posts[request] = (length as u64, Moment::now());
     }
 
     /// Sends a message, into the buffer with its tag.
@@ -50,6 +66,7 @@ impl Connection {
     /// # Safety
     /// The bytes must stay valid until the request is done or the connection dropped.
     pub unsafe fn send(&mut self, message: Buffer) -> Result<Option<usize>> {
+        let length = message.len;
         let request = match &mut self.end {
             // SAFETY: passed on to the caller.
             End::Tcp(tcp, _) if tcp.direction() == Direction::Send => unsafe {
@@ -58,8 +75,7 @@ impl Connection {
             End::Sending(sender, _) => Ok(sender.send(message)?.map(|RequestId(id)| id)),
             _ => Err(Error::Usage("a receiving connection cannot send".to_owned())),
         }?;
-        self.watch.posted.add(request.is_some().into());
-        Ok(request)
+        Ok(request.inspect(|&request| self.count_post(request, length)))
     }
 
     /// Posts a group of buffers as one request.
@@ -78,8 +94,8 @@ impl Connection {
             }
             _ => Err(Error::Usage("a sending connection cannot receive".to_owned())),
         }?;
-        self.watch.posted.add(request.is_some().into());
-        Ok(request)
+        let length = buffers.iter().map(|buffer| buffer.len).sum();
+        Ok(request.inspect(|&request| self.count_post(request, length)))
     }
 
     /// Makes received bytes visible to their GPU. Here `None` means that nothing is needed.
@@ -91,16 +107,21 @@ impl Connection {
     /// Whether the request is done. If so, `report` gets the size of each of its messages, and its id
     /// is free.
     pub fn test(&mut self, request: usize, report: impl FnOnce(&[usize])) -> Result<bool> {
-        let watch = &self.watch;
-        let finish = |sizes: &[usize]| {
+        let (watch, (length, posted_at)) = (&self.watch, self.posts[request]);
+        let finish = |name, sizes: &[usize]| {
             // A flush has no sizes.
-            watch.completed.add((!sizes.is_empty()).into());
-            watch.bytes.add(sizes.iter().sum::<usize>() as u64);
+            if !sizes.is_empty() {
+                let bytes = sizes.iter().sum::<usize>() as u64;
+                watch.completed.add(1);
+                watch.bytes.add(bytes);
+                posted_at.inspect(|start| start.until_now(name, Some(bytes)));
+            }
             report(sizes);
         };
         let done = match &mut self.end {
             End::Tcp(tcp, _) => {
-                let done = tcp.test(request).map(|size| size.map(|size| finish(&[size])));
+                let name = if tcp.direction() == Direction::Send { SEND } else { RECEIVE };
+                let done = tcp.test(request).map(|size| size.map(|size| finish(name, &[size])));
                 let (progress, bytes) = tcp.under_way().unwrap_or_default();
                 watch.under_way.set(progress);
                 watch.oldest_bytes.set(bytes as u64);
@@ -108,11 +129,14 @@ impl Connection {
             }
             End::Sending(sender, _) => {
                 let size = sender.test(RequestId(request)).map_err(Error::from);
-                size.map(|size| size.map(|size| finish(&[size])))
+                // A send is posted only once its receive is, so each one has begun.
+                watch.under_way.set((size == Ok(None)).into());
+                watch.oldest_bytes.set(length);
+                size.map(|size| size.map(|size| finish(SEND, &[size])))
             }
             End::Receiving(receiver) => receiver
                 .test(RequestId(request))
-                .map(|sizes| sizes.map(finish))
+                .map(|sizes| sizes.map(|sizes| finish(RECEIVE, sizes)))
                 .map_err(Error::from),
         };
         done.map(|done| done.is_some()).inspect_err(|_| watch.failed.set(1))
