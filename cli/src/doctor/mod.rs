@@ -153,15 +153,7 @@ impl Report {
             }
             [] => None,
         };
-        let why = |link: &str| match (settings.link, link) {
-            (LinkChoice::Auto, "local") => "ranks of one host can map each other's memory",
-            (LinkChoice::Auto, "tcp") => "there is no usable RDMA port",
-            (LinkChoice::Auto, "verbs") => "the RDMA port works, and is no usable ConnectX",
-            (LinkChoice::Auto, _) => "the ConnectX executes the queues",
-            _ => "GENEVER_LINK asks for it",
-        };
-        let try_out =
-            |apart| Plan { apart, gpus: pair, limit }.try_out(|link| why(link).to_owned());
+        let try_out = |apart| Plan { apart, gpus: pair, limit }.try_out();
         let finding;
         (self.within_host, finding) = try_out(false);
         self.add([finding])?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use genever_collectives::{Call, Collective, Communicator, Datatype};
 use genever_kernels::{Gpu, Stream};
-use genever_transport::{Group, Handle, Listener, Settings, Space, devices};
+use genever_transport::{Group, Handle, Link, LinkChoice, Listener, Settings, Space, devices};
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
@@ -46,10 +46,9 @@ pub struct Choice {
 }
 
 impl Plan {
-    /// `why` explains a link, if the ranks have not warned of anything.
-    pub fn try_out(self, why: impl Fn(&str) -> String) -> (Option<Choice>, Finding) {
+    pub fn try_out(self) -> (Option<Choice>, Finding) {
         let topic = if self.apart { "between hosts" } else { "within a host" };
-        let (mut choice, warnings) = match self.run() {
+        let (choice, warnings) = match self.run() {
             Ok(outcome) => outcome,
             Err(error) => {
                 let finding = State::Failed.of(topic, format!("the transfer failed: {error:#}"));
@@ -59,7 +58,6 @@ impl Plan {
                 );
             }
         };
-        choice.why = if warnings.is_empty() { why(&choice.link) } else { warnings.join("; ") };
         let Choice { link, doorbell, device, memory, why, bytes } = &choice;
         let rung = doorbell.as_ref().map(|way| format!(" with the {way} doorbell"));
         let through = (link != "local").then(|| format!(" through {device}"));
@@ -69,8 +67,17 @@ impl Plan {
             bytes >> 20,
             through.unwrap_or_default()
         );
-        let state = if warnings.is_empty() { State::Ok } else { State::Warning };
-        (Some(choice), state.of(topic, detail))
+        // The group has warned of each step down, and `why` says the same.
+        let others = warnings.iter().filter(|warning| !warning.contains(" does not work: "));
+        let detail = others.fold(detail, |detail, warning| format!("{detail}; {warning}"));
+        let finding = if warnings.is_empty() {
+            State::Ok.of(topic, detail)
+        } else {
+            State::Warning
+                .of(topic, detail)
+                .remedy("mend the cause, or settle for this with GENEVER_LINK or GENEVER_DOORBELL")
+        };
+        (Some(choice), finding)
     }
 
     fn run(self) -> Result<(Choice, Vec<String>)> {
@@ -109,13 +116,27 @@ impl Rank {
         sum(&group)?;
         Ok(Choice {
             link: group.link(1 - rank).to_string(),
-            doorbell: None,
+            doorbell: group.card_choice().map(|card| card.doorbell.name().to_owned()),
             device: device.name,
             memory: if plan.gpus.is_some() { "GPU" } else { "host" }.to_owned(),
-            why: String::new(),
+            why: why(&group),
             bytes: ELEMENTS * size_of::<u32>(),
         })
     }
+}
+
+fn why(group: &Group) -> String {
+    let settings = group.settings();
+    let reason = match (settings.link, group.link(1 - group.rank())) {
+        (LinkChoice::Auto, Link::Local) => Some("ranks of one host share memory"),
+        (LinkChoice::Auto, Link::Mlx5) => Some("the ConnectX executes the queues"),
+        (LinkChoice::Auto, _) if !group.step_downs().is_empty() => None,
+        (LinkChoice::Auto, _) => Some("there is no usable RDMA port"),
+        _ => Some("GENEVER_LINK asks for it"),
+    };
+    let rings = group.card_choice().map(|card| format!("its rings are in {}", card.rings));
+    let steps = group.step_downs().iter().map(ToString::to_string);
+    reason.map(str::to_owned).into_iter().chain(rings).chain(steps).collect::<Vec<_>>().join("; ")
 }
 
 fn exchange(mine: Handle) -> Result<Handle> {

@@ -122,3 +122,26 @@ fn a_library_that_crashes_or_hangs_is_a_finding() {
     expect(&report, "NCCL", "warning", "SIGABRT");
     expect(&report, "driver", "failed", "did not finish within 5 s");
 }
+
+#[test]
+#[ignore = "needs ci/virtual-connectx in LD_LIBRARY_PATH"]
+fn on_a_connectx_it_says_how_far_auto_steps_down() {
+    for (name, value, state, link, doorbell, why) in [
+        ("LINK", "roce", "ok", "mlx5", Some("gpu"), "executes the queues"),
+        ("WITHOUT", "mlx5", "ok", "verbs", None, "mlx5 does not work"),
+        ("REFUSE", "CREATE_QP", "warning", "verbs", None, "CREATE_QP"),
+        ("REFUSE", "ibv_create_cq,CREATE_CQ", "warning", "tcp", None, "ibv_create_cq"),
+    ] {
+        let mut command = doctor("");
+        command.env_remove("NCCL_IB_DISABLE").env("NCCL_GIN_IB_TC", "106");
+        let report = report(command.env(format!("VIRTUAL_CONNECTX_{name}"), value));
+        expect(&report, "within a host", "ok", "local");
+        expect(&report, "between hosts", state, why);
+        let choice = &report["between_hosts"];
+        assert_eq!((choice["link"].as_str(), choice["doorbell"].as_str()), (Some(link), doorbell));
+        if value == "roce" {
+            expect(&report, "mlx5_virtual0 port 1", "ok", "RoCE v2 at 200 Gb/s, MTU 4096");
+            expect(&report, "mlx5_virtual0 priority", "note", "106 (DSCP 26), 0 for the net table");
+        }
+    }
+}
