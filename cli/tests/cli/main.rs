@@ -5,6 +5,7 @@
 
 mod arguments;
 mod bench;
+mod docs;
 mod doctor;
 mod hosts;
 mod launch;
