@@ -294,7 +294,10 @@ impl Settings {
                 Some(variable) => (variable.read)(&mut settings, value).map_err(|allowed| {
                     Error::Usage(format!("{name}={raw:?} is not valid: it takes {allowed}"))
                 })?,
-                None if name.starts_with("NCCL_IB_") || name == "NCCL_GIN_IB_TC" => {
+                None if name.starts_with("NCCL_IB_")
+                    || name == "NCCL_GIN_IB_TC"
+                    || name == "NCCL_GDAKI_USE_RELIABLE_DB" =>
+                {
                     settings.rdma.insert(name, value.to_owned());
                 }
                 None => misspelling(&name).iter().for_each(|text| log::warn!("{text}")),

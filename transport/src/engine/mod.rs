@@ -46,7 +46,7 @@ use crate::window::{Entry, WindowTable};
 
 /// How long the dispatcher sleeps after `idle` without work. Nothing wakes it when a kernel posts, so
 /// this is the latency of the first operation after a pause, traded against the cost of idling.
-fn nap(idle: Duration) -> Duration {
+pub(crate) fn nap(idle: Duration) -> Duration {
     Duration::from_micros(match idle.as_millis() {
         0..10 => 20,
         10..500 => 150,
