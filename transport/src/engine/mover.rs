@@ -39,11 +39,11 @@ impl Mover {
             return self.command(source.at, target.at, length);
         }
         // SAFETY: the caller vouches for the ranges. Kernels poll aligned 8-byte values, so those
-        // are stored whole.
+        // are stored whole, and after the puts before them.
         unsafe {
             if length == 8 && target.at.is_multiple_of(8) {
                 let value = (source.at as *const u64).read_unaligned();
-                AtomicU64::from_ptr(target.at as *mut u64).store(value, Ordering::Relaxed);
+                AtomicU64::from_ptr(target.at as *mut u64).store(value, Ordering::Release);
             } else {
                 (source.at as *const u8).copy_to(target.at as *mut u8, length as usize);
             }
