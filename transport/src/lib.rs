@@ -20,6 +20,7 @@ mod rendezvous;
 mod settings;
 mod stream;
 pub mod survey;
+mod sync;
 mod threads;
 mod verbs;
 mod window;

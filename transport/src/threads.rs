@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd};
 
 use crate::error::{During, Error, Fault, Result};
 use crate::rendezvous::is_forked;
+use crate::sync::{AtomicU32, fence};
 
 /// The text of a caught panic.
 pub fn panic_message(payload: &(dyn Any + Send)) -> &str {
@@ -71,35 +72,36 @@ impl Drop for Thread {
 #[derive(Debug)]
 pub(crate) struct Alarm {
     event: OwnedFd,
-    armed: AtomicBool,
+    /// 0 or 1.
+    armed: AtomicU32,
 }
 
 impl Alarm {
     pub fn new() -> Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .during("creating an eventfd")?;
-        Ok(Self { event, armed: AtomicBool::new(false) })
+        Ok(Self { event, armed: AtomicU32::default() })
     }
 
     /// Returns whether the alarm was armed already, and so whether it is safe to sleep.
     pub fn arm(&self) -> bool {
-        if self.armed.load(Ordering::Relaxed) {
+        if self.armed.load(Ordering::Relaxed) == 1 {
             return true;
         }
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
-        self.armed.store(true, Ordering::Relaxed);
+        self.armed.store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         false
     }
 
     pub fn disarm(&self) {
-        self.armed.store(false, Ordering::Relaxed);
+        self.armed.store(0, Ordering::Relaxed);
     }
 
     /// Call after publishing the work.
     pub fn ring(&self) {
         fence(Ordering::SeqCst);
-        if self.armed.load(Ordering::Relaxed) && self.armed.swap(false, Ordering::Relaxed) {
+        if self.armed.load(Ordering::Relaxed) == 1 && self.armed.swap(0, Ordering::Relaxed) == 1 {
             // Fails only when the counter is full, which wakes the sleeper too.
             let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
         }
@@ -197,5 +199,28 @@ impl Poller {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Either the sleeper finds the work, or its descriptor is readable.
+    #[test]
+    fn model_no_wake_up_is_lost() {
+        crate::sync::model::check("threads.rs", 2, || {
+            let shared = Arc::new((Alarm::new().unwrap(), AtomicU32::default()));
+            let ((alarm, work), theirs) = (&*shared, shared.clone());
+            [&alarm.armed, work].into_iter().for_each(AtomicU32::shadow);
+            let waker = loom::thread::spawn(move || {
+                theirs.1.store(1, Ordering::Relaxed);
+                theirs.0.ring();
+            });
+            alarm.arm();
+            let has_work = work.load(Ordering::Relaxed) == 1;
+            waker.join().unwrap();
+            assert!(has_work || rustix::io::read(&alarm.event, &mut [0; 8]).is_ok());
+        });
     }
 }

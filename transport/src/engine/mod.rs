@@ -14,6 +14,8 @@ mod check;
 mod directory;
 mod dispatcher;
 mod executor;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod keeper;
 mod lane;
 mod mapping;

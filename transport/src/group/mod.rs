@@ -131,6 +131,11 @@ impl Group {
         mine
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn routing(&self) -> &Routing {
+        &self.0.routing
+    }
+
     pub(crate) fn id(&self) -> u32 {
         self.0.routing.member.group
     }

@@ -6,6 +6,8 @@
 
 mod exit;
 mod fork;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handle;
 mod journal;
 mod listener;
