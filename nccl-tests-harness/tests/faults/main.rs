@@ -3,7 +3,7 @@
 //! | Variable | Default | Meaning |
 //! |---|---|---|
 //! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
-//! | `FAULT_COUNT` | 60 | Jobs are run until there have been this many faults |
+//! | `FAULT_COUNT` | 80 | Jobs are run until there have been this many faults |
 
 mod job;
 mod network;

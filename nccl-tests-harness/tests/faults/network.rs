@@ -32,7 +32,9 @@ pub fn this_test_apart() -> Result<Command, String> {
     }
     let mut command = unshare();
     command.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
-    command.args(["--exact", "--nocapture"]).env("HARNESS_LIBRARY", library_path());
+    command
+        .args(["--exact", "--include-ignored", "--nocapture"])
+        .env("HARNESS_LIBRARY", library_path());
     Ok(command)
 }
 

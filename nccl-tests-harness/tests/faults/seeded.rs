@@ -39,12 +39,13 @@ fn run_job(plan: &Plan) {
 }
 
 #[test]
+#[ignore = "ci/test-faults runs it"]
 fn no_fault_hangs_or_corrupts() {
     if let Some(seed) = number("FAULT_JOB") {
         return run_job(&Plan::new(seed));
     }
     let first = number("FAULT_SEED").unwrap_or(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs());
-    let (wanted, start) = (number("FAULT_COUNT").unwrap_or(60), Instant::now());
+    let (wanted, start) = (number("FAULT_COUNT").unwrap_or(80), Instant::now());
     let report =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("faults-{}", std::process::id()));
     std::fs::write(&report, "").unwrap();

@@ -156,7 +156,7 @@ impl Route {
     }
 }
 
-fn execute(checked: &Checked, mover: &mut Mover) -> Result<()> {
+pub(super) fn execute(checked: &Checked, mover: &mut Mover) -> Result<()> {
     let length = checked.operation.length();
     // SAFETY: both ranges are checked and of one kind. `checked` borrows the locked table, and a window
     // is released only under that lock and after the movers have caught up.

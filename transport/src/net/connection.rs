@@ -5,7 +5,8 @@ use std::sync::Arc;
 use genever_rdma::{Receiver, RequestId, Sender};
 use genever_telemetry::trace::Moment;
 
-use super::tcp::{Direction, Messages};
+use super::progress::Direction;
+use super::tcp::Messages;
 use super::{Buffer, MAX_REQUESTS, Network};
 use crate::error::{Error, Result};
 use crate::rendezvous::Handle;

@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use slab::Slab;
 use socket2::Socket;
 
-use super::tcp::{Direction, Progress};
+use super::progress::{Direction, Progress};
 use super::workers::Strand;
 use crate::error::{During, Fault, Result};
 use crate::rendezvous::{Arrival, Listener, Purpose};
@@ -32,6 +32,16 @@ pub(super) struct Events {
 }
 
 impl Events {
+    pub fn new() -> Result<Self> {
+        let epoll =
+            epoll::create(epoll::CreateFlags::CLOEXEC).during("creating an epoll instance")?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .during("creating an eventfd")?;
+        let events = Self { epoll, bell, stop: AtomicBool::new(false) };
+        events.add(events.bell.as_fd(), EVERY, EventFlags::IN)?;
+        Ok(events)
+    }
+
     /// Says that some connection is down or has failed.
     pub fn ring(&self) {
         // Fails only when the counter is full, which wakes the thread too.
@@ -142,12 +152,7 @@ pub(super) struct Minder {
 
 impl Minder {
     pub fn new() -> Result<Self> {
-        let epoll =
-            epoll::create(epoll::CreateFlags::CLOEXEC).during("creating an epoll instance")?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .during("creating an eventfd")?;
-        let events = Arc::new(Events { epoll, bell, stop: AtomicBool::new(false) });
-        events.add(events.bell.as_fd(), EVERY, EventFlags::IN)?;
+        let events = Arc::new(Events::new()?);
         let (wards, fault) = (Arc::<Mutex<Slab<Ward>>>::default(), Arc::<Fault>::default());
         let theirs = (events.clone(), wards.clone());
         let work = move || {

@@ -5,7 +5,10 @@
 mod backlog;
 mod connection;
 mod flow;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod minder;
+mod progress;
 mod tcp;
 mod workers;
 
@@ -21,7 +24,8 @@ use genever_rdma::{
 };
 use minder::Minder;
 use parking_lot::Mutex;
-use tcp::{Direction, Messages};
+use progress::Direction;
+use tcp::Messages;
 use workers::Workers;
 
 use crate::device::Device;

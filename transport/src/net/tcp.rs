@@ -12,7 +12,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::MAX_REQUESTS;
@@ -20,9 +19,10 @@ use genever_gin_abi::nccl::MAX_REQUESTS;
 use super::MAX_MESSAGE_BYTES;
 use super::backlog::Piece;
 use super::flow::{COPIED_BYTES, Flow, SPARE_BYTES};
-use super::minder::{Events, Minder};
+use super::minder::Minder;
+use super::progress::{Direction, Progress};
 use super::workers::{Strand, Workers};
-use crate::error::{Error, Fault, Result};
+use crate::error::{Error, Result};
 use crate::rendezvous::Listener;
 
 const HEADER_BYTES: usize = 4;
@@ -36,44 +36,6 @@ const FAREWELL: Duration = Duration::from_secs(2);
 const MIN_PIECE_BYTES: usize = 64 << 10;
 /// A receiver reads this far ahead, to get a size and a short message in one call.
 const LOOKAHEAD_BYTES: usize = 8 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Send,
-    Receive,
-}
-
-/// What a connection shares with other threads.
-#[derive(Debug)]
-pub(super) struct Progress {
-    pub direction: Direction,
-    peer: String,
-    /// For each request, the pieces that are not finished, apart from a receive's first.
-    pieces_left: [AtomicUsize; MAX_REQUESTS],
-    fault: Fault,
-    minder: Arc<Events>,
-}
-
-impl Progress {
-    pub fn fail(&self, error: io::Error) {
-        let way = if self.direction == Direction::Send { "to" } else { "from" };
-        self.end(Error::Remote(format!("the connection {way} {} failed: {error}", self.peer)));
-    }
-
-    fn end(&self, error: Error) {
-        self.fault.note(error);
-        self.minder.ring();
-    }
-
-    pub fn check(&self) -> Result<()> {
-        self.fault.check()
-    }
-
-    /// Gives a piece back to its request.
-    pub fn release(&self, request: usize) {
-        self.pieces_left[request].fetch_sub(1, Ordering::Release);
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Request {
@@ -117,13 +79,7 @@ impl Messages {
         listener: Listener,
         flows: Vec<Flow>,
     ) -> Result<Self> {
-        let progress = Arc::new(Progress {
-            direction,
-            peer,
-            pieces_left: Default::default(),
-            fault: Fault::default(),
-            minder: minder.events.clone(),
-        });
+        let progress = Arc::new(Progress::new(direction, peer, minder.events.clone()));
         let strands: Vec<_> = flows.into_iter().map(Strand::new).map(Arc::new).collect();
         let messages = Self {
             workers,
@@ -184,7 +140,7 @@ impl Messages {
     pub fn test(&mut self, id: usize) -> Result<Option<usize>> {
         self.advance();
         let Request { finished, size, .. } = self.requests[id];
-        if !finished || self.progress.pieces_left[id].load(Ordering::Acquire) != 0 {
+        if !finished || self.progress.has_pieces(id) {
             return self.check().map(|()| None);
         }
         self.requests[id].in_use = false;
@@ -194,7 +150,7 @@ impl Messages {
     /// If a transfer has begun and not ended: a number, never 0, that changes as it goes on, and its size.
     pub fn under_way(&self) -> Option<(u64, usize)> {
         let has_begun = |(id, request): &(usize, &Request)| {
-            let has_pieces = self.progress.pieces_left[*id].load(Ordering::Relaxed) != 0;
+            let has_pieces = self.progress.has_pieces(*id);
             request.in_use && (has_pieces || !request.finished && request.moved > 0)
         };
         let begun = self.requests[..self.used].iter().enumerate().filter(has_begun);
@@ -229,7 +185,7 @@ impl Messages {
             if piece.length == 0 {
                 return;
             }
-            self.progress.pieces_left[request].fetch_add(1, Ordering::Relaxed);
+            self.progress.lend(request);
             self.workers.push(stream, strand, piece);
         }
     }
@@ -256,7 +212,7 @@ impl Messages {
             // SAFETY: passed on to the caller.
             backlog.copy(unsafe { piece.bytes() });
         } else {
-            self.progress.pieces_left[id].fetch_add(1, Ordering::Relaxed);
+            self.progress.lend(id);
             // SAFETY: the request is not done before the piece is released.
             unsafe { backlog.lend(piece) };
         }

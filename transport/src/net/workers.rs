@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::backlog::Piece;
 use super::flow::Flow;
-use super::tcp::{Direction, Progress};
+use super::progress::{Direction, Progress};
 use crate::error::{Fault, Result};
 use crate::threads::{Poller, Thread};
 

@@ -7,11 +7,13 @@
 //! to a pinned mirror ring and announces them in a mailbox. We report completions there, and the
 //! kernel writes the CQEs.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use genever_gin_abi::mlx5::{CQE_ERROR, CQE_SUCCESS, Completion, SLOT_BYTES, syndrome};
 use genever_kernels::engine::{FAILED, Mailbox, Queue};
 use zerocopy::{FromZeros, transmute};
+
+use crate::sync::{self, AtomicU32, AtomicU64};
 
 /// The words of a host-memory [`Queue`] that threads share.
 #[repr(C)]
@@ -96,6 +98,7 @@ impl Ring {
         let (slots, depth) =
             if self.shared.is_some() { (requests, depth) } else { (mirror, mirror_depth) };
         let slot = slots + (self.fetched & u64::from(depth - 1)) * SLOT_BYTES as u64;
+        sync::reads(slot as *const u8, SLOT_BYTES);
         // SAFETY: the slot lies in the ring, which is aligned and outlives `self`.
         transmute!(unsafe { (slot as *const [u64; SLOT_BYTES / 8]).read_volatile() })
     }
@@ -157,6 +160,9 @@ impl Ring {
         slot[7].store(words[7], Ordering::Release);
     }
 }
+
+#[cfg(test)]
+mod models;
 
 #[cfg(test)]
 mod tests {

@@ -1,16 +1,17 @@
 //! The hand-over between the dispatcher, which submits operations, and the lane that sends them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use crossbeam_queue::ArrayQueue;
 
 use crate::error::{Error, Fault};
 use crate::queue::Operation;
+use crate::sync::AtomicU64;
 use crate::threads::Poller;
 
 /// The most operations that a connection has unacknowledged. Both ends rely on it.
-pub(super) const WINDOW: usize = 512;
+pub(super) const WINDOW: usize = if super::IS_MINIATURE { 8 } else { 512 };
 
 #[derive(Debug)]
 pub(crate) struct Channel {
@@ -24,7 +25,7 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>) -> Self {
-        let (operations, completed) = (ArrayQueue::new(WINDOW), AtomicU64::new(0));
+        let (operations, completed) = (ArrayQueue::new(WINDOW), AtomicU64::default());
         Self { operations, completed, fault: Fault::default(), lane, dispatcher }
     }
 
@@ -56,5 +57,34 @@ impl Channel {
     pub(super) fn fail(&self, error: Error) {
         self.fault.note(error);
         self.dispatcher.wake();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::model::{check, reads, shadow_byte, wait_until, writes};
+
+    /// The lane places a get's data, and reads a put's source, before it completes them.
+    #[test]
+    fn model_a_completion_hands_the_buffers_back() {
+        check("stream/channel.rs", 2, || {
+            static BUFFERS: [u8; 2] = [0; 2];
+            let poller = Arc::new(Poller::new().unwrap());
+            let channel = Arc::new(Channel::new(poller.clone(), poller));
+            channel.completed.shadow();
+            BUFFERS.iter().for_each(|byte| shadow_byte(byte));
+            let lane = channel.clone();
+            loom::thread::spawn(move || {
+                writes(&BUFFERS[0], 1);
+                lane.complete(1);
+                reads(&BUFFERS[1], 1);
+                lane.complete(2);
+            });
+            wait_until(|| channel.has_room(WINDOW as u64));
+            reads(&BUFFERS[0], 1);
+            wait_until(|| channel.completed() == 2);
+            writes(&BUFFERS[1], 1);
+        });
     }
 }

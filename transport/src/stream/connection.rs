@@ -60,7 +60,7 @@ impl From<Error> for Broken {
     }
 }
 
-enum Role {
+pub(super) enum Role {
     Initiator(Initiator),
     Target(Target),
 }
@@ -136,7 +136,13 @@ impl Connection {
         Self::new(member, format!("rank {peer}"), 0, wire, Role::Target(Target::new(member, peer)))
     }
 
-    fn new(member: Member, name: String, lane: usize, wire: Box<dyn Wire>, role: Role) -> Self {
+    pub(super) fn new(
+        member: Member,
+        name: String,
+        lane: usize,
+        wire: Box<dyn Wire>,
+        role: Role,
+    ) -> Self {
         Self {
             member,
             name,
@@ -244,27 +250,39 @@ impl Connection {
 
     /// The turn of a TCP connection that is down.
     fn mend(&mut self, tools: &mut Tools) -> Result<bool, Broken> {
-        if !self.outbox.is_empty() {
-            tools.mover.wait(tools.mover.ticket())?;
-            std::mem::take(&mut self.outbox).dispose(tools.staging);
-        }
+        let mine = self.stop(tools)?;
         // An initiator dials only for its operations' sake: the peer may have closed in order.
-        let (settled, count, is_needed) = match &mut self.role {
-            Role::Initiator(role) => (role.settle(tools.mover), role.received(), !role.is_idle()),
-            Role::Target(role) => (role.settle(tools.mover), role.received(), false),
+        let (settled, is_needed) = match &mut self.role {
+            Role::Initiator(role) => (role.settle(tools.mover), !role.is_idle()),
+            Role::Target(role) => (role.settle(tools.mover), false),
         };
         let Some(line) = self.wire.line().filter(|line| is_needed || !line.is_at_rest()) else {
             return Ok(settled);
         };
-        let within = self.inbox.within();
-        let mine = if self.closed { Position::ENDED } else { Position { count, within } };
-        let Some(theirs) = line.mend(&mine.encode())?.map(Position::decode) else {
-            return Ok(settled);
-        };
-        if self.closed {
-            line.hang_up();
-            return Ok(true);
+        match line.mend(&mine.encode())? {
+            None => return Ok(settled),
+            Some(_) if self.closed => line.hang_up(),
+            Some(theirs) => self.go_on(Position::decode(theirs))?,
         }
+        Ok(true)
+    }
+
+    /// Drops what was on its way out. Returns how much has come in.
+    pub(super) fn stop(&mut self, tools: &mut Tools) -> Result<Position> {
+        if !self.outbox.is_empty() {
+            tools.mover.wait(tools.mover.ticket())?;
+            std::mem::take(&mut self.outbox).dispose(tools.staging);
+        }
+        let count = match &self.role {
+            _ if self.closed => return Ok(Position::ENDED),
+            Role::Initiator(role) => role.received(),
+            Role::Target(role) => role.received(),
+        };
+        Ok(Position { count, within: self.inbox.within() })
+    }
+
+    /// Goes on from where the peer has stopped.
+    pub(super) fn go_on(&mut self, theirs: Position) -> Result<(), Broken> {
         self.inbox.rewind();
         self.outbox = Outbox::starting_with(match &mut self.role {
             _ if theirs == Position::ENDED => {
@@ -273,7 +291,7 @@ impl Connection {
             Role::Initiator(role) => role.rewind(theirs)?,
             Role::Target(role) => role.rewind(theirs)?,
         });
-        Ok(true)
+        Ok(())
     }
 
     #[cold]

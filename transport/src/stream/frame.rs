@@ -10,7 +10,7 @@ use crate::window::Place;
 pub(super) const HEADER_BYTES: usize = 32;
 pub(super) const ALIGNMENT: usize = 16;
 /// A stream carries every n-th block of this size of the target's window.
-const STRIPE_BYTES: u64 = 128 << 10;
+pub(super) const STRIPE_BYTES: u64 = if super::IS_MINIATURE { 64 } else { 128 << 10 };
 
 /// Which stripes of a transfer one stream carries. They are counted from the start of the target's
 /// window, so that transfers to the same bytes take the same stream and keep their order.
@@ -202,7 +202,7 @@ mod tests {
 
         #[test]
         fn the_streams_together_carry_each_byte_once(
-            offset in 0u64..1 << 20, length in 1u64..2 << 20, count in 1u8..8, room in 1000usize..400_000,
+            offset in 0u64..500, length in 1u64..1000, count in 1u8..8, room in 1usize..200,
         ) {
             let mut pieces = Vec::new();
             for index in 0..count {
@@ -210,7 +210,7 @@ mod tests {
                 let mut payload = Payload::new(Place { key: 2, offset: 0 }, span);
                 while let Some((place, length)) = payload.take(room) {
                     prop_assert!(length <= room);
-                    prop_assert_eq!((offset + place.offset) / (128 << 10) % u64::from(count), u64::from(index));
+                    prop_assert_eq!((offset + place.offset) / STRIPE_BYTES % u64::from(count), u64::from(index));
                     pieces.push((place.offset, length as u64));
                 }
                 prop_assert!(payload.is_finished());

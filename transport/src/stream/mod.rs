@@ -12,6 +12,8 @@
 mod channel;
 mod connection;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod inbox;
 mod line;
 mod outage;
@@ -28,3 +30,6 @@ pub(crate) use frame::Stripes;
 pub(crate) use line::{Callee, Line, Note, Watcher};
 pub(crate) use staging::Staging;
 pub(crate) use wire::{receive_some, send_some};
+
+/// Unit tests and fuzzers have small stripes, blocks and rings, so that short inputs cross their ends.
+const IS_MINIATURE: bool = cfg!(any(test, fuzzing));

@@ -6,7 +6,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -14,8 +15,9 @@ use socket2::Socket;
 
 use super::wire::{Wire, receive_some};
 use crate::rendezvous::{Handle, Hello};
+use crate::sync::{self, AtomicU64};
 
-const RING_BYTES: usize = 1 << 20;
+const RING_BYTES: usize = if super::IS_MINIATURE { 128 } else { 1 << 20 };
 
 #[repr(C, align(128))]
 struct Count(AtomicU64);
@@ -30,7 +32,8 @@ struct Counts {
 const HALF_BYTES: usize = size_of::<Counts>() + RING_BYTES;
 
 pub(super) struct Pipe {
-    memory: MmapRaw,
+    /// Shared only in a model, whose two ends must see the same addresses.
+    memory: Arc<MmapRaw>,
     /// The half that this end writes.
     outgoing: usize,
     socket: Socket,
@@ -39,12 +42,7 @@ pub(super) struct Pipe {
 impl Pipe {
     /// Makes a pipe and passes its other end to a listener.
     pub fn open(handle: &Handle, hello: Hello) -> io::Result<Self> {
-        let file = rustix::fs::memfd_create(
-            "genever-pipe",
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?;
-        rustix::fs::ftruncate(&file, 2 * HALF_BYTES as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        let file = new_file()?;
         Self::map(handle.pass(hello, file.as_fd())?, &file, 0)
     }
 
@@ -61,7 +59,7 @@ impl Pipe {
         {
             return Err(io::Error::other("the shared memory is not a pipe"));
         }
-        Ok(Self { memory, outgoing, socket })
+        Ok(Self { memory: memory.into(), outgoing, socket })
     }
 
     /// A half's counts and the start of its ring.
@@ -79,12 +77,21 @@ impl Pipe {
         let filled = counts.written.0.load(Ordering::Acquire).wrapping_sub(read);
         let (at, length) = contiguous(read, filled.min(room.len() as u64));
         if length > 0 {
+            sync::reads(ring.wrapping_add(at), length);
             // SAFETY: the range lies in the ring, whatever the counts are.
             unsafe { room.as_mut_ptr().copy_from_nonoverlapping(ring.add(at), length) };
             counts.read.0.store(read.wrapping_add(length as u64), Ordering::Release);
         }
         length
     }
+}
+
+fn new_file() -> io::Result<OwnedFd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = rustix::fs::memfd_create("genever-pipe", flags)?;
+    rustix::fs::ftruncate(&file, 2 * HALF_BYTES as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    Ok(file)
 }
 
 /// The offset of `position` in a ring, and how many of `wanted` bytes follow it before the ring's end.
@@ -104,6 +111,10 @@ impl Wire for Pipe {
         let free = (RING_BYTES as u64)
             .saturating_sub(written.wrapping_sub(counts.read.0.load(Ordering::Acquire)));
         let (at, length) = contiguous(written, free.min(bytes.len() as u64));
+        if length == 0 {
+            return Ok(0);
+        }
+        sync::writes(ring.wrapping_add(at), length);
         // SAFETY: the range lies in the ring, whatever the counts are.
         unsafe { bytes.as_ptr().copy_to_nonoverlapping(ring.add(at), length) };
         counts.written.0.store(written.wrapping_add(length as u64), Ordering::Release);
@@ -118,5 +129,42 @@ impl Wire for Pipe {
             0 => alive.map(|_| 0),
             taken => Ok(taken),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Type};
+
+    use super::*;
+    use crate::sync::model::{check, shadow_byte, wait_until};
+
+    /// More than the ring holds, so the writer waits for the reader and overwrites what it has read.
+    #[test]
+    fn model_bytes_pass_around_the_ring() {
+        check("stream/pipe.rs", 4, || {
+            let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+            let mut writer = Pipe::map(ours, &new_file().unwrap(), 0).unwrap();
+            let mut reader = Pipe { memory: writer.memory.clone(), outgoing: 1, socket: theirs };
+            let (counts, ring) = writer.half(0);
+            [&counts.written, &counts.read].iter().for_each(|count| count.0.shadow());
+            (0..RING_BYTES).step_by(32).for_each(|at| shadow_byte(ring.wrapping_add(at)));
+            let bytes: [u8; RING_BYTES * 3 / 2] = std::array::from_fn(|at| at as u8);
+            let thread = loom::thread::spawn(move || {
+                for mut piece in bytes.chunks(RING_BYTES * 3 / 4) {
+                    wait_until(|| {
+                        piece = &piece[writer.send(piece).unwrap()..];
+                        piece.is_empty()
+                    });
+                }
+            });
+            let (mut room, mut received) = (bytes.map(|_| 0), 0);
+            wait_until(|| {
+                received += reader.receive(&mut room[received..], &mut false).unwrap();
+                received == room.len()
+            });
+            assert_eq!(room, bytes);
+            thread.join().unwrap();
+        });
     }
 }

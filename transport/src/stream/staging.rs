@@ -10,7 +10,7 @@ use crate::memory::{Buffer, MemoryKind, Space};
 use crate::window::Address;
 
 /// PCIe limits staging copies, so they should not call for the movers.
-pub(super) const BLOCK_BYTES: usize = NARROW_COPY_BYTES;
+pub(super) const BLOCK_BYTES: usize = if super::IS_MINIATURE { 256 } else { NARROW_COPY_BYTES };
 const SEND_BLOCKS: usize = 16;
 const RECEIVE_BLOCKS: usize = 4;
 
