@@ -56,9 +56,9 @@ impl Lane {
         Ok(self.mover.commit() || moved)
     }
 
-    /// Closes a group's connections, after acknowledging what has been applied: its sender may be
-    /// waiting for that, though this rank has all that it needs.
-    pub fn close(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
+    /// Acknowledges what has been applied for a group: its sender may be waiting for that, though this
+    /// rank has all that it needs.
+    pub fn acknowledge(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
         let start = Instant::now();
         let owes = |(_, connection): (_, &mut Connection)| {
             connection.member() == member && connection.owes_reply()
@@ -66,6 +66,12 @@ impl Lane {
         while self.connections.iter_mut().any(owes) && start.elapsed() < FAREWELL {
             self.poll(windows)?;
         }
+        Ok(())
+    }
+
+    /// Closes a group's connections.
+    pub fn close(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
+        self.acknowledge(member, windows)?;
         self.remove(|connection| connection.member() == member)
     }
 

@@ -20,6 +20,7 @@ mod keeper;
 mod lane;
 mod mapping;
 mod mover;
+mod parting;
 mod route;
 mod view;
 mod watch;
@@ -210,11 +211,7 @@ impl Engine {
     /// When this returns, the engine no longer touches the window's memory.
     pub fn release_window(&self, key: u32) {
         self.core.windows.write().release(key);
-        self.core.survive(self.core.publish(|_| {}));
-        for shared in &self.core.lanes {
-            let mover = &mut shared.lane.lock().mover;
-            self.core.survive(mover.wait(mover.ticket()));
-        }
+        self.core.catch_up();
     }
 }
 
@@ -233,6 +230,15 @@ impl Core {
     fn survive(&self, result: Result<()>) {
         if let Err(error) = result {
             self.fault.raise(error);
+        }
+    }
+
+    /// Waits until nothing goes by an earlier state of the windows.
+    fn catch_up(&self) {
+        self.survive(self.publish(|_| {}));
+        for shared in &self.lanes {
+            let mover = &mut shared.lane.lock().mover;
+            self.survive(mover.wait(mover.ticket()));
         }
     }
 

@@ -14,7 +14,7 @@ use crate::engine::{Engine, Routing};
 use crate::error::{Error, Fault, Result};
 use crate::memory::Space;
 use crate::mlx5::{self, Meeting};
-use crate::rendezvous::{Arrival, CONNECT, Handle, Listener, Purpose, Switchboard};
+use crate::rendezvous::{Arrival, CONNECT, Handle, Listener, Purpose, Switchboard, heed_recalls};
 use crate::settings::{LinkChoice, Settings};
 use crate::stream::Connection;
 use crate::verbs::{Broker, Dialler, Fabric, Sink};
@@ -54,12 +54,15 @@ impl Group {
             attachment.as_ref().ok().map(|attachment| attachment.engine.adopter()),
             dialler.clone(),
         );
+        let fault = Arc::new(Fault::default());
+        let unmap = attachment.as_ref().ok().map(|attachment| attachment.engine.unmapper(member));
+        let heed = unmap.map(|unmap| heed_recalls(fault.clone(), unmap));
         let admit = move |arrival: Arrival| match (arrival.hello.purpose, &adopt, &answerer) {
             (Purpose::Stream, Some(adopt), _) => adopt(Connection::accept(member, arrival)),
             (Purpose::RdmaQueue | Purpose::RdmaPipe, _, Some(dialler)) => dialler.answer(arrival),
+            (Purpose::Recall, ..) => heed.as_ref().map_or((), |heed| heed(arrival)),
             _ => {}
         };
-        let fault = Arc::new(Fault::default());
         let mut switchboard =
             Switchboard::start(listener, handles, rank, settings.timeout, fault.clone(), admit)?;
 
@@ -123,12 +126,14 @@ impl Group {
             fault,
             sets: Mutex::default(),
             registrations: AtomicU32::new(0),
+            parting: Default::default(),
             switchboard: Mutex::new(switchboard),
             _broker: broker,
             card,
             steps,
             attachment,
         }));
+        group.finish_at_exit();
         let memory = if space.context().is_some() { "GPU" } else { "host" };
         let count = |link: Link| {
             format!("{link} to {}", (0..ranks).filter(|&peer| group.link(peer) == link).count())

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::Space;
-use crate::rendezvous::Handle;
+use crate::rendezvous::{Handle, Vicinity};
 use crate::settings::{Doorbell, LinkChoice, Settings};
 
 /// How operations reach a peer.
@@ -161,11 +161,12 @@ pub(super) fn survey(
         let link = if settings.link == LinkChoice::Verbs { Link::Verbs } else { Link::Mlx5 };
         return Err(Error::Usage(format!("GENEVER_LINK={link}, but the device has no RDMA port")));
     }
+    let mut vicinity = Vicinity::default();
     let link = |(rank, handle): (usize, &Handle)| {
         match settings.link {
         LinkChoice::Tcp | LinkChoice::Verbs | LinkChoice::Mlx5 => Ok(Link::Tcp),
-        LinkChoice::Auto => Ok(if handle.reach_locally().is_ok() { Link::Local } else { Link::Tcp }),
-        LinkChoice::Local => handle.reach_locally().map(|_| Link::Local).map_err(|error| {
+        LinkChoice::Auto => Ok(if vicinity.reaches(handle)?.is_ok() { Link::Local } else { Link::Tcp }),
+        LinkChoice::Local => vicinity.reaches(handle)?.map(|()| Link::Local).map_err(|error| {
             Error::Usage(format!(
                 "GENEVER_LINK=local, but rank {rank} at {} is not in this host's network namespace ({error})",
                 handle.address().ip()

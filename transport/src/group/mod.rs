@@ -2,6 +2,7 @@
 
 mod connect;
 mod link;
+mod parting;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -45,6 +46,7 @@ struct Inner {
     fault: Arc<Fault>,
     sets: Mutex<Vec<Arc<QueueStates>>>,
     registrations: AtomicU32,
+    parting: parting::Parting,
     /// These two come first, so that no connection arrives after the engine has closed the group's.
     switchboard: Mutex<Switchboard>,
     _broker: Option<Broker>,

@@ -31,7 +31,7 @@ use workers::Workers;
 use crate::device::Device;
 use crate::error::{During, Error, Result};
 use crate::memory::MemoryKind;
-use crate::rendezvous::{Arrival, Handle, Listener, Purpose};
+use crate::rendezvous::{Arrival, Handle, Listener, Purpose, Vigil};
 use crate::settings::{MAX_STREAMS, Settings};
 use crate::stream::{Callee, Line};
 use crate::verbs::Exchange;
@@ -63,6 +63,7 @@ impl Network {
             listener: Some(listener),
             flows: Vec::new(),
             exchange: None,
+            vigil: Vigil::default(),
         })
     }
 
@@ -171,6 +172,7 @@ pub struct Acceptor {
     /// Over TCP, by stream.
     flows: Vec<Option<Flow>>,
     exchange: Option<Exchange<Receiver>>,
+    vigil: Vigil,
 }
 
 impl Acceptor {
@@ -182,6 +184,7 @@ impl Acceptor {
     /// The connection, once it is whole.
     pub fn poll(&mut self) -> Result<Option<Connection>> {
         let Some(listener) = &mut self.listener else { return Ok(None) };
+        self.vigil.keep(&self.handle, self.network.settings.timeout);
         listener.poll()?.into_iter().try_for_each(|arrival| self.admit(arrival))?;
         if let Some(exchange) = &mut self.exchange {
             let Some(receiver) = exchange.poll()? else { return Ok(None) };

@@ -43,11 +43,16 @@ pub struct Window {
 struct Key {
     value: u32,
     group: Group,
+    /// Whether local peers were passed the memory.
+    is_exported: bool,
 }
 
 impl Drop for Key {
     fn drop(&mut self) {
         self.group.drain();
+        if self.is_exported {
+            self.group.recall(self.value);
+        }
         self.group.engine().release_window(self.value);
     }
 }

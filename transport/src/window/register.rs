@@ -96,7 +96,7 @@ impl Group {
         })
     }
 
-    fn local_peers(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn local_peers(&self) -> impl Iterator<Item = usize> {
         (0..self.ranks()).filter(|&peer| peer != self.rank() && self.link(peer) == Link::Local)
     }
 
@@ -136,7 +136,11 @@ impl Group {
                 passed.during(format_args!("passing a window to rank {peer}"))?;
             }
         }
-        let key = Key { value: self.engine().reserve_window()?, group: self.clone() };
+        let key = Key {
+            value: self.engine().reserve_window()?,
+            group: self.clone(),
+            is_exported: export.is_some(),
+        };
         let export = export.map(|export| (export.length, export.offset));
         let on_gpu = own.kind == MemoryKind::Gpu;
         let offer = Offer { key: key.value, base: address, length, on_gpu, region: None, export };

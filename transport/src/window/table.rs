@@ -102,6 +102,16 @@ impl WindowTable {
         self.slots[key as usize & 0xffff] = Slot { key, taken: false, entry: None };
     }
 
+    /// Forgets the mapping of the part that `rank` calls `key`, and returns its window's views.
+    pub fn unmap(&mut self, group: u32, rank: usize, key: u32) -> Option<u64> {
+        let mut entries = self.slots.iter_mut().filter_map(|slot| slot.entry.as_mut());
+        entries.find_map(|entry| {
+            let part =
+                entry.parts.get_mut(rank).filter(|part| part.key == key && entry.group == group);
+            part?.mapped.take().map(|_| entry.views)
+        })
+    }
+
     fn entry(&self, group: u32, key: u32) -> Option<&Entry> {
         let slot = self.slots.get(key as usize & 0xffff).filter(|slot| slot.key == key)?;
         slot.entry.as_ref().filter(|entry| entry.group == group)
