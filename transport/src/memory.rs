@@ -85,6 +85,21 @@ impl Space {
         self.0.as_ref().map(|space| &space.context)
     }
 
+    /// Zeroes memory of this space.
+    ///
+    /// # Safety
+    /// The bytes must lie in one of its buffers.
+    pub(crate) unsafe fn zero(&self, address: u64, length: usize) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match &self.0 {
+                Some(space) => space.stream.zero(address, length)?,
+                None => (address as *mut u8).write_bytes(0, length),
+            }
+        }
+        Ok(())
+    }
+
     /// Zeroed memory for a window: an allocation of its own, which peers can map.
     pub fn allocate(&self, length: usize) -> Result<Buffer> {
         let Some(space) = &self.0 else { return Buffer::host(length) };

@@ -5,13 +5,15 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use genever_gin_abi::mlx5::syndrome::REMOTE_ACCESS;
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Group, Job, Kind, Listening, Net, NetTable, Table, linger, log, pattern, wait_for, wait_until,
+    Contexts, Gin, Group, Job, Kind, Listening, Net, NetTable, Place, Table, Wqe, linger, log, ok,
+    pattern, wait_for, wait_until,
 };
 use socket2::{SockAddr, Socket, Type};
 
-use crate::scenarios::{exercise, pass_message};
+use crate::scenarios::{all_to_all, exercise, pass_message};
 use crate::sockets;
 use crate::support::{TABLES, skip};
 use crate::usage::Usage;
@@ -110,6 +112,41 @@ fn a_net_listener_accepts_only_the_holder_of_its_secret() {
         // SAFETY: the listener is open until there is a receiver.
         let receiver = wait_for("accept", || unsafe { net.accept(listener) });
         pass_message(rank, &(sender, receiver), Kind::Heap, 100);
+        log::take_warnings();
+    });
+}
+
+/// On `local` with a GPU, the sender has the memory mapped and needs nothing of its owner.
+#[test]
+fn memory_is_out_of_reach_once_its_owner_has_deregistered_it() {
+    let operations: [fn(Gin, Place, Place) -> Wqe; 3] = [
+        |_, local, remote| Wqe::write(local, remote, 4000),
+        |_, local, remote| Wqe::read(local, remote, 4000),
+        |gin, _, remote| Wqe::add(remote, 1, gin.sink()),
+    ];
+    Job::new(2).run(|rank| {
+        for operation in operations {
+            let group = Group::connect(rank, Table::LATEST);
+            group.expect_faults();
+            let (contexts, window) = (Contexts::small(&group), group.window(4000));
+            all_to_all(rank, contexts.gin(0), &window, 0);
+            window.write(0, &pattern(&[rank.me], 4000));
+            if rank.me == 1 {
+                // SAFETY: the window is registered, and deregistering it again does nothing.
+                ok(unsafe {
+                    (Table::LATEST.slots().dereg_mr_sym)(group.pointer(), window.pointer())
+                });
+            }
+            rank.barrier();
+            if rank.me == 0 {
+                let (gin, local, remote) = (contexts.gin(0), window.local(0), window.remote(1, 0));
+                let posted = gin.queue(1).post(&[operation(gin, local, remote)]);
+                assert_eq!(gin.queue(1).completion(posted.start), Err(REMOTE_ACCESS));
+                log::expect_warning(&["peer 1", "key"]);
+            }
+            rank.barrier();
+            window.expect(0, &pattern(&[rank.me], 4000));
+        }
         log::take_warnings();
     });
 }

@@ -3,8 +3,12 @@
 use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
-use genever_harness::tables::{Contexts, Group, Job, Kind, Listening, Memory, Shape, Table, log};
+use genever_harness::tables::{
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Shape, Table, linger, log,
+    wait_for,
+};
 
+use crate::scenarios::pass_message;
 use crate::support::register;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -54,4 +58,23 @@ fn a_rank_that_never_creates_its_contexts_is_named_on_the_rma_table() {
 #[test]
 fn a_rank_that_never_registers_is_named_on_the_rma_table() {
     is_named_at("registering", Table::Rma);
+}
+
+#[test]
+fn a_late_sender_is_reported_once_and_still_accepted() {
+    Job::new(1).on("tcp").env("GENEVER_TIMEOUT", "3s").run(|rank| {
+        let net = Net::new(rank, NetTable::V12);
+        let ((mut handle, listener), start) = (net.listen(0).unwrap(), Instant::now());
+        // SAFETY: the listener is open until there is a receiver.
+        let accept = || unsafe { net.accept(listener) };
+        let warnings = wait_for("a warning", || {
+            assert!(accept().is_none());
+            Some(log::take_warnings()).filter(|warnings| !warnings.is_empty())
+        });
+        assert!(warnings[0].starts_with("no sender has connected to 127.0.0.1:"), "{warnings:?}");
+        assert!(start.elapsed() >= TIMEOUT);
+        linger();
+        let sender = wait_for("connect", || net.connect(&mut handle).unwrap());
+        pass_message(rank, &(sender, wait_for("accept", accept)), Kind::Heap, 100);
+    });
 }

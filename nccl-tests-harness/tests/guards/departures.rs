@@ -3,11 +3,11 @@
 use std::process::exit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Listening, Memory, Table, Wqe, linger, log, pattern,
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Table, Wqe, linger, log, pattern,
 };
 
 use crate::sockets;
@@ -97,6 +97,24 @@ fn a_host_beyond_a_partition_is_named_within_the_timeout() {
     }
 }
 
+#[test]
+fn a_receive_from_beyond_a_partition_fails_within_the_timeout() {
+    Job::new(2).on("tcp").env("GENEVER_TIMEOUT", "4s").run(|rank| {
+        let net = Net::new(rank, NetTable::V12);
+        let (_sender, receiver) = net.ring();
+        let buffer = receiver.buffer(Kind::Heap, &[0; 64]);
+        let request = receiver.receive(&buffer);
+        rank.barrier();
+        sockets::fall_silent();
+        let start = Instant::now();
+        assert_eq!(request.wait(), Err(Status::REMOTE_ERROR));
+        assert!(start.elapsed().as_secs() < 4 + 2, "it took {:?}", start.elapsed());
+        log::expect_warning(&["the connection from 127.0.0.1:"]);
+        rank.barrier();
+        log::take_warnings();
+    });
+}
+
 /// It is stopped for longer than the timeout, with a reset connection and more on the way to it than
 /// sockets and rings hold.
 #[test]
@@ -142,6 +160,58 @@ fn an_exit_without_closing_is_no_fault_until_a_step_needs_the_rank() {
             log::expect_warning(&[&format!("rank {leaver} has exited")]);
         });
     }
+}
+
+/// One rank exits straight after posting, and another as soon as it has what it waited for.
+#[test]
+fn an_exit_without_closing_loses_nothing_and_fails_only_later_puts() {
+    const LENGTH: usize = 12 << 20;
+    Job::new(3).env("GENEVER_TIMEOUT", "1h").exits(0, 0).exits(2, 0).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        group.expect_faults();
+        let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
+        let (gin, next) = (contexts.gin(0), rank.next());
+        let put = Wqe::write(window.local(0), window.remote(next, 0), LENGTH);
+        if rank.me == 0 {
+            window.write(0, &pattern(&[], LENGTH));
+        } else {
+            gin.wait_signal(0, 1);
+        }
+        if rank.me != 2 {
+            gin.queue(next).post(&[put, gin.signal_add(next, 0, 1)]);
+        }
+        if rank.me != 1 {
+            exit(0);
+        }
+        gin.flush();
+        window.expect(0, &pattern(&[], LENGTH));
+        [0, 2].into_iter().for_each(|peer| rank.outlive(peer));
+        assert!(!contexts.has_error() && log::take_warnings().is_empty());
+        gin.queue(2).post(&[gin.signal_add(2, 0, 1), Wqe::inline(b"late", window.remote(2, 0))]);
+        expect_error(&contexts, 5, &["peer 2"]);
+        drop((window, contexts));
+        drop(group);
+        log::take_warnings();
+    });
+}
+
+#[test]
+fn a_message_arrives_though_its_sender_exits_at_once() {
+    const LENGTH: usize = 3 << 20;
+    Job::new(2).on("tcp").exits(0, 0).run(|rank| {
+        let net = Net::new(rank, NetTable::V12);
+        let (sender, receiver) = net.ring();
+        if rank.me == 0 {
+            let buffer = sender.buffer(Kind::Heap, &pattern(&[], LENGTH));
+            sender.send(&buffer, 0).wait().unwrap();
+            exit(0);
+        }
+        let buffer = receiver.buffer(Kind::Heap, &vec![0; LENGTH]);
+        (0..10).for_each(|_| linger());
+        assert_eq!(receiver.receive(&buffer).wait(), Ok(vec![LENGTH]));
+        buffer.expect(0, &pattern(&[], LENGTH));
+        rank.outlive(0);
+    });
 }
 
 /// A kernel may be waiting for the rank's signal.

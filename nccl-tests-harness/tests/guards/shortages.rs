@@ -66,7 +66,7 @@ fn at_each_step(
     set_up: impl Fn(&Rank, &mut dyn FnMut()) -> Result<(), Status>,
 ) {
     let job = job.env("LD_PRELOAD", &*SHIM).env("GLIBC_TUNABLES", EXACT_MEMORY);
-    job.env("GENEVER_TIMEOUT", "1h").run(|rank| {
+    job.run(|rank| {
         use_all_tables(rank);
         log::take_notes();
         linger();
@@ -115,7 +115,7 @@ fn listening_can_fail_at_each_step() {
 #[test]
 fn a_group_can_fail_at_each_step() {
     for (poor, table) in TABLES.into_iter().enumerate() {
-        at_each_step(Job::new(2).once(), poor, |rank, begin| {
+        at_each_step(Job::new(2).once().env("GENEVER_TIMEOUT", "1h"), poor, |rank, begin| {
             let (memory, listening) = (Memory::new(Kind::Heap, 64), Listening::new(rank, table));
             begin();
             let group = listening.connect()?;
@@ -126,9 +126,10 @@ fn a_group_can_fail_at_each_step() {
     }
 }
 
+/// A sender tries again for a third of the timeout.
 #[test]
 fn a_net_connection_can_fail_at_each_step() {
-    at_each_step(Job::new(1).on("tcp"), 0, |rank, begin| {
+    at_each_step(Job::new(1).on("tcp").env("GENEVER_TIMEOUT", "3s"), 0, |rank, begin| {
         let net = Net::new(rank, NetTable::V12);
         begin();
         let ((mut handle, listener), mut receiver) = (net.listen(0)?, null_mut());

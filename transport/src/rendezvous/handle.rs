@@ -34,6 +34,7 @@ pub struct Handle {
     ip: [u8; 16],
     scope: U32,
     port: U16,
+    pub(super) user: U32,
 }
 
 const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
@@ -50,7 +51,8 @@ impl Handle {
         };
         let [secret, name] = random;
         let (ip, scope, port) = (ip.octets(), scope.into(), address.port().into());
-        Ok(Self { magic: MAGIC, protocol: PROTOCOL.into(), secret, name, ip, scope, port })
+        let user = rustix::process::geteuid().as_raw().into();
+        Ok(Self { magic: MAGIC, protocol: PROTOCOL.into(), secret, name, ip, scope, port, user })
     }
 
     /// The handle as NCCL carries it.
@@ -173,6 +175,8 @@ pub(crate) enum Purpose {
     RdmaPipe = 6,
     /// The same for two-sided messages.
     RdmaMessages = 7,
+    /// Takes back a window that was passed. The number is its owner's key.
+    Recall = 16,
 }
 
 /// The first bytes of every connection.
