@@ -120,6 +120,7 @@ pub(crate) fn choose(
     settings: &Settings,
     steps: &mut Vec<StepDown>,
 ) -> Result<Option<Fabric>> {
+    let _step = genever_telemetry::trace::step(format_args!("probing mlx5"));
     let fabric = climb(&mut meeting, port, space, settings, steps)?;
     match &fabric {
         Some(fabric) => log::info!("rank {} uses {}", meeting.rank, fabric.choice()),
@@ -146,7 +147,8 @@ fn climb(
         opened.as_ref().map(|Opened { card, origin, .. }| Offer {
             site: origin.site.clone(),
             on_gpu: space.context().is_some(),
-            recordless: card.capabilities().recordless,
+            recordless: card.capabilities().recordless
+                && settings.rdma.get("NCCL_GDAKI_USE_RELIABLE_DB").is_none_or(|value| value != "0"),
         })
     };
     let offers = match meeting

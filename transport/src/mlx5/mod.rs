@@ -19,6 +19,9 @@ mod queues;
 mod regions;
 mod ringer;
 mod set;
+#[cfg(test)]
+mod tests;
+mod view;
 mod watcher;
 
 pub use choice::CardChoice;

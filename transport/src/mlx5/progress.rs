@@ -151,8 +151,8 @@ impl Set {
     /// Reports a queue pair that has failed though none of its own requests did.
     pub(super) fn report_bystander(&self, place: usize) {
         self.fault.raise(Error::Remote(format!(
-            "{}: the queue pair is in error, most likely since the card refused a request of the peer, whose log \
-             then says why",
+            "{}: the queue pair is in error, and its completions show no cause; if the card has refused a \
+             request of the peer, the peer's log says why",
             self.name(place)
         )));
     }

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use genever_telemetry::{Watch, watch_queues};
+
 use super::Fabric;
 use super::set::Set;
+use super::view::View;
 use crate::error::Result;
 use crate::group::Group;
 use crate::queue::{Layout, Shape, Tables};
@@ -27,6 +30,7 @@ pub(crate) enum Writers {
 pub(crate) struct CardQueues {
     pub set: Arc<Set>,
     group: Group,
+    _watch: Watch,
 }
 
 impl CardQueues {
@@ -66,7 +70,8 @@ impl CardQueues {
         });
         group.agree("connecting queue pairs", connected)?;
         fabric.serve(&set);
-        Ok(Self { set, group: group.clone() })
+        let watch = watch_queues(group.id(), Arc::new(View::new(set.clone())));
+        Ok(Self { set, group: group.clone(), _watch: watch })
     }
 }
 

@@ -104,7 +104,7 @@ impl Regions {
         miss: Miss,
     ) -> Error {
         Error::Usage(format!(
-            "rank {}, peer {peer} (mlx5): a request names {length} {side} bytes at offset {offset} of key {key:#x}, but {miss}",
+            "rank {}, peer {peer} (mlx5): a request names {length} bytes at {side} offset {offset} of key {key:#x}, but {miss}",
             self.rank
         ))
     }

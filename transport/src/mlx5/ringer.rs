@@ -9,17 +9,9 @@ use parking_lot::Mutex;
 
 use super::RingPlace;
 use super::set::Set;
+use crate::engine::nap;
 use crate::error::{Fault, Result};
 use crate::threads::{Poller, Thread};
-
-/// Nothing wakes the thread when a kernel posts, so its nap is the latency after a pause.
-fn nap(idle: Duration) -> Duration {
-    Duration::from_micros(match idle.as_millis() {
-        0..10 => 20,
-        10..500 => 150,
-        _ => 1000,
-    })
-}
 
 /// An assisted set, and the index that each of its queues was last rung with.
 type Served = (Arc<Set>, Vec<u64>);

@@ -1,0 +1,74 @@
+//! Each step of the set-up, refused in turn.
+
+use std::path::PathBuf;
+
+use genever_harness::tables::{Contexts, Listening, Net, NetTable, Shape, Table, log, wait_until};
+
+use crate::support::{count, pair, set};
+
+/// Rank 1's card refuses one call after those of `init`. Both ranks must get the cause, or carry on.
+fn refuse_each_step(network: &str, doorbell: &str) {
+    let notes =
+        std::env::temp_dir().join(format!("genever-refusals-{}-{network}", std::process::id()));
+    let notes = std::env::var_os("NOTES").map_or(notes, PathBuf::from);
+    let job = || {
+        pair()
+            .env("VIRTUAL_CONNECTX_LINK", network)
+            .env("GENEVER_DOORBELL", doorbell)
+            .env("NOTES", &notes)
+    };
+    let attempt = |refused: Option<i64>| {
+        job().run(|rank| {
+            if let Some(step) = refused.filter(|_| rank.me == 1) {
+                set("VIRTUAL_CONNECTX_REFUSE", &format!("any:{step}"));
+            }
+            drop(Net::new(rank, NetTable::V12));
+            let (live, first) = (count("live"), count("steps") + 1);
+            let outcome = Listening::new(rank, Table::LATEST).connect().and_then(|group| {
+                group.expect_faults();
+                Contexts::create(&group, Shape::SMALL).map(drop)
+            });
+            if refused.is_none() && rank.me == 1 {
+                std::fs::write(&notes, format!("{first} {}", count("steps"))).unwrap();
+            }
+            let failed = rank.all_gather(&[outcome.is_err().into()]);
+            let warnings = log::take_warnings().join("\n");
+            let is_clear = warnings.contains("mlx5_virtual0 port 1")
+                && ["a bad parameter (status 0x3, syndrome 0x5eed)", "Cannot allocate memory"]
+                    .iter()
+                    .any(|cause| warnings.contains(cause));
+            assert!(is_clear || outcome.is_ok(), "step {refused:?}: {warnings}");
+            // The watcher's question can fail a group that the other rank has finished with.
+            assert!(
+                failed[0] == failed[1] || warnings.contains("QUERY_QP"),
+                "step {refused:?}: {failed:?}"
+            );
+            // For a register that it is refused, a rank silently takes the one that lives with its device.
+            let shared = i64::from(outcome.is_ok() && warnings.is_empty() && count("refused") > 0);
+            wait_until("the objects to go", || count("live") <= live + shared);
+            assert_eq!(count("violations"), 0);
+        })
+    };
+    attempt(None);
+    let steps = std::fs::read_to_string(&notes).unwrap();
+    let (first, last) = steps
+        .split_once(' ')
+        .map(|(a, b)| (a.parse().unwrap(), b.parse::<i64>().unwrap()))
+        .unwrap();
+    // The probe's two queue pairs and the set's four take five commands each.
+    assert!(last - first > 30, "there are only the steps {steps}");
+    (first..=last).for_each(|step| attempt(Some(step)));
+    std::fs::remove_file(notes).unwrap();
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn each_refused_step_on_infiniband_is_named_and_leaks_nothing() {
+    refuse_each_step("infiniband", "gpu");
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn each_refused_step_on_roce_is_named_and_leaks_nothing() {
+    refuse_each_step("roce", "cpu");
+}

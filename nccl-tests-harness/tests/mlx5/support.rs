@@ -1,0 +1,70 @@
+//! What the scenarios share.
+
+use std::ffi::{CString, c_char};
+use std::sync::atomic::Ordering::Acquire;
+
+use genever_gin_abi::nccl::Status;
+use genever_harness::tables::{Contexts, Gin, Group, Job, Listening, Rank, Table, Wqe, pattern};
+use libloading::Library;
+
+/// Calls a function of the virtual ConnectX.
+fn call<Argument, Out>(name: &str, argument: Argument) -> Out {
+    // SAFETY: the library has no constructors, and callers give the documented types.
+    unsafe {
+        let library = Library::new("libibverbs.so.1").unwrap();
+        let function = library.get::<unsafe extern "C" fn(Argument) -> Out>(name.as_bytes());
+        function.expect("the virtual ConnectX is not in LD_LIBRARY_PATH")(argument)
+    }
+}
+
+/// One of the counts that docs/virtual-connectx.md lists.
+pub fn count(name: &str) -> i64 {
+    let name = CString::new(name).unwrap();
+    call::<*const c_char, _>("virtual_connectx_count", name.as_ptr())
+}
+
+/// Puts a queue pair in error, as a card may.
+pub fn break_queue(number: u32) {
+    assert_eq!(call::<u32, i32>("virtual_connectx_break", number), 1);
+}
+
+/// Sets a variable for this rank alone, before it first calls the library.
+pub fn set(name: &str, value: &str) {
+    // SAFETY: no other thread of the rank runs yet.
+    unsafe { std::env::set_var(name, value) }
+}
+
+/// Two ranks on `mlx5`.
+pub fn pair() -> Job {
+    Job::new(2).once().env("GENEVER_LINK", "mlx5")
+}
+
+/// Connects as ranks on different hosts do: the name of each peer's local socket is spoilt.
+pub fn connect_between_hosts(rank: &Rank) -> Result<Group<'_>, Status> {
+    const SOCKET_NAME: std::ops::Range<usize> = 28..44;
+    let mut listening = Listening::new(rank, Table::LATEST);
+    for (_, handle) in listening.handles.iter_mut().enumerate().filter(|(peer, _)| *peer != rank.me)
+    {
+        handle[SOCKET_NAME].fill(0);
+    }
+    listening.connect()
+}
+
+/// Passes a put with a signal around the ring, on fresh contexts.
+pub fn exchange(rank: &Rank, group: &Group, gin: Gin) {
+    let window = group.window(2000);
+    window.write(0, &pattern(&[rank.me], 1000));
+    let put = Wqe::write(window.local(0), window.remote(rank.next(), 1000), 1000);
+    gin.queue(rank.next()).post(&[put, gin.signal_add(rank.next(), 0, 1)]);
+    gin.wait_signal(0, 1);
+    window.expect(1000, &pattern(&[rank.previous()], 1000));
+    gin.flush();
+    assert_eq!(gin.signal(0).load(Acquire), 1);
+}
+
+/// Proves that a group works, and returns the `nic_handler` of its queues.
+pub fn handler_of(rank: &Rank, group: &Group) -> u32 {
+    let contexts = Contexts::small(group);
+    exchange(rank, group, contexts.gin(0));
+    contexts.gin(0).queue(0).handler()
+}

@@ -1,0 +1,46 @@
+//! What the tables cannot show, on a lone rank and the virtual ConnectX.
+
+use crate::{
+    Doorbell, Group, LinkChoice, MemoryKind, Poster, QueueOptions, RingPlace, Settings, Space,
+};
+
+fn lone_rank() -> Group {
+    let settings =
+        Settings { link: LinkChoice::Mlx5, interfaces: Some("lo".into()), ..Settings::default() };
+    Group::join(0, &Space::host(), &settings, |mine| Ok(mine.to_vec()), &|| false).unwrap()
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn a_group_says_what_it_has_chosen() {
+    let group = lone_rank();
+    let choice = group.card_choice().unwrap();
+    assert_eq!(
+        (choice.doorbell, choice.recordless, choice.rings),
+        (Doorbell::Gpu, true, RingPlace::Host)
+    );
+    assert_eq!(group.step_downs(), []);
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn the_cpu_can_use_windows_that_start_anywhere() {
+    let group = lone_rank();
+    let memory = group.space().allocate(3 * 4096).unwrap();
+    memory.write(13, b"payload").unwrap();
+    let window = |offset: u64| {
+        // SAFETY: the memory outlives the windows.
+        unsafe { group.register(memory.address() + offset, 100, MemoryKind::Host) }.unwrap()
+    };
+    let (source, target) = (window(13), window(5003));
+    let poster = Poster::new(&group, &QueueOptions::default()).unwrap();
+    let put = poster.put(0, 0, (source.at(0), target.at(93), 7), Some((target.at(5), 9))).unwrap();
+    poster.wait(put).unwrap();
+    let mut landed = [0; 101];
+    memory.read(5003, &mut landed).unwrap();
+    assert_eq!((&landed[5..13], &landed[93..]), (&9_u64.to_ne_bytes()[..], &b"payload\0"[..]));
+
+    let refusal = poster.put(0, 0, Default::default(), Some((target.at(8), 1))).unwrap_err();
+    assert!(refusal.to_string().contains("not aligned"), "{refusal}");
+    assert!(poster.queues().check().is_err());
+}
