@@ -20,7 +20,7 @@ pub fn find(named: Option<&Path>) -> Result<PathBuf> {
         places.iter().filter(|place| place.is_file()).find_map(|place| place.canonicalize().ok());
     let library = found.with_context(|| {
         let places: Vec<_> = places.iter().map(|place| place.display().to_string()).collect();
-        format!("there is no library at {}: name it with --library", places.join(" or "))
+        format!("there is no library at {}", places.join(" or "))
     })?;
     ensure!(
         !library.to_string_lossy().contains([' ', ':', ',']),

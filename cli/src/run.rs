@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use genever_transport::{DropIn, LinkChoice, Settings};
@@ -75,7 +75,8 @@ impl Options {
     fn changes(self) -> Result<Vec<Change>> {
         let set = |name, value| Change { name, value, appends: false };
         let append = |name, value| Change { name, value, appends: true };
-        let library = library::find(self.library.as_deref())?;
+        let library = library::find(self.library.as_deref())
+            .map_err(|error| anyhow!("{error:#} (--library names another)"))?;
         let chosen = [("GENEVER_COLLECTIVES", self.collectives), ("GENEVER_LINK", self.link)];
         let mut changes: Vec<_> =
             chosen.into_iter().filter_map(|(name, value)| Some(set(name, value?.into()))).collect();

@@ -26,7 +26,10 @@ def library_path() -> Path:
     for prefix in (*package.parents[:4], Path(sys.prefix)):
         if (library := prefix / "lib" / _LIBRARY).is_file():
             return library
-    raise FileNotFoundError(f"no lib/{_LIBRARY} was installed with {package}: reinstall genever")
+    raise FileNotFoundError(
+        f"no lib/{_LIBRARY} was installed with {package}: "
+        "reinstall genever, with pip's --prefix or --user rather than --target, which drops lib"
+    )
 
 
 def include_path() -> Path:

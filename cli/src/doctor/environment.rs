@@ -1,10 +1,11 @@
 //! The variables that decide whether and how NCCL uses Genever.
 
-use std::path::Path;
+use std::time::Duration;
 
 use genever_transport::Settings;
 
 use super::finding::{Finding, State};
+use super::libraries::Loaded;
 use crate::library;
 
 /// NCCL's switches that take GIN away when they are 0.
@@ -55,11 +56,11 @@ pub fn findings() -> Vec<Finding> {
     if found.is_empty() {
         found.push(State::Ok.of(TOPIC, "all are valid"));
     }
-    found.push(plugin());
     found
 }
 
-fn plugin() -> Finding {
+/// Whether NCCL would load Genever in this environment.
+pub fn plugin(limit: Duration) -> Finding {
     const TOPIC: &str = "plugin";
     const REMEDY: &str = "start jobs with `genever run --`, or after `eval \"$(genever env)\"`";
     let is_ours = |entry: &&str| {
@@ -67,14 +68,17 @@ fn plugin() -> Finding {
     };
     for name in ["NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN"] {
         let value = variable(name).unwrap_or_default();
-        match value.split(',').find(is_ours) {
-            Some(path) if path.contains('/') && !Path::new(path).is_file() => {
-                let detail = format!("{name} names {path}, which does not exist");
-                return State::Failed.of(TOPIC, detail).remedy(REMEDY);
-            }
-            Some(_) => return State::Ok.of(TOPIC, format!("{name}={value}")),
-            None => {}
-        }
+        let Some(entry) = value.split(',').find(is_ours) else { continue };
+        let file = if entry == "genever" { library::ALIAS } else { entry };
+        let (state, problem) = match Loaded::ask(file, limit) {
+            Ok(_) => return State::Ok.of(TOPIC, format!("{name}={value}")),
+            Err(error) if file.contains('/') => (State::Failed, format!("{error:#}")),
+            Err(_) => (
+                State::Warning,
+                format!("the loader has no {file}, so only a Python that has the wheel finds it"),
+            ),
+        };
+        return state.of(TOPIC, format!("{name}={value}, but {problem}")).remedy(REMEDY);
     }
     let detail = match variable("NCCL_NET_PLUGIN") {
         Some(other) => format!("NCCL_NET_PLUGIN={other}, so NCCL does not load Genever here"),

@@ -92,6 +92,7 @@ impl Report {
         let (system, settings) = (System("/".into()), environment::settings());
         self.add([libraries::genever(limit)])?;
         self.add(environment::findings())?;
+        self.add([environment::plugin(limit)])?;
         self.add([libraries::system_nccl(limit), libraries::pytorch_nccl(limit)])?;
 
         let driver = Probe::Gpus.ask::<Option<DriverFacts>>(limit);
@@ -103,7 +104,7 @@ impl Report {
         self.add(found)?;
         let gpus = driver.ok().flatten().map(|driver| driver.gpus).unwrap_or_default();
 
-        let ports = self.examine_network(&system, limit)?;
+        let ports = self.examine_network(&system, settings.link, limit)?;
         for (index, gpu) in gpus.iter().enumerate().filter(|_| !ports.is_empty()) {
             self.add([gpu_direct::distance(index, gpu, &ports, &system)])?;
         }
@@ -117,7 +118,12 @@ impl Report {
         self.try_links(&settings, &gpus, limit)
     }
 
-    fn examine_network(&mut self, system: &System, limit: Duration) -> Result<Vec<RdmaPort>> {
+    fn examine_network(
+        &mut self,
+        system: &System,
+        link: LinkChoice,
+        limit: Duration,
+    ) -> Result<Vec<RdmaPort>> {
         let ports = match Probe::Network.ask::<Network>(limit) {
             Ok(network) => {
                 self.add([network::interface(&network)])?;
@@ -126,7 +132,9 @@ impl Report {
             }
             Err(error) => {
                 let remedy = "correct the variable or reinstall rdma-core; GENEVER_LINK=tcp does without RDMA";
-                self.add([State::Failed.of("RDMA", format!("{error:#}")).remedy(remedy)])?;
+                let is_unused = matches!(link, LinkChoice::Local | LinkChoice::Tcp);
+                let state = if is_unused { State::Warning } else { State::Failed };
+                self.add([state.of("RDMA", format!("{error:#}")).remedy(remedy)])?;
                 Vec::new()
             }
         };

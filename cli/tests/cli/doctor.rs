@@ -53,7 +53,11 @@ fn without_a_nic_it_ends_with_the_links_that_work() {
 
 #[test]
 fn the_link_that_is_asked_for_is_tried() {
-    let tcp = report(doctor("").env("GENEVER_LINK", "tcp"));
+    let mut command = doctor("");
+    command.envs([("GENEVER_LINK", "tcp"), ("NCCL_IB_TC", "high"), ("NCCL_NET_PLUGIN", "genever")]);
+    let tcp = report(&mut command);
+    expect(&tcp, "RDMA", "warning", "NCCL_IB_TC");
+    expect(&tcp, "plugin", "warning", "the loader has no libnccl-net-genever.so");
     assert_eq!([&tcp["within_host"]["link"], &tcp["between_hosts"]["link"]], ["tcp"; 2]);
     if memory() == "gpu" {
         expect(&tcp, "GPU 0", "warning", "reports no GPUDirect RDMA");
