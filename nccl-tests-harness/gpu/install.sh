@@ -60,9 +60,9 @@ run() {
   wait $job
 }
 
-# Some counter of bytes must have passed one step's gradients.
+# The bytes to some peer must have passed one step's gradients.
 top_saw_traffic() {
-  grep -oP '"\w*bytes\w*": ?\K\d+' "$logs/top.json" | awk -v least=$gradients '$1 >= least { seen = 1 } END { exit !seen }'
+  grep -oP '"bytes": ?\K\d+' "$logs/top.json" | awk -v least=$gradients '$1 >= least { seen = 1 } END { exit !seen }'
 }
 
 by_name() { NCCL_NET_PLUGIN=genever train by-name 10 "${torchrun[@]}" "$example"; }
@@ -74,9 +74,10 @@ exports() (
   train exports 10 python3 "${torchrun[@]:1}" "$example"
 )
 
+# This one finds no MPS, as most users would not.
 enable() {
   echo "import genever, runpy; genever.enable(); runpy.run_path('$example', run_name='__main__')" >enabled.py
-  train enable 10 "${torchrun[@]}" enabled.py
+  CUDA_MPS_PIPE_DIRECTORY=$scratch/venv train enable 10 "${torchrun[@]}" enabled.py
 }
 
 check "genever doctor" doctor
