@@ -79,6 +79,7 @@ pub struct RemoteRegion {
 pub struct ZeroBasedRegion {
     memory: MemoryRegion,
     start: u64,
+    ordering: MemoryOrdering,
 }
 
 impl ZeroBasedRegion {
@@ -90,6 +91,11 @@ impl ZeroBasedRegion {
     /// The key for a peer's work requests.
     pub fn remote_key(&self) -> u32 {
         self.memory.rkey()
+    }
+
+    /// How the NIC orders its writes to it, which the settings may have made stricter than was asked.
+    pub fn ordering(&self) -> MemoryOrdering {
+        self.ordering
     }
 
     /// What work requests call the first byte: how far it lies into its page.
@@ -156,7 +162,8 @@ impl Nic {
         let start = address % rustix::param::page_size() as u64;
         let options = RegisterOptions { ordering: self.allowed(options.ordering), ..options };
         // SAFETY: the caller's promise.
-        Ok(ZeroBasedRegion { memory: unsafe { self.pin(address, start, len, options) }?, start })
+        let memory = unsafe { self.pin(address, start, len, options) }?;
+        Ok(ZeroBasedRegion { memory, start, ordering: options.ordering })
     }
 
     fn allowed(&self, ordering: MemoryOrdering) -> MemoryOrdering {

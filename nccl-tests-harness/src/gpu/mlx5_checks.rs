@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::collective_checks::{
     DEVICE_PROGRAMS, device_program, file_name, preloaded, require_served, train,
@@ -89,12 +89,14 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| all_to_all(site, release, setup)),
         );
     }
-    for setup in [GPU, CPU] {
+    for setup in [GPU, RECORDLESS, CPU] {
         add("operations", setup, Box::new(move |site| operations(site, setup)));
     }
-    for setup in [BLUE_FLAME, GPU, CPU] {
+    for setup in [BLUE_FLAME, GPU, RECORDLESS, CPU] {
         add("device api", setup, Box::new(move |site| device_api(site, setup)));
     }
+    add("broken queue", GPU, Box::new(broken_queue));
+    add("host rings", CPU, Box::new(host_rings));
     checks
 }
 
@@ -156,13 +158,14 @@ fn all_reduce(site: &Site, setup: Setup) -> Result<String> {
 fn training(site: &Site, setup: Setup) -> Result<String> {
     /// The model's parameters, as floats.
     const MODEL: u64 = 4 * 1_612_352;
-    /// In each of 50 steps, the two ranks together send the model twice for DDP's all-reduce, once for
-    /// FSDP's reduce-scatter, and once for its all-gather. FSDP gathers most of it a second time.
-    const LEAST: u64 = 50 * 4 * MODEL;
-    const MOST: u64 = 50 * 5 * MODEL + 2 * MODEL + PROBES;
+    /// Those of its two blocks.
+    const BLOCKS: u64 = 4 * 2 * 789_760;
+    /// DDP broadcasts the model once. In each of 50 steps the two ranks together send it twice for DDP's
+    /// all-reduce, once each for FSDP's reduce-scatter and all-gather, and the blocks again for the way back.
+    const SENT: u64 = MODEL + 50 * (4 * MODEL + BLOCKS);
     let (job, card) = setup.apply(site, preloaded(site, "genever", setup.link, RANKS))?;
     let (output, note) = train(site, job, RANKS)?;
-    Ok(format!("{}; {note}", setup.require(&output, &card, LEAST..=MOST)?))
+    Ok(format!("{}; {note}", setup.require(&output, &card, SENT..=SENT + PROBES)?))
 }
 
 fn operations(site: &Site, setup: Setup) -> Result<String> {
@@ -193,4 +196,36 @@ fn device_api(site: &Site, setup: Setup) -> Result<String> {
         "{whole} WQEs were written to a register"
     );
     Ok(format!("{requests} WQEs, and {whole} seen whole in a register"))
+}
+
+/// The kernels wait on, and so does the application, while the host reads the cause from GPU memory.
+fn broken_queue(site: &Site) -> Result<String> {
+    let (source, ranks) = DEVICE_PROGRAMS[0];
+    let (job, _) = GPU.apply(site, site.stock_job("genever", ranks))?;
+    let job = job.with("VIRTUAL_CONNECTX_BREAK", "300").with("GENEVER_TIMEOUT", "6").doomed();
+    let output = device_program(site, job, source)?;
+    ensure!(
+        output.endings.iter().all(|(status, _)| status.code() == Some(1)),
+        "the ranks ended with {:?}",
+        output.endings
+    );
+    // The probe has two WQEs.
+    let parts = ["(mlx5), context 0, queue", "WQE 297 (", "retries exceeded"];
+    let report = output.text.lines().find(|line| parts.iter().all(|part| line.contains(part)));
+    Ok(report.with_context(|| format!("no line holds {parts:?}"))?.to_owned())
+}
+
+fn host_rings(site: &Site) -> Result<String> {
+    let (source, ranks) = DEVICE_PROGRAMS[2];
+    let (job, card) = CPU.apply(site, site.stock_job("genever", ranks))?;
+    let output = device_program(
+        site,
+        job.with("VIRTUAL_CONNECTX_REFUSE", "mlx5dv_devx_umem_reg:1"),
+        source,
+    )?;
+    output.require_verdicts()?;
+    card.require_clean()?;
+    let warnings = output.text.matches("rings in host memory, since ").count();
+    ensure!(warnings == ranks, "{warnings} of {ranks} ranks stepped down");
+    Ok(format!("{} WQEs", card.count("wqes")?))
 }

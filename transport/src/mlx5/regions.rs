@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use genever_rdma::ZeroBasedRegion;
+use genever_rdma::{MemoryOrdering, ZeroBasedRegion};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
@@ -17,11 +17,13 @@ pub(crate) struct Reach {
     /// What its first byte is called.
     pub start: u64,
     length: u64,
+    relaxed: bool,
 }
 
 impl Reach {
     pub fn of(region: &ZeroBasedRegion, length: u64) -> Self {
-        Self { key: region.remote_key(), start: region.start(), length }
+        let relaxed = region.ordering() == MemoryOrdering::Relaxed;
+        Self { key: region.remote_key(), start: region.start(), length, relaxed }
     }
 
     fn at(self, offset: u64, length: u64) -> Result<Place, Miss> {
@@ -77,13 +79,17 @@ impl Regions {
         Ok((near, far.map_err(|miss| self.refusal(peer, "remote", remote, length, miss))?, length))
     }
 
-    /// The same for a word that is added to.
-    pub fn word(&self, peer: usize, place: Place) -> Result<Place> {
-        let word = self.find(place, 8, |keys| keys.parts[peer]);
-        word.and_then(
-            |word| if word.offset.is_multiple_of(8) { Ok(word) } else { Err(Miss::Alignment) },
-        )
-        .map_err(|miss| self.refusal(peer, "remote", place, 8, miss))
+    /// The same for a word that is added to. Also says whether its region has relaxed ordering.
+    pub fn word(&self, peer: usize, place: Place) -> Result<(Place, bool)> {
+        let mut relaxed = false;
+        let word = self.find(place, 8, |keys| {
+            relaxed = keys.parts[peer].relaxed;
+            keys.parts[peer]
+        });
+        let aligned = |word: Place| {
+            word.offset.is_multiple_of(8).then_some((word, relaxed)).ok_or(Miss::Alignment)
+        };
+        word.and_then(aligned).map_err(|miss| self.refusal(peer, "remote", place, 8, miss))
     }
 
     fn find(

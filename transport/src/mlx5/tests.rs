@@ -44,3 +44,26 @@ fn the_cpu_can_use_windows_that_start_anywhere() {
     assert!(refusal.to_string().contains("not aligned"), "{refusal}");
     assert!(poster.queues().check().is_err());
 }
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn only_an_add_that_could_pass_its_put_waits_for_a_read() {
+    // From mlx5dv.h: the opcodes of a read and an add, and the flags for a completion and a fence.
+    const READ: [u8; 2] = [0x10, 0x08];
+    const ADD: [u8; 2] = [0x12, 0x08];
+    const FENCED_ADD: [u8; 2] = [0x12, 0x88];
+    let group = lone_rank();
+    for (strict, expected) in [(true, [ADD, [0; 2]]), (false, [READ, FENCED_ADD])] {
+        let memory = group.space().allocate(8).unwrap();
+        // SAFETY: the memory outlives the window.
+        let window =
+            unsafe { group.register_with(memory.address(), 8, MemoryKind::Host, strict) }.unwrap();
+        let poster = Poster::new(&group, &QueueOptions::default()).unwrap();
+        poster
+            .wait(poster.put(0, 0, Default::default(), Some((window.at(0), 1))).unwrap())
+            .unwrap();
+        let (set, mut slots) = (group.card_fabric().unwrap().sets().remove(0), [0; 128]);
+        set.rings.read(set.queues[0].requests, &mut slots).unwrap();
+        assert_eq!([0, 64].map(|slot| [slots[slot + 3], slots[slot + 11]]), expected);
+    }
+}

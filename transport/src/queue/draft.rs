@@ -45,6 +45,14 @@ impl Draft {
         Self { opcode: opcode::ATOMIC_FA, flags: 0, segments: 4, body }
     }
 
+    /// An add to a region with relaxed ordering, where it could pass earlier writes on PCIe. A read
+    /// cannot, so the add waits for a read of its word.
+    pub fn add_after_read(place: Place, addend: u64, sink_key: u32) -> [Self; 2] {
+        let body = [remote_segment(place), sink_segment(sink_key, 8), UNUSED];
+        let read = Self { opcode: opcode::RDMA_READ, flags: 0, segments: 3, body };
+        [read, Self { flags: FENCE, ..Self::add(place, addend, sink_key) }]
+    }
+
     /// Keeps later WQEs behind the reads before it, and pushes their bytes into GPU memory.
     pub fn settle(sink_key: u32) -> Self {
         Self {

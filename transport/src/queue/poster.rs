@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use arrayvec::ArrayVec;
 use genever_gin_abi::mlx5::opcode;
 use genever_kernels::engine::SINK_KEY;
 use parking_lot::Mutex;
@@ -63,15 +64,11 @@ impl Poster {
     ) -> Result<Ticket> {
         let queue = self.find(context, peer)?;
         let transfer = self.resolve(peer, (local, remote, length))?;
-        let add = |(place, addend)| match self.queues.group.card_fabric() {
-            Some(fabric) => fabric
-                .regions
-                .word(peer, place)
-                .map(|place| Draft::add(place, addend, fabric.sink_key())),
-            None => Ok(Draft::add(place, addend, SINK_KEY)),
-        };
-        let add = signal.map(add).transpose().map_err(|error| self.refuse(error))?;
-        self.post(queue, Draft::transfer(opcode::RDMA_WRITE, transfer).chain(add))
+        let add = signal.map(|(place, addend)| self.add(peer, place, addend)).transpose()?;
+        self.post(
+            queue,
+            Draft::transfer(opcode::RDMA_WRITE, transfer).chain(add.into_iter().flatten()),
+        )
     }
 
     /// Copies bytes from `peer`.
@@ -170,6 +167,16 @@ impl Poster {
             }
             _ => Ok(transfer),
         }
+    }
+
+    fn add(&self, peer: usize, place: Place, addend: u64) -> Result<ArrayVec<Draft, 2>> {
+        let Some(fabric) = self.queues.group.card_fabric() else {
+            return Ok(ArrayVec::from_iter([Draft::add(place, addend, SINK_KEY)]));
+        };
+        Ok(match fabric.regions.word(peer, place).map_err(|error| self.refuse(error))? {
+            (word, true) => Draft::add_after_read(word, addend, fabric.sink_key()).into(),
+            (word, false) => ArrayVec::from_iter([Draft::add(word, addend, fabric.sink_key())]),
+        })
     }
 
     /// Fails the queues, as the engine does for a bad WQE.
