@@ -14,6 +14,7 @@ use cudarc::driver::sys::{
 
 use crate::driver::{Result, cuda, released};
 use crate::gpu::{Context, Gpu};
+use crate::held::{GPU_MEMORY, Held, PINNED_MEMORY};
 
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -48,6 +49,8 @@ pub struct DeviceMemory {
     address: u64,
     length: usize,
     mapped: bool,
+    /// Unless it is another process's.
+    held: Option<Held>,
     context: Arc<Context>,
 }
 
@@ -71,7 +74,9 @@ impl DeviceMemory {
             let length = length.max(1).next_multiple_of(granule);
             // SAFETY: the output is a local.
             unsafe { cuda!(cuMemCreate(&mut handle, length, &properties, 0))? };
-            Self::map(context, &Allocation(handle), length)
+            let mut memory = Self::map(context, &Allocation(handle), length)?;
+            memory.held = Some(GPU_MEMORY.hold(length));
+            Ok(memory)
         })
     }
 
@@ -91,7 +96,8 @@ impl DeviceMemory {
         let mut address = 0;
         // SAFETY: the output is a local.
         unsafe { cuda!(cuMemAddressReserve(&mut address, length, 0, 0, 0))? };
-        let mut memory = Self { address, length, mapped: false, context: context.clone() };
+        let mut memory =
+            Self { address, length, mapped: false, held: None, context: context.clone() };
         // SAFETY: the range was just reserved.
         unsafe { cuda!(cuMemMap(address, length, 0, allocation.0, 0))? };
         memory.mapped = true;
@@ -165,6 +171,7 @@ impl Context {
 #[derive(Debug)]
 pub struct PinnedMemory {
     address: u64,
+    _held: Held,
     context: Arc<Context>,
 }
 
@@ -177,7 +184,11 @@ impl PinnedMemory {
         context.enter(|| unsafe { cuda!(cuMemHostAlloc(&mut start, length, flags)) })?;
         // SAFETY: the allocation has `length` bytes and no other user yet.
         unsafe { start.write_bytes(0, length) };
-        Ok(Self { address: start as u64, context: context.clone() })
+        Ok(Self {
+            address: start as u64,
+            _held: PINNED_MEMORY.hold(length),
+            context: context.clone(),
+        })
     }
 
     /// Where the memory starts.

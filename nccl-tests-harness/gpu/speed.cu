@@ -125,36 +125,41 @@ void rate(const Bench& bench) {
   bench.check_at_the_peer(device, target, bytes);
 }
 
-constexpr int kLongPuts = 20;
+constexpr int kLongPuts = 12;
 constexpr size_t kLongBytes = 64 << 20;
 
-// Each put is complete before the next is posted. The first ones start the engine and its movers.
-__global__ void time_put(const ncclDevComm device, Window source, Window target, Results* results) {
+// Each put has a source and a target of its own. Those before 0 start the engine and its movers.
+__global__ void time_puts(const ncclDevComm device, Window source, Window target, bool one_at_a_time, Results* results) {
   ncclGin gin(device, 0);
   uint64_t start = 0;
   for (int put = -3; put < kLongPuts; put++) {
     if (put == 0) start = now_ns();
-    gin.put(ncclTeamWorld(device), 1, target.handle, 0, source.handle, 0, kLongBytes);
-    gin.flush(ncclCoopThread());
+    const size_t at = (put + kLongPuts) % kLongPuts * kLongBytes;
+    gin.put(ncclTeamWorld(device), 1, target.handle, at, source.handle, at, kLongBytes);
+    if (one_at_a_time || put < 0 || put == kLongPuts - 1) gin.flush(ncclCoopThread());
   }
-  results->microseconds = (now_ns() - start) / 1e3 / kLongPuts;
+  results->microseconds = (now_ns() - start) / 1e3;
 }
 
+// The copies are queued on a stream, as the puts are on their queue.
 void bandwidth(const Bench& bench) {
+  constexpr size_t kAll = kLongPuts * kLongBytes;
   const Communicator& job = bench.job;
   const ncclDevComm device = job.device(1, 3, 0, 0);
-  const Window source = bench.filled(kLongBytes), target = job.window(kLongBytes);
+  const Window source = bench.filled(kAll), target = job.window(kAll);
   const auto copy = [&] {
-    for (int copy = 0; copy < kLongPuts; copy++)
-      CHECK(cudaMemcpyAsync(target.bytes, source.bytes, kLongBytes, cudaMemcpyDeviceToDevice, job.stream));
+    for (size_t at = 0; at < kAll; at += kLongBytes)
+      CHECK(cudaMemcpyAsync(target.bytes + at, source.bytes + at, kLongBytes, cudaMemcpyDeviceToDevice, job.stream));
   };
   for (int run = 0; run < kRuns && job.rank == 0; run++) {
-    time_put<<<1, 1, 0, job.stream>>>(device, source, target, bench.results);
-    bench.print("64 MiB put, GB/s", kLongBytes / bench.result() / 1e3);
+    for (const bool one_at_a_time : {false, true}) {
+      time_puts<<<1, 1, 0, job.stream>>>(device, source, target, one_at_a_time, bench.results);
+      bench.print(one_at_a_time ? "64 MiB puts, each flushed, GB/s" : "64 MiB puts, GB/s", kAll / bench.result() / 1e3);
+    }
     copy();
-    bench.print("64 MiB copy, GB/s", kLongBytes * kLongPuts / microseconds_of(job.stream, copy) / 1e3);
+    bench.print("64 MiB copies, GB/s", kAll / microseconds_of(job.stream, copy) / 1e3);
   }
-  bench.check_at_the_peer(device, target, kLongBytes);
+  bench.check_at_the_peer(device, target, kAll);
 }
 
 int main(int count, char** parts) {

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
-use genever_kernels::Context;
 use genever_kernels::engine::{BOARD_BYTES, Control, Launcher};
+use genever_kernels::{Context, GPU_MEMORY, PINNED_MEMORY};
 use genever_telemetry::trace::{self, Moment};
 use parking_lot::Mutex;
 
@@ -256,6 +256,11 @@ impl Drop for Keeper {
             self.shared.asked.each_ref().map(|asked| asked.load(Ordering::Relaxed));
         log::info!(
             "the engine kernel was launched {primary} times, and {private} times from the private context"
+        );
+        let [gpu, pinned] =
+            [&GPU_MEMORY, &PINNED_MEMORY].map(|gauge| gauge.most().div_ceil(1 << 20));
+        log::info!(
+            "the process has held at most {gpu} MiB of GPU memory and {pinned} MiB of pinned memory"
         );
     }
 }

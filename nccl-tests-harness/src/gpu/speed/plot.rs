@@ -34,7 +34,7 @@ pub fn draw(path: &Path, title: &str, curves: &[Curve]) -> Result<()> {
             mesh.x_labels(7)
                 .x_label_formatter(&size)
                 .y_label_formatter(&|value| format!("{value}"));
-            mesh.y_desc($label).label_style((FONT, 14)).max_light_lines(0).draw()?;
+            mesh.y_desc($label).label_style((FONT, 14)).light_line_style(TRANSPARENT).draw()?;
             for (curve, colour) in curves.iter().zip(COLOURS) {
                 let line = curve.points.iter().map(|point| (power(point), point.$field));
                 let stroke = colour.stroke_width(2);
@@ -52,4 +52,26 @@ pub fn draw(path: &Path, title: &str, curves: &[Curve]) -> Result<()> {
     chart!(left, "time (µs)", (1.0..most(|point| point.time_us)).log_scale(), time_us);
     chart!(right, "bus bandwidth (GB/s)", 0.0..most(|point| point.busbw_gb_s), busbw_gb_s);
     Ok(sheet.present()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plot_names_its_curves_and_sizes() {
+        let point = |power: u32| Point {
+            bytes: 1 << power,
+            time_us: 9.0 + f64::from(power * power),
+            busbw_gb_s: power.into(),
+        };
+        let curve = Curve { name: "Genever", cores: 1.0, points: (2..=30).map(point).collect() };
+        let path = std::env::temp_dir().join(format!("genever-plot-{}.svg", std::process::id()));
+        draw(&path, "a sweep", &[curve]).unwrap();
+        let picture = std::fs::read_to_string(&path).unwrap();
+        std::fs::remove_file(path).unwrap();
+        assert!(
+            ["a sweep", "Genever", "32 KiB", "1 GiB"].iter().all(|text| picture.contains(text))
+        );
+    }
 }

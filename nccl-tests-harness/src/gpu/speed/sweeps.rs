@@ -24,16 +24,19 @@ fn on_one_host(job: Job) -> Job {
     job.with("NCCL_HOSTID", "one").with("NCCL_MULTI_RANK_GPU_ENABLE", "1")
 }
 
+/// As `genever run` does it.
+fn preloaded<'a>(job: Job<'a>, site: &Site) -> Job<'a> {
+    on_one_host(job).with("LD_PRELOAD", site.library()).with("NCCL_NET_PLUGIN", site.library())
+}
+
 const DROP_IN: Side = Side {
     name: "Genever",
-    prepare: |job, site| {
-        on_one_host(job).with("LD_PRELOAD", site.library()).with("GENEVER_COLLECTIVES", "always")
-    },
+    prepare: |job, site| preloaded(job, site).with("GENEVER_COLLECTIVES", "always"),
     verify: |output| output.require_logged("collectives and passed 0 to NCCL"),
 };
 const AUTO: Side = Side {
     name: "Genever, auto",
-    prepare: |job, site| on_one_host(job).with("LD_PRELOAD", site.library()),
+    prepare: |job, site| preloaded(job, site),
     verify: |output| output.require_logged("collectives and passed "),
 };
 const INTRA_NODE: Side = Side {
@@ -44,7 +47,7 @@ const INTRA_NODE: Side = Side {
 const NET_TABLE: Side = Side {
     name: "Genever",
     prepare: |job, site| job.with("NCCL_NET_PLUGIN", site.library()).with("GENEVER_LINK", "tcp"),
-    verify: |output| output.require_net_traffic("tcp", 256 * MIB),
+    verify: |output| output.require_net_traffic("tcp", 100 * MIB),
 };
 const SOCKETS: Side = Side {
     name: "NCCL",
@@ -61,8 +64,11 @@ fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<R
     let (mut record, mut runs) = (Record::default(), vec![Vec::new(); sides.len()]);
     for turn in 0..site.options.runs {
         for (index, (side, runs)) in sides.iter().zip(&mut runs).enumerate() {
-            let job = (side.prepare)(site.stock_job(&format!("{turn}-{index}"), ranks), site)
-                .on(RELEASE)?;
+            let job = (side.prepare)(
+                site.stock_job(&format!("{turn}-{index} {arguments}").replace(' ', ""), ranks),
+                site,
+            )
+            .on(RELEASE)?;
             let (output, cores) = cores::watch(|| job.nccl_test("all_reduce_perf", arguments));
             let output = output?;
             (side.verify)(&output)?;
@@ -128,7 +134,13 @@ pub fn auto(site: &Site) -> Result<String> {
 
 pub fn net_table(site: &Site, ranks: usize) -> Result<String> {
     let sides = [NET_TABLE, SOCKETS, THREADED_SOCKETS];
-    let mut record = sweep(site, ranks, &sides, "-b 8 -e 128M -f 4 -w 1 -n 5")?;
+    // Short calls vary more, and need more repeats than the long ones have time for.
+    let mut record = sweep(site, ranks, &sides, "-b 8 -e 2M -f 4 -w 20 -n 100")?;
+    let long = sweep(site, ranks, &sides, "-b 8M -e 128M -f 4 -w 1 -n 4")?;
+    for (curve, long) in record.curves.iter_mut().zip(long.curves) {
+        curve.cores = long.cores;
+        curve.points.extend(long.points);
+    }
     compare(&mut record, "below 8 MiB", 0..=8 * MIB - 1);
     compare(&mut record, "from 8 MiB", 8 * MIB..=u64::MAX);
     record.keep(site, &format!("net table on tcp {ranks} ranks"))
