@@ -1,6 +1,7 @@
 // Genever's device API: put, get, signal, wait, flush and barrier, from inside a kernel.
 //
 // It writes the mlx5 work requests that NCCL's device code writes, so one binary runs on every link.
+// Only a signal with a few words goes straight to a peer whose memory is mapped.
 // It needs C++17, compute capability 8.0, and no CUDA or NCCL header.
 //
 // Each verb takes a team: Thread{}, Warp{} or Block{}. All of the team's threads call it with the same
@@ -9,7 +10,7 @@
 #pragma once
 
 #include "genever.h"
-#include "genever/queue.cuh"
+#include "genever/direct.cuh"
 #include "genever/team.cuh"
 
 namespace genever {
@@ -140,18 +141,33 @@ class Channel {
   __device__ static detail::Address local(Place place) { return {place.offset, place.window->local_key}; }
   __device__ static detail::Address remote(Place place, u32 peer) { return {place.offset, place.window->remote_keys[peer]}; }
 
-  // Counts the barrier's signals too.
-  __device__ detail::Address remote_signal(u64 index, u32 peer) const {
-    return {8 * (index + context_->signal_offset), context_->signal_keys[peer]};
-  }
+  // These count the barrier's signals too.
+  __device__ u64 signal_offset(u64 index) const { return sizeof(u64) * (index + context_->signal_offset); }
+  __device__ detail::Address remote_signal(u64 index, u32 peer) const { return {signal_offset(index), context_->signal_keys[peer]}; }
 
   __device__ bool reach(const u64* word, u64 least, u32 label) const {
     return detail::until(device_, [&] { return load_acquire(word) >= least; }, detail::kSignalTimedOut, label);
   }
 
+  __device__ bool store_directly(const detail::Poster& poster, Place far, Place near, u32 bytes, Signal signal) const {
+    using detail::Views;
+    if (poster.queue->way != detail::kDirect) return false;
+    const u32 ranks = device_.ranks, peer = poster.peer;
+    const Place word = signal.place;
+    const Views signals = word.window ? Views(word.window, ranks) : Views(context_->signal_keys, ranks);
+    const u64 offset = word.window ? word.offset : signal_offset(detail::kBarrierSignals + word.offset);
+    detail::Direct direct{nullptr, nullptr, bytes, signals.words(peer, offset, sizeof(u64)), signal.amount};
+    if (bytes) {
+      direct.target = Views(far.window, ranks).words(peer, far.offset, bytes);
+      direct.source = Views(near.window, ranks).words(device_.rank, near.offset, bytes);
+    }
+    return direct.deliver(poster);
+  }
+
   __device__ bool transfer(u32 opcode, u32 peer, Place far, Place near, u64 bytes, const Signal* signal) const {
     if (!has_peer(peer) || (signal && !signal->place.window && !has_signal(signal->place.offset))) return false;
     const detail::Poster poster = queue(peer);
+    if (signal && bytes <= detail::Direct::kWords * sizeof(u64) && store_directly(poster, far, near, bytes, *signal)) return true;
     const u64 pieces = bytes / mlx5::kMaxTransfer + (bytes % mlx5::kMaxTransfer != 0);
     const bool settles = opcode == mlx5::kRead && pieces > 0;
     const u64 count = pieces + (signal || settles);

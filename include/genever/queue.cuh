@@ -24,9 +24,10 @@ enum Way : u32 {
   kRecordless,  // A ConnectX that needs no record.
   kBlueFlame,   // As kRecord, but a lone work request goes to the register whole.
   kAssisted,    // A ConnectX that a CPU thread rings: the doorbell is a word of host memory.
+  kDirect,      // As kEngine, toward a peer whose memory this GPU can also store and add to.
 };
 
-// NCCL's device structures for backend version 2; `gin-abi` names the fields. `way` and the two after it
+// NCCL's device structures for backend version 2; `gin-abi` names the fields. `way` and the three after it
 // are Genever's, in bytes that NCCL reserves.
 struct SendQueue {
   u64 reserved_index, ready_index, unused0;
@@ -38,7 +39,8 @@ struct SendQueue {
   Way way;
   u32 half_bytes;
   u32* register_state;
-  u64 unused2[7];
+  u64* tally;  // For kDirect: operations and bytes so far.
+  u64 unused2[6];
   mlx5::Slot* completions;
   u64 unused3[2], seen_index, unused4[13];
 };
@@ -134,7 +136,7 @@ struct Poster {
   __device__ bool ring(u64 first, u64 end) const {
     const Way way = queue->way;
     if (!until(device, [&] { return load_relaxed(&queue->ready_index) == first; }, kQueueTimedOut, peer)) return false;
-    if (way != kEngine) return ring_card(way, first, end);
+    if (way != kEngine && way != kDirect) return ring_card(way, first, end);
     fence_gpu();
     store_relaxed(queue->record, swap_bytes(end & 0xffff));
     fence_gpu();
@@ -145,7 +147,15 @@ struct Poster {
 
   __device__ bool flush() const {
     const u64 end = load_relaxed(&queue->reserved_index);
+    if (queue->way == kDirect) fence_system();
     return end == 0 || wait_completion(end - 1);
+  }
+
+  // Whether all that was posted has succeeded.
+  __device__ bool is_empty() const {
+    const u64 end = load_relaxed(&queue->reserved_index);
+    u32 kind = mlx5::kCqeSuccess;
+    return end == 0 || (has_ended(end - 1, kind) && kind == mlx5::kCqeSuccess);
   }
 
  private:
@@ -211,22 +221,22 @@ struct Poster {
     return wqe;
   }
 
-  __device__ bool wait_completion(u64 index) const {
-    const u32* last_word = &queue->completions[index & queue->mask].segments[3].w;
-    u32 kind = mlx5::kCqeSuccess;
-    const auto arrived = [&] {
-      const u64 seen = load_acquire(&queue->seen_index);
-      if (index < seen) return true;
-      // The ownership bit tells only two laps apart.
-      const u32 op_own = load_acquire(last_word) >> 24;
-      if (index >= seen + queue->depth || (op_own & 1) != ((index & queue->depth) != 0)) return false;
-      kind = op_own >> 4;
-      return true;
-    };
-    if (!until(device, arrived, kQueueTimedOut, peer)) return false;
-    if (kind != mlx5::kCqeSuccess) return fail(device, kQueueFailed, peer);
-    atomicMax(&queue->seen_index, index + 1);
+  // Leaves `kind` alone for a WQE that is known to have succeeded.
+  __device__ bool has_ended(u64 index, u32& kind) const {
+    const u64 seen = load_acquire(&queue->seen_index);
+    if (index < seen) return true;
+    // The ownership bit tells only two laps apart.
+    const u32 op_own = load_acquire(&queue->completions[index & queue->mask].segments[3].w) >> 24;
+    if (index >= seen + queue->depth || (op_own & 1) != ((index & queue->depth) != 0)) return false;
+    kind = op_own >> 4;
+    if (kind == mlx5::kCqeSuccess) atomicMax(&queue->seen_index, index + 1);
     return true;
+  }
+
+  __device__ bool wait_completion(u64 index) const {
+    u32 kind = mlx5::kCqeSuccess;
+    if (!until(device, [&] { return has_ended(index, kind); }, kQueueTimedOut, peer)) return false;
+    return kind == mlx5::kCqeSuccess || fail(device, kQueueFailed, peer);
   }
 };
 

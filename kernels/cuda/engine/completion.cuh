@@ -19,7 +19,7 @@ struct Completions {
   u32 depth, number, count, successes, syndrome;
 
   __device__ static Completions of(const Queue& queue, u64 first, u32 count, u32 successes, u32 syndrome = 0) {
-    return {queue.completions, queue.ready + 22, first, queue.depth, queue.number, count, successes, syndrome};
+    return {queue.completions, queue.seen, first, queue.depth, queue.number, count, successes, syndrome};
   }
 
   // The whole warp calls this.

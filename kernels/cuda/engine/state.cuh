@@ -36,7 +36,7 @@ struct alignas(16) Queue {
   Queue* awaited;
   u32 mirror_depth, unused;
   u64 executed, executed_bytes;
-  u64* ready;
+  u64* seen;
   u64 padding;
 };
 

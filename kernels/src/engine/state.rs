@@ -23,6 +23,8 @@ pub const BOARD_BYTES: usize = 576;
 pub const MAPPED: u32 = 1;
 /// In [`Queue::flags`]: this GPU's atomics are valid on the peer's memory.
 pub const ADDS_DIRECTLY: u32 = 2;
+/// Both of those: kernels can do by themselves what the engine would.
+pub const DIRECT: u32 = MAPPED | ADDS_DIRECTLY;
 /// In [`Queue::flags`]: the peer's memory is on another GPU, so fences need system scope.
 pub const OTHER_GPU: u32 = 4;
 /// [`Queue::state`] after an error completion. Every later WQE is flushed.
@@ -67,12 +69,12 @@ pub struct Queue {
     pub mirror_depth: u32,
     /// Zero.
     pub unused: u32,
-    /// WQEs that the engine kernel executed itself.
+    /// WQEs that the engine kernel executed itself, or that a kernel had no need to post.
     pub executed: u64,
     /// Their payload.
     pub executed_bytes: u64,
-    /// Points to the index before which the kernels have written their WQEs. It rises before `record`.
-    pub ready: u64,
+    /// Points to the index before which the kernels take WQEs as complete without reading a CQE.
+    pub seen: u64,
     /// Zero.
     pub padding: u64,
 }

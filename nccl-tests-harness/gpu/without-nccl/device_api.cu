@@ -6,10 +6,10 @@
 
 using namespace genever;
 
-// More puts than a queue has slots.
+// More puts than a queue has slots, and the sum of 1 to 24.
 constexpr u32 kWords = 300;
 // Rows of the window, each of kWords.
-enum Row : u32 { kMine, kPut, kGot, kValues, kCounter, kWrong, kRows };
+enum Row : u32 { kMine, kPut, kGot, kValues, kShort, kCounter, kWrong, kRows };
 
 __device__ u64 word_of(u32 rank, u32 index, u64 lap) { return lap << 40 | u64(rank + 1) << 20 | index; }
 
@@ -40,6 +40,14 @@ __global__ void verbs(genever_device device, Array<u64> words, u64 lap) {
   ok = ok && channel.barrier(team);
   expect(kValues, last, 0xffffffff);
 
+  // On an empty queue, those of up to 8 words take the short cut toward a mapped peer.
+  u32 pieces = 0;
+  for (u32 first = 0; first < kWords; first += ++pieces)
+    ok = ok && channel.flush(team, next) &&
+         channel.put_signal(team, next, at(kShort, first), at(kMine, first), 8 * (pieces + 1), Signal(at(kCounter, 1)));
+  ok = ok && channel.wait_word(team, &words.data[kCounter * kWords + 1], pieces * lap);
+  expect(kShort, last, ~0ull);
+
   ok = ok && channel.signal(team, next, Signal(at(kCounter), 3)) &&
        channel.wait_word(team, &words.data[kCounter * kWords], 3 * lap) && channel.barrier(team);
   if (!ok) atomicAdd(&words.data[kWrong * kWords], 1ull);
@@ -51,7 +59,7 @@ __global__ void misbehave(genever_device device, Array<u64> words, char how) {
   const Place start{words.window, 0}, beyond{words.window, 1ull << 30};
   const bool ok = how == 'p'   ? channel.put(Warp{}, device.ranks, start, start, 8)
                   : how == 's' ? channel.signal(Warp{}, 0, device.signals)
-                  : how == 'r' ? channel.put(Warp{}, device.rank, beyond, start, 8) && channel.flush(Warp{})
+                  : how == 'r' ? channel.put_signal(Warp{}, device.rank, beyond, start, 8, 1) && channel.flush(Warp{})
                                : channel.wait(Warp{}, 0, 1);
   if (ok) atomicAdd(&words.data[kWrong * kWords], 1ull);
 }

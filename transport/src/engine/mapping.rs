@@ -1,6 +1,6 @@
 //! Telling kernels which peers they can reach without a queue.
 
-use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
+use genever_kernels::engine::DIRECT;
 
 use crate::{Group, MemoryKind, Window};
 
@@ -10,8 +10,7 @@ impl Group {
     pub fn mapped_address(&self, window: &Window, peer: usize) -> Option<u64> {
         let windows = self.engine().core.windows.read();
         let part = windows.part(self.id(), peer, window.at(0), 0).ok()?;
-        let needed = MAPPED | ADDS_DIRECTLY;
-        let reachable = self.engine_flags(Some(peer)) & needed == needed;
+        let reachable = self.engine_flags(Some(peer)) & DIRECT == DIRECT;
         part.mapped.filter(|_| reachable && part.kind == MemoryKind::Gpu)
     }
 }

@@ -96,6 +96,7 @@ impl Set {
                 way: *way,
                 half_bytes: bells.half_bytes as u32,
                 register_state: bell.state,
+                tally: 0,
             });
             directory.describe_queue(&mut image, place, &queues[place]);
             pairs.push(pair);

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use genever_gin_abi::device::Table;
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
-use genever_kernels::engine::{Mailbox, Queue, SINK_KEY};
+use genever_kernels::engine::{DIRECT, Mailbox, Queue, SINK_KEY};
 use genever_rdma::{Traffic, TrafficClass};
 use zerocopy::IntoBytes;
 
-use super::{Description, Directory, Layout, Ring, Tables};
+use super::{Description, Directory, Layout, Ring, Tables, Way};
 use crate::error::{Error, Fault, Result};
 use crate::group::Group;
 use crate::memory::{Buffer, MemoryKind, Plan, Space};
@@ -337,7 +337,7 @@ fn build(
             mailbox: pinned_at(place * size_of::<Mailbox>()),
             awaited: awaited.map_or(0, |awaited| at(awaited * size_of::<Queue>())),
             mirror_depth: mirror_depth as u32,
-            ready: at(directory.ready_index(place)),
+            seen: at(directory.seen_index(place)),
             ..Queue::default()
         };
         let address = at(place * size_of::<Queue>());
@@ -350,6 +350,8 @@ fn build(
             completions: queue.completions,
             record: address + offset_of!(Queue, record) as u64,
             doorbell,
+            way: if on_gpu && queue.flags & DIRECT == DIRECT { Way::Direct } else { Way::Engine },
+            tally: address + offset_of!(Queue, executed) as u64,
             ..Description::default()
         });
         directory.describe_queue(&mut image, place, &described[place]);

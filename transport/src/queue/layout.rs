@@ -30,6 +30,7 @@ pub(crate) enum Way {
     Recordless,
     BlueFlame,
     Assisted,
+    Direct,
 }
 
 /// One queue, as those who post to it see it.
@@ -47,6 +48,8 @@ pub(crate) struct Description {
     /// For BlueFlame: the size of half a register, and the word by which its writers take turns.
     pub half_bytes: u32,
     pub register_state: u64,
+    /// For the direct way: points to the counts of operations and of bytes.
+    pub tally: u64,
 }
 
 impl Layout {
@@ -81,6 +84,7 @@ impl Layout {
         let mut reserved = [0; 9];
         reserved[0] = transmute!([queue.way as u32, queue.half_bytes]);
         reserved[1] = queue.register_state;
+        reserved[2] = queue.tally;
         let rings = QueueRings {
             sq_wqe_daddr: queue.requests,
             sq_dbrec: queue.record,
@@ -98,7 +102,7 @@ impl Layout {
         };
         let nic_handler = match queue.way {
             // The engine polls the record, which only this handler writes, and the host the doorbell.
-            Way::Engine | Way::Record | Way::BlueFlame => HANDLER_GPU_DOORBELL,
+            Way::Engine | Way::Direct | Way::Record | Way::BlueFlame => HANDLER_GPU_DOORBELL,
             Way::Recordless => HANDLER_GPU_RECORDLESS,
             Way::Assisted => HANDLER_CPU,
         };

@@ -193,6 +193,7 @@ impl Group {
         let views: Vec<_> = parts.iter().map(view).collect();
         let keys = vec![U32::new(key.value); parts.len()];
         let mut plan = Plan(size_of::<device::Window>() + keys.as_bytes().len());
+        // `Views` of `direct.cuh` counts on this place.
         let views_at = plan.add(views.as_bytes().len());
         let window = Window {
             key,
