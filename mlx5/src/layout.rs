@@ -106,6 +106,9 @@ structures! {
     query_qp_in at 0 {
         qpn: 0x48, 24;
     }
+    init2rtr_qp_in at 0 {
+        opt_param_mask: 0x80, 32;
+    }
     qpc at 0xc0 {
         state: 0, 4;
         lag_tx_port_affinity: 0x4, 4;
@@ -117,6 +120,7 @@ structures! {
         uar_page: 0x68, 24;
         send_dbr_mode: 0x80, 2;
         remote_qpn: 0xa8, 24;
+        log_ack_req_freq: 0x380, 4;
         log_sra_max: 0x388, 3;
         retry_count: 0x38d, 3;
         rnr_retry: 0x390, 3;
@@ -157,5 +161,7 @@ pub(crate) const MORE_CAPABILITIES: u16 = 0x20 << 1 | 1;
 pub(crate) const STATE_READY_TO_SEND: u32 = 3;
 pub(crate) const PATH_MIGRATED: u32 = 3;
 pub(crate) const NO_RECEIVE_QUEUE: u32 = 3;
+/// The bit of `opt_param_mask` that makes `rae` count.
+pub(crate) const CHANGES_ATOMIC_ACCESS: u32 = 1 << 2;
 /// Atomics as InfiniBand defines them, on 8 bytes.
 pub(crate) const STANDARD_ATOMICS: u32 = 1;

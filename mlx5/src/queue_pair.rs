@@ -17,6 +17,8 @@ pub const SEND_RECORD: usize = 4;
 
 /// One work request moves up to 1 GiB.
 const LOG_MAX_MESSAGE: u32 = 30;
+/// Within a message, every 256th packet asks for an acknowledgement, as in NCCL 2.32.
+const LOG_PACKETS_PER_ACK: u32 = 8;
 /// Neither matters without receives, but both are set as everyone sets them.
 const RECEIVER_NOT_READY_DELAY: u32 = 12;
 const RETRY_FOREVER: u32 = 7;
@@ -107,8 +109,9 @@ impl QueuePair {
     }
 
     /// Takes it to the state RTS, facing the queue pair `peer_number`, which may be itself. Queues
-    /// with consecutive values of `turn` leave by different ports of a bond.
-    pub fn connect(&self, path: &Path, peer_number: u32, turn: u32) -> Result<()> {
+    /// with consecutive values of `turn` leave by different ports of a bond. One that stays within
+    /// the card has no turn, as in NCCL.
+    pub fn connect(&self, path: &Path, peer_number: u32, turn: Option<u32>) -> Result<()> {
         let steps = [
             self.initialize(path, turn),
             self.ready_to_receive(path, peer_number),
@@ -131,15 +134,11 @@ impl QueuePair {
     /// What every change of state repeats. All have the queue pair's number where a query has it.
     fn transition(&self, operation: Operation) -> Command {
         let mut command = Command::new(operation);
-        command
-            .set(query_qp_in::qpn, self.number)
-            .set(qpc::rwe, true)
-            .set(qpc::rae, true)
-            .set(qpc::atomic_mode, STANDARD_ATOMICS);
+        command.set(query_qp_in::qpn, self.number).set(qpc::rwe, true);
         command
     }
 
-    fn initialize(&self, Path { route, .. }: &Path, turn: u32) -> Command {
+    fn initialize(&self, Path { route, .. }: &Path, turn: Option<u32>) -> Command {
         let mut command = self.transition(RST2INIT_QP);
         command
             .set(qpc::rre, true)
@@ -147,7 +146,7 @@ impl QueuePair {
             .set(ads::vhca_port_num, route.path.port)
             .set(ads::pkey_index, route.pkey_index);
         let ports = self.pair.card.capabilities().bond_ports;
-        if ports > 1 {
+        if let Some(turn) = turn.filter(|_| ports > 1) {
             command.set(qpc::lag_tx_port_affinity, 1 + turn % ports);
         }
         command
@@ -156,6 +155,9 @@ impl QueuePair {
     fn ready_to_receive(&self, Path { route, mac }: &Path, peer_number: u32) -> Command {
         let (path, mut command) = (&route.path, self.transition(INIT2RTR_QP));
         command
+            .set(init2rtr_qp_in::opt_param_mask, CHANGES_ATOMIC_ACCESS)
+            .set(qpc::rae, true)
+            .set(qpc::atomic_mode, STANDARD_ATOMICS)
             .set(qpc::remote_qpn, peer_number)
             .set(qpc::mtu, path.mtu.bytes().ilog2() - 7)
             .set(qpc::log_msg_max, LOG_MAX_MESSAGE)
@@ -200,6 +202,7 @@ impl QueuePair {
         let mut command = self.transition(RTR2RTS_QP);
         command
             .set(ads::ack_timeout, route.policy.timeout)
+            .set(qpc::log_ack_req_freq, LOG_PACKETS_PER_ACK)
             .set(qpc::retry_count, route.policy.retries)
             .set(qpc::rnr_retry, RETRY_FOREVER)
             .set(qpc::log_sra_max, route.policy.read_depth.ilog2());

@@ -73,7 +73,8 @@ impl Trial {
 
         let connect = |place: usize, peer: usize, faced: usize| -> Result<()> {
             let path = fabric.path(peer, self.class)?;
-            Ok(bench.set.pairs[place].connect(&path, offers[peer].0[faced], rank as u32)?)
+            let turn = (peer != rank).then_some(rank as u32);
+            Ok(bench.set.pairs[place].connect(&path, offers[peer].0[faced], turn)?)
         };
         let connected = connect(TO_NEXT, next, FROM_PREVIOUS)
             .and_then(|()| connect(FROM_PREVIOUS, previous, TO_NEXT));

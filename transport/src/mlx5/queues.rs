@@ -66,7 +66,8 @@ impl CardQueues {
             let (peer, context, companion) = set.locate(place);
             let (peer, number) =
                 if companion { (rank, pair.number()) } else { (peer, faced[place]) };
-            Ok(pair.connect(&*fabric.path(peer, class)?, number, (rank + peer + context) as u32)?)
+            let turn = (peer != rank).then_some((rank + peer + context) as u32);
+            Ok(pair.connect(&*fabric.path(peer, class)?, number, turn)?)
         });
         group.agree("connecting queue pairs", connected)?;
         fabric.serve(&set);
