@@ -6,6 +6,7 @@ field, and every value that it had. Numbers and addresses that differ from run t
 """
 
 import argparse
+import fnmatch
 import re
 import sys
 from collections import defaultdict
@@ -18,6 +19,8 @@ REFERENCE = Path(__file__).parent / "reference"
 SENT = "(sent)"
 # The kernel builds the commands behind these calls, from the one argument that is compared.
 CALLS = {"mlx5dv_devx_alloc_uar": "flags", "mlx5dv_devx_umem_reg": "access"}
+# It names only a queue pair, and a timer decides whether a short run sends it.
+TIMED = "QUERY_QP"
 VARYING = re.compile(
     r"(^|\.)(qpn|cqn|pd|remote_qpn|cqn_snd|cqn_rcv|uar_page|counter_set_id|\w+_umem_id"
     r"|\w+_umem_offset|dbr_addr|rlid|rgid_rip|rmac_31_0|udp_sport|next_send_psn|next_rcv_psn)$"
@@ -31,7 +34,7 @@ def summarise(folder: Path) -> Summary:
         for line in path.read_text().splitlines():
             name, *words = line.split()
             name = name.removesuffix("_ex")
-            if "->" in words or not (name.isupper() or name in CALLS):
+            if "->" in words or name == TIMED or not (name.isupper() or name in CALLS):
                 continue
             fields = dict(word.split("=") for word in words)
             if name in CALLS:
@@ -55,9 +58,9 @@ def rows(path: Path, columns: int) -> list[list[str]]:
     return [line.split(maxsplit=columns - 1) for line in lines if line and line[0] != "#"]
 
 
-def compare(link: str, ours: Summary) -> list[str]:
-    """What is wrong with the list of differences from the reference."""
-    theirs = {(name, field): value for name, field, value in rows(REFERENCE / f"{link}.txt", 3)}
+def compare(run: str, ours: Summary) -> list[str]:
+    """What is wrong with the list of differences from one of NCCL's runs."""
+    theirs = {(name, field): value for name, field, value in rows(REFERENCE / f"{run}.txt", 3)}
     both = {name for name, _ in theirs} & {name for name, _ in ours}
     found = {
         (name, field, theirs.get((name, field), "0"), ours.get((name, field), "0"))
@@ -66,20 +69,19 @@ def compare(link: str, ours: Summary) -> list[str]:
     }
     listed = {
         (name, field, nccl, genever)
-        for links, name, field, nccl, genever, _reason in rows(REFERENCE / "differences.txt", 6)
-        if links in (link, "both")
+        for runs, name, field, nccl, genever, _reason in rows(REFERENCE / "differences.txt", 6)
+        if fnmatch.fnmatch(run, runs)
     }
-    print(f"{link}: {len(theirs.keys() | ours.keys())} compared, {len(found)} differ")
-    unlisted = [f"not listed: {link} {' '.join(row)}" for row in sorted(found - listed)]
-    return unlisted + [f"stale: {link} {' '.join(row)}" for row in sorted(listed - found)]
+    print(f"{run}: {len(theirs.keys() | ours.keys())} compared, {len(found)} differ")
+    unlisted = [f"not listed: {run} {' '.join(row)}" for row in sorted(found - listed)]
+    return unlisted + [f"stale: {run} {' '.join(row)}" for row in sorted(listed - found)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what VIRTUAL_CONNECTX_RECORD named")
-    parser.add_argument(
-        "--compare", choices=["infiniband", "roce"], help="compare with this link's reference"
-    )
+    runs = sorted(path.stem for path in REFERENCE.glob("[0-9]*.txt"))
+    parser.add_argument("--compare", choices=runs, help="compare with this run of NCCL")
     arguments = parser.parse_args()
     summary = summarise(arguments.folder)
     if not arguments.compare:

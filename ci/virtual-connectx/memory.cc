@@ -62,10 +62,7 @@ class Copier {
     int gpu = 0;
     void* context = nullptr;
     cuda("cuPointerGetAttribute", &gpu, kPointerDevice, address);
-    if (settings().copies == "application")
-      must("cuDevicePrimaryCtxRetain", &context, gpu);
-    else if (settings().copies != "private" && !is_virtual_memory(address))
-      must("cuPointerGetAttribute", &context, kPointerContext, address);
+    if (!is_virtual_memory(address)) must("cuPointerGetAttribute", &context, kPointerContext, address);
     std::lock_guard guard(lock);
     Copier*& copier = copiers[{gpu, context}];
     return copier ? copier : copier = new Copier(gpu, context);
@@ -132,7 +129,7 @@ Memory locate(void* address, size_t length) {
   memory.on_gpu = on_gpu(memory.start) && on_gpu(last);
   if (!readable && !memory.on_gpu) return memory.error = EFAULT, memory;
   // An emulated GPU's memory is readable.
-  if (memory.on_gpu && (!readable || settings().copies == "cuda")) memory.copier = Copier::of(address);
+  if (memory.on_gpu && (!readable || settings().copies_by_cuda)) memory.copier = Copier::of(address);
   return memory;
 }
 

@@ -57,7 +57,7 @@ Settings read_settings() {
     read.without.insert(choice("WITHOUT", word,
                                "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics"));
   read.record = variable("RECORD");
-  read.copies = choice("COPIES", variable("COPIES", "auto"), "auto|cuda|private|application");
+  read.copies_by_cuda = choice("COPIES", variable("COPIES", "auto"), "auto|cuda") == "cuda";
   const std::string deaf = variable("DEAF", "0");
   if (deaf.rfind("uars:", 0) == 0)
     read.deaf_uars = number("DEAF", deaf.substr(5));

@@ -18,10 +18,10 @@ enum : uint32_t {
 };
 
 struct Settings {
-  bool roce;
+  bool roce, copies_by_cuda;
   unsigned devices, lag_ports, mtu;
   std::set<std::string> without;
-  std::string record, copies;
+  std::string record;
   uint64_t deaf_queues, deaf_uars, break_at, break_syndrome;
 };
 
