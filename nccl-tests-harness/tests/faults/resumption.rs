@@ -1,13 +1,15 @@
 //! The corners of resumption that a seed would seldom find.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use genever_harness::tables::{
     Contexts, End, Group, Job, Kind, Net, NetTable, Rank, Request, Table, Wqe, linger, log,
     pattern, wait_until,
 };
-use socket2::Socket;
+use socket2::{SockFilter, Socket};
 
 use crate::sockets;
 
@@ -36,6 +38,19 @@ fn reset_all() {
     assert!(sockets::connections().iter().filter(|socket| sockets::reset(socket)).count() > 0);
 }
 
+/// The sum of the reconnects that `genever top` would show for this process.
+fn counted_reconnects() -> usize {
+    // SAFETY: this changes no memory.
+    let prefix = format!("genever-watch-{}-{}-", unsafe { libc::geteuid() }, std::process::id());
+    let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+    let name = sockets.split(['@', '\n']).find(|name| name.starts_with(&prefix)).unwrap();
+    let address = SocketAddr::from_abstract_name(name).unwrap();
+    let (mut socket, mut json) = (UnixStream::connect_addr(&address).unwrap(), String::new());
+    socket.write_all(b"s").and_then(|()| socket.read_to_string(&mut json)).unwrap();
+    let number = |text: &str| text.split(',').next().unwrap().parse::<usize>().unwrap();
+    json.split("\"reconnects\":").skip(1).map(number).sum()
+}
+
 /// The reset empties the receiver's socket, and the sender makes no call from then on.
 #[test]
 fn a_short_send_is_done_at_once_and_survives_without_its_caller() {
@@ -53,6 +68,7 @@ fn a_short_send_is_done_at_once_and_survives_without_its_caller() {
             let is_ours =
                 |line: &String| line.contains("stream 0 of") && line.contains("has resumed");
             assert_eq!(log::take_warnings().iter().filter(|line| is_ours(line)).count(), 1);
+            wait_until("each of the 4 streams", || counted_reconnects() == 4);
         }
         rank.barrier();
         drop((sender, receiver));
@@ -115,7 +131,7 @@ fn pose_as_a_resuming_peer(purpose: u8, from: u32) -> Vec<Socket> {
 fn expect_to_be_turned_away(strangers: Vec<Socket>) {
     for mut stranger in strangers {
         stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        let answer = std::io::Read::read(&mut stranger, &mut [0; 128]).map_err(|it| it.kind());
+        let answer = stranger.read(&mut [0; 128]).map_err(|it| it.kind());
         assert!(matches!(answer, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{answer:?}");
     }
 }
@@ -173,5 +189,47 @@ fn an_idle_stream_resumes_at_its_next_use_and_says_so_once() {
         let is_ours =
             |line: &&String| line.contains("connection 0 to rank") && line.contains("has resumed");
         assert_eq!(warnings.iter().filter(is_ours).count(), 3, "{warnings:#?}");
+        assert!(counted_reconnects() >= 3);
+    });
+}
+
+/// Rank 2 still reaches rank 0, so the control connections see nothing wrong.
+#[test]
+fn a_peer_that_only_one_stream_cannot_reach_is_named_to_all() {
+    Job::new(3).once().env("GENEVER_LINK", "tcp").env("GENEVER_TIMEOUT", "9s").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        group.expect_faults();
+        let contexts = Contexts::small(&group);
+        let gin = contexts.gin(0);
+        let signal =
+            || gin.queue(2).completion(gin.queue(2).post(&[gin.signal_add(2, 0, 1)]).start);
+        assert!(rank.me != 1 || signal().is_ok());
+        rank.barrier();
+        if rank.me == 2 {
+            let (listeners, connections): (Vec<_>, _) =
+                sockets::all().into_iter().partition(|it| it.is_listener().unwrap());
+            let address = |socket: &Socket| socket.local_addr().unwrap().as_socket();
+            let door = listeners.iter().find_map(address);
+            let drop_all = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];
+            for socket in listeners.iter().chain(&connections).filter(|it| address(it) == door) {
+                socket.attach_filter(&drop_all).unwrap();
+            }
+        }
+        rank.barrier();
+        assert!(rank.me != 1 || signal().is_err());
+        wait_until("queryLastError", || contexts.has_error());
+        log::expect_warning(&[
+            "the connection to rank 2 at 127.0.0.1",
+            "timed out",
+            "GENEVER_TIMEOUT",
+        ]);
+        assert_eq!(
+            gin.signal(0).load(std::sync::atomic::Ordering::Acquire),
+            u64::from(rank.me == 2)
+        );
+        rank.barrier();
+        drop(contexts);
+        drop(group);
+        log::take_warnings();
     });
 }

@@ -345,3 +345,52 @@ impl std::fmt::Debug for Connection {
         write!(formatter, "Connection(to {}, lane {})", self.name, self.lane)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::fuzzing::loopback;
+    use crate::memory::Space;
+    use crate::rendezvous::Listener;
+
+    /// A new target would report that it has applied nothing, and be sent everything again.
+    #[test]
+    fn a_target_that_has_given_up_says_so_when_its_initiator_returns() {
+        let (mut listener, timeout) =
+            (Listener::new(&loopback().0).unwrap(), Duration::from_secs(90));
+        let callee =
+            Callee { handle: listener.handle(), purpose: Purpose::Stream, from: 0, number: 0 };
+        let mut line = Line::calling(callee, timeout, String::new(), || ());
+        let (mut mover, mut staging) =
+            (crate::engine::fuzzing::mover(), Staging::new(&Space::host()).unwrap());
+        let mut tools =
+            Tools { mover: &mut mover, staging: &mut staging, windows: &WindowTable::default() };
+        let (mut target, mut notes, start) = (None::<Connection>, Vec::new(), Instant::now());
+        while notes.len() < 2 {
+            assert!(start.elapsed() < timeout);
+            if line.is_open() {
+                line.receive(&mut [0]).unwrap();
+            } else if let Some(note) = line.mend(&[0; _]).unwrap() {
+                notes.push(Position::decode(note));
+                line.send_whole(&[0xff; 32]).unwrap();
+            }
+            for arrival in listener.poll().unwrap() {
+                let mut new = Connection::accept(Member { group: 1, rank: 1 }, arrival).unwrap();
+                if let Some(old) = &mut target {
+                    assert!(!old.is_finished() && old.is_resumed_by(&new));
+                    old.resume(new).unwrap();
+                } else {
+                    new.watch(&Arc::new(Poller::new().unwrap()), 0).unwrap();
+                    target = Some(new);
+                }
+            }
+            if let Some(target) = &mut target {
+                target.signal();
+                target.poll(&mut tools).unwrap();
+            }
+        }
+        assert_eq!(notes, [Position { count: 0, within: None }, Position::ENDED]);
+    }
+}
