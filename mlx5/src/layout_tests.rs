@@ -25,13 +25,16 @@ fn commands_match_the_kernels_header() {
     const TRANSITIONS: [&str; 3] = ["rst2init_qp_in", "init2rtr_qp_in", "rtr2rts_qp_in"];
     for operation in OPERATIONS {
         let bytes = |end| probe(&format!("{}_{end}", operation.name.to_lowercase())).1 / 8;
-        assert_eq!(
-            (operation.input, operation.output),
-            (bytes("in"), bytes("out")),
-            "{operation:?}"
-        );
+        // This answer ends with an extension that comes only when it is asked for.
+        let output = match operation.name {
+            "QUERY_QP" => probe("query_qp_out.qp_pas_or_qpc_ext_and_pas").0 / 8,
+            _ => bytes("out"),
+        };
+        assert_eq!((operation.input, operation.output), (bytes("in"), output), "{operation:?}");
     }
     for &(structure, start, fields) in STRUCTURES {
+        // The header has no structure for what every command begins with, but NOP is just that.
+        let structure = &*structure.replace("mbox", "nop");
         for &(name, Field { offset, bits }) in fields {
             assert_eq!(
                 (offset - start, bits),
