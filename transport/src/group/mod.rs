@@ -24,9 +24,6 @@ use crate::rendezvous::{Handle, Switchboard};
 use crate::settings::Settings;
 use crate::verbs::{Broker, Port};
 
-/// Posted work is given up when it has not moved for this long and its window or queue is closing.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
-
 /// Who this rank is, for the engine's threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Member {
@@ -230,7 +227,7 @@ impl Group {
                 return;
             } else if left < least_left {
                 (least_left, since) = (left, Instant::now());
-            } else if since.elapsed() > DRAIN_PATIENCE {
+            } else if self.0.parting.gives_up(since) {
                 return log::warn!(
                     "rank {} closes a window or a queue with {left} work requests incomplete",
                     self.rank()
