@@ -3,7 +3,9 @@
 //   waiting full      one rank: kernels take every SM and wait for a signal, for a bounded time
 //   waiting idle      one rank: a kernel needs every SM while the communicator is idle
 //   waiting abort     two ranks: another thread aborts a collective, and then a wait for a signal
+//   waiting exit      two ranks: one exits after its last wait, with the communicator open
 #include <chrono>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <thread>
@@ -16,6 +18,7 @@ constexpr uint64_t kMillisecond = 1000000;
 struct Shared {
   volatile bool over;
   unsigned wrong, gave_up;
+  volatile uint32_t aborted;
 };
 
 template <typename Condition>
@@ -87,6 +90,18 @@ void full(Shared* shared) {
   printf("figure: %s\n", shared->gave_up ? "stalled" : "finished");
 }
 
+double seconds_in_our_threads() {
+  double total = 0;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    double nanoseconds = 0;
+    std::ifstream(thread.path() / "comm") >> name;
+    std::ifstream(thread.path() / "schedstat") >> nanoseconds;
+    if (name.rfind("genever-", 0) == 0) total += nanoseconds / 1e9;
+  }
+  return total;
+}
+
 void idle(Shared* shared) {
   constexpr int kTries = 20;
   const Communicator alone;
@@ -102,9 +117,13 @@ void idle(Shared* shared) {
   CHECK(cudaStreamSynchronize(alone.stream));
   for (int attempt = 0; attempt < kTries; attempt++) usleep(30000), shared->wrong += !has_room();
 
-  const clock_t start = clock();
+  // By then the engine has been idle for 2 s.
+  usleep(1500000);
+  const double before = seconds_in_our_threads();
   sleep(1);
-  printf("figure: the idle process takes %.1f%% of a core\n", 100.0 * (clock() - start) / CLOCKS_PER_SEC);
+  const double share = seconds_in_our_threads() - before;
+  printf("figure: the idle threads take %.2f%% of a core\n", 100 * share);
+  shared->wrong += before == 0 || share >= 0.02;
 
   // One thread on the GPU must be enough to show.
   cudaStream_t other;
@@ -118,12 +137,14 @@ void idle(Shared* shared) {
 
 // Rank 0 starts something that rank 1 never answers, and waits for it. Both abort from a second thread.
 void abort_while(const char* what, const Communicator& pair, const std::function<void()>& start, Shared* shared) {
+  shared->aborted = 0;
   if (pair.rank == 0) start();
   std::thread aborter([&] {
     CHECK(cudaSetDevice(0));
     usleep(pair.rank == 0 ? 200000 : 500000);
     if (pair.rank == 0 && cudaStreamQuery(pair.stream) != cudaErrorNotReady) printf("%s did not wait\n", what), shared->wrong++;
     const auto since = std::chrono::steady_clock::now();
+    shared->aborted = 1;
     CHECK(ncclCommAbort(pair.comm));
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - since).count();
     if (pair.rank == 0) printf("figure: %s aborted in %.2f s\n", what, seconds), fflush(stdout);
@@ -155,7 +176,10 @@ void aborts(Shared* shared) {
 
   const Communicator& second = *new Communicator;
   works(second);
-  const ncclDevComm device = second.device(1, 1, 0, 0);
+  // NCCL gives its abort flag to its own kernels only, so an application brings one.
+  ncclDevComm device = second.device(1, 1, 0, 0);
+  printf("NCCL's abort flag: %p\n", device.abortFlag);
+  device.abortFlag = const_cast<uint32_t*>(&shared->aborted);
   abort_while("a wait for a signal", second, [&] { await_signal<<<1, 1, 0, second.stream>>>(device, 0, shared); }, shared);
 
   const Communicator third;
@@ -163,8 +187,20 @@ void aborts(Shared* shared) {
   works(third);
 }
 
+// Rank 1's last act is a put, which rank 0 waits for.
+void exits(Shared* shared) {
+  const Communicator& pair = *new Communicator;
+  play<<<1, 1, 0, pair.stream>>>(Player{pair.device(1, 2, 0, 0), pair.window(4096), pair.rank, 1 - pair.rank}, shared);
+  CHECK(cudaStreamSynchronize(pair.stream));
+  if (pair.rank == 1) return;
+  sleep(2);
+  ncclResult_t error;
+  CHECK(ncclCommGetAsyncError(pair.comm, &error));
+  CHECK(error);
+}
+
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)(Shared*)> cases = {{"full", full}, {"idle", idle}, {"abort", aborts}};
+  const std::map<std::string, void (*)(Shared*)> cases = {{"full", full}, {"idle", idle}, {"abort", aborts}, {"exit", exits}};
   Shared* shared = pinned<Shared>();
   cases.at(arguments[1])(shared);
   return verdict(shared->wrong);

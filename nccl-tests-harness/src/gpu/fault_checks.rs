@@ -29,6 +29,9 @@ pub fn all() -> Vec<Check> {
         add(&format!("killed {way}"), without, Box::new(move |site| killed(site, drop_in)));
         add(&format!("abort {way}"), without, Box::new(move |site| abort(site, drop_in)));
     }
+    for link in ["local", "tcp"] {
+        add(&format!("exit {link}"), Sharing::WithoutMps, Box::new(move |site| exit(site, link)));
+    }
     add("full with mps", Sharing::Alone, Box::new(full));
     add("full without mps", Sharing::WithoutMps, Box::new(full));
     add("idle", Sharing::WithoutMps, Box::new(idle));
@@ -73,6 +76,14 @@ fn abort(site: &Site, drop_in: bool) -> Result<String> {
     let output = run(pair(site, drop_in), "waiting", "abort")?;
     output.require_logged(if drop_in { " served 1 collectives" } else { " messages and " })?;
     output.require_logged(" bytes over local")?;
+    output.require_verdicts()
+}
+
+/// Only closing logs the traffic, so this asks for no more than a log without warnings.
+fn exit(site: &Site, link: &str) -> Result<String> {
+    let output = run(site.job(link, 2), "waiting", "exit")?;
+    output.require_logged(&format!("GPU memory: {link} to 2"))?;
+    output.require_queue_traffic(link, 0)?;
     output.require_verdicts()
 }
 

@@ -7,11 +7,17 @@ use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Table, Wqe, linger, log, pattern,
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Rank, Table, Wqe, linger, log,
+    ok, pattern,
 };
 
 use crate::sockets;
 use crate::support::{TABLES, expect_error, register, signal};
+
+fn process_of(rank: &Rank, peer: usize) -> u32 {
+    let mut all = rank.all_gather(&std::process::id().to_ne_bytes());
+    u32::from_ne_bytes(all.remove(peer).try_into().unwrap())
+}
 
 /// The root, a rank inside the tree, and a leaf.
 #[test]
@@ -123,13 +129,11 @@ fn a_stopped_rank_is_waited_for_and_loses_nothing() {
     Job::new(2).env("GENEVER_TIMEOUT", "3s").run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
-        let (gin, processes) =
-            (contexts.gin(0), rank.all_gather(&std::process::id().to_ne_bytes()));
+        let (gin, sleeper) = (contexts.gin(0), process_of(rank, 1));
         if rank.me == 1 {
             gin.wait_signal(0, 1);
             return window.expect(0, &pattern(&[], LENGTH));
         }
-        let sleeper = u32::from_ne_bytes(processes[1][..].try_into().unwrap());
         signal(sleeper, libc::SIGSTOP);
         assert!(sockets::connections().iter().all(sockets::reset));
         window.write(0, &pattern(&[], LENGTH));
@@ -139,6 +143,32 @@ fn a_stopped_rank_is_waited_for_and_loses_nothing() {
         assert!(gin.queue(1).poll(posted.end - 1).is_none() && !contexts.has_error());
         signal(sleeper, libc::SIGCONT);
         gin.flush();
+    });
+}
+
+/// As `ncclCommAbort` does it.
+#[test]
+fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
+    Job::new(2).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        group.expect_faults();
+        let (contexts, staged) = (Contexts::small(&group), group.window_in(Kind::Heap, 64));
+        let (others, sleeper) = ([(); 8].map(|()| group.window(64)), process_of(rank, 1));
+        if rank.me == 0 {
+            signal(sleeper, libc::SIGSTOP);
+            (0..10).for_each(|_| linger());
+            contexts.gin(0).queue(1).post(&[Wqe::inline(b"stuck", staged.remote(1, 0))]);
+            let start = Instant::now();
+            // SAFETY: the group is open, and closing it again does nothing.
+            ok(unsafe { (Table::LATEST.slots().close_coll)(group.pointer()) });
+            assert!(start.elapsed().as_secs() < 5, "it took {:?}", start.elapsed());
+            log::expect_warning(&["1 work requests incomplete"]);
+            signal(sleeper, libc::SIGCONT);
+        }
+        drop((others, staged));
+        std::mem::forget(contexts);
+        drop(group);
+        log::take_warnings();
     });
 }
 

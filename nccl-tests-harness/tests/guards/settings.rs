@@ -5,7 +5,9 @@ use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
 use genever_gin_abi::nccl::Status;
-use genever_harness::tables::{Job, Listening, Table, log};
+use genever_harness::tables::{
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Shape, Table, log,
+};
 
 use crate::support::use_all_tables;
 
@@ -61,5 +63,24 @@ fn too_many_ranks_are_refused_without_waiting_for_them() {
             assert_eq!(status, Status::INVALID_USAGE);
             log::expect_warning(&["at most 65536 ranks, not 65537"]);
         }
+    });
+}
+
+#[test]
+fn rings_and_messages_beyond_their_limits_are_refused() {
+    Job::new(1).on("tcp").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let shape = Shape { contexts: 4096, depth: 32_768, ..Shape::SMALL };
+        assert_eq!(Contexts::create(&group, shape).err(), Some(Status::INVALID_USAGE));
+        log::expect_warning(&["8192 queues of depth 32768", "4 GiB"]);
+
+        let (net, memory) = (Net::new(rank, NetTable::V12), Memory::new(Kind::Heap, (1 << 30) + 1));
+        let ((sender, _receiver), length, none) = (net.ring(), memory.length(), null_mut());
+        let (data, request) = (memory.span(0, length), &mut null_mut());
+        // SAFETY: the connection is open, and the memory has that length.
+        let status =
+            unsafe { (net.slots.isend)(sender.pointer(), data, length, 0, none, none, request) };
+        assert_eq!(status, Status::INVALID_USAGE);
+        log::expect_warning(&["1073741825 bytes", "limit of 1073741824"]);
     });
 }

@@ -1,12 +1,16 @@
-//! What a rank owes its peers as it deregisters a window, or exits without closing.
+//! What a rank owes its peers as it closes a window or a queue, or exits without closing.
 
 use std::sync::mpsc::channel;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::Group;
 use crate::rendezvous::{LastWords, Recaller};
 
+/// Posted work is given up when it has not moved for this long and its window or queue is closing.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 /// The longest that one group holds up an exit. The application may have left its GPU blocked.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -14,6 +18,21 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) struct Parting {
     recaller: Recaller,
     last_words: OnceLock<LastWords>,
+    gave_up: Mutex<Option<Instant>>,
+}
+
+impl Parting {
+    /// Whether to give up work that last moved at `since`. Once some has been, the rest has had its
+    /// time too: an abort must not take the patience again for every window.
+    pub fn gives_up(&self, since: Instant) -> bool {
+        let mut gave_up = self.gave_up.lock();
+        let is_stuck = gave_up.is_some_and(|time| since < time + DRAIN_PATIENCE);
+        let is_over = since.elapsed() > DRAIN_PATIENCE / if is_stuck { 50 } else { 1 };
+        if is_over {
+            *gave_up = Some(Instant::now());
+        }
+        is_over
+    }
 }
 
 impl Group {

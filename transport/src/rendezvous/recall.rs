@@ -19,7 +19,7 @@ use crate::stream::receive_some;
 use crate::threads::Thread;
 
 /// Short enough for `ncclCommAbort`, which deregisters too.
-const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The owner's side.
 #[derive(Debug, Default)]
@@ -39,7 +39,7 @@ impl Recaller {
         };
         let notices: Vec<_> = peers.filter_map(tell).collect();
         let brief = self.is_waiting_in_vain.load(Ordering::Relaxed);
-        let due = Instant::now() + if brief { PATIENCE / 300 } else { PATIENCE };
+        let due = Instant::now() + if brief { PATIENCE / 100 } else { PATIENCE };
         let late = notices.iter().filter(|socket| !is_closed_by(socket, due)).count();
         self.is_waiting_in_vain.store(late > 0, Ordering::Relaxed);
         if late > 0 && !brief {
