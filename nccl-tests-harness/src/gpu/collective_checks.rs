@@ -64,10 +64,6 @@ pub fn all() -> Vec<Check> {
     for way in ["plain", "priority", "green"] {
         add(format!("latency {way}"), Sharing::Alone, Box::new(move |site| latency(site, way)));
     }
-    for ranks in [2, 3, 4] {
-        let name = format!("auto against nccl {ranks} ranks");
-        checks.push(Check::new(name, Sharing::Alone, move |site| against_nccl(site, ranks)));
-    }
     checks
 }
 
@@ -266,29 +262,4 @@ pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Res
     let meeting = job.folder().join("meeting");
     std::fs::create_dir_all(&meeting)?;
     job.each_rank(&binary, &[meeting.into()])
-}
-
-/// Medians of five alternating runs against NCCL's intra-node path, on which `auto`'s table rests.
-fn against_nccl(site: &Site, ranks: usize) -> Result<String> {
-    const ROWS: usize = 9;
-    let mut times: [Vec<Vec<f64>>; 2] = [(); 2].map(|()| vec![Vec::new(); ROWS]);
-    for (turn, side) in (0..5).flat_map(|turn| [(turn, 0), (turn, 1)]) {
-        let name = format!("{turn}-{side}");
-        let job = if side == 0 {
-            preloaded(site, &name, "local", ranks)
-        } else {
-            site.stock_job(&name, ranks)
-        };
-        let job =
-            job.with("NCCL_HOSTID", "one").with("NCCL_MULTI_RANK_GPU_ENABLE", "1").on(RELEASE)?;
-        let output = job.nccl_test("all_reduce_perf", "-b 8 -e 128M -f 8 -w 10 -n 100")?;
-        output.require_rows(ROWS)?;
-        let rows = output.text.lines().filter(|line| !line.starts_with('#'));
-        let row_times = rows.filter_map(|row| row.split_whitespace().nth(5)?.parse::<f64>().ok());
-        times[side].iter_mut().zip(row_times).for_each(|(samples, time)| samples.push(time));
-    }
-    times.iter_mut().flatten().for_each(|samples| samples.sort_by(f64::total_cmp));
-    let row =
-        |row: usize| format!("{} B {}/{}", 8u64 << (3 * row), times[0][row][2], times[1][row][2]);
-    Ok(format!("us, ours/NCCL's: {}", (0..ROWS).map(row).collect::<Vec<_>>().join(", ")))
 }

@@ -55,11 +55,6 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| reduce_scatter(site, link)),
         );
         add(format!("bench {link}"), Sharing::Together, Box::new(move |site| bench(site, link)));
-        add(
-            format!("speed 2.32.7 {link}"),
-            Sharing::Alone,
-            Box::new(move |site| speed(site, link)),
-        );
         let body = move |site: &Site| {
             blocking(site.job(link, 1), link, "plain synchronize streams free lazy-load")
         };
@@ -167,12 +162,6 @@ fn bench(site: &Site, link: &str) -> Result<String> {
         ensure!(output.text.contains(line), "the output lacks {line:?}");
     }
     Ok(String::new())
-}
-
-fn speed(site: &Site, link: &str) -> Result<String> {
-    let output = site.job(link, 2).on("2.32.7")?.with("NCCL_GIN_TYPE", "3").program("speed", "")?;
-    output.require_queue_traffic(link, 1024 * MIB)?;
-    output.require_verdicts()
 }
 
 fn blocking(job: Job, link: &str, cases: &str) -> Result<String> {

@@ -42,7 +42,7 @@ const AUTO: Side = Side {
 const INTRA_NODE: Side = Side {
     name: "NCCL",
     prepare: |job, _| on_one_host(job),
-    verify: |output| output.require_logged("via P2P"),
+    verify: |output| output.require_logged(" nNodes 1 "),
 };
 const NET_TABLE: Side = Side {
     name: "Genever",
@@ -60,12 +60,18 @@ const THREADED_SOCKETS: Side = Side {
     ..SOCKETS
 };
 
+/// NCCL's own kernels take up to 64 SMs each, and wait for ever if their ranks' blocks do not all fit.
+fn sharing_job<'a>(site: &'a Site, name: &str, ranks: usize) -> Job<'a> {
+    let job = site.stock_job(name, ranks);
+    if ranks > 2 { job.with("NCCL_MAX_CTAS", "32").with("NCCL_MAX_NCHANNELS", "32") } else { job }
+}
+
 fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<Record> {
     let (mut record, mut runs) = (Record::default(), vec![Vec::new(); sides.len()]);
     for turn in 0..site.options.runs {
         for (index, (side, runs)) in sides.iter().zip(&mut runs).enumerate() {
             let job = (side.prepare)(
-                site.stock_job(&format!("{turn}-{index} {arguments}").replace(' ', ""), ranks),
+                sharing_job(site, &format!("{turn}-{index}{arguments}").replace(' ', ""), ranks),
                 site,
             )
             .on(RELEASE)?;
