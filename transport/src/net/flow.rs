@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use super::backlog::Backlog;
+use super::splice::Splicers;
 use crate::rendezvous::{Handle, Purpose};
 use crate::stream::{Callee, Line, Note};
 
@@ -82,8 +83,8 @@ impl Flow {
         Ok(())
     }
 
-    /// Makes one system call for what has not been sent. Returns whether bytes moved.
-    pub fn send(&mut self) -> io::Result<bool> {
+    /// Makes one attempt at what has not been sent. Returns whether bytes moved.
+    pub fn send(&mut self, splicers: Option<&Splicers>) -> io::Result<bool> {
         let Some(backlog) = &mut self.backlog else { return Ok(false) };
         if self.is_over && backlog.acknowledged < backlog.end {
             return Err(io::Error::other("the peer closed the connection"));
@@ -91,7 +92,15 @@ impl Flow {
         if backlog.sent == backlog.end {
             return Ok(false);
         }
-        let sent = self.line.send(&backlog.unsent())?;
+        let lasting = backlog.unsent_and_lasting();
+        let sent = match splicers.filter(|_| !lasting.is_empty()) {
+            Some(splicers) => self.line.send_with(|socket| {
+                // SAFETY: these bytes stay as they are until they are acknowledged.
+                unsafe { splicers.send(socket, &lasting) }
+            })?,
+            None => self.line.send(&backlog.unsent())?,
+        };
+        drop(lasting);
         backlog.sent += sent as u64;
         Ok(sent > 0)
     }

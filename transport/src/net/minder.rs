@@ -130,7 +130,7 @@ impl Ward {
         let (mut flow, release) = (self.strands[0].flow.lock(), |id| self.progress.release(id));
         while flow.hear(&release)? {}
         flow.mend(&release)?;
-        while flow.send()? {}
+        while flow.send(None)? {}
         Ok(flow.is_behind())
     }
 

@@ -9,6 +9,7 @@ mod flow;
 pub(crate) mod fuzzing;
 mod minder;
 mod progress;
+mod splice;
 mod tcp;
 mod workers;
 

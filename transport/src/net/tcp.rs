@@ -33,7 +33,7 @@ const SHORT_BYTES: usize = 16 << 10;
 /// How long a closing sender waits for its last messages to reach the receiver's host.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// A shorter piece would cost more to hand to a worker than to send.
-const MIN_PIECE_BYTES: usize = 64 << 10;
+const MIN_PIECE_BYTES: usize = 16 << 10;
 /// A receiver reads this far ahead, to get a size and a short message in one call.
 const LOOKAHEAD_BYTES: usize = 8 << 10;
 
@@ -247,7 +247,7 @@ impl Messages {
         if flow.backlog.as_ref().is_some_and(|it| it.awaits_acknowledgement()) {
             self.hear(&mut flow);
         }
-        let result = flow.send();
+        let result = flow.send(Some(&self.workers.splicers));
         let sent = flow.backlog.as_ref().map_or(0, |it| it.sent);
         while let Some(&id) = self.order.front().filter(|&&id| self.requests[id].end <= sent) {
             self.requests[id].finished = true;

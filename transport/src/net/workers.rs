@@ -13,6 +13,7 @@ use slab::Slab;
 use super::backlog::Piece;
 use super::flow::Flow;
 use super::progress::{Direction, Progress};
+use super::splice::Splicers;
 use crate::error::{Fault, Result};
 use crate::threads::{Poller, Thread};
 
@@ -42,18 +43,18 @@ struct Task {
 
 impl Task {
     /// Makes a few system calls at most. Returns whether anything moved.
-    fn step(&mut self) -> io::Result<bool> {
+    fn step(&mut self, splicers: &Splicers) -> io::Result<bool> {
         let is_busy = self.signalled || self.has_unsent || self.current.is_some();
         if !is_busy && self.strand.pieces.is_empty() || self.progress.check().is_err() {
             return Ok(false);
         }
         match self.progress.direction {
-            Direction::Send => self.send(),
+            Direction::Send => self.send(splicers),
             Direction::Receive => self.receive(),
         }
     }
 
-    fn send(&mut self) -> io::Result<bool> {
+    fn send(&mut self, splicers: &Splicers) -> io::Result<bool> {
         let (mut flow, release) = (self.strand.flow.lock(), |id| self.progress.release(id));
         while let Some((backlog, piece)) = flow.backlog.as_mut().zip(self.strand.pieces.pop()) {
             // SAFETY: the request's buffer is ours until its pieces are released or the strand dismissed.
@@ -65,7 +66,7 @@ impl Task {
             // What came behind the receiver's note brings no event of its own.
             self.signalled = flow.line.is_open();
         }
-        let moved = flow.send()?;
+        let moved = flow.send(Some(splicers))?;
         self.has_unsent = flow.is_behind();
         Ok(moved || self.signalled)
     }
@@ -99,11 +100,11 @@ struct Worker {
 }
 
 impl Worker {
-    fn pass(&self) -> bool {
+    fn pass(&self, splicers: &Splicers) -> bool {
         let (mut tasks, mut moved) = (self.tasks.lock(), false);
         self.poller.collect(|key| tasks.get_mut(key).map_or((), |task| task.signalled = true));
         for (_, task) in tasks.iter_mut() {
-            moved |= task.step().unwrap_or_else(|error| {
+            moved |= task.step(splicers).unwrap_or_else(|error| {
                 task.progress.fail(error);
                 false
             });
@@ -122,17 +123,20 @@ impl std::fmt::Debug for Worker {
 pub(super) struct Workers {
     workers: Vec<(Arc<Worker>, Thread)>,
     fault: Arc<Fault>,
+    /// For the workers, and for one calling thread at a time.
+    pub splicers: Arc<Splicers>,
 }
 
 impl Workers {
     /// Starts at least one, since a peer may use more streams than we do.
     pub fn new(count: usize) -> Result<Self> {
-        let mut all = Self { workers: Vec::new(), fault: Arc::default() };
+        let splicers = Arc::new(Splicers::new(count + 1));
+        let mut all = Self { workers: Vec::new(), fault: Arc::default(), splicers };
         for _ in 0..count.max(1) {
             let worker =
                 Arc::new(Worker { poller: Arc::new(Poller::new()?), tasks: Mutex::default() });
-            let theirs = worker.clone();
-            let work = move || theirs.poller.run(|_| Duration::MAX, || Ok(theirs.pass()));
+            let (theirs, splicers) = (worker.clone(), all.splicers.clone());
+            let work = move || theirs.poller.run(|_| Duration::MAX, || Ok(theirs.pass(&splicers)));
             all.workers.push((worker, Thread::spawn("genever-net", all.fault.clone(), work)?));
         }
         Ok(all)

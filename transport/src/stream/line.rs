@@ -170,8 +170,16 @@ impl Line {
     /// Sends what the connection takes now. If it has broken, that shows in [`Line::receive`], after
     /// what has arrived on it.
     pub fn send(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        self.send_with(|socket| send_some(socket, parts))
+    }
+
+    /// The same, by another way of sending.
+    pub fn send_with(
+        &mut self,
+        send: impl FnOnce(&Socket) -> io::Result<usize>,
+    ) -> io::Result<usize> {
         let Phase::Open(socket) = &self.phase else { return Ok(0) };
-        send_some(socket, parts).or_else(|error| self.note_cause(error).map(|()| 0))
+        send(socket).or_else(|error| self.note_cause(error).map(|()| 0))
     }
 
     /// Sends a few bytes that the peer is known to have room for, or else ends the connection.
