@@ -71,17 +71,21 @@ fn at_each_step(
         log::take_notes();
         linger();
         let start = Usage::now();
-        for shortage in [Shortage::Descriptors, Shortage::Call] {
+        // The emulated GPU makes those calls too, and does not survive their failure.
+        let kinds = if rank.kinds()[0] == Kind::Gpu { 1 } else { 2 };
+        for shortage in [Shortage::Descriptors, Shortage::Call].into_iter().take(kinds) {
             for allowance in 0.. {
                 let mut end = None;
                 let mut begin = || end = (rank.me == poor).then(|| shortage.begin(allowance));
                 let result = set_up(rank, &mut begin);
                 let was_felt = end.is_some_and(|end| end()) || result.is_err();
                 assert_ne!(result, Err(Status::INTERNAL_ERROR));
-                if result.is_err() {
-                    log::expect_warning(&[if rank.me == poor { "os error" } else { "rank" }]);
-                }
-                log::take_warnings();
+                let causes: &[_] =
+                    if rank.me == poor { &["os error", "ulimit", "cuMem"] } else { &["rank"] };
+                let warnings = log::take_warnings().concat();
+                let has_cause = causes.iter().any(|cause| warnings.contains(cause));
+                assert!(result.is_ok() || has_cause, "{warnings}");
+                drop(warnings);
                 start.expect_again();
                 if rank.all_gather(&[was_felt.into()]).iter().all(|it| it == &[0]) {
                     assert!(allowance > 1, "{shortage:?} had no effect");

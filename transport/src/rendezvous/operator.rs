@@ -66,7 +66,10 @@ impl Operator {
             match self.listener.poll() {
                 Ok(arrivals) => arrivals.into_iter().for_each(|arrival| self.admit(arrival, now)),
                 Err(error) => {
-                    self.tree.fail(format!("rank {}: {error}", self.rank));
+                    self.tree.fail(format!(
+                        "the listener of rank {} is out of order: {error}",
+                        self.rank
+                    ));
                     // The listener stays ready for as long as it cannot accept.
                     std::thread::sleep(Duration::from_millis(10));
                 }
