@@ -130,7 +130,7 @@ impl Card {
     }
 
     fn query(&self, kind: u16) -> Result<Message> {
-        Command::new(QUERY_HCA_CAP).set(mbox_in::op_mod, kind).ask(self)
+        Command::new(QUERY_HCA_CAP).set(nop_in::op_mod, kind).ask(self)
     }
 
     /// What it can do.

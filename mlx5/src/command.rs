@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use genever_verbs::{self as verbs, check, created, released};
 
-use crate::layout::{Field, Operation, mbox_in, mbox_out};
+use crate::layout::{Field, Operation, nop_in, nop_out};
 use crate::{Card, Error, Result};
 
 /// A command or an answer, as big-endian words.
@@ -38,7 +38,7 @@ type Call = unsafe extern "C" fn(*mut c_void, *const u32, usize, *mut u32, usize
 impl Command {
     pub fn new(operation: Operation) -> Self {
         let mut command = Self { operation, input: Message::zeroed(operation.input) };
-        command.set(mbox_in::opcode, operation.code);
+        command.set(nop_in::opcode, operation.code);
         command
     }
 
@@ -90,7 +90,7 @@ impl Command {
         let mut answer = Message::zeroed(output);
         match (
             send(self.input.0.as_ptr(), input, answer.0.as_mut_ptr(), output),
-            answer.get(mbox_out::status),
+            answer.get(nop_out::status),
         ) {
             (Ok(value), _) => Ok((value, answer)),
             (Err(cause), 0) => Err(card.driver_error(command, cause)),
@@ -98,7 +98,7 @@ impl Command {
                 nic: card.nic.to_string(),
                 command,
                 status: status as u8,
-                syndrome: answer.get(mbox_out::syndrome),
+                syndrome: answer.get(nop_out::syndrome),
             }),
         }
     }

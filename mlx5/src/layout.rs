@@ -1,7 +1,7 @@
 //! The firmware's commands: where each field lies, in bits from the start of a command or an answer.
 //!
 //! Names are those of the kernel's `mlx5_ifc.h`. Each module names the structure whose fields it lists, and
-//! how far into the message that structure starts.
+//! how far into the message that structure starts. Every command and answer begins as those of `NOP` do.
 
 /// A big-endian field. One of up to 32 bits lies within a word; a longer one is whole bytes.
 #[derive(Clone, Copy, Debug)]
@@ -53,11 +53,11 @@ macro_rules! structures {
 }
 
 structures! {
-    mbox_in at 0 {
+    nop_in at 0 {
         opcode: 0, 16;
         op_mod: 0x30, 16;
     }
-    mbox_out at 0 {
+    nop_out at 0 {
         status: 0, 8;
         syndrome: 0x20, 32;
     }

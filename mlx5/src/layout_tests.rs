@@ -33,8 +33,6 @@ fn commands_match_the_kernels_header() {
         assert_eq!((operation.input, operation.output), (bytes("in"), output), "{operation:?}");
     }
     for &(structure, start, fields) in STRUCTURES {
-        // The header has no structure for what every command begins with, but NOP is just that.
-        let structure = &*structure.replace("mbox", "nop");
         for &(name, Field { offset, bits }) in fields {
             assert_eq!(
                 (offset - start, bits),

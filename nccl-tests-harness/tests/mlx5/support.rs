@@ -39,13 +39,15 @@ pub fn pair() -> Job {
     Job::new(2).once().env("GENEVER_LINK", "mlx5")
 }
 
-/// Connects as ranks on different hosts do: the name of each peer's local socket is spoilt.
+/// Connects as ranks on different hosts do: in each peer's handle, the local socket and the user are spoilt.
 pub fn connect_between_hosts(rank: &Rank) -> Result<Group<'_>, Status> {
     const SOCKET_NAME: std::ops::Range<usize> = 28..44;
+    const USER: std::ops::Range<usize> = 66..70;
     let mut listening = Listening::new(rank, Table::LATEST);
     for (_, handle) in listening.handles.iter_mut().enumerate().filter(|(peer, _)| *peer != rank.me)
     {
         handle[SOCKET_NAME].fill(0);
+        handle[USER].fill(0xff);
     }
     listening.connect()
 }
