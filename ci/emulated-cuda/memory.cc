@@ -106,7 +106,7 @@ int cuMemGetAddressRange_v2(char** start, size_t* length, char* address) {
 }
 
 int cuMemExportToShareableHandle(int* descriptor, Reference* handle, int, uint64_t) {
-  return (*handle)->shareable ? (*descriptor = fcntl((*handle)->descriptor, F_DUPFD_CLOEXEC, 0), 0) : kInvalidValue;
+  return (*handle)->shareable && (*descriptor = fcntl((*handle)->descriptor, F_DUPFD_CLOEXEC, 0)) >= 0 ? 0 : kInvalidValue;
 }
 
 int cuMemImportFromShareableHandle(Reference** handle, intptr_t descriptor, int) {
