@@ -32,6 +32,19 @@ fn a_thousand_rounds_leave_nothing() {
     });
 }
 
+/// As when a communicator is aborted while it connects.
+#[test]
+fn a_connection_that_is_given_up_half_made_leaves_nothing() {
+    leaves_nothing(Job::new(1).on("tcp"), 5, |rank, _| {
+        let net = Net::new(rank, NetTable::V12);
+        let (mut handle, listener) = net.listen(0).unwrap();
+        crate::sockets::fall_silent();
+        assert!(net.connect(&mut handle).unwrap().is_none(), "the listener hears nothing");
+        // SAFETY: the listener is open.
+        ok(unsafe { (net.slots.close_listen)(listener) });
+    });
+}
+
 #[test]
 fn a_hundred_reloads_leave_nothing() {
     leaves_nothing(Job::new(1).on("tcp"), 100, |rank, _| {

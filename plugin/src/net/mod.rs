@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 
 use genever_gin_abi::nccl::{
@@ -14,7 +15,7 @@ use genever_gin_abi::nccl::{
 };
 use genever_gin_abi::net::{Config, TableV10, TableV11, Transfers};
 use genever_transport::net::{self, Acceptor, Connector, MAX_REQUESTS, Network};
-use genever_transport::{Device, Handle, Result};
+use genever_transport::{Device, Handle, Result, is_forked};
 use parking_lot::Mutex;
 
 use crate::edge::{NAME, Output, entry, memory_kind, read_handle};
@@ -48,7 +49,7 @@ const fn table<P: Version>() -> TableV11<P> {
         listen: listen_v11,
         connect: connect_v11,
         transfers: TRANSFERS,
-        finalize: process::nothing_to_do,
+        finalize,
         set_net_attr: None,
     }
 }
@@ -113,8 +114,13 @@ extern "C" fn init_v10(logger: Option<Logger>, _profiler: Unused) -> Status {
     entry("init", || process::start(logger))
 }
 
-/// A context is no address: it is the communicator's traffic class plus this, and so never null.
+/// A context is no address. Its upper half is a serial number, and its lower half the communicator's
+/// traffic class plus this.
 const CLASS_BIAS: c_int = 2;
+
+/// The connections that are being made, each with its context.
+static UNDER_WAY: LazyLock<Mutex<HashMap<Handle, (usize, Connector)>>> =
+    LazyLock::new(Mutex::default);
 
 /// # Safety
 /// `config` is null or valid.
@@ -130,11 +136,25 @@ unsafe extern "C" fn init_v11(
     logger: Option<Logger>,
     _profiler: Unused,
 ) -> Status {
+    static CONTEXTS: AtomicUsize = AtomicUsize::new(1);
     entry("init", || {
         process::start(logger)?;
         // SAFETY: NCCL's terms.
         let (output, class) = unsafe { (Output::new(context)?, traffic_class(config)) };
-        output.set(std::ptr::without_provenance_mut(class.wrapping_add(CLASS_BIAS) as usize));
+        let serial = CONTEXTS.fetch_add(1, Ordering::Relaxed);
+        output.set(std::ptr::without_provenance_mut(
+            serial << 32 | class.wrapping_add(CLASS_BIAS) as u32 as usize,
+        ));
+        Ok(())
+    })
+}
+
+/// An aborted communicator leaves the connections that it was making.
+extern "C" fn finalize(context: Opaque) -> Status {
+    entry("finalize", || {
+        if !is_forked() {
+            UNDER_WAY.lock().retain(|_, (owner, _)| *owner != context.addr());
+        }
         Ok(())
     })
 }
@@ -169,7 +189,6 @@ unsafe extern "C" fn listen_v11(
     unsafe { listen_v10(device, handle, listening) }
 }
 
-/// NCCL calls this again with the same handle until it has a connection.
 unsafe extern "C" fn connect_v10(
     device: c_int,
     config: *const Config,
@@ -177,19 +196,31 @@ unsafe extern "C" fn connect_v10(
     connection: *mut Opaque,
     _: *mut *mut DeviceHandle,
 ) -> Status {
-    static UNDER_WAY: LazyLock<Mutex<HashMap<Handle, Connector>>> = LazyLock::new(Mutex::default);
+    // SAFETY: NCCL's terms.
+    unsafe { connect(0, device, traffic_class(config), handle, connection) }
+}
+
+/// NCCL calls this again with the same handle until it has a connection.
+///
+/// # Safety
+/// NCCL's terms.
+unsafe fn connect(
+    context: usize,
+    device: c_int,
+    class: c_int,
+    handle: *mut c_void,
+    connection: *mut Opaque,
+) -> Status {
     entry("connect", || {
         // SAFETY: NCCL's terms.
         let (handle, output) = unsafe { (read_handle(handle)?, Output::new(connection)?) };
         output.set(null_mut());
-        let begun = UNDER_WAY.lock().remove(&handle);
-        // SAFETY: NCCL's terms.
-        let class = unsafe { traffic_class(config) };
+        let begun = UNDER_WAY.lock().remove(&handle).map(|(_, connector)| connector);
         let device = &process()?.adapter(device)?.device;
         let mut connector = begun.map_or_else(|| network()?.connect(device, &handle, class), Ok)?;
         match connector.poll()? {
             Some(connection) => output.set(keep(connection, device)),
-            None => drop(UNDER_WAY.lock().insert(handle, connector)),
+            None => drop(UNDER_WAY.lock().insert(handle, (context, connector))),
         }
         Ok(())
     })
@@ -200,11 +231,11 @@ unsafe extern "C" fn connect_v11(
     device: c_int,
     handle: *mut c_void,
     connection: *mut Opaque,
-    device_handle: *mut *mut DeviceHandle,
+    _: *mut *mut DeviceHandle,
 ) -> Status {
-    let config = Config { traffic_class: (context.addr() as c_int).wrapping_sub(CLASS_BIAS) };
+    let class = (context.addr() as c_int).wrapping_sub(CLASS_BIAS);
     // SAFETY: NCCL's terms.
-    unsafe { connect_v10(device, &config, handle, connection, device_handle) }
+    unsafe { connect(context.addr(), device, class, handle, connection) }
 }
 
 unsafe extern "C" fn accept(
