@@ -17,8 +17,8 @@ use crate::{Call, Collective, Datatype, Operation};
 
 /// The format that this release writes, and the latest that it reads.
 const VERSION: u32 = 1;
-/// A smaller gain could be noise.
-const MARGIN: f64 = 1.05;
+/// A smaller gain could be noise: short calls vary by a tenth from one job to the next.
+const MARGIN: f64 = 1.15;
 
 /// The times of one call.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,8 +172,8 @@ mod tests {
     const STORED: &str = r#"{"version": 1, "entries": [{
         "collective": "all-gather", "ranks": 4, "hosts": 2, "gpus": 4, "gpu": "A", "mps": false,
         "link": "local+tcp", "mapped": false, "lanes": 8, "scratch_bytes": 1024, "samples": [
-            {"bytes": 16, "genever_us": 10, "nccl_us": 20}, {"bytes": 64, "genever_us": 10, "nccl_us": 11},
-            {"bytes": 256, "genever_us": 10, "nccl_us": 10.2}, {"bytes": 1024, "genever_us": 1, "nccl_us": 2}]}]}"#;
+            {"bytes": 16, "genever_us": 10, "nccl_us": 20}, {"bytes": 64, "genever_us": 10, "nccl_us": 12},
+            {"bytes": 256, "genever_us": 10, "nccl_us": 11}, {"bytes": 1024, "genever_us": 1, "nccl_us": 2}]}]}"#;
 
     fn stored() -> (Table, Entry) {
         let table = Table::from_json(STORED).unwrap();
@@ -198,6 +198,7 @@ mod tests {
         assert_eq!(table.gains(&Placement { hosts: 1, ..placement.clone() }, &route), None);
         assert_eq!(table.gains(&placement, &Route { link: "verbs".to_owned(), ..route }), None);
         let built_in = Table::in_force(None).unwrap();
+        assert!(built_in.has_gains(|it| it.gpus == 1));
         assert!(!built_in.has_gains(|it| it.gpus > 1 || it.hosts > 1));
     }
 
