@@ -1,10 +1,11 @@
 //! A group's collectives: its scratch memory, its registered buffers, and planning each call.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use genever_kernels::RawStream;
 use genever_telemetry::{Calls, Outcome, trace};
-use genever_transport::{Buffer, Error, Group, MemoryKind, OwnedWindow, Result, Window};
+use genever_transport::{Buffer, Endpoint, Error, Group, MemoryKind, OwnedWindow, Result, Window};
 use zerocopy::IntoBytes;
 
 use crate::choice::Fabric;
@@ -278,14 +279,28 @@ impl Communicator {
         }
     }
 
-    /// A function that ends the kernels' waits from any thread. Results are then undefined, and later
-    /// calls fail.
-    pub fn aborter(&self) -> impl Fn() + Send + Sync + use<> {
-        let endpoint = match &self.runner {
-            Runner::Cpu(_) => std::sync::Weak::new(),
-            Runner::Gpu(runner) => std::sync::Arc::downgrade(runner.endpoint()),
-        };
-        move || endpoint.upgrade().iter().for_each(|endpoint| endpoint.abort())
+    /// A way to watch and end the kernels from any thread, even while a call is blocked in CUDA.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(match &self.runner {
+            Runner::Cpu(_) => Weak::new(),
+            Runner::Gpu(runner) => Arc::downgrade(runner.endpoint()),
+        })
+    }
+}
+
+/// Does nothing on host memory, where calls run at once, or when its communicator is gone.
+#[derive(Clone, Debug)]
+pub struct Monitor(Weak<Endpoint>);
+
+impl Monitor {
+    /// As [`Communicator::check`].
+    pub fn check(&self) -> Result<()> {
+        self.0.upgrade().map_or(Ok(()), |endpoint| endpoint.check())
+    }
+
+    /// Ends the kernels' waits. Results are then undefined, and later calls fail.
+    pub fn abort(&self) {
+        self.0.upgrade().iter().for_each(|endpoint| endpoint.abort());
     }
 }
 

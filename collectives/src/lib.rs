@@ -15,6 +15,6 @@ pub mod schedule;
 pub mod tuning;
 
 pub use call::{Call, Collective, Datatype, Operation};
-pub use communicator::{Communicator, Registration};
+pub use communicator::{Communicator, Monitor, Registration};
 pub use genever_kernels::RawStream;
 pub use schedule::Algorithm;

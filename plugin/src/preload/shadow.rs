@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use genever_collectives::tuning::Gains;
-use genever_collectives::{Call, Collective, Communicator, RawStream, Registration};
+use genever_collectives::{Call, Collective, Communicator, Monitor, RawStream, Registration};
 use genever_gin_abi::nccl::Status;
 use genever_telemetry::{Calls, Outcome, trace};
 use genever_transport::{Error, Result};
@@ -49,7 +49,7 @@ struct Service {
     policy: Policy,
     /// Whether NCCL has been asked for a symmetric window.
     has_windows: AtomicBool,
-    abort: Box<dyn Fn() + Send + Sync>,
+    monitor: Monitor,
     communicator: Mutex<Communicator>,
     /// By NCCL's handle.
     windows: Mutex<BTreeMap<usize, Registration>>,
@@ -70,7 +70,7 @@ impl Shadow {
         let service = served.map(|(communicator, policy)| Service {
             policy,
             has_windows: AtomicBool::new(false),
-            abort: Box::new(communicator.aborter()),
+            monitor: communicator.monitor(),
             communicator: Mutex::new(communicator),
             windows: Mutex::default(),
         });
@@ -126,19 +126,16 @@ impl Shadow {
         unsafe { service.communicator.lock().enqueue(call, stream) }
     }
 
-    /// The asynchronous error, which is logged once. Never waits: while another thread is in a call,
-    /// that call reports any fault.
+    /// The asynchronous error, which is logged once. Never waits.
     pub fn state(&self) -> Status {
-        let service = self.service.as_ref();
-        let communicator = service.and_then(|service| service.communicator.try_lock());
-        if let Some(Err(error)) = communicator.map(|communicator| communicator.check()) {
+        if let Some(Err(error)) = self.service.as_ref().map(|service| service.monitor.check()) {
             self.failure.get_or_init(|| entry("a collective", || Err(error)));
         }
         self.failure.get().copied().unwrap_or(Status::SUCCESS)
     }
 
     pub fn abort(&self) {
-        self.service.iter().for_each(|service| (service.abort)());
+        self.service.iter().for_each(|service| service.monitor.abort());
     }
 
     /// Registers what NCCL has made a window of on every rank. Any other buffer is staged.
