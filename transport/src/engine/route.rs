@@ -48,6 +48,7 @@ impl Route {
     }
 
     /// Starts an operation and returns its ticket on its path, or `None` if it has to wait.
+    #[inline(always)]
     pub fn submit(&mut self, checked: &Checked, turn: &mut Turn) -> Result<Option<u64>> {
         let (bundle, count) = match checked.path {
             Path::Memory => {
@@ -72,8 +73,7 @@ impl Route {
         if !bundle.channels.iter().all(|channel| channel.has_room(bundle.submitted)) {
             return Ok(None);
         }
-        let mut operation = checked.operation;
-        operation.remote().key = checked.part.key;
+        let operation = checked.operation.with_remote_key(checked.part.key);
         for channel in &bundle.channels {
             channel.push(operation, checked.path == Path::Striped);
         }
@@ -156,6 +156,7 @@ impl Route {
     }
 }
 
+#[inline(always)]
 pub(super) fn execute(checked: &Checked, mover: &mut Mover) -> Result<()> {
     let length = checked.operation.length();
     // SAFETY: both ranges are checked and of one kind. `checked` borrows the locked table, and a window

@@ -48,6 +48,20 @@ impl Operation {
         }
     }
 
+    /// Built field by field: reading a whole operation just after a store into it stalls the CPU.
+    #[inline(always)]
+    pub fn with_remote_key(self, key: u32) -> Self {
+        let at = |remote| Place { key, ..remote };
+        match self {
+            Self::Put { local, remote, length } => Self::Put { local, remote: at(remote), length },
+            Self::PutInline { bytes, remote, length } => {
+                Self::PutInline { bytes, remote: at(remote), length }
+            }
+            Self::Get { local, remote, length } => Self::Get { local, remote: at(remote), length },
+            Self::Add { remote, addend } => Self::Add { remote: at(remote), addend },
+        }
+    }
+
     pub fn remote(&mut self) -> &mut Place {
         let (Self::Put { remote, .. }
         | Self::PutInline { remote, .. }
@@ -87,6 +101,7 @@ impl Refusal {
 }
 
 /// Decodes a copy of the slot that should hold WQE `index` of queue `number`.
+#[inline(always)]
 pub(crate) fn decode(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> Result<Request, Refusal> {
     let [control, first, second, third]: [[u8; SEGMENT_BYTES]; 4] = transmute!(*slot);
     let control: ControlSegment = transmute!(control);

@@ -41,6 +41,7 @@ impl Channel {
     }
 
     /// Call only if there is room. `wake` is needed unless the lane is the calling thread's.
+    #[inline(always)]
     pub fn push(&self, operation: Operation, wake: bool) {
         // Only a broken channel can be full.
         let _ = self.operations.push(operation);

@@ -64,6 +64,7 @@ struct Header {
 }
 
 impl Frame {
+    #[inline(always)]
     pub fn encode(self) -> [u8; HEADER_BYTES] {
         let whole = |place, length| Span { place, length, stripes: Stripes::ALL };
         let (kind, Span { place, length, stripes }) = match self {
@@ -85,6 +86,7 @@ impl Frame {
         })
     }
 
+    #[inline(always)]
     pub fn decode(bytes: [u8; HEADER_BYTES]) -> Option<Self> {
         let header: Header = transmute!(bytes);
         let (place, amount) =
@@ -143,6 +145,7 @@ pub(super) struct Payload {
 
 impl Payload {
     /// The payload for `span`, whose first byte corresponds to `own`. The span must lie in a window.
+    #[inline(always)]
     pub fn new(own: Place, span: Span) -> Self {
         let mut payload = Self { own, span, done: 0 };
         payload.skip_other_stripes();
@@ -168,6 +171,7 @@ impl Payload {
     }
 
     /// Takes the next contiguous piece, of at most `room` bytes.
+    #[inline(always)]
     pub fn take(&mut self, room: usize) -> Option<(Place, usize)> {
         let mut length = self.span.length.saturating_sub(self.done).min(room as u64);
         if self.span.stripes.count > 1 {
@@ -179,6 +183,7 @@ impl Payload {
         (length > 0).then_some((place, length as usize))
     }
 
+    #[inline(always)]
     fn skip_other_stripes(&mut self) {
         let (Stripes { index, count }, start) = (self.span.stripes, self.span.place.offset);
         if count > 1 {

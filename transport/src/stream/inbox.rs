@@ -94,9 +94,10 @@ impl Inbox {
         mover: &mut Mover,
         windows: &WindowTable,
     ) -> Result<usize, Broken> {
-        let mut at = 0;
+        // In a local, a short payload stays in registers.
+        let (mut at, mut next) = (0, self.payload.take());
         loop {
-            if let Some(payload) = &mut self.payload {
+            if let Some(mut payload) = next {
                 while let Some((place, length)) = payload.take(end - at) {
                     let target = windows
                         .own(member.group, member.rank, place, length as u64)
@@ -106,10 +107,10 @@ impl Inbox {
                     at += length;
                 }
                 if !payload.is_finished() {
+                    self.payload = Some(payload);
                     return Ok(at);
                 }
                 at = at.next_multiple_of(ALIGNMENT);
-                self.payload = None;
                 reader.payload_placed();
             }
             if end - at < HEADER_BYTES || reader.is_deaf() {
@@ -119,8 +120,7 @@ impl Inbox {
             // SAFETY: the kernel only reads, and only before `at`.
             header.copy_from_slice(unsafe { block.bytes(at..at + HEADER_BYTES) });
             at += HEADER_BYTES;
-            self.payload =
-                reader.frame(Frame::decode(header).ok_or(Broken::GARBLED)?, mover, windows)?;
+            next = reader.frame(Frame::decode(header).ok_or(Broken::GARBLED)?, mover, windows)?;
         }
     }
 }

@@ -107,37 +107,15 @@ impl Outbox {
     ) -> Result<(), Broken> {
         let Some(parcel) = self.parcels.last_mut() else { return Ok(()) };
         let ticket = tools.mover.ticket();
-        loop {
-            if let Body::Inline(bytes) = &self.body {
-                parcel.append(bytes);
-            } else if let Body::Memory(payload) = &mut self.body {
-                while let Some((place, length)) = payload.take(BLOCK_BYTES - parcel.length) {
-                    let source = tools
-                        .windows
-                        .own(member.group, member.rank, place, length as u64)
-                        .map_err(Broken::deregistered)?;
-                    // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
-                    unsafe {
-                        tools.mover.copy(
-                            source,
-                            parcel.block.address(parcel.length),
-                            length as u64,
-                        )?
-                    };
-                    parcel.length += length;
-                }
-                if !payload.is_finished() {
-                    break;
-                }
-            }
-            self.body = Body::None;
-            parcel.pad();
-            if BLOCK_BYTES - parcel.length < HEADER_BYTES + MAX_INLINE {
-                break;
-            }
-            let Some((frame, body)) = writer.next_frame() else { break };
+        self.body = parcel.pack(std::mem::take(&mut self.body), member, tools)?;
+        while matches!(self.body, Body::None)
+            && BLOCK_BYTES - parcel.length >= HEADER_BYTES + MAX_INLINE
+            && let Some((frame, body)) = writer.next_frame()
+        {
             parcel.append(&frame.encode());
-            self.body = body;
+            if let rest @ Body::Memory(_) = parcel.pack(body, member, tools)? {
+                self.body = rest;
+            }
         }
         if tools.mover.ticket() != ticket {
             parcel.ready_at = tools.mover.ticket();
@@ -152,6 +130,33 @@ impl Outbox {
 }
 
 impl Parcel {
+    /// Adds as much of `body` as fits, and returns the rest. Inlined, a short body stays in registers.
+    #[inline(always)]
+    fn pack(&mut self, body: Body, member: Member, tools: &mut Tools) -> Result<Body, Broken> {
+        match body {
+            Body::None => {}
+            Body::Inline(bytes) => self.append(&bytes),
+            Body::Memory(mut payload) => {
+                while let Some((place, length)) = payload.take(BLOCK_BYTES - self.length) {
+                    let source = tools
+                        .windows
+                        .own(member.group, member.rank, place, length as u64)
+                        .map_err(Broken::deregistered)?;
+                    let target = self.block.address(self.length);
+                    // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
+                    unsafe { tools.mover.copy(source, target, length as u64)? };
+                    self.length += length;
+                }
+                if !payload.is_finished() {
+                    return Ok(Body::Memory(payload));
+                }
+            }
+        }
+        self.pad();
+        Ok(Body::None)
+    }
+
+    #[inline(always)]
     fn append(&mut self, bytes: &[u8]) {
         // SAFETY: the kernel writes only before `length`.
         unsafe { self.block.bytes(self.length..self.length + bytes.len()) }.copy_from_slice(bytes);
@@ -160,6 +165,11 @@ impl Parcel {
 
     /// Pads with zeros, since the block may hold another communicator's bytes.
     fn pad(&mut self) {
-        self.append(&[0; ALIGNMENT][..self.length.next_multiple_of(ALIGNMENT) - self.length]);
+        match self.length.next_multiple_of(ALIGNMENT) - self.length {
+            0 => {}
+            // What an 8-byte value needs. A constant length takes no call.
+            8 => self.append(&[0; 8]),
+            other => self.append(&[0; ALIGNMENT][..other]),
+        }
     }
 }

@@ -113,6 +113,7 @@ impl Writer for Initiator {
             || !self.channel.operations.is_empty()
     }
 
+    #[inline(always)]
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
         let earlier = self.unacknowledged.get((self.sent - self.completions.handed_over) as usize);
         let is_new = earlier.is_none();
@@ -255,6 +256,7 @@ impl Target {
 }
 
 impl Reader for Target {
+    #[inline(always)]
     fn frame(
         &mut self,
         frame: Frame,
