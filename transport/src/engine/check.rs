@@ -40,6 +40,7 @@ pub(super) struct Checked<'a> {
 }
 
 impl<'a> Checked<'a> {
+    #[inline(always)]
     pub fn new(
         mut operation: Operation,
         windows: &'a WindowTable,
@@ -49,17 +50,18 @@ impl<'a> Checked<'a> {
         let (Member { group, rank }, length, place) =
             (routing.member, operation.length(), *operation.remote());
         let is_add = matches!(operation, Operation::Add { .. });
-        let refuse = |syndrome, side: &str, Place { key, offset }, miss: Miss| {
-            let what = format_args!("{} of {length} bytes at offset {offset}", operation.name());
-            Refusal::new(syndrome, format_args!("{what} of {side} key {key:#x}: {miss}"))
-        };
+        let name = operation.name();
+        let refuse =
+            |syndrome, side, place, miss| refusal(syndrome, name, length, side, place, miss);
         let (mut local, mut local_region) = (None, None);
         if let Some(own) = operation.local() {
             let address = windows.own(group, rank, own, length);
             local = Some(
                 address.map_err(|miss| refuse(syndrome::LOCAL_PROTECTION, "local", own, miss))?,
             );
-            local_region = windows.region(group, own);
+            if peer.link == Link::Verbs {
+                local_region = windows.region(group, own);
+            }
         }
         let part = windows.part(group, peer.rank, place, length);
         let part = part.map_err(|miss| refuse(syndrome::REMOTE_ACCESS, "remote", place, miss))?;
@@ -108,4 +110,11 @@ impl<'a> Checked<'a> {
             Operation::Add { addend, .. } => Verb::Add { to: remote, addend: *addend },
         })
     }
+}
+
+#[cold]
+fn refusal(syndrome: u8, name: &str, length: u64, side: &str, place: Place, miss: Miss) -> Refusal {
+    let Place { key, offset } = place;
+    let what = format_args!("{name} of {length} bytes at offset {offset}");
+    Refusal::new(syndrome, format_args!("{what} of {side} key {key:#x}: {miss}"))
 }

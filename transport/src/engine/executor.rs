@@ -115,6 +115,9 @@ impl Executor {
     }
 
     /// Starts the next WQE. Returns false if it must wait or has failed.
+    ///
+    /// Decoding, checking and submitting are inlined here, so that the operation stays in registers.
+    /// Passing it through memory doubled the time of a short put.
     fn start_next(
         &mut self,
         route: &mut Route,

@@ -34,6 +34,7 @@ impl Mover {
     /// # Safety
     /// Both ranges must stay valid until the mover has reached its next ticket. If either is GPU
     /// memory, the other must be GPU or pinned memory.
+    #[inline]
     pub unsafe fn copy(&mut self, source: Address, target: Address, length: u64) -> Result<()> {
         if source.kind == MemoryKind::Gpu || target.kind == MemoryKind::Gpu {
             return self.command(source.at, target.at, length);
