@@ -56,6 +56,12 @@ fn record(name: &str, value: u128) {
     file.write_all(format!("{name}\t{value}\n").as_bytes()).unwrap();
 }
 
+fn expect_in_time(fault: Fault, what: &str, since: Instant) {
+    let (took, limit) = (since.elapsed(), if fault == Fault::Kill { KILL_LIMIT } else { TIMEOUT });
+    record(&format!("slowest failure of {what} after a {}, in ms", fault.name()), took.as_millis());
+    assert!(took < limit + SLACK, "the failure of {what} took {took:?}");
+}
+
 /// Resets each of this process's connections, or not.
 fn reset_some(random: &mut Rng) {
     let share = random.choice([0.1, 0.5, 1.0]).unwrap();
@@ -197,6 +203,7 @@ impl Player<'_> {
         for table in self.tables {
             wait_until("queryLastError", || table.contexts.has_error());
         }
+        expect_in_time(round.fault, "groups", start);
         let named = if rank.me == actor { "rank ".to_owned() } else { format!("rank {actor}") };
         let mut warnings = self.warnings();
         assert!(
@@ -209,7 +216,9 @@ impl Player<'_> {
             self.ends.1.buffer(Kind::Heap, &[0; 9]),
         );
         let fail = |peer, way, request: Result<Option<Request>, _>| {
+            let posted = Instant::now();
             assert!(request.and_then(|request| request.unwrap().wait()).is_err());
+            expect_in_time(round.fault, "a later net request", posted);
             let host = self.host.as_ref().map_or("127.0.0.1".to_owned(), |_| Host::address(peer));
             format!("the connection {way} {host}:")
         };
@@ -225,10 +234,5 @@ impl Player<'_> {
         for text in expected {
             assert!(warnings.iter().any(|line| line.contains(&text)), "no {text:?}: {warnings:#?}");
         }
-
-        let (took, limit) =
-            (start.elapsed(), if round.fault == Fault::Kill { KILL_LIMIT } else { TIMEOUT });
-        record(&format!("slowest errors after a {}, in ms", round.fault.name()), took.as_millis());
-        assert!(took < limit + SLACK, "the errors took {took:?}");
     }
 }

@@ -157,13 +157,10 @@ impl<'a> OneSided<'a> {
     }
 
     fn expect_empty_inboxes(&self) {
-        static ZEROS: [u8; WINDOW_BYTES - PUT_INBOXES] = [0; _];
-        let start = self.window.span(PUT_INBOXES, ZEROS.len()).cast::<u8>();
-        // SAFETY: the range is checked, and a write to it now is the fault that this looks for.
-        genever_harness::tables::assert_same(
-            unsafe { std::slice::from_raw_parts(start, ZEROS.len()) },
-            &ZEROS,
-        );
+        static PAGE: [u8; 16 << 10] = [0; _];
+        for start in (PUT_INBOXES..WINDOW_BYTES).step_by(PAGE.len()) {
+            self.window.expect(start, &PAGE);
+        }
     }
 }
 

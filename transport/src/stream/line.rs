@@ -56,6 +56,8 @@ pub(crate) struct Callee {
 enum Phase {
     Down,
     Dialling(Dial),
+    /// The peer's listener holds this for as long as the peer lives. It carries nothing.
+    Knocking(Socket),
     /// The peer has dialled, and has no answer yet.
     Arrived(Socket),
     /// With as much of the peer's note as has come.
@@ -154,13 +156,14 @@ impl Line {
 
     /// Whether the peer's host has been greeted on the current connection.
     pub fn has_greeted(&self) -> bool {
-        matches!(self.phase, Phase::Meeting(..) | Phase::Open(_))
+        matches!(self.phase, Phase::Knocking(_) | Phase::Meeting(..) | Phase::Open(_))
     }
 
     pub fn socket(&self) -> Option<&Socket> {
         match &self.phase {
             Phase::Down => None,
             Phase::Dialling(Dial { socket, .. })
+            | Phase::Knocking(socket)
             | Phase::Arrived(socket)
             | Phase::Meeting(socket, ..)
             | Phase::Open(socket) => Some(socket),
@@ -256,7 +259,8 @@ impl Line {
         }
         let is_first = self.epoch == 1;
         let (phase, outcome) = match std::mem::replace(&mut self.phase, Phase::Down) {
-            Phase::Dialling(Dial { socket, .. }) if self.lead.is_none() => hear(socket, None),
+            Phase::Dialling(Dial { socket, .. }) if self.lead.is_none() => knock(socket),
+            Phase::Knocking(socket) => knock(socket),
             Phase::Dialling(Dial { socket, .. }) if is_first => {
                 let told = tell(&socket, mine);
                 (Phase::Open(socket), told.map(|()| Some([0; _])))
@@ -355,6 +359,15 @@ fn tell(socket: &Socket, note: &Note) -> io::Result<()> {
     whole.then_some(()).ok_or(ErrorKind::WriteZero.into())
 }
 
+/// Whoever answers a knock is not the peer, and has proved nothing.
+fn knock(socket: Socket) -> (Phase, io::Result<Option<Note>>) {
+    let outcome = receive_some(&socket, &mut [0]).and_then(|received| match received {
+        0 => Ok(None),
+        _ => Err(io::Error::new(ErrorKind::ConnectionRefused, "another program has its port")),
+    });
+    (Phase::Knocking(socket), outcome)
+}
+
 /// Reads more of the peer's note, and nothing beyond it.
 fn hear(socket: Socket, begun: Option<(Box<Note>, usize)>) -> (Phase, io::Result<Option<Note>>) {
     let (mut note, heard) = begun.unwrap_or_else(|| (Box::new([0; _]), 0));
@@ -362,5 +375,32 @@ fn hear(socket: Socket, begun: Option<(Box<Note>, usize)>) -> (Phase, io::Result
         Ok(more) if heard + more == note.len() => (Phase::Open(socket), Ok(Some(*note))),
         Ok(more) => (Phase::Meeting(socket, note, heard + more), Ok(None)),
         Err(error) => (Phase::Meeting(socket, note, heard), Err(error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzzing::loopback;
+    use crate::rendezvous::Listener;
+
+    #[test]
+    fn an_answer_to_a_knock_opens_nothing() {
+        let (mut listener, timeout) =
+            (Listener::new(&loopback().0).unwrap(), Duration::from_secs(90));
+        let (mut line, handle) = (Line::awaited(Some(timeout)), listener.handle());
+        line.knock_at(Callee { handle, purpose: Purpose::Messages, from: 0, number: 0 });
+        let start = Instant::now();
+        let error = loop {
+            assert!(start.elapsed() < timeout);
+            for arrival in listener.poll().unwrap() {
+                tell(&arrival.socket, &handle.to_bytes()).unwrap();
+            }
+            match line.mend(&[0; _]) {
+                Ok(note) => assert_eq!(note, None),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(error.to_string(), "another program has its port");
     }
 }
