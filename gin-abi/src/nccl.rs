@@ -17,8 +17,6 @@ impl Status {
     pub const SYSTEM_ERROR: Self = Self(2);
     /// `ncclInternalError`.
     pub const INTERNAL_ERROR: Self = Self(3);
-    /// `ncclInvalidArgument`.
-    pub const INVALID_ARGUMENT: Self = Self(4);
     /// `ncclInvalidUsage`.
     pub const INVALID_USAGE: Self = Self(5);
     /// `ncclRemoteError`.
