@@ -162,10 +162,10 @@ API(ncclMemAlloc, void** memory, size_t bytes) {
          cuMemMap(*memory, bytes, 0, handle, 0) || cuMemSetAccess(*memory, bytes, nullptr, 1);
 }
 
-// Bytes only.
+// Bytes only. It fails while STAND_IN_NCCL_REFUSES is set.
 API(ncclAllGather, const void* input, void* output, size_t count, int, Comm* comm, void* stream) {
   int state;
-  if (ncclCommGetAsyncError(comm, &state) || state) return kInvalidArgument;
+  if (ncclCommGetAsyncError(comm, &state) || state || getenv("STAND_IN_NCCL_REFUSES")) return kInvalidArgument;
   return perform(comm, [=] { cuStreamSynchronize(stream), exchange(*comm, input, output, count); });
 }
 

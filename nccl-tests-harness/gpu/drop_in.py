@@ -148,10 +148,11 @@ def non_blocking_calls_return_before_the_peers_come() -> None:
         share(f"turn-{turn}", b"")
     settle(comm)
     nccl("ncclCommSplit", comm, 5 if RANK else NO_COLOR, -RANK, byref(child), None)
-    settle(comm)
     if RANK:
-        until(lambda: child.value)
+        until(lambda: child.value, pause=0)  # As PyTorch does, which never asks the parent.
+        settle(child)
         use_and_destroy(child, range(1, RANKS))
+    settle(comm)
     assert RANK or child.value is None
     use_and_destroy(comm)
 
@@ -200,6 +201,16 @@ def a_good_call_reaches_nccl() -> None:
     nccl("ncclCommDestroy", comm)
 
 
+def a_failed_exchange_of_addresses_fails_the_communicator() -> None:
+    os.environ["STAND_IN_NCCL_REFUSES"] = "1"
+    comm, vector = c_void_p(), Vector()
+    name = unique_id("refused")
+    assert try_nccl("ncclCommInitRank", byref(comm), RANKS, name, RANK) == REMOTE_ERROR
+    call = (vector.address, vector.address, vector.count, INT32, SUM, comm, vector.stream)
+    assert state(comm) == try_nccl("ncclAllReduce", *call) == REMOTE_ERROR
+    nccl("ncclCommAbort", comm)
+
+
 def main() -> None:
     select_gpu()
     if sys.argv[1:] == ["failures"]:
@@ -209,6 +220,11 @@ def main() -> None:
         one_thread_drives_two_ranks()
     elif sys.argv[1:] == ["passed-on"]:
         a_good_call_reaches_nccl()
+    elif sys.argv[1:] == ["one-rank-lacks-sms"]:
+        os.environ["GENEVER_SMS"] = "200" if RANK == 1 else "0"
+        a_good_call_reaches_nccl()
+    elif sys.argv[1:] == ["refused"]:
+        a_failed_exchange_of_addresses_fails_the_communicator()
     else:
         comm = connect("world")
         the_first_call_is_captured_and_replayed(comm)

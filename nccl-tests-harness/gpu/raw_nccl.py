@@ -45,11 +45,11 @@ def nccl(name: str, *arguments: object) -> None:
     assert status in (0, IN_PROGRESS), f"{name} returned {status}"
 
 
-def until(condition: Callable[[], object]) -> None:
+def until(condition: Callable[[], object], pause: float = 0.002) -> None:
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline, "the wait took too long"
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def share(name: str, data: bytes) -> list[bytes]:

@@ -46,6 +46,9 @@ impl Request {
         pass_on: impl FnOnce() -> Result<Status>,
     ) -> Result<Status> {
         let Some(shadow) = Shadow::find(self.comm) else { return pass_on() };
+        if let Some(status) = shadow.failed_set_up() {
+            return Ok(status);
+        }
         let Some(call) = shadow.accept(self.call(collective, operation, root)) else {
             // The types that Genever lacks have one byte.
             let datatype = numbered(&Datatype::ALL, self.datatype).unwrap_or(Datatype::U8);

@@ -69,7 +69,10 @@ fn finish(status: Status, sequels: impl IntoIterator<Item = Sequel>) -> Result<S
             Sequel::Release(_) => {}
         }
     }
-    birth::attend(births)?;
+    let connected = birth::attend(births)?;
+    if connected != Status::SUCCESS {
+        return Ok(connected);
+    }
     if !windows.is_empty() {
         std::thread::scope(|scope| {
             windows.values().try_for_each(|(shadow, windows)| {

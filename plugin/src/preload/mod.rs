@@ -7,6 +7,7 @@
 //! Every exported function is `unsafe` on the terms of `nccl.h`.
 
 mod birth;
+mod bootstrap;
 mod collectives;
 mod group;
 mod lifetime;

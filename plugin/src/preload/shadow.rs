@@ -67,6 +67,22 @@ impl Service {
 
 impl Shadow {
     pub fn add(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) {
+        SHADOWS.write().insert(comm, Arc::new(Self::new(comm, rank, ranks, served)));
+    }
+
+    /// For a communicator whose set-up has left it out of step with its peers.
+    pub fn add_failed(comm: Comm, status: Status) {
+        let shadow = Self::new(comm, 0, 0, None);
+        shadow.failure.get_or_init(|| status);
+        SHADOWS.write().insert(comm, Arc::new(shadow));
+    }
+
+    /// The status of [`Shadow::add_failed`].
+    pub fn failed_set_up(&self) -> Option<Status> {
+        self.failure.get().copied().filter(|_| self.service.is_none())
+    }
+
+    fn new(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) -> Self {
         let service = served.map(|(communicator, policy)| Service {
             policy,
             has_windows: AtomicBool::new(false),
@@ -77,9 +93,7 @@ impl Shadow {
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
         let (failure, passed_on) =
             (OnceLock::new(), Calls::new(Outcome::PassedOn, &Collective::NAMES));
-        let shadow =
-            Self { comm, rank, ranks, service, failure, served, unsupported, declined, passed_on };
-        SHADOWS.write().insert(comm, Arc::new(shadow));
+        Self { comm, rank, ranks, service, failure, served, unsupported, declined, passed_on }
     }
 
     /// `None` also when NCCL calls itself, which is none of our business.
@@ -187,6 +201,9 @@ impl Shadow {
 
 impl Drop for Shadow {
     fn drop(&mut self) {
+        if self.failed_set_up().is_some() {
+            return;
+        }
         let [served, unsupported, declined] =
             [&mut self.served, &mut self.unsupported, &mut self.declined]
                 .map(|count| *count.get_mut());
