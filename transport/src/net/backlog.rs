@@ -82,21 +82,10 @@ impl Backlog {
 
     /// The first runs of what has not been sent.
     pub fn unsent(&self) -> ArrayVec<IoSlice<'_>, MAX_RUNS> {
-        self.unsent_before(self.end)
-    }
-
-    /// Those of them that stay in place until they are acknowledged. A sender may close while copied bytes
-    /// are on their way, but not before the last piece that it has lent is released.
-    pub fn unsent_and_lasting(&self) -> ArrayVec<IoSlice<'_>, MAX_RUNS> {
-        self.unsent_before(self.lent.back().map_or(0, |(at, piece)| at + piece.length as u64))
-    }
-
-    /// `end` is that of a run.
-    fn unsent_before(&self, end: u64) -> ArrayVec<IoSlice<'_>, MAX_RUNS> {
         let mut runs = ArrayVec::new();
         let (mut at, mut copied) = (self.acknowledged, self.copied.as_slices());
         let mut lent = self.lent.iter().peekable();
-        while at < end && !runs.is_full() {
+        while at < self.end && !runs.is_full() {
             let run = if let Some((_, piece)) = lent.next_if(|(start, _)| *start == at) {
                 // SAFETY: the caller of `lend` vouches for it.
                 unsafe { piece.bytes() }
@@ -114,6 +103,16 @@ impl Backlog {
             at += run.len() as u64;
         }
         runs
+    }
+
+    /// Whether one of those runs lies in a request's buffer, and not in the backlog's own.
+    pub fn is_lent(&self, run: &[u8]) -> bool {
+        let (front, back) = self.copied.as_slices();
+        ![front, back].iter().any(|own| own.as_ptr_range().contains(&run.as_ptr()))
+    }
+
+    pub fn has_lent_pieces(&self) -> bool {
+        !self.lent.is_empty()
     }
 
     /// Forgets what lies before `position`, and passes on the request of each piece that ends there or
@@ -150,18 +149,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn copied_bytes_last_only_ahead_of_a_lent_piece() {
-        let lasting = |backlog: &Backlog| {
-            backlog.unsent_and_lasting().iter().flat_map(|run| run.to_vec()).collect::<Vec<_>>()
-        };
+    fn copied_runs_are_told_from_lent_ones() {
         let (mut backlog, lent) = (Backlog::new(16), b"lent");
         backlog.copy(b"ab");
-        assert_eq!(lasting(&backlog), b"");
         // SAFETY: the bytes are a constant.
         unsafe { backlog.lend(Piece { address: lent.as_ptr() as u64, length: 4, request: 0 }) };
         backlog.copy(b"cd");
-        assert_eq!(lasting(&backlog), b"ablent");
-        backlog.sent = 6;
-        assert_eq!(lasting(&backlog), b"");
+        backlog.sent = 1;
+        let runs = backlog.unsent();
+        let runs: Vec<_> = runs.iter().map(|run| (&**run, backlog.is_lent(run))).collect();
+        assert_eq!(runs, [(&b"b"[..], false), (b"lent", true), (b"cd", false)]);
     }
 }

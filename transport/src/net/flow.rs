@@ -6,6 +6,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use super::backlog::Backlog;
 use super::splice::Splicers;
@@ -92,15 +93,15 @@ impl Flow {
         if backlog.sent == backlog.end {
             return Ok(false);
         }
-        let lasting = backlog.unsent_and_lasting();
-        let sent = match splicers.filter(|_| !lasting.is_empty()) {
+        let runs = backlog.unsent();
+        let sent = match splicers {
             Some(splicers) => self.line.send_with(|socket| {
-                // SAFETY: these bytes stay as they are until they are acknowledged.
-                unsafe { splicers.send(socket, &lasting) }
+                // SAFETY: lent bytes stay as they are until they are acknowledged, or the flow is dropped.
+                unsafe { splicers.send(socket, &runs, |run| backlog.is_lent(run)) }
             })?,
-            None => self.line.send(&backlog.unsent())?,
+            None => self.line.send(&runs)?,
         };
-        drop(lasting);
+        drop(runs);
         backlog.sent += sent as u64;
         Ok(sent > 0)
     }
@@ -159,9 +160,14 @@ impl Flow {
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        if self.backlog.is_none() {
+        match (&self.backlog, self.line.socket()) {
             // Without this the sender would dial again, and be refused.
-            let _ = self.line.send_whole(&(self.received | CLOSING).to_le_bytes());
+            (None, _) => _ = self.line.send_whole(&(self.received | CLOSING).to_le_bytes()),
+            // After an orderly close the kernel would go on sending from buffers that are no longer ours.
+            (Some(backlog), Some(socket)) if backlog.has_lent_pieces() => {
+                _ = socket.set_linger(Some(Duration::ZERO));
+            }
+            _ => {}
         }
     }
 }

@@ -7,7 +7,6 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use arrayvec::ArrayVec;
 use crossbeam_queue::ArrayQueue;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -42,22 +41,23 @@ impl Splicers {
         Self(all)
     }
 
-    /// As [`send_some`].
+    /// As [`send_some`]. Only the runs for which `is_lent` holds go without a copy.
     ///
     /// # Safety
-    /// What is sent must stay unchanged until it has arrived, or the socket is given up.
-    pub unsafe fn send(&self, socket: &Socket, runs: &[IoSlice]) -> io::Result<usize> {
-        let is_long = runs.iter().any(|run| run.len() >= LEAST_BYTES);
+    /// Those must stay unchanged until they have arrived, or the socket is given up.
+    pub unsafe fn send(
+        &self,
+        socket: &Socket,
+        runs: &[IoSlice],
+        is_lent: impl Fn(&[u8]) -> bool,
+    ) -> io::Result<usize> {
+        let is_long = runs.iter().any(|run| run.len() >= LEAST_BYTES && is_lent(run));
         let Some(splicer) = is_long.then(|| self.0.pop()).flatten() else {
             return send_some(socket, runs);
         };
-        let runs_raw: ArrayVec<_, MAX_RUNS> =
-            runs.iter().map(|run| IoSliceRaw::from_slice(run)).collect();
-        // SAFETY: this end of a pipe only reads the runs.
-        let lent =
-            unsafe { rustix::pipe::vmsplice(&splicer.input, &runs_raw, SpliceFlags::NONBLOCK) };
-        let sent = lent.ok().map(|lent| (lent, without_sigpipe(|| splicer.pass(socket, lent))));
-        let left = sent.map_or(0, |(lent, sent)| lent - sent.unwrap_or(0));
+        let loaded = Some(splicer.load(runs, is_lent)).filter(|&bytes| bytes > 0);
+        let sent = loaded.map(|bytes| (bytes, without_sigpipe(|| splicer.pass(socket, bytes))));
+        let left = sent.map_or(0, |(loaded, sent)| loaded - sent.unwrap_or(0));
         if left == 0 || splicer.pass(&splicer.sink, left) == Ok(left) {
             let _ = self.0.push(splicer);
         }
@@ -76,6 +76,25 @@ impl Splicer {
         rustix::pipe::fcntl_setpipe_size(&input, PIPE_BYTES)?;
         let sink = rustix::fs::open("/dev/null", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self { output, input, sink })
+    }
+
+    /// Puts as much of `runs` into the pipe as it takes, and returns how much that is.
+    fn load(&self, runs: &[IoSlice], is_lent: impl Fn(&[u8]) -> bool) -> usize {
+        let mut loaded = 0;
+        for run in runs {
+            let taken = if is_lent(run) {
+                let pages = [IoSliceRaw::from_slice(run)];
+                // SAFETY: this end of a pipe only reads the run.
+                unsafe { rustix::pipe::vmsplice(&self.input, &pages, SpliceFlags::NONBLOCK) }
+            } else {
+                rustix::io::write(&self.input, run)
+            };
+            loaded += taken.unwrap_or(0);
+            if taken != Ok(run.len()) {
+                break;
+            }
+        }
+        loaded
     }
 
     fn pass(&self, target: impl AsFd, bytes: usize) -> Result<usize, Errno> {
@@ -121,7 +140,9 @@ mod tests {
         let (mut sent, mut received, mut refusals) = (0, Vec::new(), 0);
         while sent < bytes.len() {
             // SAFETY: the bytes never change.
-            let taken = unsafe { splicers.send(&sender, &[IoSlice::new(&bytes[sent..])]) }.unwrap();
+            let taken =
+                unsafe { splicers.send(&sender, &[IoSlice::new(&bytes[sent..])], |_| true) }
+                    .unwrap();
             sent += taken;
             if taken == 0 {
                 refusals += 1;
@@ -137,6 +158,18 @@ mod tests {
     }
 
     #[test]
+    fn what_is_not_lent_may_change_at_once() {
+        let ((sender, mut receiver), mut header) = (connection(), *b"head");
+        let runs = [IoSlice::new(&header), IoSlice::new(&[7; LEAST_BYTES])];
+        // SAFETY: the lent bytes are a constant.
+        let sent = unsafe { Splicers::new(1).send(&sender, &runs, |run| run.len() > 4) }.unwrap();
+        std::hint::black_box(&mut header).fill(0);
+        let mut received = vec![0; sent];
+        receiver.read_exact(&mut received).unwrap();
+        assert_eq!(received[..5], *b"head\x07");
+    }
+
+    #[test]
     fn a_broken_connection_is_an_error_and_no_signal() {
         static RAISED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         // Other tests' threads may raise it too.
@@ -149,7 +182,8 @@ mod tests {
         let (sender, _receiver) = connection();
         sender.shutdown(Shutdown::Write).unwrap();
         // SAFETY: the bytes never change.
-        let sent = unsafe { Splicers::new(1).send(&sender, &[IoSlice::new(&[7; LEAST_BYTES])]) };
+        let sent =
+            unsafe { Splicers::new(1).send(&sender, &[IoSlice::new(&[7; LEAST_BYTES])], |_| true) };
         assert_eq!(sent.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
         let me = rustix::thread::gettid().as_raw_nonzero().get() as u64;
         assert_ne!(RAISED.load(std::sync::atomic::Ordering::Relaxed), me);
