@@ -27,7 +27,7 @@ mod watcher;
 
 pub use counter::Counter;
 pub use hub::Watch;
-pub use socket::{Silent, Survey, survey};
+pub use socket::{Silent, Survey, is_same_user, survey};
 pub use sources::calls::{Calls, Outcome};
 pub use sources::engine::{Engine, Launches, watch_engine};
 pub use sources::group::{count_reconnect, report_abort, watch_group};

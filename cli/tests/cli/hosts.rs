@@ -98,12 +98,17 @@ impl Network {
 
     /// Runs one job, with each rank on the host that `placement` gives it.
     fn run(&self, placement: &[usize], options: &str) -> Vec<Output> {
+        self.run_behind("", placement, options)
+    }
+
+    /// The same, with each rank started by `wrapper`.
+    fn run_behind(&self, wrapper: &str, placement: &[usize], options: &str) -> Vec<Output> {
         let start = |(rank, &host): (usize, &usize)| {
             let arguments = format!(
                 "bench all-reduce --rank {rank} --ranks {} --root 192.0.2.1:7700 --json {options}",
                 placement.len()
             );
-            let mut command = genever_behind(&self.0[host].enter(""), &arguments);
+            let mut command = genever_behind(&self.0[host].enter(wrapper), &arguments);
             command.env("NCCL_SOCKET_IFNAME", INTERFACE).spawn().unwrap()
         };
         let ranks: Vec<_> = placement.iter().enumerate().map(start).collect();
@@ -139,6 +144,16 @@ fn two_hosts_of_two_ranks_mix_both_links() {
 #[test]
 fn ranks_may_alternate_between_hosts() {
     both_links_are_used(&[0, 1, 0]);
+}
+
+/// As with a container for each GPU, on the host's network.
+#[test]
+fn ranks_that_cannot_see_each_others_processes_use_the_local_link() {
+    let Some(network) = Network::new() else { return };
+    let outputs =
+        network.run_behind("unshare --pid --fork", &[0, 0], "--min-bytes 1M --max-bytes 1M");
+    let report: String = outputs.into_iter().map(succeeded).collect();
+    check_report(&report, "local", 2, &[1 << 20]);
 }
 
 #[test]

@@ -146,6 +146,27 @@ fn a_stopped_rank_is_waited_for_and_loses_nothing() {
     });
 }
 
+/// Its four streams need about three seconds, in which no work request completes.
+#[test]
+fn closing_waits_for_a_long_put_on_a_slow_network() {
+    const LENGTH: usize = 12 << 20;
+    Job::new(2).on("tcp").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
+        let gin = contexts.gin(0);
+        if rank.me == 1 {
+            gin.wait_signal(0, 1);
+            return window.expect(0, &pattern(&[], LENGTH));
+        }
+        let put = Wqe::write(window.local(0), window.remote(1, 0), LENGTH);
+        gin.queue(1).post(&[put]);
+        gin.flush();
+        sockets::throttle(1 << 20);
+        window.write(0, &pattern(&[], LENGTH));
+        gin.queue(1).post(&[put, gin.signal_add(1, 0, 1)]);
+    });
+}
+
 /// As `ncclCommAbort` does it.
 #[test]
 fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {

@@ -1,7 +1,9 @@
 //! Threads, descriptors and memory return to where they began.
 
 use std::mem::forget;
+use std::ptr::null_mut;
 
+use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
     Contexts, Group, Job, Kind, Listening, Net, NetTable, Rank, Table, linger, log, ok, unload,
 };
@@ -29,6 +31,29 @@ fn a_thousand_rounds_leave_nothing() {
     leaves_nothing(Job::new(2), 1000, |rank, index| match TABLES.get(index % 3) {
         Some(&table) => one_sided_round(rank, table),
         None => net_round(rank),
+    });
+}
+
+/// On a GPU the first rank has passed its memory to the other by then.
+#[test]
+fn a_registration_that_fails_on_one_rank_leaves_no_descriptor() {
+    Job::new(2).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (memory, table) = (group.window(64), Table::LATEST.windows());
+        let before = Usage::now().descriptors;
+        for _ in 0..20 {
+            let (data, kind) = (memory.span(0, 64), memory.pointer_type());
+            let (on, length) = (group.pointer(), if rank.me == 0 { 64 } else { 0 });
+            // SAFETY: the group is open and the outputs are valid.
+            let status = unsafe {
+                (table.reg_mr_sym)(on, data, length, kind, 0, &mut null_mut(), &mut null_mut())
+            };
+            assert_ne!(status, Status::SUCCESS);
+        }
+        log::expect_warning(&["cannot be a window"]);
+        log::take_warnings();
+        // The last one may still be on its way.
+        assert!(Usage::now().descriptors <= before + 2, "{before} before, and {:?}", Usage::now());
     });
 }
 

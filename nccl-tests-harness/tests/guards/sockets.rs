@@ -37,6 +37,19 @@ pub fn reset(socket: &Socket) -> bool {
     unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) == 0 }
 }
 
+/// Has each TCP connection send so many bytes a second, and hold few.
+pub fn throttle(rate: u32) {
+    for socket in connections() {
+        socket.set_send_buffer_size(64 << 10).unwrap();
+        let (socket, option) = (socket.as_raw_fd(), libc::SO_MAX_PACING_RATE);
+        // SAFETY: the value has the stated size.
+        let status = unsafe {
+            libc::setsockopt(socket, libc::SOL_SOCKET, option, (&raw const rate).cast(), 4)
+        };
+        assert_eq!(status, 0);
+    }
+}
+
 /// Drops every packet for the TCP sockets, as a partition does.
 pub fn fall_silent() {
     let keep_nothing = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];

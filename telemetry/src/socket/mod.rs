@@ -36,8 +36,9 @@ fn new_socket() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?)
 }
 
-/// rustix cannot represent the process id 0, which a peer in another PID namespace has.
-fn is_same_user(socket: impl AsFd) -> bool {
+/// Whether the peer of a Unix socket runs as this user. rustix cannot be asked: it has no room for the
+/// process id 0, which a peer in another PID namespace has.
+pub fn is_same_user(socket: impl AsFd) -> bool {
     use std::os::fd::AsRawFd;
     let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
     let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);

@@ -21,7 +21,7 @@ pub struct MessageCounters {
     pub completed: Counter,
     /// Their payload.
     pub bytes: Counter,
-    /// 0 unless a transfer has begun and not completed. Then it changes whenever bytes move.
+    /// 0 unless a transfer has begun and not completed. Then it changes as its first stream moves.
     pub under_way: Counter,
     /// The length of the oldest such transfer.
     pub oldest_bytes: Counter,

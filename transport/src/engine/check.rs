@@ -42,13 +42,13 @@ pub(super) struct Checked<'a> {
 impl<'a> Checked<'a> {
     #[inline(always)]
     pub fn new(
-        mut operation: Operation,
+        operation: Operation,
         windows: &'a WindowTable,
         routing: &Routing,
         peer: &Peer,
     ) -> Result<Self, Refusal> {
         let (Member { group, rank }, length, place) =
-            (routing.member, operation.length(), *operation.remote());
+            (routing.member, operation.length(), operation.remote());
         let is_add = matches!(operation, Operation::Add { .. });
         let name = operation.name();
         let refuse =

@@ -1,6 +1,7 @@
 //! The queues that the CPU executes, of all groups that share an engine.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use genever_rdma::TrafficClass;
 use genever_telemetry::Counter;
@@ -30,6 +31,8 @@ pub(crate) struct Routing {
     pub fabric: Option<Arc<Fabric>>,
     /// By link.
     pub meters: [Meter; Link::ALL.len()],
+    /// Rises while streams move bytes of this rank's operations. A long one completes nothing meanwhile.
+    pub pulse: Arc<AtomicU64>,
     pub alert: Alert,
 }
 

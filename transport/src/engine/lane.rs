@@ -1,7 +1,7 @@
 //! A lane: the connections that one thread drives, with its staging memory and its mover.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slab::Slab;
 
@@ -11,9 +11,6 @@ use crate::group::Member;
 use crate::stream::{Connection, Staging, Tools};
 use crate::threads::Poller;
 use crate::window::WindowTable;
-
-/// How long a closing group may take to send its last acknowledgements.
-const FAREWELL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Lane {
@@ -58,20 +55,23 @@ impl Lane {
 
     /// Acknowledges what has been applied for a group: its sender may be waiting for that, though this
     /// rank has all that it needs.
-    pub fn acknowledge(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
-        let start = Instant::now();
+    pub fn acknowledge(
+        &mut self,
+        member: Member,
+        windows: &WindowTable,
+        due: Instant,
+    ) -> Result<()> {
         let owes = |(_, connection): (_, &mut Connection)| {
             connection.member() == member && connection.owes_reply()
         };
-        while self.connections.iter_mut().any(owes) && start.elapsed() < FAREWELL {
+        while self.connections.iter_mut().any(owes) && Instant::now() < due {
             self.poll(windows)?;
         }
         Ok(())
     }
 
     /// Closes a group's connections.
-    pub fn close(&mut self, member: Member, windows: &WindowTable) -> Result<()> {
-        self.acknowledge(member, windows)?;
+    pub fn close(&mut self, member: Member) -> Result<()> {
         self.remove(|connection| connection.member() == member)
     }
 

@@ -165,10 +165,10 @@ impl Engine {
     /// Forgets a group that has no windows or queues left, and closes its connections.
     pub fn remove_group(&self, member: Member) {
         self.watches.remove_group(member);
-        let windows = self.core.windows.read();
         self.core.dispatcher.lock().remove_group(member);
+        self.acknowledge(member);
         for shared in &self.core.lanes {
-            self.core.survive(shared.lane.lock().close(member, &windows));
+            self.core.survive(shared.lane.lock().close(member));
         }
     }
 

@@ -1,12 +1,16 @@
 //! What the engine does for a peer that takes a window back, and for a process that exits.
 
 use std::mem::offset_of;
+use std::time::{Duration, Instant};
 
 use genever_kernels::engine::View;
 
 use super::{Core, Engine};
 use crate::error::Result;
 use crate::group::Member;
+
+/// How long a closing group may take to send its last acknowledgements, on all lanes together.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 impl Engine {
     /// A function that takes a peer and its key for a window. When it returns, the engine no longer
@@ -21,9 +25,9 @@ impl Engine {
 
     /// Acknowledges what has been applied for the group's peers, and closes nothing.
     pub fn acknowledge(&self, member: Member) {
-        let windows = self.core.windows.read();
+        let (windows, due) = (self.core.windows.read(), Instant::now() + FAREWELL);
         for shared in &self.core.lanes {
-            self.core.survive(shared.lane.lock().acknowledge(member, &windows));
+            self.core.survive(shared.lane.lock().acknowledge(member, &windows, due));
         }
     }
 }

@@ -20,7 +20,7 @@ use super::Core;
 use super::keeper::Lookout;
 use crate::error::Result;
 use crate::memory::MemoryKind;
-use crate::queue::{Operation, QueueStates, Request, Rings, decode};
+use crate::queue::{Operation, QueueStates, Request, Rings, decode, posted};
 use crate::window::Place;
 
 /// The most WQEs that one refresh fetches from GPU memory.
@@ -63,11 +63,8 @@ struct Counts {
 
 impl Counts {
     fn of(queue: &Queue) -> Self {
-        let waiting = (u32::from_be(queue.record) as u16).wrapping_sub(queue.completed as u16);
-        // More than the ring holds means that the record was read before the completions.
-        let waiting = Some(u32::from(waiting)).filter(|&waiting| waiting <= queue.depth);
         Self {
-            posted: queue.completed + u64::from(waiting.unwrap_or(0)),
+            posted: posted(queue),
             completed: queue.completed,
             bytes: queue.executed_bytes,
             failed: queue.state == FAILED,

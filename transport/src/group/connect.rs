@@ -117,6 +117,7 @@ impl Group {
             timeout: settings.timeout,
             fabric,
             meters: Default::default(),
+            pulse: Arc::default(),
             alert: switchboard.alert(),
         });
         attachment.engine.add_group(&routing);

@@ -6,9 +6,7 @@ mod parting;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
 
-use genever_kernels::engine::{FAILED, Queue};
 pub use link::{Link, StepDown};
 pub(crate) use link::{Meter, Peer, Traffic};
 use parking_lot::{Mutex, MutexGuard};
@@ -189,51 +187,6 @@ impl Group {
         for queue in states.read().unwrap_or_default() {
             self.0.routing.meters[Link::Local as usize]
                 .add(Traffic { requests: queue.executed, bytes: queue.executed_bytes });
-        }
-    }
-
-    /// Waits for what is posted to the group's queues now. A kernel may end before its last signal
-    /// has left, and the peer still needs it.
-    pub(crate) fn drain(&self) {
-        let sets = self.0.sets.lock().clone();
-        sets.iter().for_each(|states| self.drain_set(states));
-        for set in self.card_fabric().map(mlx5::Fabric::sets).unwrap_or_default() {
-            self.drain_while(set.unfinished());
-        }
-    }
-
-    fn drain_set(&self, states: &QueueStates) {
-        let Ok(queues) = states.read() else { return };
-        let end = |queue: &Queue| {
-            queue.completed
-                + u64::from(
-                    (u32::from_be(queue.record) as u16).wrapping_sub(queue.completed as u16),
-                )
-        };
-        let ends: Vec<_> = queues.iter().map(end).collect();
-        self.drain_while(|| {
-            let queues = states.read()?;
-            let live = queues.iter().zip(&ends).filter(|(queue, _)| queue.state != FAILED);
-            Ok(live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum())
-        });
-    }
-
-    /// Waits while `unfinished` counts work requests, and fewer and fewer.
-    pub(crate) fn drain_while(&self, mut unfinished: impl FnMut() -> Result<u64>) {
-        let (mut least_left, mut since) = (u64::MAX, Instant::now());
-        while self.check().is_ok() {
-            let Ok(left) = unfinished() else { return };
-            if left == 0 {
-                return;
-            } else if left < least_left {
-                (least_left, since) = (left, Instant::now());
-            } else if self.0.parting.gives_up(since) {
-                return log::warn!(
-                    "rank {} closes a window or a queue with {left} work requests incomplete",
-                    self.rank()
-                );
-            }
-            std::thread::sleep(Duration::from_micros(100));
         }
     }
 }

@@ -1,12 +1,17 @@
 //! What a rank owes its peers as it closes a window or a queue, or exits without closing.
 
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::channel;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use genever_kernels::engine::FAILED;
 use parking_lot::Mutex;
 
 use super::Group;
+use crate::error::Result;
+use crate::mlx5;
+use crate::queue::{QueueStates, posted};
 use crate::rendezvous::{LastWords, Recaller};
 
 /// Posted work is given up when it has not moved for this long and its window or queue is closing.
@@ -24,7 +29,7 @@ pub(super) struct Parting {
 impl Parting {
     /// Whether to give up work that last moved at `since`. Once some has been, the rest has had its
     /// time too: an abort must not take the patience again for every window.
-    pub fn gives_up(&self, since: Instant) -> bool {
+    fn gives_up(&self, since: Instant) -> bool {
         let mut gave_up = self.gave_up.lock();
         let is_stuck = gave_up.is_some_and(|time| since < time + DRAIN_PATIENCE);
         let is_over = since.elapsed() > DRAIN_PATIENCE / if is_stuck { 50 } else { 1 };
@@ -36,6 +41,46 @@ impl Parting {
 }
 
 impl Group {
+    /// Waits for what is posted to the group's queues now. A kernel may end before its last signal
+    /// has left, and the peer still needs it.
+    pub(crate) fn drain(&self) {
+        let sets = self.0.sets.lock().clone();
+        sets.iter().for_each(|states| self.drain_set(states));
+        for set in self.card_fabric().map(mlx5::Fabric::sets).unwrap_or_default() {
+            self.drain_while(set.unfinished());
+        }
+    }
+
+    pub(super) fn drain_set(&self, states: &QueueStates) {
+        let Ok(queues) = states.read() else { return };
+        let ends: Vec<_> = queues.iter().map(posted).collect();
+        self.drain_while(|| {
+            let queues = states.read()?;
+            let live = queues.iter().zip(&ends).filter(|(queue, _)| queue.state != FAILED);
+            Ok(live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum())
+        });
+    }
+
+    /// Waits while `unfinished` counts work requests, and either their number falls or their bytes move.
+    pub(crate) fn drain_while(&self, mut unfinished: impl FnMut() -> Result<u64>) {
+        let (mut least_left, mut last_pulse, mut since) = (u64::MAX, 0, Instant::now());
+        while self.check().is_ok() {
+            let Ok(left) = unfinished() else { return };
+            let pulse = self.0.routing.pulse.load(Ordering::Relaxed);
+            if left == 0 {
+                return;
+            } else if left < least_left || pulse != last_pulse {
+                (least_left, last_pulse, since) = (left.min(least_left), pulse, Instant::now());
+            } else if self.0.parting.gives_up(since) {
+                return log::warn!(
+                    "rank {} closes a window or a queue with {left} work requests incomplete",
+                    self.rank()
+                );
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     /// Ends the access of the local peers that have mapped this rank's part of a window.
     pub(crate) fn recall(&self, key: u32) {
         let peers = self.local_peers().map(|peer| self.handle(peer));

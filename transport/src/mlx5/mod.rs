@@ -17,6 +17,7 @@ mod probe;
 mod progress;
 mod queues;
 mod regions;
+mod report;
 mod ringer;
 mod set;
 #[cfg(test)]

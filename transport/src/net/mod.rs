@@ -11,6 +11,7 @@ mod minder;
 mod progress;
 mod splice;
 mod tcp;
+mod vigil;
 mod workers;
 
 use std::os::fd::BorrowedFd;
@@ -27,12 +28,13 @@ use minder::Minder;
 use parking_lot::Mutex;
 use progress::Direction;
 use tcp::Messages;
+use vigil::Vigil;
 use workers::Workers;
 
 use crate::device::Device;
 use crate::error::{During, Error, Result};
 use crate::memory::MemoryKind;
-use crate::rendezvous::{Arrival, Handle, Listener, Purpose, Vigil};
+use crate::rendezvous::{Arrival, Handle, Listener, Purpose};
 use crate::settings::{MAX_STREAMS, Settings};
 use crate::stream::{Callee, Line};
 use crate::verbs::Exchange;

@@ -136,6 +136,14 @@ impl QueueStates {
     }
 }
 
+/// How many WQEs have been posted to a queue, by a copy of it that need not be of one moment.
+pub(crate) fn posted(queue: &Queue) -> u64 {
+    let waiting =
+        u32::from((u32::from_be(queue.record) as u16).wrapping_sub(queue.completed as u16));
+    // More than the ring holds means that the record was read before the completions.
+    queue.completed + if waiting <= queue.depth { waiting.into() } else { 0 }
+}
+
 /// What the engine takes over from a new set.
 pub(crate) struct Rings {
     pub states: Arc<QueueStates>,

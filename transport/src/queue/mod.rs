@@ -9,7 +9,7 @@ mod ring;
 mod wqe;
 
 pub use create::{QueueOptions, Queues};
-pub(crate) use create::{QueueStates, Rings, Shape};
+pub(crate) use create::{QueueStates, Rings, Shape, posted};
 pub(crate) use directory::{Directory, Tables};
 pub(crate) use draft::Draft;
 pub use layout::Layout;

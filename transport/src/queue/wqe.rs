@@ -62,7 +62,7 @@ impl Operation {
         }
     }
 
-    pub fn remote(&mut self) -> &mut Place {
+    pub fn remote(self) -> Place {
         let (Self::Put { remote, .. }
         | Self::PutInline { remote, .. }
         | Self::Get { remote, .. }

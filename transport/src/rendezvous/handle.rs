@@ -134,7 +134,7 @@ impl std::fmt::Debug for Handle {
 }
 
 pub(super) fn require_same_user(socket: &Socket) -> io::Result<()> {
-    if rustix::net::sockopt::socket_peercred(socket)?.uid != rustix::process::geteuid() {
+    if !genever_telemetry::is_same_user(socket) {
         return Err(io::Error::new(
             io::ErrorKind::PermissionDenied,
             "the peer runs as another user",

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -138,27 +137,6 @@ impl Listener {
                 }));
             }
             Ok(true) | Err(_) => {}
-        }
-    }
-}
-
-/// The wait for a net connection's sender. It may be late for a good reason, since NCCL connects at a
-/// collective's first use and first waits for the sender's other peers. So this only warns.
-#[derive(Default)]
-pub(crate) struct Vigil {
-    since: Option<Instant>,
-    has_warned: bool,
-}
-
-impl Vigil {
-    pub fn keep(&mut self, handle: &Handle, timeout: Duration) {
-        if !self.has_warned && self.since.get_or_insert_with(Instant::now).elapsed() > timeout {
-            self.has_warned = true;
-            log::warn!(
-                "no sender has connected to {} within {timeout:?} (GENEVER_TIMEOUT), and the wait \
-                 goes on: a rank is late, or cannot reach that address",
-                handle.address()
-            );
         }
     }
 }

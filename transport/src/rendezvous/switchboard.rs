@@ -56,6 +56,8 @@ pub(crate) struct Switchboard {
     alert: Alert,
     events: Receiver<Event>,
     descriptors: HashMap<(usize, u32), OwnedFd>,
+    /// No registration below this number wants descriptors any more.
+    first_open: u32,
     _last_words: LastWords,
     _thread: Thread,
 }
@@ -102,6 +104,7 @@ impl Switchboard {
             alert,
             events,
             descriptors: HashMap::new(),
+            first_open: 0,
             _last_words: last_words,
             _thread: thread,
         })
@@ -148,6 +151,12 @@ impl Switchboard {
         }
     }
 
+    /// Closes the descriptors that are left of registration `number`, which hold their owners' memory.
+    pub fn end_registration(&mut self, number: u32) {
+        self.first_open = number + 1;
+        self.descriptors.retain(|&(_, its), _| its > number);
+    }
+
     /// Waits briefly for one event, and returns it if it is the result of an all-gather.
     fn wait(
         &mut self,
@@ -159,7 +168,9 @@ impl Switchboard {
         let cause = match self.events.recv_timeout(ABORT_POLL) {
             Ok(Event::Tree(Message::Gathered(gathered))) => return Ok(Some(gathered)),
             Ok(Event::Descriptor { from, number, descriptor }) => {
-                self.descriptors.insert((from, number), descriptor);
+                if number >= self.first_open {
+                    self.descriptors.insert((from, number), descriptor);
+                }
                 return Ok(None);
             }
             _ if self.alert.fault.check().is_err() => {

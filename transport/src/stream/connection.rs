@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use genever_rdma::TrafficClass;
 
@@ -76,6 +77,8 @@ pub(crate) struct Connection {
     outbox: Outbox,
     /// A peer's TCP connection, until its lane knows whether it resumes another.
     arrival: Option<Arrival>,
+    /// An initiator has its group's.
+    pulse: Option<Arc<AtomicU64>>,
     closed: bool,
 }
 
@@ -113,7 +116,8 @@ impl Connection {
             channel.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
         });
         let role = Role::Initiator(Initiator::new(channel, stripes));
-        Some(Self::new(member, name, lane, wire.ok()?, role))
+        let pulse = Some(routing.pulse.clone());
+        Some(Self { pulse, ..Self::new(member, name, lane, wire.ok()?, role) })
     }
 
     /// Takes a connection that a peer opened.
@@ -122,6 +126,13 @@ impl Connection {
         let (wire, arrival) = match arrival {
             Arrival { descriptor: Some(memory), socket, .. } => {
                 (boxed(Pipe::accept(socket, &memory).during("mapping shared memory")?), None)
+            }
+            // The kernel drops a descriptor that the process has no room for.
+            _ if arrival.socket.local_addr().is_ok_and(|address| address.is_unix()) => {
+                return Err(Error::System(format!(
+                    "rank {} cannot take the shared memory of rank {peer} (raise ulimit -n)",
+                    member.rank
+                )));
             }
             // The initiator finds a silent host, and fails the group.
             _ => (boxed(Line::awaited(None)), Some(arrival)),
@@ -152,6 +163,7 @@ impl Connection {
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             arrival: None,
+            pulse: None,
             closed: false,
         }
     }
@@ -244,6 +256,9 @@ impl Connection {
                     | outbox.poll(wire, member, role, tools)?
             }
         };
+        if let Some(pulse) = self.pulse.as_ref().filter(|_| moved) {
+            pulse.fetch_add(1, Ordering::Relaxed);
+        }
         // No event follows a break.
         Ok(moved || wire.line().is_some_and(|line| !line.is_open()))
     }
@@ -354,6 +369,15 @@ mod tests {
     use crate::fuzzing::loopback;
     use crate::memory::Space;
     use crate::rendezvous::Listener;
+
+    #[test]
+    fn a_local_connection_whose_memory_was_dropped_is_refused() {
+        let hello = Listener::new(&loopback().0).unwrap().handle().hello(Purpose::Stream, 3, 0);
+        let (socket, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
+        let arrival = Arrival { hello, socket: socket.into(), descriptor: None };
+        let error = Connection::accept(Member { group: 1, rank: 1 }, arrival).unwrap_err();
+        assert!(error.to_string().ends_with("of rank 3 (raise ulimit -n)"), "{error}");
+    }
 
     /// A new target would report that it has applied nothing, and be sent everything again.
     #[test]

@@ -117,12 +117,12 @@ impl Writer for Initiator {
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
         let earlier = self.unacknowledged.get((self.sent - self.completions.handed_over) as usize);
         let is_new = earlier.is_none();
-        let mut operation = earlier.copied().or_else(|| self.channel.operations.pop())?;
+        let operation = earlier.copied().or_else(|| self.channel.operations.pop())?;
         if is_new {
             self.unacknowledged.push_back(operation);
         }
         let span =
-            Span { place: *operation.remote(), length: operation.length(), stripes: self.stripes };
+            Span { place: operation.remote(), length: operation.length(), stripes: self.stripes };
         self.sent += 1;
         Some(match operation {
             Operation::Put { local, .. } => {

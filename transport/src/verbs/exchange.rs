@@ -8,7 +8,7 @@ use socket2::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute_ref};
 
 use crate::error::{Error, Result};
-use crate::rendezvous::{Dial, Handle, Hello};
+use crate::rendezvous::{Dial, Handle, Hello, notice_silence};
 use crate::stream::{receive_some, send_some};
 
 /// An address, or the text of the error that the listener's end met, so that both can report it.
@@ -61,6 +61,9 @@ impl<T: Endpoint> Exchange<T> {
     }
 
     fn new(line: Line, nic: &Arc<Nic>, options: ConnectOptions) -> Self {
+        // The handshake's own deadline begins only with the peer's note.
+        let (Line::Dialled(Dial { socket, .. }) | Line::Accepted(socket)) = &line;
+        notice_silence(socket, options.deadline);
         Self {
             line,
             nic: nic.clone(),

@@ -66,12 +66,15 @@ impl Group {
             Ok((key, region, offer))
         });
         let offer = offered.as_ref().map(|(_, _, offer)| *offer).map_err(Clone::clone);
-        let offers = switchboard.all_gather("registering a window", offer, &|| false)?;
-        let (key, region, _) = offered?;
-        let window = self.map(&mut switchboard, key, region, &offers, number);
+        let offers = switchboard.all_gather("registering a window", offer, &|| false);
+        let mapped = offers.and_then(|offers| {
+            let (key, region, _) = offered?;
+            Ok(self.map(&mut switchboard, key, region, &offers, number))
+        });
+        switchboard.end_registration(number);
         drop(switchboard);
         // Nobody may use the window until every rank's engine knows it.
-        self.agree("mapping a window", window)
+        self.agree("mapping a window", mapped?)
     }
 
     /// # Safety

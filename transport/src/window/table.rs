@@ -154,9 +154,9 @@ impl Part {
     }
 
     /// Checks that an atomic may work on `place`, which lies in this part.
-    pub fn aligned(&self, place: Place) -> Result<&Self, Miss> {
+    pub fn aligned(&self, place: Place) -> Result<(), Miss> {
         if self.base.wrapping_add(place.offset).is_multiple_of(8) {
-            Ok(self)
+            Ok(())
         } else {
             Err(Miss::Alignment)
         }
