@@ -16,7 +16,7 @@ pub struct Launch {
     pub root: Option<String>,
 }
 
-/// The variables of one launcher. It is at work if `marker` and `ranks` are set.
+/// The variables of one launcher. It is at work if `marker`, `rank` and `ranks` are set.
 struct Names {
     launcher: &'static str,
     marker: &'static str,
@@ -72,8 +72,9 @@ const LAUNCHERS: &[Names] = &[
 impl Launch {
     /// `None` unless a launcher has started several ranks.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let is_at_work =
-            |names: &&Names| variable(names.marker).and(variable(names.ranks)).is_some();
+        let is_at_work = |names: &&Names| {
+            [names.marker, names.rank, names.ranks].iter().all(|name| variable(name).is_some())
+        };
         let Some(names) = LAUNCHERS.iter().find(is_at_work) else { return Ok(None) };
         let number = |name: &str| -> Result<usize> {
             let value = variable(name).unwrap_or_default();
@@ -147,6 +148,8 @@ mod tests {
     #[test]
     fn each_launcher_names_the_rank_and_where_to_meet() {
         assert_eq!(summary(SRUN), (9, 16, Some(1), Some("gpu07".to_owned())));
+        // Batch scripts export these for PyTorch.
+        assert_eq!(summary(&format!("{SRUN} MASTER_ADDR=a WORLD_SIZE=16")), summary(SRUN));
         let torchrun = format!(
             "{SRUN} RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=fd00::1"
         );
