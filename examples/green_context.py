@@ -1,8 +1,9 @@
 """Time a small all-reduce while matrix products fill the GPU.
 
-    genever run --collectives always -- torchrun --nproc-per-node 2 green_context.py plain
-    genever run --collectives always -- torchrun --nproc-per-node 2 green_context.py priority
-    GENEVER_SMS=8 genever run --collectives always -- torchrun ... green_context.py green
+    export GENEVER_COLLECTIVES=always
+    genever run -- torchrun --nproc-per-node 2 examples/green_context.py plain
+    genever run -- torchrun --nproc-per-node 2 examples/green_context.py priority
+    GENEVER_SMS=8 genever run -- torchrun --nproc-per-node 2 examples/green_context.py green
 
 With GENEVER_SMS, Genever's kernels have SMs of their own. The application's part is one line: it
 computes on a stream from `genever_compute_stream_create`, which keeps off those SMs.
@@ -69,6 +70,7 @@ def main() -> None:
     print(f"wrong: {wrong}")
     torch.cuda.synchronize()
     dist.destroy_process_group()
+    raise SystemExit(1 if wrong else 0)
 
 
 if __name__ == "__main__":

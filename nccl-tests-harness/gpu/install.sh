@@ -39,7 +39,7 @@ gradients=$((4 * (2 * 4096 * 1024 + 4096 + 1024)))
 
 train() { # name steps launcher-and-script...
   local folder=$logs/$1 steps=$2 carried
-  mkdir -p "$folder"
+  rm -rf "$folder" && mkdir "$folder"
   NCCL_SOCKET_IFNAME=lo NCCL_RAS_ENABLE=0 NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET NCCL_DEBUG_FILE=$folder/nccl-%p.log \
     timeout -k 3 40 "${@:3}" --steps "$steps" >"$folder/output.txt" 2>&1 || return
   carried=$(grep -hoP 'Genever: .* and \K\d+(?= bytes over)' "$folder"/nccl-*.log | awk '{ sum += $1 } END { printf "%.0f", sum }')
@@ -52,6 +52,7 @@ run() {
   if command -v torchrun >/dev/null; then launcher=(torchrun "${torchrun[@]:3}"); fi
   train run 300 genever run -- "${launcher[@]}" "$example" &
   local job=$!
+  rm -f "$logs"/top.{txt,json}
   while kill -0 $job 2>/dev/null; do
     genever top --once >>"$logs/top.txt" 2>&1
     genever top --once --json >>"$logs/top.json" 2>&1

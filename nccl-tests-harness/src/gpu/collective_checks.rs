@@ -1,8 +1,6 @@
-//! Checks of the drop-in under unmodified programs, of the device API, and of reserved SMs.
+//! Checks of the drop-in under unmodified programs, and of reserved SMs.
 
 use std::ffi::OsString;
-use std::process::Command;
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
@@ -17,12 +15,6 @@ const TESTS: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "alltoal
 const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";
 /// `-d all -o all` has 12 types and 6 operations. Genever lacks the 8-bit floats and pre-multiplied sums.
 const TYPES_AND_OPERATIONS: usize = 12 * 6;
-/// The examples and the test of every verb, which use no NCCL, with their numbers of ranks.
-pub(super) const DEVICE_PROGRAMS: [(&str, usize); 3] = [
-    ("../../examples/ping_pong", 2),
-    ("../../examples/moe_dispatch", 4),
-    ("without-nccl/device_api", 3),
-];
 const MIB: u64 = 1 << 20;
 
 pub fn all() -> Vec<Check> {
@@ -49,7 +41,6 @@ pub fn all() -> Vec<Check> {
     for link in LINKS {
         add(format!("windows {link}"), together, Box::new(move |site| windows(site, link)));
         add(format!("contract {link}"), together, Box::new(move |site| contract(site, link, "0")));
-        add(format!("device api {link}"), together, Box::new(move |site| device_api(site, link)));
     }
     add("contract on reserved SMs".into(), together, Box::new(|site| contract(site, "tcp", "16")));
     add("owner adds".into(), together, Box::new(owner_adds));
@@ -218,48 +209,4 @@ fn latency(site: &Site, way: &str) -> Result<String> {
     ensure!(way != "green" || reservations == 2, "{reservations} of 2 ranks reserved SMs");
     require_served(&output, false)?;
     output.require_verdicts()
-}
-
-fn device_api(site: &Site, link: &str) -> Result<String> {
-    let mut figures = Vec::new();
-    for (source, ranks) in DEVICE_PROGRAMS {
-        let job = site.stock_job(file_name(source), ranks).with("GENEVER_LINK", link);
-        let output = device_program(site, job, source)?;
-        figures.push(output.require_verdicts()?);
-        let carried = output.text.matches(&format!(" bytes over {link}")).count();
-        ensure!(
-            carried == ranks,
-            "{source}: {carried} of {ranks} ranks logged traffic over {link}"
-        );
-    }
-    Ok(figures[..2].join("; "))
-}
-
-pub(super) fn file_name(source: &str) -> &str {
-    source.rsplit('/').next().unwrap_or(source)
-}
-
-/// Runs one of [`DEVICE_PROGRAMS`], which is built once for all checks.
-pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Result<Output> {
-    static BUILT: Mutex<Vec<&str>> = Mutex::new(Vec::new());
-    let (options, mut built) = (site.options, BUILT.lock().unwrap_or_else(PoisonError::into_inner));
-    let binary = options.logs.join(file_name(source));
-    if !built.contains(&source) {
-        let mut nvcc = Command::new("nvcc");
-        nvcc.args(["-std=c++17", "-O2", "-arch=native", "-lnccl_net_genever", "-o"]).arg(&binary);
-        nvcc.arg("-I").arg(options.programs.join("../../include")).arg("-L").arg(&options.build);
-        nvcc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&options.build);
-        nvcc.arg(options.programs.join(source).with_extension("cu"));
-        let nvcc = nvcc.output().context("running nvcc")?;
-        ensure!(
-            nvcc.status.success(),
-            "{source} does not build: {}",
-            String::from_utf8_lossy(&nvcc.stderr)
-        );
-        built.push(source);
-    }
-    drop(built);
-    let meeting = job.folder().join("meeting");
-    std::fs::create_dir_all(&meeting)?;
-    job.each_rank(&binary, &[meeting.into()])
 }

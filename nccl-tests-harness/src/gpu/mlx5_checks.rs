@@ -4,10 +4,9 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::collective_checks::{
-    DEVICE_PROGRAMS, device_program, file_name, preloaded, require_served, train,
-};
-use super::connectx_checks::{Card, on_virtual_connectx};
+use super::card::{Card, on_virtual_connectx};
+use super::collective_checks::{preloaded, require_served, train};
+use super::device_checks::{DEVICE_PROGRAMS, device_program, file_name};
 use super::output::Output;
 use super::run::{Job, Site};
 use super::{Body, Check, Sharing};

@@ -1,7 +1,9 @@
 //! The GPU checks: scheduling them, and the summary.
 
+mod card;
 mod collective_checks;
 mod connectx_checks;
+mod device_checks;
 mod fault_checks;
 mod mlx5_checks;
 mod mps;
@@ -53,6 +55,7 @@ impl Check {
 pub fn run(mut options: Options) -> Result<bool> {
     let mut checks = plugin_checks::all();
     checks.extend(collective_checks::all());
+    checks.extend(device_checks::all());
     checks.extend(connectx_checks::all());
     checks.extend(mlx5_checks::all());
     checks.extend(fault_checks::all());

@@ -100,7 +100,9 @@ fn points(output: &Output) -> Result<Vec<Point>> {
     let point = |row: Vec<&str>| {
         Ok(Point { bytes: row[0].parse()?, time_us: row[5].parse()?, busbw_gb_s: row[7].parse()? })
     };
-    output.checked_rows()?.into_iter().map(point).collect()
+    let rows = output.checked_rows()?;
+    ensure!(!rows.is_empty(), "no rows: {}", output.last_words());
+    rows.into_iter().map(point).collect()
 }
 
 /// Adds our least speed-up over each other side, among `sizes`.

@@ -1,0 +1,64 @@
+//! Running a job on the virtual ConnectX, and reading what that has recorded.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use super::run::{Job, Site};
+
+/// The virtual ConnectX of one job, and what it has recorded.
+pub(super) struct Card {
+    records: PathBuf,
+}
+
+/// Puts a job on a virtual ConnectX whose `link` is `infiniband` or `roce`.
+pub(super) fn on_virtual_connectx<'a>(
+    site: &Site,
+    job: Job<'a>,
+    link: &str,
+) -> Result<(Job<'a>, Card)> {
+    let libraries = site.options.build.join("virtual-connectx");
+    ensure!(
+        libraries.join("libibverbs.so.1").exists(),
+        "the virtual ConnectX is missing: run ci/virtual-connectx/build {}",
+        libraries.display()
+    );
+    let records = job.folder().to_owned();
+    let job = job
+        .finding_libraries_in(libraries)?
+        .with("VIRTUAL_CONNECTX_LINK", link)
+        .with("VIRTUAL_CONNECTX_RECORD", &records)
+        // The device has no sysfs, from which NCCL would learn GID types and its distance to the GPU.
+        .with("NCCL_NET_GDR_LEVEL", "SYS");
+    let job = if link == "roce" { job.with("NCCL_IB_GID_INDEX", "3") } else { job };
+    Ok((job, Card { records }))
+}
+
+impl Card {
+    /// One of the counts that docs/virtual-connectx.md lists, summed over the job's processes.
+    pub(super) fn count(&self, name: &str) -> Result<u64> {
+        let mut counts = Vec::new();
+        for entry in std::fs::read_dir(&self.records)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "counts") {
+                let text = std::fs::read_to_string(&path)?;
+                let mut lines = text.lines().filter_map(|line| line.split_once(' '));
+                let (_, count) = lines
+                    .find(|(its, _)| *its == name)
+                    .with_context(|| format!("{} has no {name}", path.display()))?;
+                counts.push(count.trim().parse::<u64>()?);
+            }
+        }
+        ensure!(!counts.is_empty(), "no process used the virtual ConnectX");
+        Ok(counts.iter().sum())
+    }
+
+    /// Requires that no rule was broken and no queue pair failed.
+    pub(super) fn require_clean(&self) -> Result<()> {
+        for name in ["violations", "errors"] {
+            let count = self.count(name)?;
+            ensure!(count == 0, "the virtual ConnectX counted {count} {name}");
+        }
+        Ok(())
+    }
+}

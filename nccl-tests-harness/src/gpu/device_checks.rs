@@ -1,0 +1,69 @@
+//! Checks of the device API, in programs that use no NCCL.
+
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+
+use super::output::Output;
+use super::run::{Job, Site};
+use super::{Check, Sharing};
+
+/// The examples and the test of every verb, which use no NCCL, with their numbers of ranks.
+pub(super) const DEVICE_PROGRAMS: [(&str, usize); 3] = [
+    ("../../examples/ping_pong", 2),
+    ("../../examples/moe_dispatch", 4),
+    ("without-nccl/device_api", 3),
+];
+
+pub fn all() -> [Check; 2] {
+    ["local", "tcp"].map(|link| {
+        Check::new(format!("device api {link}"), Sharing::Together, move |site| {
+            device_api(site, link)
+        })
+    })
+}
+
+fn device_api(site: &Site, link: &str) -> Result<String> {
+    let mut figures = Vec::new();
+    for (source, ranks) in DEVICE_PROGRAMS {
+        let job = site.stock_job(file_name(source), ranks).with("GENEVER_LINK", link);
+        let output = device_program(site, job, source)?;
+        figures.push(output.require_verdicts()?);
+        let carried = output.text.matches(&format!(" bytes over {link}")).count();
+        ensure!(
+            carried == ranks,
+            "{source}: {carried} of {ranks} ranks logged traffic over {link}"
+        );
+    }
+    Ok(figures[..2].join("; "))
+}
+
+pub(super) fn file_name(source: &str) -> &str {
+    source.rsplit('/').next().unwrap_or(source)
+}
+
+/// Runs one of [`DEVICE_PROGRAMS`], which is built once for all checks.
+pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Result<Output> {
+    static BUILT: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let (options, mut built) = (site.options, BUILT.lock().unwrap_or_else(PoisonError::into_inner));
+    let binary = options.logs.join(file_name(source));
+    if !built.contains(&source) {
+        let mut nvcc = Command::new("nvcc");
+        nvcc.args(["-std=c++17", "-O2", "-arch=native", "-lnccl_net_genever", "-o"]).arg(&binary);
+        nvcc.arg("-I").arg(options.programs.join("../../include")).arg("-L").arg(&options.build);
+        nvcc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&options.build);
+        nvcc.arg(options.programs.join(source).with_extension("cu"));
+        let nvcc = nvcc.output().context("running nvcc")?;
+        ensure!(
+            nvcc.status.success(),
+            "{source} does not build: {}",
+            String::from_utf8_lossy(&nvcc.stderr)
+        );
+        built.push(source);
+    }
+    drop(built);
+    let meeting = job.folder().join("meeting");
+    std::fs::create_dir_all(&meeting)?;
+    job.each_rank(&binary, &[meeting.into()])
+}
