@@ -2,7 +2,8 @@
  * genever.cuh. It needs no NCCL. Link with -lnccl_net_genever.
  *
  * A call marked "collective" must be made by every rank, in the same order. If it fails on one rank
- * it fails on all, except for a null argument, which only that rank notices. */
+ * it fails on all. Only that rank notices a null argument and, in genever_connect, a bad rank, a bad
+ * setting or a GPU that it cannot use. */
 #ifndef GENEVER_H
 #define GENEVER_H
 

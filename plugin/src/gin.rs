@@ -240,7 +240,8 @@ unsafe extern "C" fn create_context_v14(
     }
 }
 
-/// The list of peers is only a hint, and a peer that is never addressed costs no connection anyway.
+/// The list of peers is only a hint, and is not used. Only on `mlx5` does a peer that is never addressed
+/// cost a connection.
 unsafe extern "C" fn create_context_v15(
     connection: Opaque,
     config: *const ConfigV15,

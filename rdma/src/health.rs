@@ -74,7 +74,7 @@ impl Health {
                 Ok(Some(Event::PortDown(number))) => self.record(number, true),
                 Ok(Some(Event::PortUp(number))) => self.record(number, false),
                 // A failed queue pair also flushes its receives, which tells its own connection.
-                Ok(Some(Event::Other(_))) => {}
+                Ok(Some(Event::Other)) => {}
                 // The event queue itself fails once the device has been removed.
                 Ok(Some(Event::DeviceFailed)) | Err(_) => return self.failed.store(true, Relaxed),
             }

@@ -57,8 +57,6 @@ pub struct Properties {
     pub is_roce_v2: bool,
     /// The active MTU in bytes.
     pub mtu: u32,
-    /// How many queue pairs the device can hold.
-    pub max_queue_pairs: u32,
     /// Whether it claims 64-bit atomics. Each connection then checks their byte order:
     /// see [`OneSided::has_atomics`](crate::OneSided::has_atomics).
     pub atomics: bool,
@@ -85,7 +83,6 @@ impl Nic {
             gid_index: port.gid.index,
             is_roce_v2: port.gid.kind == verbs::GidType::RoceV2,
             mtu: port.attributes.mtu.bytes().into(),
-            max_queue_pairs: device.attributes.max_queue_pairs,
             atomics: device.attributes.atomics,
             dma_buf: domain.supports_dma_buf(),
         };

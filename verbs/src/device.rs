@@ -104,8 +104,6 @@ pub struct DeviceAttributes {
     pub guid: u64,
     /// Ports are numbered from 1 to this.
     pub ports: u8,
-    /// How many queue pairs it can hold.
-    pub max_queue_pairs: u32,
     /// How many reads and atomics one queue pair can have in flight, in either role.
     pub read_depth: u8,
     /// Whether it executes 64-bit atomics.
@@ -122,7 +120,7 @@ pub enum Event {
     /// The device is unusable.
     DeviceFailed,
     /// Any other `ibv_event_type`.
-    Other(u32),
+    Other,
 }
 
 impl Context {
@@ -153,7 +151,6 @@ impl Context {
         Ok(DeviceAttributes {
             guid: u64::from_be(raw.node_guid),
             ports: raw.phys_port_cnt,
-            max_queue_pairs: raw.max_qp.try_into().unwrap_or(0),
             read_depth: read_depth.try_into().unwrap_or(u8::MAX),
             atomics: raw.atomic_cap != IBV_ATOMIC_NONE,
         })
@@ -175,7 +172,7 @@ impl Context {
             IBV_EVENT_PORT_ERR => Event::PortDown(port),
             IBV_EVENT_PORT_ACTIVE => Event::PortUp(port),
             IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
-            other => Event::Other(other),
+            _ => Event::Other,
         };
         // SAFETY: destroying the event's object waits for this acknowledgement, so it still exists.
         unsafe { (self.library.ibv_ack_async_event)(&mut raw) };
