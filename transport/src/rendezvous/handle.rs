@@ -62,9 +62,10 @@ impl Handle {
         bytes
     }
 
-    /// The handle as it works from another host, where the local socket cannot be reached.
+    /// The handle as it works from another host, where the local socket cannot be reached. It is nobody's,
+    /// or it would be taken for local like the other handles of its address and user.
     pub fn as_if_remote(self) -> Self {
-        Self { name: [0; 16], ..self }
+        Self { name: [0; 16], user: u32::MAX.into(), ..self }
     }
 
     /// Reads what [`Handle::to_bytes`] wrote.

@@ -44,6 +44,7 @@ mod tests {
         assert_eq!(vicinity.reaches(&first), Ok(Ok(())));
         drop(listeners);
         assert_eq!(vicinity.reaches(&second), Ok(Ok(())));
+        assert!(vicinity.reaches(&second.as_if_remote()).unwrap().is_err());
         foreign.user += 1;
         assert!(vicinity.reaches(&foreign).unwrap().is_err());
     }
