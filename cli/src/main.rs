@@ -62,6 +62,13 @@ fn print_completions(shell: Shell) -> Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
+/// Whoever closes the pipe, such as `head`, has seen enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe)
+}
+
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     logger::install();
@@ -77,11 +84,7 @@ fn main() -> ExitCode {
         }
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // Whoever closes the pipe, such as `head`, has seen enough.
-    if error
-        .downcast_ref::<std::io::Error>()
-        .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
-    {
+    if !is_closed_pipe(&error) {
         eprintln!("genever: {error:#}");
     }
     error.downcast_ref::<run::NotRun>().map_or(ExitCode::FAILURE, |error| error.status().into())

@@ -99,11 +99,9 @@ struct Children(Vec<Child>);
 
 impl Drop for Children {
     fn drop(&mut self) {
-        for child in &mut self.0 {
-            // One that has ended cannot be killed, which is as good.
-            let _ = child.kill();
-            let _ = child.wait();
-        }
+        // One that has ended cannot be killed, which is as good.
+        self.0.iter_mut().for_each(|child| _ = child.kill());
+        self.0.iter_mut().for_each(|child| _ = child.wait());
     }
 }
 
@@ -182,20 +180,23 @@ impl Job {
         })
     }
 
-    pub fn group(&self) -> &Group {
-        &self.group
-    }
-
-    /// Closes the group, and waits for the ranks that this process started.
-    pub fn finish(self) -> Result<()> {
+    /// Does `work`, closes the group, and waits for the ranks that this process started.
+    pub fn run<T>(self, work: impl FnOnce(&Group) -> Result<T>) -> Result<T> {
         let Self { group, mut children } = self;
+        let outcome = work(&group);
+        if outcome.as_ref().is_err_and(crate::is_closed_pipe) {
+            // No rank is to report that another has gone.
+            log::set_max_level(log::LevelFilter::Off);
+            drop(std::mem::take(&mut children));
+        }
         drop(group);
+        let outcome = outcome?;
         for (index, child) in children.0.iter_mut().enumerate() {
             // A rank that exits with 1 has said why; if elements were wrong, the report says so too.
             let status = child.wait()?;
             ensure!(matches!(status.code(), Some(0 | 1)), "rank {} ended with {status}", index + 1);
         }
-        Ok(())
+        Ok(outcome)
     }
 }
 

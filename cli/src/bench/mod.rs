@@ -205,15 +205,16 @@ impl Options {
             "a put has at most {} GiB",
             MAX_PUT_BYTES >> 30
         );
-        let job = Job::start(&self.job)?;
-        let ranks = job.group().ranks();
-        ensure!(
-            ranks % 2 == 0 || ranks == 1 && pattern != Pattern::PingPong,
-            "ranks work in pairs, so there cannot be {ranks}"
-        );
-        let mut report = Report::new(job.group(), title, sizes.len(), self.json)?;
-        transfer::measure(job.group(), pattern, &sizes, |row| report.add(row))?;
-        job.finish()?;
+        let report = Job::start(&self.job)?.run(|group| {
+            let ranks = group.ranks();
+            ensure!(
+                ranks % 2 == 0 || ranks == 1 && pattern != Pattern::PingPong,
+                "ranks work in pairs, so there cannot be {ranks}"
+            );
+            let mut report = Report::new(group, title, sizes.len(), self.json)?;
+            transfer::measure(group, pattern, &sizes, |row| report.add(row))?;
+            Ok(report)
+        })?;
         report.finish()
     }
 }
@@ -225,14 +226,15 @@ impl CollectiveOptions {
             ensure!(algorithm.serves(collective), "{collective} has no {algorithm} algorithm");
         }
         let sizes = options.sizes.list(8, 16 << 20)?;
-        let job = Job::start(&options.job)?;
-        let counts = options.repeated(collective::counts(collective, job.group().ranks(), &sizes));
         let title =
             format!("{collective} (float{})", if collective.reduces() { ", sum" } else { "" });
-        let mut report = Report::new(job.group(), &title, counts.len(), options.json)?;
-        let work = Work { collective, algorithm, registered };
-        collective::measure(job.group(), work, &counts, |row| report.add(row))?;
-        job.finish()?;
+        let report = Job::start(&options.job)?.run(|group| {
+            let counts = options.repeated(collective::counts(collective, group.ranks(), &sizes));
+            let mut report = Report::new(group, &title, counts.len(), options.json)?;
+            let work = Work { collective, algorithm, registered };
+            collective::measure(group, work, &counts, |row| report.add(row))?;
+            Ok(report)
+        })?;
         report.finish()
     }
 }

@@ -43,14 +43,13 @@ pub struct Tune {
 impl Tune {
     pub fn run(self) -> Result<()> {
         let sizes = self.sizes.list(8, 256 << 20)?;
-        let job = Job::start(&self.job)?;
-        let group = job.group();
-        // A table that cannot be kept should not cost a measurement.
-        let old = (group.rank() == 0).then(|| self.open()).transpose();
-        let old = old.map_err(|error| genever_transport::Error::Usage(format!("{error:#}")));
-        let table = group.agree("opening the table", old)?;
-        let entries = self.measure(group, &sizes)?;
-        job.finish()?;
+        let (table, entries) = Job::start(&self.job)?.run(|group| {
+            // A table that cannot be kept should not cost a measurement.
+            let old = (group.rank() == 0).then(|| self.open()).transpose();
+            let old = old.map_err(|error| genever_transport::Error::Usage(format!("{error:#}")));
+            let table = group.agree("opening the table", old)?;
+            Ok((table, self.measure(group, &sizes)?))
+        })?;
         let Some(mut table) = table else { return Ok(()) };
         entries.into_iter().for_each(|entry| table.insert(entry));
         self.beside_output()?.store(&table, &self.output)?;

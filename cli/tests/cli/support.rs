@@ -34,8 +34,9 @@ pub fn genever(arguments: &str) -> Command {
 #[track_caller]
 pub fn succeeded(output: Output) -> String {
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && errors.is_empty(), "{}\n{errors}", output.status);
-    String::from_utf8(output.stdout).unwrap()
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && errors.is_empty(), "{}\n{text}{errors}", output.status);
+    text
 }
 
 /// Asserts that a run ended in an error, and not a crash, whose message holds all of `parts`.

@@ -59,7 +59,9 @@ fn on_a_terminal_it_redraws_within_the_screen_and_changes_no_mode() {
         };
         let modes = || format!("{:?}", rustix::termios::tcgetattr(&terminal).unwrap());
         let before = modes();
-        let mut top = Command::new(env!("CARGO_BIN_EXE_genever"));
+        // A job in a shell's background inherits that Ctrl-C is ignored.
+        let mut top = Command::new("env");
+        top.args(["--default-signal=INT", env!("CARGO_BIN_EXE_genever")]);
         top.args(["top", "-d", "0.1", "--pid", &pid.to_string()]).env("TERM", "xterm");
         let mut top = top
             .stdin(terminal.try_clone().unwrap())

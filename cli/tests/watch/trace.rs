@@ -31,7 +31,9 @@ fn named<'a>(events: &'a [Value], phase: &str, name: &str) -> Vec<&'a Value> {
 fn ranks_that_are_given_one_name_each_write_a_whole_trace() {
     let folder = folder();
     std::fs::write(folder.join("trace.json"), "left by an earlier run".repeat(100_000)).unwrap();
-    output_of(genever(BENCH).env("GENEVER_TRACE", folder.join("trace.json")));
+    // Counters are sampled ten times a second, and each repeat takes about as long.
+    let mut bench = genever(&format!("{BENCH} --repeat 10"));
+    output_of(bench.env("GENEVER_TRACE", folder.join("trace.json")));
     let traces = traces(&folder);
     let pids: BTreeSet<_> = traces.iter().flatten().map(|it| it["pid"].as_u64().unwrap()).collect();
     assert_eq!((traces.len(), pids.len()), (3, 3));
