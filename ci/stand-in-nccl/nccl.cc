@@ -96,6 +96,7 @@ API(ncclCommCuDevice, Comm*, int* device) { return *device = 0, 0; }
 API(ncclCommFinalize, Comm*) { return 0; }
 API(ncclCommDestroy, Comm* comm) { return delete comm, 0; }
 API(ncclCommAbort, Comm* comm) { return delete comm, 0; }
+API(ncclCommRevoke, Comm*, int flags) { return flags ? kInvalidArgument : 0; }
 API(ncclAllReduce, void) { return kInvalidArgument; }
 API(ncclBroadcast, void) { return kInvalidArgument; }
 API(ncclCommWindowDeregister, Comm*, void*) { return 0; }
@@ -148,6 +149,14 @@ API(ncclCommSplit, Comm* parent, int color, int key, Comm** child, Config*) {
 API(ncclCommShrink, Comm* parent, int* excluded, int count, Comm** child, Config* config, int) {
   const int before = std::count_if(excluded, excluded + count, [&](int rank) { return rank < parent->rank; });
   return init(child, parent->name + ".shrunk", parent->ranks - count, parent->rank - before, config);
+}
+
+API(ncclCommGetUniqueId, Comm* comm, UniqueId* id) {
+  return snprintf(id->text, sizeof(id->text), "%s.grown", comm->name.c_str()), 0;
+}
+
+API(ncclCommGrow, Comm* parent, int ranks, const UniqueId* id, int rank, Comm** child, Config* config) {
+  return init(child, parent ? parent->name + ".grown" : id->text, ranks, parent ? parent->rank : rank, config);
 }
 
 API(ncclCommWindowRegister, Comm* comm, void* buffer, size_t, void** window, int) {

@@ -10,6 +10,7 @@ from raw_nccl import (
     CUDA,
     RANK,
     RANKS,
+    UniqueId,
     config,
     connect,
     cuda,
@@ -27,7 +28,8 @@ from raw_nccl import (
 
 INT32, SUM = 2, 0
 INVALID_ARGUMENT, REMOTE_ERROR = 4, 6
-NO_COLOR, SYMMETRIC, NOT_READY = -1, 1, 600
+NO_COLOR, SYMMETRIC, SHRINK_ABORT, NOT_READY = -1, 1, 1, 600
+LAST = RANKS - 1
 
 
 class Vector:
@@ -134,10 +136,18 @@ def every_way_makes_a_communicator(comm: c_void_p) -> None:
     alone = c_void_p()
     nccl("ncclCommInitAll", byref(alone), 1, None)
     use_and_destroy(alone, [RANK])
-    if RANK != 1:
-        shrunk = c_void_p()
-        nccl("ncclCommShrink", comm, byref(c_int(1)), 1, byref(shrunk), None, 0)
-        use_and_destroy(shrunk, [rank for rank in range(RANKS) if rank != 1])
+    # The last rank leaves, and joins again.
+    shrunk, grown, name = c_void_p(), c_void_p(), UniqueId()
+    if RANK != LAST:
+        nccl("ncclCommShrink", comm, byref(c_int(LAST)), 1, byref(shrunk), None, 0)
+    if RANK == 0:
+        nccl("ncclCommGetUniqueId", shrunk, byref(name))
+    name = UniqueId.from_buffer_copy(share("grow", bytes(name))[0])
+    known = byref(name) if RANK in (0, LAST) else None
+    nccl("ncclCommGrow", shrunk, RANKS, known, LAST if RANK == LAST else -1, byref(grown), None)
+    use_and_destroy(grown)
+    if RANK != LAST:
+        use_and_destroy(shrunk, range(LAST))
 
 
 def non_blocking_calls_return_before_the_peers_come() -> None:
@@ -157,23 +167,48 @@ def non_blocking_calls_return_before_the_peers_come() -> None:
     use_and_destroy(comm)
 
 
-def nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call() -> None:
-    comm, vector = connect("abort"), Vector()
-    call = (vector.address, vector.count, INT32, RANKS, comm, vector.stream)
-    assert try_nccl("ncclBcast", *call) == INVALID_ARGUMENT
+def leave_rank_0_waiting(name: str, comm: c_void_p, vector: Vector) -> None:
     if RANK == 0:
         vector.sum_to(vector, comm, vector.stream)
         time.sleep(0.1)
         assert CUDA.cuStreamQuery(vector.stream) == NOT_READY
-    share("waiting", b"")
+    share(f"waiting-{name}", b"")
+
+
+def nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call() -> None:
+    comm, vector = connect("abort"), Vector()
+    call = (vector.address, vector.count, INT32, RANKS, comm, vector.stream)
+    assert try_nccl("ncclBcast", *call) == INVALID_ARGUMENT
+    leave_rank_0_waiting("abort", comm, vector)
     nccl("ncclCommAbort", comm)
     cuda("cuStreamSynchronize", vector.stream)
+
+
+def only_a_valid_revoke_ends_calls() -> None:
+    comm, vector = connect("revoke"), Vector(1 << RANK)
+    assert RANK or try_nccl("ncclCommRevoke", comm, 7) == INVALID_ARGUMENT
+    vector.sum_to(vector, comm, vector.stream)
+    vector.expect(total(), vector.stream)
+    leave_rank_0_waiting("revoke", comm, vector)
+    nccl("ncclCommRevoke", comm, 0)
+    cuda("cuStreamSynchronize", vector.stream)
+    nccl("ncclCommDestroy", comm)
+
+
+def a_shrink_that_aborts_ends_a_waiting_call() -> None:
+    comm, vector, shrunk = connect("shrink"), Vector(), c_void_p()
+    leave_rank_0_waiting("shrink", comm, vector)
+    if RANK != LAST:
+        nccl("ncclCommShrink", comm, byref(c_int(LAST)), 1, byref(shrunk), None, SHRINK_ABORT)
+        cuda("cuStreamSynchronize", vector.stream)
+        use_and_destroy(shrunk, range(LAST))
+    nccl("ncclCommAbort", comm)
 
 
 def a_dead_peer_is_an_asynchronous_error() -> None:
     comm = connect("death")
     share("alive", b"")
-    if RANK == RANKS - 1:
+    if RANK == LAST:
         print("wrong: 0", flush=True)
         os._exit(0)
     until(lambda: state(comm) == REMOTE_ERROR)
@@ -215,6 +250,8 @@ def main() -> None:
     select_gpu()
     if sys.argv[1:] == ["failures"]:
         nccl_refuses_bad_arguments_and_abort_ends_a_waiting_call()
+        only_a_valid_revoke_ends_calls()
+        a_shrink_that_aborts_ends_a_waiting_call()
         a_dead_peer_is_an_asynchronous_error()
     elif sys.argv[1:] == ["one-thread"]:
         one_thread_drives_two_ranks()

@@ -64,9 +64,19 @@ __global__ void misbehave(genever_device device, Array<u64> words, char how) {
   if (ok) atomicAdd(&words.data[kWrong * kWords], 1ull);
 }
 
+// The examples allocate their windows. This one is the middle of such an allocation, registered.
+Array<u64> registered(const Job& job, size_t count, genever_window** window) {
+  constexpr size_t kMargin = 1000;
+  Array<u64> array{nullptr, job.allocate<u64>(count + 2 * kMargin).data + kMargin};
+  check(genever_window_register(job.endpoint, array.data, count * sizeof(u64), window));
+  check(genever_window_get_device(*window, &array.window));
+  return array;
+}
+
 int main(int count, char** arguments) {
   const Job job(arguments[1], /*contexts=*/2, /*signals=*/4);
-  const Array<u64> words = job.allocate<u64>(kRows * kWords);
+  genever_window* window;
+  const Array<u64> words = registered(job, kRows * kWords, &window);
   const std::string ending = count > 2 ? arguments[2] : "";
   if (ending.empty()) {
     launch(verbs<Thread>, 1, 1, job.device, words, 1ull);
@@ -81,6 +91,7 @@ int main(int count, char** arguments) {
   }
   u64 wrong;
   check(cudaMemcpy(&wrong, words.data + kWrong * kWords, sizeof(wrong), cudaMemcpyDeviceToHost));
+  check(genever_window_close(window));
   printf("wrong: %llu\n", wrong);
   return wrong != 0;
 }

@@ -17,6 +17,8 @@ use crate::process::process;
 
 /// `NCCL_SHRINK_ABORT`.
 const SHRINK_ABORT: c_int = 1;
+/// `NCCL_REVOKE_DEFAULT`.
+const REVOKE_DEFAULT: c_int = 0;
 /// `NCCL_WIN_COLL_SYMMETRIC`: the application promises the same offsets on every rank.
 const WINDOW_SYMMETRIC: c_int = 1;
 
@@ -197,7 +199,12 @@ unsafe extern "C" fn ncclCommAbort(comm: Comm) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommRevoke(comm: Comm, flags: c_int) -> Status {
     // SAFETY: NCCL's terms.
-    end("ncclCommRevoke", comm, true, || unsafe { nccl::revoke(comm, flags) })
+    let real = || unsafe { nccl::revoke(comm, flags) };
+    match flags {
+        REVOKE_DEFAULT => end("ncclCommRevoke", comm, true, real),
+        // NCCL refuses these, and the communicator lives on.
+        _ => intercept("ncclCommRevoke", real),
+    }
 }
 
 #[unsafe(no_mangle)]
