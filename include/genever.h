@@ -64,7 +64,8 @@ genever_result genever_close(genever_endpoint* endpoint);
 genever_result genever_window_allocate(genever_endpoint* endpoint, size_t bytes, void** memory,
                                        genever_window** window);
 
-/* Collective. Registers memory from cuMemCreate or ncclMemAlloc, which must outlive the window. */
+/* Collective. Registers memory from cuMemCreate or ncclMemAlloc, which must outlive the window. On mlx5
+ * it must start on a page of the host. */
 genever_result genever_window_register(genever_endpoint* endpoint, void* memory, size_t bytes,
                                        genever_window** window);
 

@@ -66,7 +66,7 @@ __global__ void misbehave(genever_device device, Array<u64> words, char how) {
 
 // The examples allocate their windows. This one is the middle of such an allocation, registered.
 Array<u64> registered(const Job& job, size_t count, genever_window** window) {
-  constexpr size_t kMargin = 1000;
+  constexpr size_t kMargin = (64 << 10) / sizeof(u64);
   Array<u64> array{nullptr, job.allocate<u64>(count + 2 * kMargin).data + kMargin};
   check(genever_window_register(job.endpoint, array.data, count * sizeof(u64), window));
   check(genever_window_get_device(*window, &array.window));
