@@ -4,7 +4,7 @@
 #   nccl-tests-harness/gpu/install.sh WHEEL LOGS
 #
 # Needs a python3 with PyTorch and pip, and nvidia-cuda-mps-control; no network. A run passes only if
-# the library's log accounts for the gradients.
+# the library's log accounts for the gradients: as bytes on its net table, or as calls that it served.
 set -uo pipefail
 wheel=$(realpath "${1:?usage: $0 WHEEL LOGS}") logs=$(realpath -m "${2:?usage: $0 WHEEL LOGS}")
 example=$(realpath "$(dirname "$0")/../../examples/ddp.py")
@@ -38,13 +38,16 @@ torchrun=(python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --
 gradients=$((4 * (2 * 4096 * 1024 + 4096 + 1024)))
 
 train() { # name steps launcher-and-script...
-  local folder=$logs/$1 steps=$2 carried
+  local folder=$logs/$1 steps=$2 carried served passed
   rm -rf "$folder" && mkdir "$folder"
   NCCL_SOCKET_IFNAME=lo NCCL_RAS_ENABLE=0 NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET NCCL_DEBUG_FILE=$folder/nccl-%p.log \
     timeout -k 3 40 "${@:3}" --steps "$steps" >"$folder/output.txt" 2>&1 || return
   carried=$(grep -hoP 'Genever: .* and \K\d+(?= bytes over)' "$folder"/nccl-*.log | awk '{ sum += $1 } END { printf "%.0f", sum }')
-  echo "        $1: Genever carried $carried bytes; the gradients were $((2 * steps * gradients))"
-  [[ $(grep -o 'the weights agree' "$folder/output.txt" | wc -l) == 2 ]] && ((carried >= 2 * steps * gradients))
+  read -r served passed < <(grep -hoP 'served \K\d+ collectives and passed \d+' "$folder"/nccl-*.log |
+    awk '{ served += $1; passed += $5 } END { print served + 0, passed + 0 }')
+  echo "        $1: Genever served $served calls, passed on $passed and carried $carried bytes; the gradients were $((2 * steps * gradients))"
+  [[ $(grep -o 'the weights agree' "$folder/output.txt" | wc -l) == 2 ]] &&
+    ((carried >= 2 * steps * gradients || served >= 2 * steps && passed < steps))
 }
 
 run() {

@@ -80,6 +80,9 @@ impl Job {
             };
             let (its_start, rank) = role.split_once(':').unwrap();
             if its_start.parse() == Ok(start) {
+                // Rust ignores this signal, and most programs that load NCCL do not.
+                // SAFETY: no handler is installed.
+                unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
                 Rank::play(rank.parse().unwrap(), self.ranks, setup, &scenario);
                 std::process::exit(FINISHED);
             }

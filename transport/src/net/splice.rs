@@ -125,6 +125,7 @@ mod tests {
     use std::net::{Shutdown, TcpListener, TcpStream};
 
     use super::*;
+    use crate::stream::raises_sigpipe;
 
     fn connection() -> (Socket, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -171,21 +172,13 @@ mod tests {
 
     #[test]
     fn a_broken_connection_is_an_error_and_no_signal() {
-        static RAISED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-        // Other tests' threads may raise it too.
-        extern "C" fn note(_: libc::c_int) {
-            let thread = rustix::thread::gettid().as_raw_nonzero().get();
-            RAISED.store(thread as u64, std::sync::atomic::Ordering::Relaxed);
-        }
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(libc::SIGPIPE, note as *const () as libc::sighandler_t) };
         let (sender, _receiver) = connection();
         sender.shutdown(Shutdown::Write).unwrap();
-        // SAFETY: the bytes never change.
-        let sent =
-            unsafe { Splicers::new(1).send(&sender, &[IoSlice::new(&[7; LEAST_BYTES])], |_| true) };
-        assert_eq!(sent.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
-        let me = rustix::thread::gettid().as_raw_nonzero().get() as u64;
-        assert_ne!(RAISED.load(std::sync::atomic::Ordering::Relaxed), me);
+        assert!(!raises_sigpipe(|| {
+            let runs = [IoSlice::new(&[7; LEAST_BYTES])];
+            // SAFETY: the bytes never change.
+            let sent = unsafe { Splicers::new(1).send(&sender, &runs, |_| true) };
+            assert_eq!(sent.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        }));
     }
 }

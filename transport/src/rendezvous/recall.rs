@@ -3,7 +3,7 @@
 //! Their engines write to it without its owner. So as the owner deregisters, it sends each a notice
 //! over the local socket, and the peer closes that connection once its engine has dropped its view.
 
-use std::io::Write;
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use super::{Arrival, Handle, Purpose};
 use crate::error::{Fault, Result};
-use crate::stream::receive_some;
+use crate::stream::{receive_some, send_some};
 use crate::threads::Thread;
 
 /// Short enough for `ncclCommAbort`, which deregisters too.
@@ -33,8 +33,10 @@ impl Recaller {
     pub fn recall<'a>(&self, rank: usize, key: u32, peers: impl Iterator<Item = &'a Handle>) {
         // A peer that cannot be told has closed the group.
         let tell = |handle: &Handle| {
-            let mut socket = handle.reach_locally().ok()?;
-            socket.write_all(handle.hello(Purpose::Recall, rank, key).as_bytes()).ok()?;
+            let (socket, hello) =
+                (handle.reach_locally().ok()?, handle.hello(Purpose::Recall, rank, key));
+            // A new socket takes a few bytes whole.
+            send_some(&socket, &[IoSlice::new(hello.as_bytes())]).ok()?;
             Some(socket)
         };
         let notices: Vec<_> = peers.filter_map(tell).collect();
@@ -86,5 +88,29 @@ pub(crate) fn heed_recalls(
             // If the thread has ended, the group has failed.
             let _ = sender.send(notice);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Type};
+
+    use super::*;
+    use crate::stream::raises_sigpipe;
+
+    /// As when all ranks destroy a communicator at once.
+    #[test]
+    fn a_peer_that_closes_as_it_is_told_raises_no_signal() {
+        let handle = Handle::new("127.0.0.1:1".parse().unwrap()).unwrap();
+        let listener = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+        listener.bind(&handle.local_address().unwrap()).and_then(|()| listener.listen(1)).unwrap();
+        std::thread::scope(|scope| {
+            let recall = || Recaller::default().recall(0, 0, [&handle].into_iter());
+            let owner = scope.spawn(move || raises_sigpipe(|| (0..2000).for_each(|_| recall())));
+            while !owner.is_finished() {
+                drop(listener.accept());
+            }
+            assert!(!owner.join().unwrap());
+        });
     }
 }

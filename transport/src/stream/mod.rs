@@ -29,6 +29,8 @@ pub(crate) use connection::{Connection, Tools};
 pub(crate) use frame::Stripes;
 pub(crate) use line::{Callee, Line, Note, Watcher};
 pub(crate) use staging::Staging;
+#[cfg(test)]
+pub(crate) use wire::raises_sigpipe;
 pub(crate) use wire::{receive_some, send_some};
 
 /// Unit tests and fuzzers have small stripes, blocks and rings, so that short inputs cross their ends.

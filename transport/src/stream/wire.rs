@@ -50,6 +50,20 @@ pub(crate) fn send_some(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize>
     }
 }
 
+/// Whether `work` would end a program that, unlike those in Rust, does not ignore SIGPIPE.
+#[cfg(test)]
+pub(crate) fn raises_sigpipe(work: impl FnOnce()) -> bool {
+    // SAFETY: zeros are an empty set, and only this test's thread has its mask changed.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        work();
+        libc::sigpending(&mut set);
+        libc::sigismember(&set, libc::SIGPIPE) == 1
+    }
+}
+
 /// Receives what the socket has now into `room`, which is not empty.
 pub(crate) fn receive_some(socket: &Socket, room: &mut [u8]) -> io::Result<usize> {
     match rustix::io::retry_on_intr(|| rustix::net::recv(socket, &mut *room, RecvFlags::empty())) {
