@@ -45,8 +45,11 @@ impl Output {
 
     /// What most likely explains a failure.
     pub fn last_words(&self) -> String {
+        /// Of nccl-tests and mpirun, whose last lines are only a banner.
+        const CAUSES: [&str; 3] = [" failure ", "exited on signal", "time limit for job"];
         self.warning()
-            .or(self.text.lines().rfind(|line| !line.trim().is_empty()))
+            .or(self.text.lines().find(|line| CAUSES.iter().any(|cause| line.contains(cause))))
+            .or(self.text.lines().rfind(|line| line.contains(char::is_alphanumeric)))
             .unwrap_or("no output")
             .to_owned()
     }
@@ -138,6 +141,13 @@ mod tests {
 
     fn output(text: &str, log: &str) -> Output {
         Output { ranks: 1, text: text.to_owned(), logs: vec![log.to_owned()], endings: Vec::new() }
+    }
+
+    #[test]
+    fn the_last_words_are_no_banner() {
+        let signal = "mpirun noticed that process rank 2 exited on signal 13 (Broken pipe).";
+        assert_eq!(output(&format!("---\n{signal}\nmore\n---\n"), "").last_words(), signal);
+        assert_eq!(output("first\nlast\n---\n\n", "").last_words(), "last");
     }
 
     #[test]
