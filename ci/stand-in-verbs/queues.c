@@ -90,8 +90,7 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, void *bytes, size_t len, uin
     uint32_t key = next_number();
     regions[key] = malloc(sizeof(struct region));
     *regions[key] = (struct region){{pd->context, pd, bytes, len, 0, key, key}, iova, access, mapped};
-    trace("%s reg_mr len=%zu relaxed=%d dma_buf=%d\n", model->name, len,
-          !!(access & IBV_ACCESS_RELAXED_ORDERING), mapped);
+    trace("%s reg_mr len=%zu relaxed=%d\n", model->name, len, !!(access & IBV_ACCESS_RELAXED_ORDERING));
     return &regions[key]->mr;
 }
 
