@@ -1,6 +1,6 @@
 //! Who gets in at a rank's own listeners, and what those who do not can cost it.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -33,10 +33,10 @@ fn own_listeners() -> Vec<SockAddr> {
 }
 
 fn call(address: &SockAddr, bytes: &[u8]) -> Socket {
-    let mut socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
+    let socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
     socket.connect(address).unwrap();
-    // The listener may hang up at once.
-    let _ = socket.write_all(bytes);
+    // The listener may hang up at once, and ranks do not ignore SIGPIPE.
+    let _ = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL);
     socket
 }
 

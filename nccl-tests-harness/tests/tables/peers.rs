@@ -1,7 +1,6 @@
 //! Ranks that die, leave, come late or never come, and strangers at the door.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -190,11 +189,10 @@ fn pester(earlier: &BTreeSet<RawFd>) -> Vec<Socket> {
     own_listeners(|number, listener| {
         for bytes in junk.iter().filter(|_| !earlier.contains(&number)) {
             let address = listener.local_addr().unwrap();
-            let mut socket =
-                Socket::new(address.domain(), listener.r#type().unwrap(), None).unwrap();
+            let socket = Socket::new(address.domain(), listener.r#type().unwrap(), None).unwrap();
             socket.connect(&address).unwrap();
-            // The listener may hang up at once.
-            let _ = socket.write_all(bytes);
+            // The listener may hang up at once, and ranks do not ignore SIGPIPE.
+            let _ = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL);
             strangers.borrow_mut().push(socket);
         }
     });
