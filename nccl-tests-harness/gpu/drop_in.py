@@ -10,7 +10,6 @@ from raw_nccl import (
     CUDA,
     RANK,
     RANKS,
-    UniqueId,
     config,
     connect,
     cuda,
@@ -136,18 +135,16 @@ def every_way_makes_a_communicator(comm: c_void_p) -> None:
     alone = c_void_p()
     nccl("ncclCommInitAll", byref(alone), 1, None)
     use_and_destroy(alone, [RANK])
-    # The last rank leaves, and joins again.
-    shrunk, grown, name = c_void_p(), c_void_p(), UniqueId()
-    if RANK != LAST:
-        nccl("ncclCommShrink", comm, byref(c_int(LAST)), 1, byref(shrunk), None, 0)
-    if RANK == 0:
-        nccl("ncclCommGetUniqueId", shrunk, byref(name))
-    name = UniqueId.from_buffer_copy(share("grow", bytes(name))[0])
-    known = byref(name) if RANK in (0, LAST) else None
-    nccl("ncclCommGrow", shrunk, RANKS, known, LAST if RANK == LAST else -1, byref(grown), None)
+    # Rank 1 leaves, so that those after it are renumbered, and joins again as the last.
+    shrunk, grown = c_void_p(), c_void_p()
+    if RANK != 1:
+        nccl("ncclCommShrink", comm, byref(c_int(1)), 1, byref(shrunk), None, 0)
+    name = unique_id("grow", to_grow=shrunk)
+    known = byref(name) if RANK in (0, 1) else None
+    nccl("ncclCommGrow", shrunk, RANKS, known, LAST if RANK == 1 else -1, byref(grown), None)
     use_and_destroy(grown)
-    if RANK != LAST:
-        use_and_destroy(shrunk, range(LAST))
+    if RANK != 1:
+        use_and_destroy(shrunk, [rank for rank in range(RANKS) if rank != 1])
 
 
 def non_blocking_calls_return_before_the_peers_come() -> None:

@@ -61,9 +61,11 @@ def share(name: str, data: bytes) -> list[bytes]:
     return [file.read_bytes() for file in files]
 
 
-def unique_id(name: str) -> UniqueId:
+def unique_id(name: str, to_grow: c_void_p | None = None) -> UniqueId:
     made = UniqueId()
-    if RANK == 0:
+    if RANK == 0 and to_grow:
+        nccl("ncclCommGetUniqueId", to_grow, byref(made))
+    elif RANK == 0:
         nccl("ncclGetUniqueId", byref(made))
     return UniqueId.from_buffer_copy(share(name, bytes(made))[0])
 

@@ -53,15 +53,15 @@ pub(crate) fn send_some(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize>
 /// Whether `work` would end a program that, unlike those in Rust, does not ignore SIGPIPE.
 #[cfg(test)]
 pub(crate) fn raises_sigpipe(work: impl FnOnce()) -> bool {
-    // SAFETY: zeros are an empty set, and only this test's thread has its mask changed.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        libc::sigaddset(&mut set, libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
-        work();
-        libc::sigpending(&mut set);
-        libc::sigismember(&set, libc::SIGPIPE) == 1
+    // The signal goes to the thread that wrote. Blocking it here would hide a `work` that fails to.
+    thread_local!(static RAISED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    extern "C" fn note(_: libc::c_int) {
+        RAISED.set(true);
     }
+    // SAFETY: the handler only sets a flag of its thread.
+    unsafe { libc::signal(libc::SIGPIPE, note as *const () as libc::sighandler_t) };
+    work();
+    RAISED.take()
 }
 
 /// Receives what the socket has now into `room`, which is not empty.
