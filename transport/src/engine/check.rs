@@ -29,6 +29,7 @@ pub(super) enum Path {
 }
 
 /// An operation whose keys and ranges are valid, for as long as the window table is locked.
+#[derive(Clone, Copy)]
 pub(super) struct Checked<'a> {
     pub operation: Operation,
     pub path: Path,

@@ -116,65 +116,89 @@ impl Executor {
 
     /// Starts the next WQE. Returns false if it must wait or has failed.
     ///
-    /// Decoding, checking and submitting are inlined here, so that the operation stays in registers.
-    /// Passing it through memory doubled the time of a short put.
+    /// Puts and adds each get an inlined copy of all the steps, so that the operation stays in registers
+    /// and no step asks for its kind again.
     fn start_next(
         &mut self,
         route: &mut Route,
         awaited: Option<&Self>,
         turn: &mut Turn,
     ) -> Result<bool> {
-        let index = self.ring.fetched();
-        let ticket = match decode(&self.ring.peek(), self.ring.queue.number, index) {
-            Ok(Request::Nothing) => Ok(Some(self.last_ticket())),
-            Ok(Request::Wait { number, index }) => self
-                .has_completed(awaited, number, index)
-                .map(|done| done.then(|| self.last_ticket())),
-            Ok(Request::Operation(operation)) => {
-                match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
-                    Ok(checked) => Ok(self.start(&checked, route, turn)?),
-                    Err(refusal) => Err(refusal),
-                }
+        match decode(&self.ring.peek(), self.ring.queue.number, self.ring.fetched()) {
+            Ok(Request::Operation(Operation::Put { local, remote, length })) => {
+                self.start(Operation::Put { local, remote, length }, route, turn)
             }
+            Ok(Request::Operation(Operation::Add { remote, addend })) => {
+                self.start(Operation::Add { remote, addend }, route, turn)
+            }
+            other => self.start_other(other, route, awaited, turn),
+        }
+    }
+
+    #[inline(never)]
+    fn start_other(
+        &mut self,
+        request: Result<Request, Refusal>,
+        route: &mut Route,
+        awaited: Option<&Self>,
+        turn: &mut Turn,
+    ) -> Result<bool> {
+        let may_pass = match request {
+            Ok(Request::Operation(operation)) => return self.start(operation, route, turn),
+            Ok(Request::Nothing) => Ok(true),
+            Ok(Request::Wait { number, index }) => self.has_completed(awaited, number, index),
             Err(refusal) => Err(refusal),
         };
-        match ticket {
-            Ok(Some(ticket)) => {
-                self.in_flight.push_back(ticket);
-                self.ring.advance();
-                turn.traffic.requests += 1;
-                return Ok(true);
-            }
-            Ok(None) => {}
-            Err(Refusal { syndrome, reason }) => {
-                drop(self.fail(route, turn, index, syndrome, Error::Usage, &reason))
-            }
+        let may_pass = may_pass.unwrap_or_else(|refusal| self.refuse(refusal, route, turn));
+        if may_pass {
+            self.take(self.last_ticket(), turn);
         }
-        Ok(false)
+        Ok(may_pass)
+    }
+
+    #[inline(always)]
+    fn start(&mut self, operation: Operation, route: &mut Route, turn: &mut Turn) -> Result<bool> {
+        let checked = match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
+            Ok(checked) => checked,
+            Err(refusal) => return Ok(self.refuse(refusal, route, turn)),
+        };
+        let path = checked.path;
+        let course = (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
+        // Ticket 0 is complete on every path.
+        if course != self.course && self.last_ticket() != 0 {
+            return Ok(false);
+        }
+        self.course = course;
+        let Some(ticket) = route.submit(checked, turn)? else { return Ok(false) };
+        if !matches!(operation, Operation::Add { .. }) {
+            turn.traffic.bytes += operation.length();
+        }
+        self.take(ticket, turn);
+        Ok(true)
+    }
+
+    /// Moves on from a WQE that has been started.
+    #[inline(always)]
+    fn take(&mut self, ticket: u64, turn: &mut Turn) {
+        self.in_flight.push_back(ticket);
+        self.ring.advance();
+        turn.traffic.requests += 1;
+    }
+
+    /// Fails the queue at the next WQE. Returns false.
+    #[cold]
+    fn refuse(
+        &mut self,
+        Refusal { syndrome, reason }: Refusal,
+        route: &Route,
+        turn: &Turn,
+    ) -> bool {
+        self.fail(route, turn, self.ring.fetched(), syndrome, Error::Usage, &reason);
+        false
     }
 
     fn last_ticket(&self) -> u64 {
         self.in_flight.back().copied().unwrap_or(0)
-    }
-
-    fn start(
-        &mut self,
-        checked: &Checked,
-        route: &mut Route,
-        turn: &mut Turn,
-    ) -> Result<Option<u64>> {
-        let Checked { operation, path, .. } = *checked;
-        let course = (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
-        // Ticket 0 is complete on every path.
-        if course != self.course && self.last_ticket() != 0 {
-            return Ok(None);
-        }
-        self.course = course;
-        let ticket = route.submit(checked, turn)?;
-        if ticket.is_some() && !matches!(operation, Operation::Add { .. }) {
-            turn.traffic.bytes += operation.length();
-        }
-        Ok(ticket)
     }
 
     /// Whether the WQE that a WAIT names has succeeded. The engine kernel settles the WAITs of its own

@@ -1,7 +1,5 @@
 //! The ways to one peer, and sending checked operations along them.
 
-use std::sync::Arc;
-
 use genever_rdma::TrafficClass;
 
 use super::Mover;
@@ -29,8 +27,24 @@ pub(super) struct Route {
 /// Channels that are all given the same operations.
 #[derive(Debug, Default)]
 struct Bundle {
-    channels: Vec<Arc<Channel>>,
+    channels: Vec<Channel>,
     submitted: u64,
+}
+
+impl Bundle {
+    #[cold]
+    fn open(&mut self, peer: &Peer, is_striped: bool, turn: &mut Turn) {
+        let bulk_lanes = turn.routing.streams.min(turn.core.lanes.len() - 1);
+        let (first_lane, count) = if is_striped { (1, bulk_lanes) } else { (0, 1) };
+        for index in 0..count {
+            let lane = first_lane + index;
+            let (channel, outlet) = Channel::new(turn.core.poller(lane), turn.core.poller(0));
+            self.channels.push(channel);
+            let stripes = Stripes { index: index as u8, count: count as u8 };
+            let opened = Connection::open(turn.routing, peer, turn.class, lane, stripes, outlet);
+            turn.opened.extend(opened);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -49,33 +63,29 @@ impl Route {
 
     /// Starts an operation and returns its ticket on its path, or `None` if it has to wait.
     #[inline(always)]
-    pub fn submit(&mut self, checked: &Checked, turn: &mut Turn) -> Result<Option<u64>> {
-        let (bundle, count) = match checked.path {
+    pub fn submit(&mut self, checked: Checked, turn: &mut Turn) -> Result<Option<u64>> {
+        let is_striped = match checked.path {
             Path::Memory => {
-                return execute(checked, turn.mover).map(|()| Some(turn.mover.ticket()));
+                return execute(&checked, turn.mover).map(|()| Some(turn.mover.ticket()));
             }
-            Path::Nic => return Ok(self.submit_verb(checked, turn)),
-            Path::Stream if !self.has_pushed_puts(turn) => return Ok(None),
-            Path::Stream => (&mut self.stream, 1),
-            Path::Striped => {
-                (&mut self.striped, turn.routing.streams.min(turn.core.lanes.len() - 1))
+            // A copy, or all paths would have to keep the operation in memory.
+            Path::Nic => return Ok(self.submit_verb(&{ checked }, turn)),
+            Path::Stream if !self.nics.is_empty() && !self.has_pushed_puts(turn) => {
+                return Ok(None);
             }
+            Path::Stream => false,
+            Path::Striped => true,
         };
-        for index in bundle.channels.len()..count {
-            let lane = if checked.path == Path::Striped { index + 1 } else { 0 };
-            let channel = Arc::new(Channel::new(turn.core.poller(lane), turn.core.poller(0)));
-            bundle.channels.push(channel.clone());
-            let stripes = Stripes { index: index as u8, count: count as u8 };
-            let opened =
-                Connection::open(turn.routing, &self.peer, turn.class, lane, stripes, channel);
-            turn.opened.extend(opened);
+        let bundle = if is_striped { &mut self.striped } else { &mut self.stream };
+        if bundle.channels.is_empty() {
+            bundle.open(&self.peer, is_striped, turn);
         }
         if !bundle.channels.iter().all(|channel| channel.has_room(bundle.submitted)) {
             return Ok(None);
         }
         let operation = checked.operation.with_remote_key(checked.part.key);
-        for channel in &bundle.channels {
-            channel.push(operation, checked.path == Path::Striped);
+        for channel in &mut bundle.channels {
+            channel.push(operation, is_striped);
         }
         bundle.submitted += 1;
         Ok(Some(bundle.submitted))
@@ -151,8 +161,8 @@ impl Route {
             Path::Striped => &self.striped.channels,
         };
         // The faults first: what a channel completed before it broke still counts.
-        let health = channels.iter().try_for_each(|channel| channel.fault.check());
-        (channels.iter().map(|channel| channel.completed()).min().unwrap_or(0), health)
+        let health = channels.iter().try_for_each(Channel::check);
+        (channels.iter().map(Channel::completed).min().unwrap_or(0), health)
     }
 }
 

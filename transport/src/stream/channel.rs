@@ -1,11 +1,13 @@
 //! The hand-over between the dispatcher, which submits operations, and the lane that sends them.
+//!
+//! An operation stays in the ring until the peer has acknowledged it, since it may have to be sent again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crossbeam_queue::ArrayQueue;
+use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::error::{Error, Fault};
+use crate::error::{Error, Fault, Result};
 use crate::queue::Operation;
 use crate::sync::AtomicU64;
 use crate::threads::Poller;
@@ -13,50 +15,89 @@ use crate::threads::Poller;
 /// The most operations that a connection has unacknowledged. Both ends rely on it.
 pub(super) const WINDOW: usize = if super::IS_MINIATURE { 8 } else { 512 };
 
-#[derive(Debug)]
-pub(crate) struct Channel {
-    pub(super) operations: ArrayQueue<Operation>,
+#[derive(Debug, Default)]
+struct Outcome {
     completed: AtomicU64,
     /// Why nothing more will complete. It matters only to queues that have operations here.
-    pub fault: Fault,
+    fault: Fault,
+}
+
+/// The dispatcher's end.
+#[derive(Debug)]
+pub(crate) struct Channel {
+    operations: Producer<Operation>,
+    outcome: Arc<Outcome>,
     lane: Arc<Poller>,
+}
+
+/// The lane's end.
+#[derive(Debug)]
+pub(crate) struct Outlet {
+    operations: Consumer<Operation>,
+    outcome: Arc<Outcome>,
     dispatcher: Arc<Poller>,
 }
 
 impl Channel {
-    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>) -> Self {
-        let (operations, completed) = (ArrayQueue::new(WINDOW), AtomicU64::default());
-        Self { operations, completed, fault: Fault::default(), lane, dispatcher }
+    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>) -> (Self, Outlet) {
+        let ((producer, consumer), outcome) = (RingBuffer::new(WINDOW), Arc::<Outcome>::default());
+        let outlet = Outlet { operations: consumer, outcome: outcome.clone(), dispatcher };
+        (Self { operations: producer, outcome, lane }, outlet)
     }
 
     /// How many operations have taken effect.
     pub fn completed(&self) -> u64 {
-        self.completed.load(Ordering::Acquire)
+        self.outcome.completed.load(Ordering::Acquire)
+    }
+
+    /// Whether more can complete.
+    pub fn check(&self) -> Result<()> {
+        self.outcome.fault.check()
     }
 
     /// Whether another may follow the `submitted` ones. A broken channel takes any number, so that
     /// their queues learn of the fault.
     pub fn has_room(&self, submitted: u64) -> bool {
-        submitted - self.completed() < WINDOW as u64 || self.fault.check().is_err()
+        submitted - self.completed() < WINDOW as u64 || self.check().is_err()
     }
 
     /// Call only if there is room. `wake` is needed unless the lane is the calling thread's.
     #[inline(always)]
-    pub fn push(&self, operation: Operation, wake: bool) {
+    pub fn push(&mut self, operation: Operation, wake: bool) {
         // Only a broken channel can be full.
         let _ = self.operations.push(operation);
         if wake {
             self.lane.wake();
         }
     }
+}
+
+impl Outlet {
+    /// How many operations it holds.
+    pub(super) fn held(&self) -> usize {
+        self.operations.slots()
+    }
+
+    /// The operation that is `index` places after the oldest.
+    #[inline(always)]
+    pub(super) fn get(&mut self, index: usize) -> Option<Operation> {
+        let chunk = self.operations.read_chunk(index + 1).ok()?;
+        let (front, back) = chunk.as_slices();
+        back.last().or(front.last()).copied()
+    }
+
+    /// Drops the oldest `count` operations, which it must hold.
+    pub(super) fn forget(&mut self, count: usize) {
+        self.operations.read_chunk(count).expect("they have been sent").commit_all();
+    }
 
     pub(super) fn complete(&self, count: u64) {
-        self.completed.store(count, Ordering::Release);
+        self.outcome.completed.store(count, Ordering::Release);
         self.dispatcher.wake();
     }
 
     pub(super) fn fail(&self, error: Error) {
-        self.fault.note(error);
+        self.outcome.fault.note(error);
         self.dispatcher.wake();
     }
 }
@@ -72,10 +113,9 @@ mod tests {
         check("stream/channel.rs", 2, || {
             static BUFFERS: [u8; 2] = [0; 2];
             let poller = Arc::new(Poller::new().unwrap());
-            let channel = Arc::new(Channel::new(poller.clone(), poller));
-            channel.completed.shadow();
+            let (channel, lane) = Channel::new(poller.clone(), poller);
+            channel.outcome.completed.shadow();
             BUFFERS.iter().for_each(|byte| shadow_byte(byte));
-            let lane = channel.clone();
             loom::thread::spawn(move || {
                 writes(&BUFFERS[0], 1);
                 lane.complete(1);

@@ -13,7 +13,7 @@ use super::pipe::Pipe;
 use super::rdma_pipe::RdmaPipe;
 use super::roles::{Initiator, Target};
 use super::wire::Wire;
-use super::{Callee, Channel, Line, Staging, Stripes};
+use super::{Callee, Line, Outlet, Staging, Stripes};
 use crate::engine::{Mover, Routing};
 use crate::error::{During, Error, Result};
 use crate::group::{Link, Member, Peer};
@@ -83,14 +83,14 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// Starts to connect to `peer` for the operations of `channel`. A failure goes to the channel.
+    /// Starts to connect to `peer` for the operations of `outlet`. A failure goes to its channel.
     pub fn open(
         routing: &Routing,
         peer: &Peer,
         class: TrafficClass,
         lane: usize,
         stripes: Stripes,
-        channel: Arc<Channel>,
+        outlet: Outlet,
     ) -> Option<Self> {
         let (member, handle, mut name) =
             (routing.member, peer.handle, format!("rank {}", peer.rank));
@@ -113,9 +113,9 @@ impl Connection {
             }
         };
         let wire = wire.inspect_err(|error| {
-            channel.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
+            outlet.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
         });
-        let role = Role::Initiator(Initiator::new(channel, stripes));
+        let role = Role::Initiator(Initiator::new(outlet, stripes));
         let pulse = Some(routing.pulse.clone());
         Some(Self { pulse, ..Self::new(member, name, lane, wire.ok()?, role) })
     }
@@ -333,7 +333,7 @@ impl Connection {
                 // A peer's last acknowledgement and its closing arrive together.
                 mover.wait(mover.ticket())?;
                 while initiator.settle(mover) {}
-                initiator.channel.fail(error);
+                initiator.outlet.fail(error);
             }
             // Initiators just close; whether the rank is gone is the control connections' to say.
             Role::Target(_) if matches!(cause, Broken::Wire(_)) => {}

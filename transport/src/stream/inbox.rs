@@ -120,7 +120,8 @@ impl Inbox {
             // SAFETY: the kernel only reads, and only before `at`.
             header.copy_from_slice(unsafe { block.bytes(at..at + HEADER_BYTES) });
             at += HEADER_BYTES;
-            next = reader.frame(Frame::decode(header).ok_or(Broken::GARBLED)?, mover, windows)?;
+            let Some(frame) = Frame::decode(header) else { return Err(Broken::GARBLED) };
+            next = reader.frame(frame, mover, windows)?;
         }
     }
 }

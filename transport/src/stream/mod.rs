@@ -24,7 +24,7 @@ mod roles;
 mod staging;
 mod wire;
 
-pub(crate) use channel::Channel;
+pub(crate) use channel::{Channel, Outlet};
 pub(crate) use connection::{Connection, Tools};
 pub(crate) use frame::Stripes;
 pub(crate) use line::{Callee, Line, Note, Watcher};

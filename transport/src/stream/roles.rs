@@ -1,9 +1,8 @@
 //! The two ends of a stream's protocol, apart from wires and staging.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use super::channel::{Channel, WINDOW};
+use super::channel::{Outlet, WINDOW};
 use super::connection::Broken;
 use super::frame::{Frame, Payload, Position, Span, Stripes};
 use super::inbox::Reader;
@@ -43,10 +42,11 @@ impl Settling {
 /// The end that sends operations.
 #[derive(Debug)]
 pub(super) struct Initiator {
-    pub channel: Arc<Channel>,
+    /// Holds the operations that are not acknowledged.
+    pub outlet: Outlet,
     stripes: Stripes,
-    /// The operations that were taken from the channel and are not acknowledged, oldest first.
-    unacknowledged: VecDeque<Operation>,
+    /// How many operations have been sent at least once.
+    taken: u64,
     /// How many operations the target has had, or will have once the wire delivers.
     sent: u64,
     /// The gets whose data has not begun to come: each one's place among the operations, and where
@@ -58,11 +58,11 @@ pub(super) struct Initiator {
 }
 
 impl Initiator {
-    pub fn new(channel: Arc<Channel>, stripes: Stripes) -> Self {
+    pub fn new(outlet: Outlet, stripes: Stripes) -> Self {
         Self {
-            channel,
+            outlet,
             stripes,
-            unacknowledged: VecDeque::with_capacity(WINDOW),
+            taken: 0,
             sent: 0,
             answered: 0,
             gets: VecDeque::with_capacity(WINDOW),
@@ -74,7 +74,7 @@ impl Initiator {
     pub fn settle(&mut self, mover: &Mover) -> bool {
         let rose = self.completions.advance(mover);
         if rose {
-            self.channel.complete(self.completions.settled);
+            self.outlet.complete(self.completions.settled);
         }
         rose
     }
@@ -85,14 +85,13 @@ impl Initiator {
 
     /// Whether nothing waits for the peer.
     pub fn is_idle(&self) -> bool {
-        self.unacknowledged.is_empty() && self.channel.operations.is_empty()
+        self.outlet.held() == 0
     }
 
     /// Goes back to where the target has got. Returns what it lacks of the frame there.
     pub fn rewind(&mut self, Position { count, within }: Position) -> Result<Body, Broken> {
         let first = self.completions.handed_over;
-        let taken = first + self.unacknowledged.len() as u64;
-        if count < first || count.saturating_add(within.is_some().into()) > taken {
+        if count < first || count.saturating_add(within.is_some().into()) > self.taken {
             return Err(Broken::ASTRAY);
         }
         self.sent = count;
@@ -109,18 +108,14 @@ impl Initiator {
 
 impl Writer for Initiator {
     fn has_frames(&self) -> bool {
-        self.sent - self.completions.handed_over < self.unacknowledged.len() as u64
-            || !self.channel.operations.is_empty()
+        self.sent - self.completions.handed_over < self.outlet.held() as u64
     }
 
     #[inline(always)]
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        let earlier = self.unacknowledged.get((self.sent - self.completions.handed_over) as usize);
-        let is_new = earlier.is_none();
-        let operation = earlier.copied().or_else(|| self.channel.operations.pop())?;
-        if is_new {
-            self.unacknowledged.push_back(operation);
-        }
+        let operation = self.outlet.get((self.sent - self.completions.handed_over) as usize)?;
+        let is_new = self.sent == self.taken;
+        self.taken += u64::from(is_new);
         let span =
             Span { place: operation.remote(), length: operation.length(), stripes: self.stripes };
         self.sent += 1;
@@ -152,7 +147,7 @@ impl Reader for Initiator {
         match frame {
             Frame::Data => Ok(Some(self.gets.pop_front().ok_or(Broken::GARBLED)?.1)),
             Frame::Completed(count) if self.is_plausible(count) => {
-                self.unacknowledged.drain(..(count - self.completions.handed_over) as usize);
+                self.outlet.forget((count - self.completions.handed_over) as usize);
                 self.completions.handed_over = count;
                 Ok(None)
             }

@@ -19,7 +19,7 @@ struct Pair {
     pristine: Vec<u8>,
     tubes: Tubes,
     sides: [Side; 2],
-    channel: Arc<Channel>,
+    channel: Channel,
     stripes: Stripes,
     /// By rank: how much of its second window is taken.
     taken: [u64; 2],
@@ -42,9 +42,9 @@ impl Pair {
             let start = arena.find(rank, SINK.into(), 0, ROOM).unwrap();
             arena.bytes()[start..][..ROOM as usize].fill(0);
         }
-        let channel = Arc::new(Channel::new(POLLER.clone(), POLLER.clone()));
+        let (channel, outlet) = Channel::new(POLLER.clone(), POLLER.clone());
         let sides = [
-            Side::new(0, &tubes, |_| Role::Initiator(Initiator::new(channel.clone(), stripes))),
+            Side::new(0, &tubes, |_| Role::Initiator(Initiator::new(outlet, stripes))),
             Side::new(1, &tubes, |member| Role::Target(Target::new(member, 0))),
         ];
         let (pristine, operations) = (arena.bytes().to_vec(), Vec::new());
