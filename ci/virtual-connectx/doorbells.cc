@@ -70,7 +70,7 @@ Clock::duration settling_time(const Qp& qp) { return std::chrono::milliseconds(q
 bool hear(Uar& uar, unsigned offset) {
   if (take(word_at(uar, offset + 8), kUnwritten) != kUnwritten) count(kBlueflames);
   const uint64_t value = be64toh(take(word_at(uar, offset), 0));
-  if (value == 0 || uar.deaf) return false;
+  if (value == 0) return false;
   count(kDoorbells);
   const uint16_t index = value >> 40;
   const uint32_t number = value >> 8 & 0xffffff;
@@ -94,8 +94,6 @@ bool hear(Uar& uar, unsigned offset) {
 }  // namespace
 
 Uar::Uar(Context* owner) : Object("UAR", owner), mlx5dv_devx_uar{} {
-  static uint64_t made;
-  deaf = made++ < settings().deaf_uars;
   base_addr = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   reg_addr = word_at(*this, kRegister);
   page_id = number;

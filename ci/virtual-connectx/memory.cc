@@ -11,7 +11,7 @@
 #include <cstring>
 #include <map>
 
-#include "report.h"
+#include "step.h"
 
 namespace connectx {
 namespace {

@@ -9,9 +9,10 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "memory.h"
-#include "report.h"
+#include "step.h"
 #include "wire.h"
 
 // The header wraps these names in macros; we define the functions behind them.
@@ -108,7 +109,6 @@ struct Place {
 struct Qp;
 
 struct Uar : Object, mlx5dv_devx_uar {
-  bool deaf;
   std::vector<Qp*> queues;
   explicit Uar(Context* owner);
   ~Uar() override;

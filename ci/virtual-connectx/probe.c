@@ -1,4 +1,4 @@
-/* Prints "NAME BIT-OFFSET BIT-SIZE" for each name on the command line, or else on standard input.
+/* Prints "NAME BIT-OFFSET BIT-SIZE" for each name on the command line.
  * A field that the kernel's header lacks has a fourth word, "not-in-kernel". */
 #include <stdio.h>
 
@@ -14,6 +14,5 @@ static bool print(const char *name) {
 int main(int count, char **names) {
     bool all = true;
     for (int i = 1; i < count; i++) all &= print(names[i]);
-    for (char name[256]; count == 1 && scanf("%255s", name) == 1;) all &= print(name);
     return !all;
 }

@@ -1,0 +1,32 @@
+// What a test asks of the virtual ConnectX, through the environment.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace connectx {
+
+// Which calls of a step fail, and how.
+struct Rule {
+  std::string step;
+  uint64_t first, last, status, syndrome;
+};
+
+struct Settings {
+  bool roce, copies_by_cuda;
+  unsigned devices, lag_ports, mtu;
+  std::set<std::string> without;
+  std::string record;
+  uint64_t deaf_queues, break_at, break_syndrome;
+  std::vector<Rule> refusals;
+};
+
+const Settings& settings();
+inline bool has(const char* capability) { return !settings().without.count(capability); }
+
+// Ends the process.
+[[noreturn]] void bad_setting(const char* name, const std::string& expected);
+
+}  // namespace connectx
