@@ -1,11 +1,9 @@
-use std::collections::HashSet;
-use std::fs::{self, File};
+//! Finding NICs, what they lack, and their end.
+
+use std::fs;
 use std::io::Read;
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 
 use genever_rdma::*;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{root, traced};
 use crate::support::*;
@@ -48,117 +46,6 @@ fn a_nic_without_usable_atomics_still_carries_data() {
         assert!(!end.has_atomics(), "{name}");
         assert_mentions(end.fetch_add((&word.region.remote(), 0), 1).unwrap_err(), &["no atomics"]);
         assert_carries_data(&usual, &odd);
-    }
-}
-
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn transfers_are_split_at_the_ports_message_limit() {
-    let (a, b) = (nic("small_messages", ""), nic("roce", ""));
-    let data = noise(9_000_001, 1);
-    let from = Memory::strict(&a, &data);
-
-    let to = Memory::strict(&b, &vec![0; data.len()]);
-    let (mut end, _peer): (OneSided, OneSided) = connect(&a, &b);
-    assert_eq!(
-        end.write((&from.region, 0), (&to.region.remote(), 0), data.len()).unwrap(),
-        Some(1)
-    );
-    complete(&mut end, Some(1));
-    assert!(to.bytes() == data);
-
-    let to = Memory::strict(&b, &vec![0; data.len()]);
-    let (mut sender, mut receiver): (Sender, Receiver) = connect(&a, &b);
-    let receive = receiver.receive(&[to.buffer(0, data.len(), 0)]).unwrap().unwrap();
-    sender.send(from.buffer(0, data.len(), 0)).unwrap().unwrap();
-    assert_eq!(receiver.test(receive).unwrap(), Some(&[data.len()][..]));
-    assert!(to.bytes() == data);
-}
-
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn a_gibibyte_is_the_largest_transfer() {
-    const GIB: usize = 1 << 30;
-    let nic = nic("small_messages", "");
-    // Copied onto itself, so that its pages are never touched.
-    let memory = vec![0u8; GIB + 1];
-    let address = memory.as_ptr() as u64;
-    // SAFETY: the memory outlives the region, and is not read here.
-    let region = unsafe { nic.register(address, GIB + 1, RegisterOptions::default()) }.unwrap();
-
-    let (mut end, _peer): (OneSided, OneSided) = connect(&nic, &nic);
-    let mut write = |len| end.write((&region, 0), (&region.remote(), 0), len);
-    assert_mentions(write(GIB + 1).unwrap_err(), &["exceeds the limit"]);
-    assert_eq!([GIB; 3].map(|len| write(len).unwrap()), [Some(1), Some(2), None]);
-    complete(&mut end, Some(2));
-
-    let (mut sender, mut receiver): (Sender, Receiver) = connect(&nic, &nic);
-    let buffer = |len| Buffer { address, len, tag: 0, region: Some(&region) };
-    let receive = receiver.receive(&[buffer(GIB + 1)]).unwrap().unwrap();
-    sender.send(buffer(GIB)).unwrap().unwrap();
-    assert_eq!(receiver.test(receive).unwrap(), Some(&[GIB][..]));
-}
-
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn a_batch_is_one_post_with_few_completions() {
-    let nic = nic("roce", "");
-    let target = Memory::strict(&nic, &[0; 8]);
-    let (mut end, _peer): (OneSided, OneSided) = connect(&nic, &nic);
-    let trace = traced(|| {
-        for value in 1..=100u64 {
-            end.write_inline(&value.to_ne_bytes(), (&target.region.remote(), 0)).unwrap();
-        }
-        complete(&mut end, Some(100));
-    });
-    assert!(trace.starts_with("roce post_send requests=100 signalled=2 "), "{trace}");
-    assert_eq!((trace.lines().count(), target.word(0)), (1, 100));
-}
-
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn a_large_message_uses_every_queue_pair() {
-    let nic = nic("roce", "NCCL_IB_QPS_PER_CONNECTION=4");
-    let memory = Memory::relaxed(&nic, &vec![0; 2 << 20]);
-    let (mut sender, mut receiver): (Sender, Receiver) = connect(&nic, &nic);
-    receiver.receive(&[memory.buffer(0, 1 << 20, 0)]).unwrap();
-    let trace = traced(|| drop(sender.send(memory.buffer(1 << 20, 1 << 20, 0))));
-    assert_eq!(trace.lines().collect::<HashSet<_>>().len(), 4, "{trace}");
-}
-
-/// Without this, the ordering tests could pass because the stand-in reorders nothing.
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn relaxed_writes_linger_unless_relaxed_ordering_is_switched_off() {
-    for (assignment, visible) in [("", 0), ("NCCL_IB_PCI_RELAXED_ORDERING=0", u64::MAX)] {
-        let nic = nic("roce", assignment);
-        let target = Memory::relaxed(&nic, &[0; 8]);
-        let (mut end, _peer): (OneSided, OneSided) = connect(&nic, &nic);
-        let ticket = end.write_inline(&[0xff; 8], (&target.region.remote(), 0)).unwrap();
-        complete(&mut end, ticket);
-        assert_eq!(target.word(0), visible);
-    }
-}
-
-#[test]
-#[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
-fn a_dma_buf_serves_memory_that_has_no_host_address() {
-    const GPU_ADDRESS: u64 = 0x2000_0000_0000 + 100;
-    let nic = nic("roce", "");
-    assert!(nic.properties().dma_buf);
-    for offset in [8192, 8192 + 100] {
-        let file = File::from(memfd_create("dma-buf", MemfdFlags::empty()).unwrap());
-        file.set_len(16384).unwrap();
-        let dma_buf = Some(DmaBuf { fd: file.as_fd(), offset });
-        let options = RegisterOptions { dma_buf, ..RegisterOptions::default() };
-        // SAFETY: the file outlives the region, and is not mapped here.
-        let region = unsafe { nic.register(GPU_ADDRESS, 5000, options) }.unwrap();
-        let (mut end, _peer): (OneSided, OneSided) = connect(&nic, &nic);
-        let ticket = end.write_inline(b"tail", (&region.remote(), 4996)).unwrap();
-        complete(&mut end, ticket);
-        let mut found = [0; 4];
-        file.read_exact_at(&mut found, 8192 + 100 + 4996).unwrap();
-        assert_eq!(&found, b"tail");
     }
 }
 

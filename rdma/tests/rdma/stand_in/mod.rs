@@ -3,6 +3,8 @@
 mod connecting;
 mod devices;
 mod gids;
+mod memory;
+mod posting;
 
 use std::fs;
 use std::path::PathBuf;
