@@ -144,3 +144,28 @@ fn on_a_gpu_the_cpu_rings_if_kernels_cannot() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs the virtual ConnectX and the emulated GPU: run ci/test-mlx5"]
+fn on_a_gpu_that_the_card_cannot_reach_verbs_stages() {
+    let flaw = [("VIRTUAL_CONNECTX_WITHOUT", "dma-buf,peermem")];
+    with_a_flaw("auto", &flaw, |rank, group| {
+        assert_eq!(rank.kinds()[0], Kind::Gpu, "this needs HARNESS_MEMORY=emulated-gpu");
+        expect_one_warning(&[
+            "uses verbs",
+            "nvidia-peermem",
+            "cpu doorbell does not work: the same cause",
+        ]);
+        assert_eq!(try_out(rank, group), (2, false));
+        if rank.me == 1 {
+            // Once for all three windows.
+            expect_one_warning(&["a window is staged through host memory", "nvidia-peermem"]);
+        }
+        assert!(count("requests") > 0);
+        assert!(rank.me == 0 || count("gpu_bytes") == 0);
+    });
+    with_a_flaw("mlx5", &flaw, |_, group| {
+        assert!(group.is_none());
+        expect_one_warning(&["GENEVER_LINK=mlx5, but", "nvidia-peermem"]);
+    });
+}

@@ -57,7 +57,14 @@ impl StepDown {
 
     /// The steps in one sentence.
     pub(crate) fn list<'a>(steps: impl Iterator<Item = &'a Self>) -> String {
-        steps.map(Self::to_string).collect::<Vec<_>>().join("; and ")
+        let mut before = None;
+        let tell = |step: &'a Self| match before.replace(&step.cause) {
+            Some(cause) if *cause == step.cause => {
+                Self::new(&step.from, "the same cause").to_string()
+            }
+            _ => step.to_string(),
+        };
+        steps.map(tell).collect::<Vec<_>>().join("; and ")
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use genever_kernels::Context;
 use genever_rdma::{DmaBuf, MemoryOrdering, Nic, Region, RegisterOptions, Traffic, TrafficClass};
@@ -16,6 +17,8 @@ pub(crate) struct Port {
     settings: Arc<genever_rdma::Settings>,
     /// Whether the NIC may access GPU memory.
     pub gpu_direct: bool,
+    /// Whether the user has been warned that it could not.
+    has_staged: Arc<AtomicBool>,
 }
 
 impl Port {
@@ -34,7 +37,12 @@ impl Port {
                 "GENEVER_LINK={link}, but there is no usable RDMA port: {reasons}"
             )));
         }
-        let port = |nic| Self { nic, settings: rdma.clone(), gpu_direct: settings.gpu_direct };
+        let port = |nic| Self {
+            nic,
+            settings: rdma.clone(),
+            gpu_direct: settings.gpu_direct,
+            has_staged: Arc::default(),
+        };
         Ok(found.nics.into_iter().map(port).collect())
     }
 
@@ -44,7 +52,7 @@ impl Port {
     }
 
     /// Registers GPU memory through a dma-buf, else through nvidia-peermem. `None` means that it must
-    /// be staged; the reason is logged.
+    /// be staged; the reason is logged, as a warning for the port's first such window.
     ///
     /// # Safety
     /// As for [`Nic::register`].
@@ -63,9 +71,12 @@ impl Port {
         // SAFETY: passed on to the caller.
         let region =
             unsafe { self.nic.register(address, length, RegisterOptions { ordering, dma_buf }) };
-        region
-            .inspect_err(|error| log::warn!("a window is staged through host memory: {error}"))
-            .ok()
+        let report = |error: &_| {
+            let is_news = !self.has_staged.swap(true, Ordering::Relaxed);
+            let level = if is_news { log::Level::Warn } else { log::Level::Info };
+            log::log!(level, "a window is staged through host memory: {error}");
+        };
+        region.inspect_err(report).ok()
     }
 }
 
