@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use genever_gin_abi::gin::STRICT_ORDERING;
-use genever_gin_abi::nccl::{HANDLE_BYTES, Opaque, Status};
+use genever_gin_abi::nccl::{Opaque, Status};
 use genever_transport::{Error, Group, Listener, Queues, Result, Space, Window};
 use parking_lot::Mutex;
 
@@ -29,15 +29,12 @@ pub unsafe extern "C" fn listen(
     handle: *mut c_void,
     listening: *mut Opaque,
 ) -> Status {
-    entry("listen", || {
-        // SAFETY: NCCL's terms.
-        let (handle, listening) =
-            unsafe { (Output::<[u8; HANDLE_BYTES]>::new(handle.cast())?, Output::new(listening)?) };
+    let open = || {
         let listener = Listener::new(&process()?.adapter(device)?.device)?;
-        handle.set(listener.handle().to_bytes());
-        listening.set(objects::keep::<Listening>(null_mut(), Arc::new(Mutex::new(Some(listener)))));
-        Ok(())
-    })
+        Ok((listener.handle(), Listening::new(Some(listener))))
+    };
+    // SAFETY: NCCL's terms.
+    unsafe { objects::listen(handle, listening, open) }
 }
 
 /// The arguments of every version's `connect`.

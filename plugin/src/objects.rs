@@ -6,13 +6,15 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_transport::{Error, Result, is_forked};
+use genever_transport::{Error, Handle, Result, is_forked};
 use parking_lot::Mutex;
 
-use crate::edge::entry;
+use crate::edge::{Output, entry};
 
 type Object = Arc<dyn Any + Send + Sync>;
 
@@ -24,6 +26,25 @@ pub fn keep<T: Any + Send + Sync>(parent: Opaque, object: Arc<T>) -> Opaque {
     let pointer = Arc::as_ptr(&object).cast_mut().cast();
     OBJECTS.lock().insert(pointer as usize, (parent as usize, object));
     pointer
+}
+
+/// Every table's `listen`: keeps the object that `open` makes, and writes its handle.
+///
+/// # Safety
+/// `handle` and `listening` are null, or valid for writing.
+pub unsafe fn listen<T: Any + Send + Sync>(
+    handle: *mut c_void,
+    listening: *mut Opaque,
+    open: impl FnOnce() -> Result<(Handle, T)>,
+) -> Status {
+    entry("listen", || {
+        // SAFETY: passed on to the caller.
+        let (handle, listening) = unsafe { (Output::new(handle.cast())?, Output::new(listening)?) };
+        let (address, object) = open()?;
+        handle.set(address.to_bytes());
+        listening.set(keep(null_mut(), Arc::new(object)));
+        Ok(())
+    })
 }
 
 pub fn find<T: Any + Send + Sync>(pointer: Opaque, what: &str) -> Result<Arc<T>> {

@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 
 use genever_gin_abi::nccl::{
-    DEVICE_HOST, DeviceHandle, HANDLE_BYTES, Logger, Opaque, PropertiesV11, PropertiesV12, Status,
-    Unused,
+    DEVICE_HOST, DeviceHandle, Logger, Opaque, PropertiesV11, PropertiesV12, Status, Unused,
 };
 use genever_gin_abi::net::{Config, TableV10, TableV11, Transfers};
 use genever_transport::net::{self, Acceptor, Connector, MAX_REQUESTS, Network};
@@ -164,19 +163,13 @@ unsafe extern "C" fn listen_v10(
     handle: *mut c_void,
     listening: *mut Opaque,
 ) -> Status {
-    entry("listen", || {
-        // SAFETY: NCCL's terms.
-        let (handle, listening) =
-            unsafe { (Output::<[u8; HANDLE_BYTES]>::new(handle.cast())?, Output::new(listening)?) };
+    let open = || {
         let device = &process()?.adapter(device)?.device;
         let acceptor = network()?.listen(device)?;
-        handle.set(acceptor.handle().to_bytes());
-        listening.set(objects::keep(
-            null_mut(),
-            Arc::new(Listening { acceptor: Mutex::new(acceptor), device }),
-        ));
-        Ok(())
-    })
+        Ok((acceptor.handle(), Listening { acceptor: Mutex::new(acceptor), device }))
+    };
+    // SAFETY: NCCL's terms.
+    unsafe { objects::listen(handle, listening, open) }
 }
 
 unsafe extern "C" fn listen_v11(

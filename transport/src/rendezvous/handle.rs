@@ -110,18 +110,29 @@ impl Handle {
         Ok(socket)
     }
 
-    /// Connects over the local socket and passes `descriptor` along with the greeting.
-    pub(crate) fn pass(&self, hello: Hello, descriptor: BorrowedFd) -> io::Result<Socket> {
+    /// Connects over the local socket, and sends the greeting with any descriptor. The socket blocks.
+    pub(super) fn greet_locally(
+        &self,
+        hello: Hello,
+        descriptor: Option<BorrowedFd>,
+    ) -> io::Result<Socket> {
         let socket = self.reach_locally()?;
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = SendAncillaryBuffer::new(&mut room);
-        let descriptors = [descriptor];
-        ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
+        if descriptor.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
         // A few bytes on a new socket are sent whole or not at all.
         let greeting = [IoSlice::new(hello.as_bytes())];
         rustix::io::retry_on_intr(|| {
             rustix::net::sendmsg(&socket, &greeting, &mut ancillary, SendFlags::NOSIGNAL)
         })?;
+        Ok(socket)
+    }
+
+    /// Passes `descriptor` along with a local greeting. The socket does not block.
+    pub(crate) fn pass(&self, hello: Hello, descriptor: BorrowedFd) -> io::Result<Socket> {
+        let socket = self.greet_locally(hello, Some(descriptor))?;
         socket.set_nonblocking(true)?;
         Ok(socket)
     }

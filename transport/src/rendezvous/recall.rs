@@ -3,7 +3,6 @@
 //! Their engines write to it without its owner. So as the owner deregisters, it sends each a notice
 //! over the local socket, and the peer closes that connection once its engine has dropped its view.
 
-use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
@@ -11,11 +10,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use socket2::Socket;
-use zerocopy::IntoBytes;
 
 use super::{Arrival, Handle, Purpose};
 use crate::error::{Fault, Result};
-use crate::stream::{receive_some, send_some};
+use crate::stream::receive_some;
 use crate::threads::Thread;
 
 /// Short enough for `ncclCommAbort`, which deregisters too.
@@ -33,11 +31,7 @@ impl Recaller {
     pub fn recall<'a>(&self, rank: usize, key: u32, peers: impl Iterator<Item = &'a Handle>) {
         // A peer that cannot be told has closed the group.
         let tell = |handle: &Handle| {
-            let (socket, hello) =
-                (handle.reach_locally().ok()?, handle.hello(Purpose::Recall, rank, key));
-            // A new socket takes a few bytes whole.
-            send_some(&socket, &[IoSlice::new(hello.as_bytes())]).ok()?;
-            Some(socket)
+            handle.greet_locally(handle.hello(Purpose::Recall, rank, key), None).ok()
         };
         let notices: Vec<_> = peers.filter_map(tell).collect();
         let brief = self.is_waiting_in_vain.load(Ordering::Relaxed);
