@@ -6,6 +6,7 @@ mod departures;
 mod forks;
 mod interfaces;
 mod life_cycle;
+mod packets;
 mod scale;
 #[path = "../tables/support.rs"]
 #[allow(dead_code, reason = "these scenarios need only some of it")]

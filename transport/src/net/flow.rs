@@ -6,7 +6,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::splice::Splicers;
@@ -20,6 +20,8 @@ pub(super) const COPIED_BYTES: usize = 64 << 10;
 pub(super) const SPARE_BYTES: usize = 256;
 /// The count of a receiver that is closing has this bit.
 const CLOSING: u64 = 1 << 63;
+/// Half of the shortest time for which Linux delays an ACK.
+const QUIET_RENEWAL: Duration = Duration::from_millis(20);
 
 pub(super) struct Flow {
     pub line: Line,
@@ -34,6 +36,8 @@ pub(super) struct Flow {
     is_over: bool,
     /// As much of the next count as the sender has read.
     count: arrayvec::ArrayVec<u8, 8>,
+    /// When the receiver last asked its kernel to delay ACKs.
+    quieted: Option<Instant>,
 }
 
 impl Flow {
@@ -53,6 +57,7 @@ impl Flow {
             received: 0,
             is_over: false,
             count: Default::default(),
+            quieted: None,
         }
     }
 
@@ -142,6 +147,18 @@ impl Flow {
         // SAFETY: the request writes one `int`. If it fails, nothing is known to be in flight.
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut in_flight) };
         backlog.sent < backlog.end || in_flight > 0
+    }
+
+    /// Call this ahead of a message. On a connection that carries data one way, Linux sends an ACK for
+    /// each short segment, inside the `recv` that the application is waiting for. With this it answers
+    /// every second one, until a delayed ACK falls due.
+    pub fn expect(&mut self) {
+        let now = Instant::now();
+        if self.quieted.is_none_or(|at| now - at > QUIET_RENEWAL) {
+            self.quieted = Some(now);
+            // A failure only costs speed.
+            self.line.socket().map(|socket| socket.set_tcp_quickack(false));
+        }
     }
 
     /// Receives what has come into `room`, which is not empty.

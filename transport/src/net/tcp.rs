@@ -133,6 +133,8 @@ impl Messages {
         if sends {
             self.share_out(id);
             self.advance();
+        } else {
+            self.strands[0].flow.lock().expect();
         }
         Ok(Some(id))
     }

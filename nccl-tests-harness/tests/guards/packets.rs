@@ -1,0 +1,48 @@
+//! What a message costs on the wire.
+
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use genever_harness::tables::{Job, Kind, Net, NetTable};
+
+use crate::scenarios::pass_message;
+use crate::sockets;
+
+/// The segments without data that this process has sent.
+fn bare_acks() -> u32 {
+    let count = |socket: socket2::Socket| {
+        // SAFETY: any bytes make a `tcp_info`, and the room has the stated size.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (room, mut size) = ((&raw mut info).cast(), size_of_val(&info) as _);
+            let (socket, level) = (socket.as_raw_fd(), libc::IPPROTO_TCP);
+            assert_eq!(libc::getsockopt(socket, level, libc::TCP_INFO, room, &mut size), 0);
+            info
+        };
+        info.tcpi_segs_out - info.tcpi_data_segs_out
+    };
+    sockets::connections().into_iter().map(count).sum()
+}
+
+#[test]
+fn short_net_messages_share_acks_from_the_start_and_after_a_pause() {
+    const BATCH: u32 = 16;
+    Job::new(1).env("GENEVER_LINK", "tcp").run(|rank| {
+        let net = Net::new(rank, NetTable::V12);
+        let ring = net.ring();
+        let pass = || pass_message(rank, &ring, Kind::Heap, 8);
+        let batch = |_| {
+            let before = bare_acks();
+            (0..BATCH).for_each(|_| pass());
+            bare_acks() - before
+        };
+        for _ in 0..3 {
+            // A busy host lets delayed ACKs fall due, so the best batch counts.
+            let fewest = (0..20).map(batch).min().unwrap();
+            assert!((1..=BATCH * 3 / 4).contains(&fewest), "{fewest} ACKs for {BATCH} messages");
+            // An odd one out leaves an ACK to fall due.
+            pass();
+            std::thread::sleep(Duration::from_millis(250));
+        }
+    });
+}
