@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 
 /// The most streams to one peer. With the control stream they take all of the engine's command rings.
 pub(crate) const MAX_STREAMS: usize = genever_kernels::engine::COMMAND_RINGS - 1;
+const DEFAULT_STREAMS: usize = 4;
 
 const PREFIX: &str = "GENEVER_";
 
@@ -96,8 +97,8 @@ pub struct Settings {
     pub host_memory: bool,
     /// `GENEVER_ADDS=owner`: never use this GPU's atomics on a peer's memory.
     pub owner_adds: bool,
-    /// `GENEVER_TCP_STREAMS`.
-    pub tcp_streams: usize,
+    /// `GENEVER_TCP_STREAMS`, if it is set.
+    pub tcp_streams: Option<usize>,
     /// `GENEVER_TIMEOUT`.
     pub timeout: Duration,
     /// `NCCL_SOCKET_IFNAME`.
@@ -125,7 +126,7 @@ impl Default for Settings {
             doorbell: Doorbell::Auto,
             host_memory: false,
             owner_adds: false,
-            tcp_streams: 4,
+            tcp_streams: None,
             timeout: Duration::from_secs(120),
             interfaces: None,
             ipv6: None,
@@ -187,9 +188,10 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_TCP_STREAMS",
         default: "4",
-        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread.",
+        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread. \
+                  If this is unset and a rank may use fewer than 5 cores, the net table takes one fewer than those, and at least 1.",
         read: |settings, value| {
-            number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = count)
+            number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = Some(count))
         },
     },
     Variable {
@@ -306,6 +308,17 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The engine's streams to one peer.
+    pub(crate) fn streams(&self) -> usize {
+        self.tcp_streams.unwrap_or(DEFAULT_STREAMS)
+    }
+
+    /// The net table's, for a rank with so many cores. The application spins on one, and a worker
+    /// that has no core to itself costs more than it carries.
+    pub(crate) fn net_streams(&self, cores: usize) -> usize {
+        self.tcp_streams.unwrap_or(cores.saturating_sub(1).clamp(1, DEFAULT_STREAMS))
+    }
+
     /// The reference table of all variables, in Markdown.
     pub fn reference() -> String {
         let mut table = "| Variable | Default | Meaning |\n|---|---|---|\n".to_owned();
@@ -418,6 +431,14 @@ mod tests {
             let message = read("GENEVER_SCRATCH", value).unwrap_err().to_string();
             assert!(message.ends_with("a size from 64K to 4G, such as 32M"), "{value}");
         }
+    }
+
+    #[test]
+    fn the_net_table_has_streams_for_its_cores_unless_told() {
+        let cores = [1, 2, 3, 4, 5, 64];
+        assert_eq!(cores.map(|it| Settings::default().net_streams(it)), [1, 1, 2, 3, 4, 4]);
+        let told = read("GENEVER_TCP_STREAMS", "6").unwrap();
+        assert_eq!(cores.map(|it| told.net_streams(it)), [6; 6]);
     }
 
     #[test]

@@ -29,11 +29,13 @@ impl Setup {
     }
 
     /// What the library is told.
-    pub fn variables(&self) -> [(&str, &str); 4] {
+    pub fn variables(&self) -> [(&str, &str); 5] {
         [
             ("GENEVER_LINK", &self.link),
             ("GENEVER_MEMORY", if self.emulated_gpu { "auto" } else { "host" }),
             ("GENEVER_ADDS", if self.owner_adds { "owner" } else { "auto" }),
+            // The default depends on the host's cores.
+            ("GENEVER_TCP_STREAMS", "4"),
             ("NCCL_SOCKET_IFNAME", "lo"),
         ]
     }

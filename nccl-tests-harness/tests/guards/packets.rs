@@ -1,9 +1,9 @@
-//! What a message costs on the wire.
+//! What net messages cost on the wire: packets and connections.
 
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use genever_harness::tables::{Job, Kind, Net, NetTable};
+use genever_harness::tables::{Job, Kind, Net, NetTable, log};
 
 use crate::scenarios::pass_message;
 use crate::sockets;
@@ -27,7 +27,7 @@ fn bare_acks() -> u32 {
 #[test]
 fn short_net_messages_share_acks_from_the_start_and_after_a_pause() {
     const BATCH: u32 = 16;
-    Job::new(1).env("GENEVER_LINK", "tcp").run(|rank| {
+    Job::new(1).on("tcp").run(|rank| {
         let net = Net::new(rank, NetTable::V12);
         let ring = net.ring();
         let pass = || pass_message(rank, &ring, Kind::Heap, 8);
@@ -45,4 +45,25 @@ fn short_net_messages_share_acks_from_the_start_and_after_a_pause() {
             std::thread::sleep(Duration::from_millis(250));
         }
     });
+}
+
+/// As under `mpirun`, which binds a rank to one core.
+#[test]
+fn a_rank_on_one_core_stripes_net_messages_only_if_told() {
+    for (setting, streams) in [("", 1), ("3", 3)] {
+        Job::new(1).on("tcp").env("GENEVER_TCP_STREAMS", setting).run(|rank| {
+            // SAFETY: no bits are a valid set, which has the stated size.
+            unsafe {
+                let mut cores: libc::cpu_set_t = std::mem::zeroed();
+                libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+                assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+            }
+            let (net, unrelated) = (Net::new(rank, NetTable::V12), sockets::connections().len());
+            let ring = net.ring();
+            pass_message(rank, &ring, Kind::Heap, 600_000);
+            assert_eq!(sockets::connections().len() - unrelated, 2 * streams);
+            let explains = |note: &String| note.contains("1 of 4 streams, for lack of cores");
+            assert_eq!(log::take_notes().iter().any(explains), setting.is_empty());
+        });
+    }
 }

@@ -99,7 +99,7 @@ impl Engine {
         if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(engine);
         }
-        let engine = Arc::new(Self::start(space, settings.tcp_streams)?);
+        let engine = Arc::new(Self::start(space, settings.streams())?);
         engines.push(Arc::downgrade(&engine));
         Ok(engine)
     }

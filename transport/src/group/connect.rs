@@ -113,7 +113,7 @@ impl Group {
         let routing = Arc::new(Routing {
             member,
             peers,
-            streams: settings.tcp_streams,
+            streams: settings.streams(),
             timeout: settings.timeout,
             fabric,
             meters: Default::default(),

@@ -48,12 +48,22 @@ pub struct Network {
     /// Started with the first TCP connection.
     threads: OnceLock<Result<(Arc<Workers>, Arc<Minder>)>>,
     settings: Settings,
+    /// How many this process sends on.
+    streams: usize,
 }
 
 impl Network {
     /// A network without connections, and so without threads.
     pub fn new(settings: &Settings) -> Arc<Self> {
-        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone() })
+        let cores = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+        let streams = settings.net_streams(cores);
+        if streams < settings.streams() {
+            log::info!(
+                "the net table stripes TCP over {streams} of {} streams, for lack of cores: this rank may use {cores}",
+                settings.streams()
+            );
+        }
+        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone(), streams })
     }
 
     /// Listens for one connection.
@@ -83,7 +93,7 @@ impl Network {
             let hello = handle.hello(Purpose::RdmaMessages, 0, 0);
             Attempt::Rdma(Box::new(Exchange::dial(&port.nic, options, handle, hello)?))
         } else {
-            let (listener, streams) = (Listener::new(device)?, self.settings.tcp_streams);
+            let (listener, streams) = (Listener::new(device)?, self.streams);
             let (watch, turn) =
                 (connection::watch("tcp", true, Some(handle)), Arc::new(Mutex::new(())));
             let flow = |stream| {
@@ -120,7 +130,7 @@ impl Network {
         flows: Vec<Flow>,
     ) -> Result<Connection> {
         let start = || {
-            let workers = Workers::new(self.settings.tcp_streams - 1)?;
+            let workers = Workers::new(self.streams - 1)?;
             Ok((Arc::new(workers), Arc::new(Minder::new()?)))
         };
         let (workers, minder) = self.threads.get_or_init(start).clone()?;
