@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Rank, Table, Wqe, linger, log,
-    ok, pattern,
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Rank, Shape, Table, Wqe, linger,
+    log, ok, pattern,
 };
 
 use crate::sockets;
@@ -144,6 +144,40 @@ fn a_stopped_rank_is_waited_for_and_loses_nothing() {
         signal(sleeper, libc::SIGCONT);
         gin.flush();
     });
+}
+
+/// A connection carries 2,048 operations unacknowledged, or 256 that are striped.
+#[test]
+fn more_operations_than_a_connection_holds_wait_for_a_stopped_rank() {
+    const EACH: usize = 100;
+    for (count, length, gets) in [(24, 8, false), (24, 8, true), (3, 512 << 10, false)] {
+        Job::new(2).run(|rank| {
+            let group = Group::connect(rank, Table::LATEST);
+            let shape = Shape { contexts: count as _, signals: 0, counters: 0, depth: 128 };
+            let (contexts, sleeper) =
+                (Contexts::create(&group, shape).unwrap(), process_of(rank, 1));
+            // Long operations overlap, to keep the window small.
+            let total = 8 * (count * EACH - 1) + length;
+            let (window, source) = (group.window_in(Kind::Heap, total), usize::from(gets));
+            if rank.me == source {
+                window.write(0, &pattern(&[], total));
+            }
+            rank.barrier();
+            if rank.me == 0 {
+                signal(sleeper, libc::SIGSTOP);
+                for index in 0..count * EACH {
+                    let transfer = if gets { Wqe::read } else { Wqe::write };
+                    let (here, there) = (window.local(8 * index), window.remote(1, 8 * index));
+                    contexts.gin(index / EACH).queue(1).post(&[transfer(here, there, length)]);
+                }
+                sleep(Duration::from_millis(200));
+                signal(sleeper, libc::SIGCONT);
+                (0..count).for_each(|context| contexts.gin(context).flush());
+            }
+            rank.barrier();
+            window.expect(0, &pattern(&[], total));
+        });
+    }
 }
 
 /// Its four streams need about three seconds, in which no work request completes.

@@ -38,7 +38,8 @@ impl Bundle {
         let (first_lane, count) = if is_striped { (1, bulk_lanes) } else { (0, 1) };
         for index in 0..count {
             let lane = first_lane + index;
-            let (channel, outlet) = Channel::new(turn.core.poller(lane), turn.core.poller(0));
+            let (channel, outlet) =
+                Channel::new(turn.core.poller(lane), turn.core.poller(0), is_striped);
             self.channels.push(channel);
             let stripes = Stripes { index: index as u8, count: count as u8 };
             let opened = Connection::open(turn.routing, peer, turn.class, lane, stripes, outlet);

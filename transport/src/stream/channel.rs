@@ -12,8 +12,11 @@ use crate::queue::Operation;
 use crate::sync::AtomicU64;
 use crate::threads::Poller;
 
-/// The most operations that a connection has unacknowledged. Both ends rely on it.
-pub(super) const WINDOW: usize = if super::IS_MINIATURE { 8 } else { 512 };
+/// The most operations that a connection has unacknowledged, and so that it carries in a round trip.
+/// Both ends rely on it.
+pub(super) const WINDOW: usize = if super::IS_MINIATURE { 8 } else { 2048 };
+/// Striped operations are long, so fewer keep their connections busy.
+const STRIPED_WINDOW: usize = WINDOW / 8;
 
 #[derive(Debug, Default)]
 struct Outcome {
@@ -26,6 +29,7 @@ struct Outcome {
 #[derive(Debug)]
 pub(crate) struct Channel {
     operations: Producer<Operation>,
+    window: u64,
     outcome: Arc<Outcome>,
     lane: Arc<Poller>,
 }
@@ -39,10 +43,11 @@ pub(crate) struct Outlet {
 }
 
 impl Channel {
-    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>) -> (Self, Outlet) {
-        let ((producer, consumer), outcome) = (RingBuffer::new(WINDOW), Arc::<Outcome>::default());
+    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>, is_striped: bool) -> (Self, Outlet) {
+        let window = if is_striped { STRIPED_WINDOW } else { WINDOW };
+        let ((producer, consumer), outcome) = (RingBuffer::new(window), Arc::<Outcome>::default());
         let outlet = Outlet { operations: consumer, outcome: outcome.clone(), dispatcher };
-        (Self { operations: producer, outcome, lane }, outlet)
+        (Self { operations: producer, window: window as u64, outcome, lane }, outlet)
     }
 
     /// How many operations have taken effect.
@@ -58,7 +63,7 @@ impl Channel {
     /// Whether another may follow the `submitted` ones. A broken channel takes any number, so that
     /// their queues learn of the fault.
     pub fn has_room(&self, submitted: u64) -> bool {
-        submitted - self.completed() < WINDOW as u64 || self.check().is_err()
+        submitted - self.completed() < self.window || self.check().is_err()
     }
 
     /// Call only if there is room. `wake` is needed unless the lane is the calling thread's.
@@ -113,7 +118,7 @@ mod tests {
         check("stream/channel.rs", 2, || {
             static BUFFERS: [u8; 2] = [0; 2];
             let poller = Arc::new(Poller::new().unwrap());
-            let (channel, lane) = Channel::new(poller.clone(), poller);
+            let (channel, lane) = Channel::new(poller.clone(), poller, false);
             channel.outcome.completed.shadow();
             BUFFERS.iter().for_each(|byte| shadow_byte(byte));
             loom::thread::spawn(move || {

@@ -42,7 +42,7 @@ impl Pair {
             let start = arena.find(rank, SINK.into(), 0, ROOM).unwrap();
             arena.bytes()[start..][..ROOM as usize].fill(0);
         }
-        let (channel, outlet) = Channel::new(POLLER.clone(), POLLER.clone());
+        let (channel, outlet) = Channel::new(POLLER.clone(), POLLER.clone(), false);
         let sides = [
             Side::new(0, &tubes, |_| Role::Initiator(Initiator::new(outlet, stripes))),
             Side::new(1, &tubes, |member| Role::Target(Target::new(member, 0))),
