@@ -227,6 +227,24 @@ fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
     });
 }
 
+/// Rank 0 holds the others' arrivals, and rank 1 is the way to it from rank 3.
+#[test]
+fn a_rank_that_closes_while_the_others_wait_for_it_is_named_long_before_the_timeout() {
+    for leaver in [0, 1] {
+        Job::new(4).once().env("GENEVER_TIMEOUT", "1h").run(|rank| {
+            let (memory, group) =
+                (Memory::new(Kind::Heap, 64), Group::connect(rank, Table::LATEST));
+            group.expect_faults();
+            rank.barrier();
+            if rank.me == leaver {
+                return sleep(Duration::from_millis(300));
+            }
+            assert_eq!(register(Table::LATEST, &group, &memory), Err(Status::REMOTE_ERROR));
+            log::expect_warning(&[&format!("rank {leaver} has closed the group")]);
+        });
+    }
+}
+
 #[test]
 fn an_exit_without_closing_is_no_fault_until_a_step_needs_the_rank() {
     for (table, leaver) in TABLES.into_iter().zip([0, 3]) {

@@ -37,6 +37,8 @@ pub(super) struct Tree {
     ranks: usize,
     timeout: Duration,
     round: Option<Round>,
+    /// The step whose result this rank is waiting for.
+    awaited: Option<String>,
     /// The last that each neighbour has said of its going: `Leaving` or `Exiting`.
     farewells: BTreeMap<usize, Message>,
     /// What became of a rank that has left. No step can succeed after that.
@@ -66,6 +68,7 @@ impl Tree {
             ranks,
             timeout,
             round: None,
+            awaited: None,
             farewells: BTreeMap::new(),
             absence: None,
             has_exit: false,
@@ -88,6 +91,9 @@ impl Tree {
         match message {
             _ if self.is_over => {}
             Message::Arrived { rank, step, contribution } => {
+                if from == self.rank {
+                    self.awaited = Some(step.clone());
+                }
                 match (&self.absence, parent(self.rank)) {
                     (Some(absence), _) => {
                         self.fail(format!("{absence}, and rank {rank} is at {step}"))
@@ -99,6 +105,7 @@ impl Tree {
                 }
             }
             Message::Gathered(_) => {
+                self.awaited = None;
                 self.outbox
                     .extend(self.children().chain([self.rank]).map(|to| (to, message.clone())));
             }
@@ -119,8 +126,11 @@ impl Tree {
         }
         let absence =
             format!("rank {rank} has {}", if exited { "exited" } else { "closed the group" });
-        if let Some(round) = &self.round {
-            return self.fail(format!("{absence}, and rank {} is at {}", round.first, round.step));
+        // Rank 0 cannot speak for a waiting rank if it has left itself, or a rank between them has. A
+        // result is always ahead of the news that one of its receivers has left.
+        let own = self.awaited.as_ref().map(|step| (self.rank, step));
+        if let Some((waiter, step)) = own.or(self.round.as_ref().map(|it| (it.first, &it.step))) {
+            return self.fail(format!("{absence}, and rank {waiter} is at {step}"));
         }
         (self.absence, self.has_exit) = (Some(absence), exited);
         self.exit_due = exited.then_some((rank, now + self.timeout));
@@ -265,10 +275,14 @@ mod tests {
 
         fn settle(&mut self) {
             while let Some(from) = self.trees.iter().position(|tree| !tree.outbox.is_empty()) {
-                match self.trees[from].outbox.remove(0) {
-                    (to, message) if to == from => self.told[to].push(message),
-                    (to, message) => self.trees[to].receive(from, message, self.start),
-                }
+                self.pass_one(from);
+            }
+        }
+
+        fn pass_one(&mut self, from: usize) {
+            match self.trees[from].outbox.remove(0) {
+                (to, message) if to == from => self.told[to].push(message),
+                (to, message) => self.trees[to].receive(from, message, self.start),
             }
         }
 
@@ -321,6 +335,40 @@ mod tests {
         forest.arrive(4, "step");
         forest
             .all_were_told(Message::Failed("rank 5 has exited, and rank 4 is at step".to_owned()));
+    }
+
+    #[test]
+    fn a_rank_that_closes_is_named_to_one_that_already_waits_wherever_they_are() {
+        let pairs = (0..7).flat_map(|waiter| (0..7).map(move |leaver| (waiter, leaver)));
+        for (waiter, leaver) in pairs.filter(|(waiter, leaver)| waiter != leaver) {
+            let mut forest = Forest::new(7);
+            forest.arrive(waiter, "step");
+            forest.trees[leaver].leave();
+            forest.settle();
+            let cause = format!("rank {leaver} has closed the group, and rank {waiter} is at step");
+            assert_eq!(forest.told[waiter], [Message::Failed(cause)]);
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn word_of_closing_never_overtakes_the_last_result(turns: Vec<u8>) {
+            let (mut forest, mut turns) = (Forest::new(7), turns.into_iter());
+            (1..7).for_each(|rank| forest.arrive(rank, "step"));
+            let last = Message::Arrived { rank: 0, step: "step".to_owned(), contribution: vec![0] };
+            forest.trees[0].receive(0, last, forest.start);
+            let mut next = |forest: &Forest| {
+                let first = turns.next().map_or(0, usize::from);
+                (first..first + 7).map(|it| it % 7).find(|&it| !forest.trees[it].outbox.is_empty())
+            };
+            while let Some(from) = next(&forest) {
+                forest.pass_one(from);
+                if forest.told[from].len() == 1 && !forest.trees[from].is_over {
+                    forest.trees[from].leave();
+                }
+            }
+            forest.all_were_told(Message::Gathered((0..7).map(|rank| vec![rank]).collect()));
+        }
     }
 
     #[test]
