@@ -25,6 +25,19 @@ pub enum Error {
     Internal(String),
 }
 
+impl Error {
+    /// The same error, with `what` ahead of its text.
+    pub(crate) fn within(mut self, what: impl std::fmt::Display) -> Self {
+        let (Self::Usage(text)
+        | Self::System(text)
+        | Self::Cuda(text)
+        | Self::Remote(text)
+        | Self::Internal(text)) = &mut self;
+        *text = format!("{what}: {text}");
+        self
+    }
+}
+
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

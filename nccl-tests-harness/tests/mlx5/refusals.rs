@@ -1,8 +1,12 @@
 //! Each step of the set-up, refused in turn.
 
 use std::path::PathBuf;
+use std::ptr::null_mut;
 
-use genever_harness::tables::{Contexts, Listening, Net, NetTable, Shape, Table, log, wait_until};
+use genever_gin_abi::nccl::Status;
+use genever_harness::tables::{
+    Contexts, Job, Listening, Net, NetTable, Shape, Table, log, ok, wait_until,
+};
 
 use crate::support::{count, pair, set};
 
@@ -71,4 +75,31 @@ fn each_refused_step_on_infiniband_is_named_and_leaks_nothing() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn each_refused_step_on_roce_is_named_and_leaks_nothing() {
     refuse_each_step("roce", "cpu");
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn both_ends_of_a_refused_net_connection_name_the_other() {
+    // The sender's queue pair is the first.
+    Job::new(1)
+        .once()
+        .env("GENEVER_LINK", "verbs")
+        .env("VIRTUAL_CONNECTX_REFUSE", "ibv_create_qp:2")
+        .run(|rank| {
+            let net = Net::new(rank, NetTable::V12);
+            let (mut handle, listener) = net.listen(0).unwrap();
+            wait_until("accept to fail", || {
+                assert!(net.connect(&mut handle).unwrap().is_none());
+                // SAFETY: the listener is open, and the outputs are valid.
+                unsafe {
+                    (net.slots.accept)(listener, &mut null_mut(), &mut null_mut())
+                        != Status::SUCCESS
+                }
+            });
+            log::expect_warning(&["accepting a connection from 127.0.0.1: ", "ibv_create_qp"]);
+            wait_until("connect to fail", || net.connect(&mut handle).is_err());
+            log::expect_warning(&["connecting to 127.0.0.1:", "the peer reports", "ibv_create_qp"]);
+            // SAFETY: the listener is open.
+            ok(unsafe { (net.slots.close_listen)(listener) });
+        });
 }

@@ -88,8 +88,8 @@ impl Group {
             let adopt = attachment.engine.adopter();
             let adopt = move |peer, pipe| adopt(Ok(Connection::accept_rdma(member, peer, pipe)));
             let broker = Broker::start(&dialler, orders, switchboard.alert(), adopt)?;
-            match probe(&mut switchboard, dialler, &handles[(rank + 1) % ranks], settings, aborted)
-            {
+            let next = (rank + 1) % ranks;
+            match probe(&mut switchboard, dialler, (next, &handles[next]), settings, aborted) {
                 Ok((fabric, atomics)) => {
                     peers.iter_mut().for_each(|peer| *peer = peer.over_verbs(atomics));
                     verbs = Some((Arc::new(fabric), broker));
@@ -150,21 +150,24 @@ impl Group {
 fn probe(
     switchboard: &mut Switchboard,
     dialler: Dialler,
-    next: &Handle,
+    (next, handle): (usize, &Handle),
     settings: &Settings,
     aborted: &dyn Fn() -> bool,
 ) -> Result<(Fabric, bool)> {
+    let is_over = || aborted() || switchboard.is_doomed();
     let attempt = || -> Result<(Sink, bool)> {
         let pending =
-            dialler.dial::<OneSided>(*next, dialler.port.traffic_class(Traffic::Gin, -1)?);
+            dialler.dial::<OneSided>(*handle, dialler.port.traffic_class(Traffic::Gin, -1)?);
         let start = std::time::Instant::now();
-        while !aborted() && start.elapsed() < settings.timeout.mul_f32(0.9) {
+        while !is_over() && start.elapsed() < settings.timeout.mul_f32(0.9) {
             if let Some(end) = pending.poll() {
-                return Ok((Sink::new(&dialler.port)?, end?.has_atomics() && !settings.owner_adds));
+                let end =
+                    end.map_err(|error| error.within(format_args!("connecting to rank {next}")))?;
+                return Ok((Sink::new(&dialler.port)?, end.has_atomics() && !settings.owner_adds));
             }
             std::thread::sleep(Duration::from_micros(200));
         }
-        Err(Error::Remote(format!("the next rank, at {}, did not answer", next.address())))
+        Err(Error::Remote(format!("rank {next}, at {}, did not answer", handle.address())))
     };
     let mine = attempt();
     let report = mine.as_ref().map_err(Clone::clone).map(

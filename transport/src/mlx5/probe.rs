@@ -155,7 +155,9 @@ impl Trial {
     fn wait(&self, meeting: &Meeting, set: &Set, next: usize) -> Result<()> {
         let start = Instant::now();
         loop {
-            let late = start.elapsed() > self.deadline || (meeting.aborted)();
+            let late = start.elapsed() > self.deadline
+                || (meeting.aborted)()
+                || meeting.switchboard.is_doomed();
             let progress = set.survey()?[TO_NEXT];
             let request = if progress.completed == 0 { "write" } else { "add" };
             let outcome = match progress.failure {

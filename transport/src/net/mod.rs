@@ -184,7 +184,8 @@ pub struct Acceptor {
     listener: Option<Listener>,
     /// Over TCP, by stream.
     flows: Vec<Option<Flow>>,
-    exchange: Option<Exchange<Receiver>>,
+    /// Over RDMA, with the sender's host.
+    exchange: Option<(Exchange<Receiver>, String)>,
     vigil: Vigil,
 }
 
@@ -199,8 +200,10 @@ impl Acceptor {
         let Some(listener) = &mut self.listener else { return Ok(None) };
         self.vigil.keep(&self.handle, self.network.settings.timeout);
         listener.poll()?.into_iter().try_for_each(|arrival| self.admit(arrival))?;
-        if let Some(exchange) = &mut self.exchange {
-            let Some(receiver) = exchange.poll()? else { return Ok(None) };
+        if let Some((exchange, host)) = &mut self.exchange {
+            let named =
+                |error: Error| error.within(format_args!("accepting a connection from {host}"));
+            let Some(receiver) = exchange.poll().map_err(named)? else { return Ok(None) };
             self.exchange = None;
             return Ok(Some(Connection::receiving(receiver)));
         }
@@ -235,7 +238,9 @@ impl Acceptor {
                     deadline: self.network.settings.timeout,
                     ..ConnectOptions::default()
                 };
-                self.exchange = Some(Exchange::answer(&port.nic, options, arrival.socket));
+                let from = arrival.socket.peer_addr().ok().and_then(|it| it.as_socket());
+                let host = from.map_or("a peer".to_owned(), |it| it.ip().to_string());
+                self.exchange = Some((Exchange::answer(&port.nic, options, arrival.socket), host));
             }
             (Purpose::Messages, Some(_)) | (Purpose::RdmaMessages, None) => {
                 return Err(Error::Usage(
@@ -268,9 +273,10 @@ impl Connector {
     pub fn poll(&mut self) -> Result<Option<Connection>> {
         let (listener, flows, watch) = match &mut self.attempt {
             Attempt::Rdma(exchange) => {
-                return Ok(exchange
-                    .poll()?
-                    .map(|sender| Connection::sending(sender, &self.handle)));
+                let to = self.handle.address();
+                let sender =
+                    exchange.poll().map_err(|it| it.within(format_args!("connecting to {to}")))?;
+                return Ok(sender.map(|sender| Connection::sending(sender, &self.handle)));
             }
             Attempt::Tcp(listener, flows, watch) => (listener, flows, watch),
         };

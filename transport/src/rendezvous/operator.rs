@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,8 @@ pub(super) struct Operator {
     pub orders: Receiver<Order>,
     pub events: Sender<Event>,
     pub fault: Arc<Fault>,
+    /// Set once a rank has left.
+    pub has_absence: Arc<AtomicBool>,
     pub adopt: Box<dyn Fn(Arrival) + Send>,
 }
 
@@ -78,6 +81,7 @@ impl Operator {
                 self.fault.postpone(Error::Remote(format!("rank {}: {cause}", self.rank)));
             }
             self.exchange(now);
+            self.has_absence.store(self.tree.has_absence(), Ordering::Relaxed);
             let is_settled = self.neighbours.iter().all(Neighbour::is_settled);
             if leave_by.is_some_and(|time| is_settled || now >= time) {
                 return Ok(());

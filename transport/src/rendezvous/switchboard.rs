@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -54,6 +55,7 @@ pub(crate) struct Switchboard {
     rank: usize,
     timeout: Duration,
     alert: Alert,
+    has_absence: Arc<AtomicBool>,
     events: Receiver<Event>,
     descriptors: HashMap<(usize, u32), OwnedFd>,
     /// No registration below this number wants descriptors any more.
@@ -77,7 +79,7 @@ impl Switchboard {
         let neighbour = |other: usize| Neighbour::new(rank, other, handles[other], timeout);
         let neighbours = tree.neighbours().map(neighbour).collect();
         let ((orders, order_inbox), (event_outbox, events)) = (channel(), channel());
-        let alarm = Arc::new(Alarm::new()?);
+        let (alarm, has_absence) = (Arc::new(Alarm::new()?), Arc::<AtomicBool>::default());
         let operator = Operator {
             rank,
             listener,
@@ -86,6 +88,7 @@ impl Switchboard {
             orders: order_inbox,
             events: event_outbox,
             fault: fault.clone(),
+            has_absence: has_absence.clone(),
             adopt: Box::new(adopt),
         };
         let thread_alarm = alarm.clone();
@@ -102,6 +105,7 @@ impl Switchboard {
             rank,
             timeout,
             alert,
+            has_absence,
             events,
             descriptors: HashMap::new(),
             first_open: 0,
@@ -112,6 +116,11 @@ impl Switchboard {
 
     pub fn alert(&self) -> Alert {
         self.alert.clone()
+    }
+
+    /// Whether the next all-gather must fail, and will say why. A wait between two steps ends at this.
+    pub fn is_doomed(&self) -> bool {
+        self.alert.fault.check().is_err() || self.has_absence.load(Ordering::Relaxed)
     }
 
     /// Gives every rank every rank's value. If any rank brings an error, all get it.

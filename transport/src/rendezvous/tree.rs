@@ -138,6 +138,10 @@ impl Tree {
         self.outbox.extend(others.map(|to| (to, Message::Left { rank, exited })));
     }
 
+    pub fn has_absence(&self) -> bool {
+        self.absence.is_some()
+    }
+
     pub fn tell_neighbours(&mut self, message: &Message) {
         self.outbox.extend(self.neighbours().map(|to| (to, message.clone())));
     }
