@@ -15,7 +15,7 @@ use socket2::{SockAddr, Socket, Type};
 
 use crate::scenarios::{all_to_all, exercise, pass_message};
 use crate::sockets;
-use crate::support::{TABLES, skip};
+use crate::support::{TABLES, expect_error, skip};
 use crate::usage::Usage;
 
 /// Where a handle has its protocol's number, and its secret.
@@ -142,7 +142,7 @@ fn memory_is_out_of_reach_once_its_owner_has_deregistered_it() {
                 let (gin, local, remote) = (contexts.gin(0), window.local(0), window.remote(1, 0));
                 let posted = gin.queue(1).post(&[operation(gin, local, remote)]);
                 assert_eq!(gin.queue(1).completion(posted.start), Err(REMOTE_ACCESS));
-                log::expect_warning(&["peer 1", "key"]);
+                expect_error(&contexts, 5, &["peer 1", "key"]);
             }
             rank.barrier();
             window.expect(0, &pattern(&[rank.me], 4000));

@@ -23,6 +23,8 @@ fn leaves_nothing(job: Job, rounds: usize, round: impl Fn(&Rank, usize)) {
             log::take_notes();
         }
         start.expect_again();
+        // The virtual ConnectX closes descriptors when a peer's process ends.
+        rank.barrier();
     });
 }
 

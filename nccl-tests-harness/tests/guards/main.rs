@@ -5,6 +5,7 @@ mod deadlines;
 mod departures;
 mod forks;
 mod interfaces;
+mod interruptions;
 mod life_cycle;
 mod packets;
 mod scale;

@@ -42,17 +42,22 @@ impl Usage {
     #[track_caller]
     pub fn expect_again(self) {
         log::take_notes();
-        let start = Instant::now();
+        // The virtual ConnectX keeps room for the packets that it has had at once.
+        let is_on_a_card =
+            std::env::var("GENEVER_LINK").is_ok_and(|it| it == "mlx5" || it == "verbs");
+        let (slack, start) = (if is_on_a_card { 48 << 10 } else { 8 << 10 }, Instant::now());
         loop {
             let now = Self::now();
             // Lists keep their room, and the heap its pages.
-            let memory = now.heap < self.heap + (8 << 10) && now.mapped < self.mapped + (1 << 20);
+            let memory = now.heap < self.heap + slack && now.mapped < self.mapped + (1 << 20);
             if memory && (now.threads, now.descriptors) == (self.threads, self.descriptors) {
                 return;
             }
             // A thread that has been joined may stay listed for a moment.
             assert!(start.elapsed().as_secs() < 20, "{self:?} has become {now:?}");
             linger();
+            // The C library frees the stack of a detached thread only as another thread ends.
+            std::thread::spawn(|| ()).join().unwrap();
         }
     }
 }
