@@ -1,5 +1,6 @@
 //! Every rank's spans as the checker sees them: what they hold, and who touched them last.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 use super::Flaw;
@@ -18,12 +19,16 @@ pub enum Access {
     Message(u32),
 }
 
-#[derive(Clone)]
+/// A place in [`Memory::reads`], plus one.
+type Link = Option<NonZeroU32>;
+
+#[derive(Clone, Copy)]
 struct Cell {
     value: Option<Value>,
     partial: bool,
     written: Access,
-    read: Vec<Access>,
+    /// The latest read since then.
+    read: Link,
 }
 
 pub struct Memory {
@@ -31,19 +36,27 @@ pub struct Memory {
     in_place: bool,
     /// By rank: the inputs, the outputs, then the slots.
     cells: Vec<Vec<Cell>>,
+    /// Each with its cell's read before it. Thousands of ranks have too many cells for a list each.
+    reads: Vec<(Access, Link)>,
     /// By message: the rank and the phase that waited for it.
     delivered: Vec<Option<(u32, Time)>>,
 }
 
 impl Memory {
     pub fn new(shape: &Shape, in_place: bool) -> Self {
-        let mut memory = Self { shape: *shape, in_place, cells: Vec::new(), delivered: Vec::new() };
+        let mut memory = Self {
+            shape: *shape,
+            in_place,
+            cells: Vec::new(),
+            reads: Vec::new(),
+            delivered: Vec::new(),
+        };
         for rank in 0..shape.ranks {
             let empty = |time| Cell {
                 value: None,
                 partial: false,
                 written: Access::Phase { rank, time },
-                read: Vec::new(),
+                read: None,
             };
             // The application has its buffers until the rank begins. Slots are free before that.
             let mut cells = vec![empty(1); 2 * shape.parts() as usize];
@@ -92,20 +105,21 @@ impl Memory {
         } as usize)
     }
 
-    pub fn next_message(&mut self) -> u32 {
-        self.delivered.push(None);
-        self.delivered.len() as u32 - 1
+    pub fn deliver(&mut self, message: u32, rank: u32, time: Time) {
+        self.delivered.resize(self.delivered.len().max(message as usize + 1), None);
+        self.delivered[message as usize] = Some((rank, time));
     }
 
-    pub fn deliver(&mut self, message: u32, rank: u32, time: Time) {
-        self.delivered[message as usize] = Some((rank, time));
+    fn reads(&self, cell: &Cell) -> impl Iterator<Item = Access> {
+        let follow = |link: Link| link.map(|it| self.reads[it.get() as usize - 1]);
+        std::iter::successors(follow(cell.read), move |read| follow(read.1)).map(|read| read.0)
     }
 
     /// Whether a rank with this clock knows that `access` is over.
     fn is_over(&self, access: Access, clock: &[Time]) -> bool {
         let end = match access {
             Access::Phase { rank, time } => Some((rank, time)),
-            Access::Message(number) => self.delivered[number as usize],
+            Access::Message(number) => self.delivered.get(number as usize).copied().flatten(),
         };
         end.is_some_and(|(rank, time)| clock[rank as usize] >= time)
     }
@@ -114,8 +128,8 @@ impl Memory {
     pub fn is_left_alone(&self, rank: u32, clock: &[Time]) -> bool {
         let inputs = &self.cells[rank as usize][..self.shape.parts() as usize];
         // A rank flushes its own transfers before it ends.
-        let is_over = |&access| matches!(access, Access::Message(_)) || self.is_over(access, clock);
-        inputs.iter().flat_map(|cell| &cell.read).all(is_over)
+        let is_over = |access| matches!(access, Access::Message(_)) || self.is_over(access, clock);
+        inputs.iter().flat_map(|cell| self.reads(cell)).all(is_over)
     }
 
     pub fn read(
@@ -133,7 +147,8 @@ impl Memory {
         if cell.value.is_some() && cell.partial != matches!(span, Span::Partial(_)) {
             return Err(Flaw::Mismatch { rank, span });
         }
-        cell.read.push(access);
+        self.reads.push((access, cell.read));
+        cell.read = NonZeroU32::new(self.reads.len() as u32);
         Ok(cell.value)
     }
 
@@ -156,12 +171,11 @@ impl Memory {
         if stays && value == cell.value {
             return Ok(());
         }
-        if !cell.read.iter().chain([&cell.written]).all(|&earlier| self.is_over(earlier, clock)) {
+        if !self.reads(cell).chain([cell.written]).all(|earlier| self.is_over(earlier, clock)) {
             return Err(Flaw::ReusedEarly { rank, span });
         }
         let partial = matches!(span, Span::Partial(_));
-        self.cells[rank as usize][index] =
-            Cell { value, partial, written: access, read: Vec::new() };
+        self.cells[rank as usize][index] = Cell { value, partial, written: access, read: None };
         Ok(())
     }
 }

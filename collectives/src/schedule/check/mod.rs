@@ -4,14 +4,16 @@
 //! clocks show that every two conflicting accesses are ordered by messages; then all orders give the same
 //! result, and one play stands for them all.
 
+mod mail;
 mod memory;
 #[cfg(test)]
 mod tests;
 mod values;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
+use mail::Mail;
 use memory::{Access, Memory, Time};
 use values::{Value, Values};
 
@@ -61,17 +63,13 @@ pub fn check(shape: &Shape, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
     if shape.works_in_place() { Play::new(shape, true).run(schedules) } else { Ok(()) }
 }
 
-/// A message on its way: its number, and what its sender knew.
-type Sent = (u32, Rc<[Time]>);
-
 struct Play<'a> {
     shape: &'a Shape,
     memory: Memory,
     values: Values,
     /// For each rank, the latest phase of every rank that it knows to have run. Phases count from 1.
     clocks: Vec<Vec<Time>>,
-    /// By receiver and sender.
-    in_flight: HashMap<(u32, u32), VecDeque<Sent>>,
+    mail: Mail,
 }
 
 impl<'a> Play<'a> {
@@ -82,7 +80,7 @@ impl<'a> Play<'a> {
             memory: Memory::new(shape, in_place),
             values: Values::default(),
             clocks: vec![vec![0; ranks]; ranks],
-            in_flight: HashMap::new(),
+            mail: Mail::new(ranks),
         }
     }
 
@@ -102,7 +100,7 @@ impl<'a> Play<'a> {
                 return Err(Flaw::UnmetWait { rank, peer });
             }
         }
-        if let Some(&(rank, peer)) = self.in_flight.keys().min() {
+        if let Some((rank, peer)) = self.mail.stray() {
             return Err(Flaw::StrayMessage { rank, peer });
         }
         self.check_results()?;
@@ -119,7 +117,7 @@ impl<'a> Play<'a> {
 
     /// A peer whose message the phase still lacks.
     fn missing(&self, rank: u32, phase: &Phase) -> Option<u32> {
-        phase.waits.iter().copied().find(|&peer| !self.in_flight.contains_key(&(rank, peer)))
+        phase.waits.iter().copied().find(|&peer| !self.mail.has(rank, peer))
     }
 
     /// Kernels give each peer of a phase to another thread.
@@ -138,11 +136,7 @@ impl<'a> Play<'a> {
         let time = clock[rank as usize];
         let now = Access::Phase { rank, time };
         for &peer in &phase.waits {
-            let queue = self.in_flight.get_mut(&(rank, peer)).expect("the phase can run");
-            let (number, theirs) = queue.pop_front().expect("empty queues are removed");
-            if queue.is_empty() {
-                self.in_flight.remove(&(rank, peer));
-            }
+            let (number, theirs) = self.mail.take(rank, peer).expect("the phase can run");
             clock.iter_mut().zip(&*theirs).for_each(|(mine, &theirs)| *mine = theirs.max(*mine));
             self.memory.deliver(number, rank, time);
         }
@@ -174,10 +168,8 @@ impl<'a> Play<'a> {
         }
         let (known, mut staged) = (Rc::<[Time]>::from(clock.as_slice()), None);
         for message in &phase.sends {
-            let number = self.memory.next_message();
+            let number = self.mail.post(message.peer, rank, known.clone());
             self.send(rank, message, Access::Message(number), &mut staged, &clock)?;
-            let queue = self.in_flight.entry((message.peer, rank)).or_default();
-            queue.push_back((number, known.clone()));
         }
         self.clocks[rank as usize] = clock;
         Ok(())

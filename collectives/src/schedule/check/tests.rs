@@ -37,6 +37,12 @@ fn exchanges_between_all_pairs_are_right_for_samples_up_to_512_ranks() {
 }
 
 #[test]
+#[ignore = "takes minutes and gigabytes: docs/collectives.md has the command"]
+fn exchanges_between_all_pairs_are_right_for_samples_up_to_4096_ranks() {
+    [1000, 2049, 4096].into_iter().flat_map(samples).filter(joins_all_pairs).for_each(prove);
+}
+
+#[test]
 fn a_tree_has_three_connections_a_rank_at_any_size() {
     let shape =
         Shape { collective: AllReduce, algorithm: Tree, registered: false, root: 0, ranks: 4096 };
