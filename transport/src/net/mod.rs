@@ -48,22 +48,20 @@ pub struct Network {
     /// Started with the first TCP connection.
     threads: OnceLock<Result<(Arc<Workers>, Arc<Minder>)>>,
     settings: Settings,
-    /// How many this process sends on.
-    streams: usize,
+    /// Of the thread that made the network: NCCL may pin the one that connects.
+    cores: usize,
 }
 
 impl Network {
     /// A network without connections, and so without threads.
     pub fn new(settings: &Settings) -> Arc<Self> {
         let cores = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
-        let streams = settings.net_streams(cores);
-        if streams < settings.streams() {
-            log::info!(
-                "the net table stripes TCP over {streams} of {} streams, for lack of cores: this rank may use {cores}",
-                settings.streams()
-            );
-        }
-        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone(), streams })
+        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone(), cores })
+    }
+
+    /// How many a TCP connection sends on.
+    fn streams(&self) -> usize {
+        self.settings.net_streams(self.cores)
     }
 
     /// Listens for one connection.
@@ -93,7 +91,7 @@ impl Network {
             let hello = handle.hello(Purpose::RdmaMessages, 0, 0);
             Attempt::Rdma(Box::new(Exchange::dial(&port.nic, options, handle, hello)?))
         } else {
-            let (listener, streams) = (Listener::new(device)?, self.streams);
+            let (listener, streams) = (Listener::new(device)?, self.streams());
             let (watch, turn) =
                 (connection::watch("tcp", true, Some(handle)), Arc::new(Mutex::new(())));
             let flow = |stream| {
@@ -130,7 +128,14 @@ impl Network {
         flows: Vec<Flow>,
     ) -> Result<Connection> {
         let start = || {
-            let workers = Workers::new(self.streams - 1)?;
+            let (streams, wanted) = (self.streams(), self.settings.streams());
+            if streams < wanted {
+                log::info!(
+                    "the net table stripes TCP over {streams} of {wanted} streams, for lack of cores: this rank may use {}",
+                    self.cores
+                );
+            }
+            let workers = Workers::new(streams - 1)?;
             Ok((Arc::new(workers), Arc::new(Minder::new()?)))
         };
         let (workers, minder) = self.threads.get_or_init(start).clone()?;
