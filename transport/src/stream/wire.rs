@@ -39,12 +39,13 @@ pub(super) trait Wire: Send {
 
 /// Sends what the socket takes now. A closed peer is an error, never a signal.
 pub(crate) fn send_some(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize> {
-    match rustix::net::sendmsg(
-        socket,
-        parts,
-        &mut SendAncillaryBuffer::default(),
-        SendFlags::NOSIGNAL,
-    ) {
+    let flags = SendFlags::NOSIGNAL;
+    let sent = match parts {
+        // This spares the kernel reading a message header and a list.
+        [whole] => rustix::net::send(socket, whole, flags),
+        _ => rustix::net::sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags),
+    };
+    match sent {
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
         result => Ok(result?),
     }
