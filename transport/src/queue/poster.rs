@@ -32,7 +32,15 @@ pub struct Poster {
 #[derive(Debug)]
 struct Writer {
     queue: Description,
-    next: Mutex<u64>,
+    cursor: Mutex<Cursor>,
+}
+
+#[derive(Debug, Default)]
+struct Cursor {
+    next: u64,
+    /// WQEs before this index are known to have a free slot. Asking for each would take a cache line
+    /// from the engine.
+    limit: u64,
 }
 
 impl Poster {
@@ -44,7 +52,7 @@ impl Poster {
             Executor::Card(queues) => &queues.set.queues,
         };
         let writers =
-            described.iter().map(|&queue| Writer { queue, next: Mutex::new(0) }).collect();
+            described.iter().map(|&queue| Writer { queue, cursor: Mutex::default() }).collect();
         Ok(Self { queues, writers })
     }
 
@@ -196,7 +204,8 @@ impl Poster {
 
     fn post(&self, queue: usize, wqes: impl Iterator<Item = Draft>) -> Result<Ticket> {
         let writer = &self.writers[queue];
-        let mut next = writer.next.lock();
+        let (depth, Cursor { next, limit }) =
+            (u64::from(writer.queue.depth), &mut *writer.cursor.lock());
         let ring = |end: u64| match &self.queues.executor {
             Executor::Engine(..) => {
                 self.progress(queue).record.store(u32::from(end as u16).to_be(), Ordering::Release);
@@ -206,11 +215,16 @@ impl Poster {
             Executor::Card(queues) => unsafe { queues.set.publish(queue, end) },
         };
         for wqe in wqes {
-            let credit =
-                Ticket { queue, end: (*next + 1).saturating_sub(writer.queue.depth.into()) };
-            if !self.is_done(credit)? {
-                ring(*next);
-                self.wait(credit)?;
+            if *next == *limit {
+                let room =
+                    |slots: u64| Ticket { queue, end: (*next + slots).saturating_sub(depth) };
+                let half = depth.div_ceil(2);
+                let slots = if self.is_done(room(half)) == Ok(true) { half } else { 1 };
+                if !self.is_done(room(slots))? {
+                    ring(*next);
+                    self.wait(room(slots))?;
+                }
+                *limit = *next + slots;
             }
             // SAFETY: the ring is in host memory; the slot's last WQE is complete and the lock is ours.
             unsafe { wqe.write(&writer.queue, *next) };
