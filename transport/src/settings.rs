@@ -12,7 +12,10 @@ use crate::error::{Error, Result};
 
 /// The most streams to one peer. With the control stream they take all of the engine's command rings.
 pub(crate) const MAX_STREAMS: usize = genever_kernels::engine::COMMAND_RINGS - 1;
-const DEFAULT_STREAMS: usize = 4;
+/// With the dispatcher and the thread that launches the engine kernel, these keep four cores busy.
+const ENGINE_STREAMS: usize = 2;
+/// As do these, the first of which belongs to NCCL's proxy thread.
+const NET_STREAMS: usize = 4;
 
 const PREFIX: &str = "GENEVER_";
 
@@ -187,8 +190,9 @@ const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "GENEVER_TCP_STREAMS",
-        default: "4",
-        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread. \
+        default: "2 for the engine, 4 for the net table",
+        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread, \
+                  and the defaults keep to four busy cores beside the application's. \
                   If this is unset and a rank may use fewer than 5 cores, the net table takes one fewer than those, and at least 1.",
         read: |settings, value| {
             number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = Some(count))
@@ -310,13 +314,13 @@ impl Settings {
 
     /// The engine's streams to one peer.
     pub(crate) fn streams(&self) -> usize {
-        self.tcp_streams.unwrap_or(DEFAULT_STREAMS)
+        self.tcp_streams.unwrap_or(ENGINE_STREAMS)
     }
 
     /// The net table's, for a rank with so many cores. The application spins on one, and a worker
     /// that has no core to itself costs more than it carries.
     pub(crate) fn net_streams(&self, cores: usize) -> usize {
-        self.tcp_streams.unwrap_or(cores.saturating_sub(1).clamp(1, DEFAULT_STREAMS))
+        self.tcp_streams.unwrap_or(cores.saturating_sub(1).clamp(1, NET_STREAMS))
     }
 
     /// The reference table of all variables, in Markdown.

@@ -1,9 +1,11 @@
-//! What net messages cost on the wire: packets and connections.
+//! What messages and puts cost on the wire: packets and connections.
 
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use genever_harness::tables::{Job, Kind, Net, NetTable, log};
+use genever_harness::tables::{
+    Contexts, Group, Job, Kind, Net, NetTable, Table, Wqe, log, pattern,
+};
 
 use crate::scenarios::pass_message;
 use crate::sockets;
@@ -64,6 +66,31 @@ fn a_rank_on_one_core_stripes_net_messages_only_if_told() {
             assert_eq!(sockets::connections().len() - unrelated, 2 * streams);
             let explains = |note: &String| note.contains("1 of 4 streams, for lack of cores");
             assert_eq!(log::take_notes().iter().any(explains), setting.is_empty());
+        });
+    }
+}
+
+#[test]
+fn a_long_put_is_striped_over_two_connections_unless_told() {
+    const LENGTH: usize = 4 << 20;
+    for (setting, streams) in [("", 2), ("5", 5)] {
+        Job::new(2).on("tcp").env("GENEVER_TCP_STREAMS", setting).run(|rank| {
+            let group = Group::connect(rank, Table::LATEST);
+            let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
+            let (gin, unrelated) = (contexts.gin(0), sockets::connections().len());
+            rank.barrier();
+            if rank.me == 0 {
+                window.write(0, &pattern(&[], LENGTH));
+                let put = Wqe::write(window.local(0), window.remote(1, 0), LENGTH);
+                gin.queue(1).post(&[put, gin.signal_add(1, 0, 1)]);
+                gin.flush();
+            } else {
+                gin.wait_signal(0, 1);
+                window.expect(0, &pattern(&[], LENGTH));
+            }
+            // The signal has one of its own.
+            assert_eq!(sockets::connections().len() - unrelated, streams + 1);
+            rank.barrier();
         });
     }
 }

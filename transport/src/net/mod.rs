@@ -128,7 +128,7 @@ impl Network {
         flows: Vec<Flow>,
     ) -> Result<Connection> {
         let start = || {
-            let (streams, wanted) = (self.streams(), self.settings.streams());
+            let (streams, wanted) = (self.streams(), self.settings.net_streams(usize::MAX));
             if streams < wanted {
                 log::info!(
                     "the net table stripes TCP over {streams} of {wanted} streams, for lack of cores: this rank may use {}",
