@@ -43,7 +43,7 @@ pub struct ConfigV14 {
     pub base: ConfigV13,
     /// Names the device layout that the application's kernels were compiled with.
     pub backend_version: c_int,
-    /// A hint: only every n-th peer will be addressed.
+    /// Only the ranks at a multiple of this distance from the caller will be addressed.
     pub rank_stride: c_int,
 }
 
@@ -53,7 +53,7 @@ pub struct ConfigV14 {
 pub struct ConfigV15 {
     pub base: ConfigV13,
     pub backend_version: c_int,
-    /// A hint: the peers that will be addressed.
+    /// The ranks that will be addressed, numbered as in `connect`.
     pub peers: *const c_int,
     pub peer_count: c_int,
 }

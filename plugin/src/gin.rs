@@ -11,7 +11,7 @@ use genever_gin_abi::gin::{
     TableV12, TableV13, TableV14, TableV15, Upkeep, Windows,
 };
 use genever_gin_abi::nccl::{DEVICE_GIN_GDAKI, DeviceHandle, Opaque, Status};
-use genever_transport::{Layout, QueueOptions, Queues, Result};
+use genever_transport::{Layout, Peers, QueueOptions, Queues, Result};
 
 use crate::edge::{NAME, Output, entry, input, unsigned};
 use crate::group::{self, Connect};
@@ -154,14 +154,14 @@ unsafe fn create_context(
     connection: Opaque,
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
-    request: impl FnOnce(c_int) -> Result<(Layout, ConfigV13)>,
+    request: impl FnOnce(c_int) -> Result<(Layout, ConfigV13, Peers)>,
 ) -> Status {
     entry("createContext", || {
         // SAFETY: passed on to the caller.
         let (context_output, handle_output) =
             unsafe { (Output::new(context)?, Output::new(handle)?) };
         let group::Connection { group, queue_depth } = &*group::find(connection)?;
-        let (layout, config) = request(*queue_depth)?;
+        let (layout, config, peers) = request(*queue_depth)?;
         let options = QueueOptions {
             layout,
             contexts: unsigned(config.contexts, "number of contexts")?,
@@ -171,7 +171,7 @@ unsafe fn create_context(
             traffic_class: config.traffic_class,
             ..QueueOptions::default()
         };
-        let queues = Queues::new(group, &options)?;
+        let queues = Queues::with_peers(group, &options, &peers)?;
         let handle = DeviceHandle {
             device_type: DEVICE_GIN_GDAKI,
             device_version: if layout == Layout::V0 { 100 } else { 200 },
@@ -206,7 +206,8 @@ unsafe extern "C" fn create_context_v12(
     handle: *mut *mut DeviceHandle,
 ) -> Status {
     let request = |queue_depth| {
-        Ok((Layout::V0, ConfigV13 { signals, counters, contexts, queue_depth, traffic_class: -1 }))
+        let config = ConfigV13 { signals, counters, contexts, queue_depth, traffic_class: -1 };
+        Ok((Layout::V0, config, Peers::All))
     };
     // SAFETY: NCCL's terms.
     unsafe { create_context(connection, context, handle, request) }
@@ -221,7 +222,7 @@ unsafe extern "C" fn create_context_v13(
     // SAFETY: NCCL's terms.
     unsafe {
         create_context(connection, context, handle, |_| {
-            Ok((Layout::V1, *input(config, "configuration")?))
+            Ok((Layout::V1, *input(config, "configuration")?, Peers::All))
         })
     }
 }
@@ -232,24 +233,30 @@ unsafe extern "C" fn create_context_v14(
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
 ) -> Status {
-    let request =
-        |config: &ConfigV14| Ok((Layout::of_backend_version(config.backend_version)?, config.base));
+    let request = |config: &ConfigV14| {
+        let layout = Layout::of_backend_version(config.backend_version)?;
+        Ok((layout, config.base, group::strided_peers(config.rank_stride)?))
+    };
     // SAFETY: NCCL's terms.
     unsafe {
         create_context(connection, context, handle, |_| request(input(config, "configuration")?))
     }
 }
 
-/// The list of peers is only a hint, and is not used. Only on `mlx5` does a peer that is never addressed
-/// cost a connection.
 unsafe extern "C" fn create_context_v15(
     connection: Opaque,
     config: *const ConfigV15,
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
 ) -> Status {
-    // SAFETY: NCCL's terms. The structure starts with all that version 14's adapter reads.
-    unsafe { create_context_v14(connection, config.cast(), context, handle) }
+    // SAFETY: NCCL's terms.
+    unsafe {
+        create_context(connection, context, handle, |_| {
+            let config = input(config, "configuration")?;
+            let layout = Layout::of_backend_version(config.backend_version)?;
+            Ok((layout, config.base, group::listed_peers(config.peers, config.peer_count)?))
+        })
+    }
 }
 
 unsafe extern "C" fn register(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use genever_gin_abi::gin::STRICT_ORDERING;
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_transport::{Error, Group, Listener, Queues, Result, Space, Window};
+use genever_transport::{Error, Group, Listener, Peers, Queues, Result, Space, Window};
 use parking_lot::Mutex;
 
 use crate::edge::{Output, entry, inputs, memory_kind, read_handle, unsigned};
@@ -88,6 +88,27 @@ pub unsafe extern "C" fn connect(
 
 pub fn find(connection: Opaque) -> Result<Arc<Connection>> {
     objects::find(connection, "collective communicator")
+}
+
+/// The peers that a configuration's `rankStride` names.
+pub fn strided_peers(stride: c_int) -> Result<Peers> {
+    unsigned(stride, "rank stride").map(Peers::Stride)
+}
+
+/// The peers that a configuration's `peerArray` names. NCCL allows queues to more ranks than it lists, so
+/// an empty list safely stands for all.
+///
+/// # Safety
+/// `list` is null, or valid for `count` elements.
+pub unsafe fn listed_peers(list: *const c_int, count: c_int) -> Result<Peers> {
+    let count = unsigned(count, "number of peers")?;
+    if count == 0 {
+        return Ok(Peers::All);
+    }
+    // SAFETY: passed on to the caller.
+    let list = unsafe { inputs(list, count, "list of peers")? };
+    let peers = list.iter().map(|&peer| unsigned(peer, "rank of a listed peer"));
+    peers.collect::<Result<_>>().map(Peers::List)
 }
 
 /// The body of every `regMrSym`.

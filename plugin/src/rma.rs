@@ -48,8 +48,7 @@ static V14: TableV14 = TableV14 {
 /// NCCL's `rmaCtx`.
 struct Context {
     poster: Arc<Poster>,
-    ranks: usize,
-    /// By context, then by peer.
+    /// By [`Ticket::queue`].
     queues: Vec<Requests>,
 }
 
@@ -88,15 +87,13 @@ unsafe extern "C" fn create_context(
             traffic_class: config.traffic_class,
             ..QueueOptions::default()
         };
-        let poster = Arc::new(Poster::new(group, &options)?);
+        let peers = group::strided_peers(config.rank_stride)?;
+        let poster = Arc::new(Poster::with_peers(group, &options, &peers)?);
         let request = |_| Request { poster: poster.clone(), ticket: Mutex::default() };
         let requests =
             |_| Requests { next: AtomicUsize::new(0), all: std::array::from_fn(request) };
-        let queues = (0..contexts * group.ranks()).map(requests).collect();
-        output.set(objects::keep(
-            connection,
-            Arc::new(Context { poster, ranks: group.ranks(), queues }),
-        ));
+        let queues = (0..contexts * poster.queues().peers().len()).map(requests).collect();
+        output.set(objects::keep(connection, Arc::new(Context { poster, queues })));
         Ok(())
     })
 }
@@ -151,7 +148,7 @@ unsafe fn post(
         let (index, peer) = (unsigned(index, "context's index")?, peer as usize);
         // This also checks the index and the peer.
         let ticket = operation(&context.poster, index, peer)?;
-        let requests = &context.queues[index * context.ranks + peer];
+        let requests = &context.queues[ticket.queue()];
         let request =
             &requests.all[requests.next.fetch_add(1, Ordering::Relaxed) % REQUESTS_PER_QUEUE];
         *request.ticket.lock() = ticket;

@@ -7,8 +7,8 @@ use genever_kernels::channel::{ABORTED, BARRIER_SIGNALS, Failure, Handle as Devi
 
 use crate::mlx5::Writers;
 use crate::{
-    Buffer, Error, Group, Handle, Listener, MemoryKind, QueueOptions, Queues, Result, Settings,
-    Space, Window, devices,
+    Buffer, Error, Group, Handle, Listener, MemoryKind, Peers, QueueOptions, Queues, Result,
+    Settings, Space, Window, devices,
 };
 
 impl Group {
@@ -109,6 +109,7 @@ impl Endpoint {
         let queues = Queues::for_writers(
             group,
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
+            &Peers::All,
             Writers::Header,
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);

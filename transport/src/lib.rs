@@ -31,7 +31,7 @@ pub use error::{Error, Result};
 pub use group::{Group, Link, StepDown};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use mlx5::{CardChoice, RingPlace};
-pub use queue::{Layout, Poster, QueueOptions, Queues, Ticket};
+pub use queue::{Layout, Peers, Poster, QueueOptions, Queues, Ticket};
 pub use rendezvous::{Handle, Listener, is_forked};
 pub use settings::{Doorbell, DropIn, LinkChoice, Settings};
 pub use threads::panic_message;

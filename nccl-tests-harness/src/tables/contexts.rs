@@ -28,6 +28,20 @@ impl Shape {
     pub const SMALL: Self = Self { contexts: 1, signals: 8, counters: 8, depth: 0 };
 }
 
+/// The ranks that `createContext` is told will be addressed. A version takes the form that it has.
+#[derive(Clone, Copy, Debug)]
+pub struct Addressed<'a> {
+    /// `rankStride`.
+    pub stride: c_int,
+    /// `peerArray`.
+    pub list: &'a [c_int],
+}
+
+impl Addressed<'_> {
+    /// Every rank.
+    pub const ALL: Self = Self { stride: 1, list: &[] };
+}
+
 /// NCCL's `ginCtx` or `rmaCtx`. Dropping it waits for all ranks to do the same, and checks that
 /// `queryLastError` is false.
 pub struct Contexts<'a> {
@@ -40,6 +54,18 @@ pub struct Contexts<'a> {
 impl<'a> Contexts<'a> {
     /// Calls `createContext`, as all ranks must.
     pub fn create(group: &'a Group<'a>, shape: Shape) -> Result<Self, Status> {
+        Self::create_for(group, shape, Addressed::ALL)
+    }
+
+    /// The same, for some ranks only.
+    pub fn create_for(
+        group: &'a Group<'a>,
+        shape: Shape,
+        addressed: Addressed,
+    ) -> Result<Self, Status> {
+        let Addressed { stride: rank_stride, list } = addressed;
+        let peers = if list.is_empty() { null() } else { list.as_ptr() };
+        let peer_count = list.len() as c_int;
         let Shape { contexts, signals, counters, depth } = shape;
         let base = ConfigV13 { signals, counters, contexts, queue_depth: depth, traffic_class: -1 };
         let (on, mut pointer, mut handle) = (group.pointer(), null_mut(), null_mut());
@@ -53,15 +79,15 @@ impl<'a> Contexts<'a> {
                 }
                 Table::V13 => (Table::v13().create_context)(on, &base, out, device),
                 Table::V14(backend_version) => {
-                    let config = ConfigV14 { base, backend_version, rank_stride: 1 };
+                    let config = ConfigV14 { base, backend_version, rank_stride };
                     (Table::v14().create_context)(on, &config, out, device)
                 }
                 Table::V15(backend_version) => {
-                    let config = ConfigV15 { base, backend_version, peers: null(), peer_count: 0 };
+                    let config = ConfigV15 { base, backend_version, peers, peer_count };
                     (Table::v15().create_context)(on, &config, out, device)
                 }
                 Table::Rma => {
-                    let config = rma::Config { contexts, traffic_class: -1, rank_stride: 1 };
+                    let config = rma::Config { contexts, traffic_class: -1, rank_stride };
                     (Table::rma().create_context)(on, &config, out)
                 }
             }

@@ -235,6 +235,11 @@ impl Queue<'_> {
         self.completions.get(8)
     }
 
+    /// `sq_wqe_daddr`.
+    pub fn ring_address(&self) -> u64 {
+        self.fields.get(64)
+    }
+
     /// `sq_wqe_num`.
     pub fn depth(&self) -> u64 {
         self.fields.get::<u16>(self.lock + 4).into()

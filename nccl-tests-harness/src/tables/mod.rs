@@ -24,7 +24,7 @@ mod wqe;
 
 use std::time::{Duration, Instant};
 
-pub use contexts::{Contexts, Shape};
+pub use contexts::{Addressed, Contexts, Shape};
 pub use device::{Gin, Queue};
 use genever_gin_abi::nccl::Status;
 pub use group::{Group, Listening, Window};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use genever_harness::tables::{Contexts, Group, Shape, Table, wait_until};
+use genever_harness::tables::{Addressed, Contexts, Group, Shape, Table, wait_until};
 
 use crate::support::{count, exchange, handler_of, pair, set};
 
@@ -50,6 +50,19 @@ fn a_set_has_one_umem_and_companions_only_with_counters() {
             exchange(rank, &group, contexts.gin(7));
         }
         wait_until("the objects to go", || count("live") == before);
+    });
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn a_rank_that_is_not_addressed_costs_no_queue_pair() {
+    pair().run(|rank| {
+        let group = Group::connect(rank, Table::V14(2));
+        let (before, shape) = (count("live"), Shape { contexts: 8, ..Shape::SMALL });
+        let _contexts =
+            Contexts::create_for(&group, shape, Addressed { stride: 2, list: &[] }).unwrap();
+        // One umem, two regions, and in each context two queue pairs to itself with their completion queues.
+        assert_eq!(count("live") - before, 1 + 2 + 8 * 2 * 2);
     });
 }
 

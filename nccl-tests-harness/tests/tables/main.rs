@@ -9,5 +9,6 @@ mod operations;
 mod peers;
 mod queues;
 mod rma;
+mod strides;
 mod support;
 mod versions;

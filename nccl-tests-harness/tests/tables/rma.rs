@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use genever_gin_abi::nccl::{MAX_REQUESTS, Opaque, Status};
 use genever_gin_abi::rma::{SIGNAL_ADD, SIGNAL_INCREMENT, Transfer};
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Rank, Shape, Table, Window, log, pattern, wait_for, wait_until,
+    Addressed, Contexts, Group, Job, Kind, Rank, Shape, Table, Window, log, pattern, wait_for,
+    wait_until,
 };
 
 use crate::support::{exercise, kind_pairs};
@@ -201,5 +202,30 @@ fn a_put_beyond_the_window_fails_and_sends_no_signal() {
         log::expect_warning(&[&format!("peer {}", proxy.peer), "100 bytes", "offset 901"]);
         rank.barrier();
         window.expect(0, &before);
+    });
+}
+
+#[test]
+fn a_stride_leaves_queues_to_its_own_ranks_only() {
+    Job::new(4).run(|rank| {
+        let group = &Group::connect(rank, Table::Rma);
+        let (shape, addressed) =
+            (Shape { contexts: CONTEXTS, ..Shape::SMALL }, Addressed { stride: 2, list: &[] });
+        let contexts = &Contexts::create_for(group, shape, addressed).unwrap();
+        let (window, partner) = (group.window(4000), (rank.me + 2) % 4);
+        window.write(0, &pattern(&[rank.me], 1000));
+        let put = |index: i32, peer: usize| {
+            let proxy = Proxy { group, contexts, index, peer: peer as u32 };
+            let to = at(&window, 1000 * (1 + index as usize));
+            proxy.wait(proxy.transfer(Table::rma().iput, at(&window, 0), to, 1000)?)
+        };
+        assert_eq!(put(1, rank.next()), Err(Status::INVALID_USAGE));
+        log::expect_warning(&[&format!("no queue to rank {}", rank.next()), "2 of the 4 ranks"]);
+        let senders = [partner, rank.me, partner];
+        for (index, peer) in (0..).zip(senders) {
+            put(index, peer).unwrap();
+        }
+        rank.barrier();
+        window.expect(1000, &senders.map(|sender| pattern(&[sender], 1000)).concat());
     });
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use genever_rdma::TrafficClass;
 use genever_telemetry::Counter;
 
 use super::executor::{Executor, Turn};
@@ -11,7 +10,7 @@ use super::route::Route;
 use super::{Core, Mover};
 use crate::error::Result;
 use crate::group::{Link, Member, Meter, Peer, Traffic};
-use crate::queue::{QueueStates, Rings};
+use crate::queue::{QueueStates, Rings, Shape};
 use crate::rendezvous::Alert;
 use crate::stream::Connection;
 use crate::verbs::Fabric;
@@ -59,7 +58,7 @@ struct Set {
     main: Vec<Executor>,
     /// In the same order, or empty.
     companions: Vec<Executor>,
-    class: TrafficClass,
+    shape: Shape,
     states: Arc<QueueStates>,
     /// What each main queue has carried.
     bytes: Arc<[Counter]>,
@@ -77,13 +76,13 @@ impl Dispatcher {
     }
 
     pub fn add_queues(&mut self, member: Member, rings: Rings, bytes: Arc<[Counter]>) {
-        let Rings { states, rings, main, class } = rings;
+        let Rings { states, rings, shape } = rings;
         let served = self.groups.iter_mut().find(|group| group.routing.member == member);
         let Some(group) = served else { return };
-        let executor = |(place, ring)| Executor::new(ring, place % main / group.routes.len());
+        let executor = |(place, ring)| Executor::new(ring, shape.locate(place).1);
         let mut executors: Vec<_> = rings.into_iter().enumerate().map(executor).collect();
-        let companions = executors.split_off(main);
-        group.sets.push(Set { main: executors, companions, class, states, bytes });
+        let companions = executors.split_off(shape.main_queues());
+        group.sets.push(Set { main: executors, companions, shape, states, bytes });
     }
 
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
@@ -96,8 +95,9 @@ impl Dispatcher {
     pub fn poll(&mut self, core: &Core, windows: &WindowTable, mover: &mut Mover) -> Result<bool> {
         let (mut moved, mut kernel_has_news) = (false, false);
         for Served { routes, loopback, sets, routing } in &mut self.groups {
-            for Set { main, companions, class, states, bytes } in sets {
-                let (class, fault, opened) = (*class, &states.fault, &mut self.opened);
+            for Set { main, companions, shape, states, bytes } in sets {
+                states.watch_strays();
+                let (class, fault, opened) = (shape.class, &states.fault, &mut self.opened);
                 let mut turn = Turn {
                     core,
                     windows,
@@ -122,11 +122,11 @@ impl Dispatcher {
                     }
                     Ok(())
                 };
-                for (context, bytes) in
-                    main.chunks_mut(routes.len()).zip(bytes.chunks(routes.len()))
-                {
-                    for ((queue, route), bytes) in context.iter_mut().zip(&mut *routes).zip(bytes) {
-                        serve(queue, route, None, Some(bytes))?;
+                let width = shape.peers.len();
+                for (context, bytes) in main.chunks_mut(width).zip(bytes.chunks(width)) {
+                    for ((queue, &peer), bytes) in context.iter_mut().zip(&*shape.peers).zip(bytes)
+                    {
+                        serve(queue, &mut routes[peer], None, Some(bytes))?;
                     }
                 }
                 companions

@@ -20,7 +20,7 @@ use super::Core;
 use super::keeper::Lookout;
 use crate::error::Result;
 use crate::memory::MemoryKind;
-use crate::queue::{Operation, QueueStates, Request, Rings, decode, posted};
+use crate::queue::{Operation, QueueStates, Request, Rings, Shape, decode, posted};
 use crate::window::Place;
 
 /// The most WQEs that one refresh fetches from GPU memory.
@@ -33,7 +33,7 @@ pub(super) struct View {
     queues: Vec<(Queue, u64)>,
     /// What the dispatcher has carried for each main queue.
     bytes: Arc<[Counter]>,
-    ranks: usize,
+    shape: Shape,
     gpu: Option<OnGpu>,
     states: Arc<QueueStates>,
 }
@@ -84,7 +84,7 @@ impl OnGpu {
 }
 
 impl View {
-    pub fn new(core: &Core, rings: &Rings, ranks: usize, bytes: Arc<[Counter]>) -> Self {
+    pub fn new(core: &Core, rings: &Rings, bytes: Arc<[Counter]>) -> Self {
         let states = rings.states.clone();
         let queues: Vec<_> =
             rings.rings.iter().map(|ring| ring.queue).zip(states.addresses()).collect();
@@ -96,7 +96,7 @@ impl View {
             gpu.copy.lock().at_rest = gpu.at_rest();
             gpu
         });
-        Self { queues, bytes, ranks, gpu, states }
+        Self { queues, bytes, shape: rings.shape.clone(), gpu, states }
     }
 
     fn read_in_place(&self, index: usize) -> Counts {
@@ -171,12 +171,12 @@ impl Queues for View {
                 (counts, (!is_known).then_some(copy.taken))
             }
         };
-        let main = index % self.bytes.len();
+        let (peer, context, companion) = self.shape.locate(index);
         QueueState {
-            peer: main % self.ranks,
-            context: main / self.ranks,
+            peer,
+            context,
             number: self.queues[index].0.number,
-            companion: index != main,
+            companion,
             posted: counts.posted,
             completed: counts.completed,
             bytes: counts.bytes + self.bytes.get(index).map_or(0, Counter::get),

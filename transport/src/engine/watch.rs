@@ -15,8 +15,7 @@ use crate::queue::{QueueStates, Rings};
 #[derive(Debug)]
 pub(super) struct Watches {
     sets: Mutex<Vec<(Arc<QueueStates>, Watch)>>,
-    /// With each group's number of ranks.
-    groups: Mutex<Vec<(Member, usize, Watch)>>,
+    groups: Mutex<Vec<(Member, Watch)>>,
     _kernel: Option<Watch>,
 }
 
@@ -33,18 +32,17 @@ impl Watches {
     pub fn add_group(&self, Routing { member, peers, .. }: &Routing) {
         let links = peers.iter().map(|peer| peer.link).collect();
         let watch = watch_group(member.group, member.rank, links);
-        self.groups.lock().push((*member, peers.len(), watch));
+        self.groups.lock().push((*member, watch));
     }
 
     pub fn remove_group(&self, member: Member) {
-        let _watch = self.groups.lock().extract_if(.., |(it, ..)| *it == member).next();
+        let _watch = self.groups.lock().extract_if(.., |(it, _)| *it == member).next();
     }
 
     /// Returns where the dispatcher counts the bytes of each main queue.
     pub fn add_queues(&self, core: &Core, member: Member, rings: &Rings) -> Arc<[Counter]> {
-        let bytes: Arc<[_]> = (0..rings.main).map(|_| Counter::default()).collect();
-        let ranks = self.groups.lock().iter().find(|(it, ..)| *it == member).map_or(1, |it| it.1);
-        let view = View::new(core, rings, ranks, bytes.clone());
+        let bytes: Arc<[_]> = (0..rings.shape.main_queues()).map(|_| Counter::default()).collect();
+        let view = View::new(core, rings, bytes.clone());
         let watch = watch_queues(member.group, Arc::new(view));
         self.sets.lock().push((rings.states.clone(), watch));
         bytes

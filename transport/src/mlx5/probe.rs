@@ -96,9 +96,16 @@ impl Trial {
         // SAFETY: the region is dropped before the memory.
         let region =
             unsafe { fabric.register(own, memory.length() as u64, MemoryOrdering::Strict)? };
-        let shape = Shape { ranks: 2, contexts: 1, depth: DEPTH, queues: 2, class: self.class };
+        let shape = Shape {
+            ranks: 2,
+            peers: [TO_NEXT, FROM_PREVIOUS].into(),
+            contexts: 1,
+            depth: DEPTH,
+            has_companions: false,
+            class: self.class,
+        };
         Ok(Bench {
-            set: Set::new(fabric, bells, Layout::V2, shape, &Tables::default())?,
+            set: Set::new(fabric, bells, Layout::V2, &shape, &Tables::default())?,
             region,
             memory,
         })

@@ -45,14 +45,9 @@ impl Set {
         )));
     }
 
-    /// The peer and the context of a queue, and whether it is a companion.
-    pub(super) fn locate(&self, place: usize) -> (usize, usize, bool) {
-        let (ranks, main) = (self.shape.ranks, self.shape.main_queues());
-        (place % ranks, place % main / ranks, place >= main)
-    }
-
     pub(super) fn name(&self, place: usize) -> String {
-        let ((peer, context, companion), number) = (self.locate(place), self.queues[place].number);
+        let ((peer, context, companion), number) =
+            (self.shape.locate(place), self.queues[place].number);
         let role = if companion { "companion " } else { "" };
         format!(
             "rank {}, peer {peer} (mlx5), context {context}, {role}queue {number:#x}",

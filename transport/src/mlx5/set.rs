@@ -13,7 +13,7 @@ use super::memory::Pages;
 use super::progress::Progress;
 use crate::error::{Fault, Result};
 use crate::memory::{Buffer, Plan, Space};
-use crate::queue::{Description, Directory, Layout, Shape, Tables, Way};
+use crate::queue::{Description, Directory, Layout, Shape, Strays, Tables, Way};
 use crate::rendezvous::Alert;
 
 pub(crate) struct Set {
@@ -23,6 +23,7 @@ pub(crate) struct Set {
     pub(super) rings: Pages,
     /// If the queues are assisted: their records, which the CPU writes, and the kernels' doorbells.
     _assistance: Option<(Pages, Buffer)>,
+    strays: Option<Strays>,
     pub(super) bells: Arc<Bells>,
     pub(super) structures: Buffer,
     pub(super) directory: Directory,
@@ -41,10 +42,10 @@ impl Set {
         fabric: &Fabric,
         bells: &Arc<Bells>,
         layout: Layout,
-        shape: Shape,
+        shape: &Shape,
         tables: &Tables,
     ) -> Result<Arc<Self>> {
-        let (Shape { depth, queues: count, .. }, Bells { way, space, .. }) = (shape, &**bells);
+        let (depth, count, Bells { way, space, .. }) = (shape.depth, shape.queues(), &**bells);
         let stride = (depth * SLOT_BYTES).next_multiple_of(RING_ALIGNMENT);
         let (requests, completion_records) = (count * stride, 2 * count * stride);
         let records = completion_records + count * RECORD_BYTES;
@@ -101,6 +102,10 @@ impl Set {
             directory.describe_queue(&mut image, place, &queues[place]);
             pairs.push(pair);
         }
+        let strays = Strays::new(space, fabric.rank, shape)?;
+        if let Some(strays) = &strays {
+            directory.describe_strays(&mut image, strays);
+        }
         directory.describe_contexts(&mut image, structures.address(), tables);
         structures.write(0, &image)?;
         Ok(Arc::new(Self {
@@ -108,10 +113,11 @@ impl Set {
             queues,
             rings,
             _assistance: assistance,
+            strays,
             bells: bells.clone(),
             structures,
             directory,
-            shape,
+            shape: shape.clone(),
             rank: fabric.rank,
             known: Mutex::new(vec![Progress::default(); count]),
             fault: Fault::default(),
@@ -122,6 +128,13 @@ impl Set {
     /// The address of NCCL's context array.
     pub fn contexts(&self) -> u64 {
         self.structures.address() + self.directory.contexts as u64
+    }
+
+    /// Fails the set if a kernel has posted to a rank that is not among its peers.
+    pub(super) fn watch_strays(&self) {
+        if let Some(strays) = &self.strays {
+            strays.watch(&self.fault);
+        }
     }
 
     /// An index in the structures.

@@ -41,7 +41,8 @@ impl Queues for View {
     }
 
     fn state(&self, place: usize) -> QueueState {
-        let (reading, (peer, context, companion)) = (self.reading.lock(), self.set.locate(place));
+        let (reading, (peer, context, companion)) =
+            (self.reading.lock(), self.set.shape.locate(place));
         let Progress { posted, completed, failure } = reading.queues[place];
         let (number, failed, as_of) =
             (self.set.queues[place].number, failure.is_some(), Some(reading.taken));

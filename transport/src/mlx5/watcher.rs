@@ -45,6 +45,7 @@ impl Watcher {
                 if let Some(error) = nic.fault() {
                     alert.raise(format!("rank {rank} has lost its RDMA port: {error}"));
                 }
+                watched.lock().iter().for_each(|(set, _)| set.watch_strays());
                 let failed: Vec<_> = watched.lock().iter_mut().filter_map(find_failure).collect();
                 for (set, place) in failed {
                     readers.push(explain(set, place)?);

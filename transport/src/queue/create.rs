@@ -7,30 +7,19 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use genever_gin_abi::device::Table;
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_kernels::engine::{DIRECT, Mailbox, Queue, SINK_KEY};
-use genever_rdma::{Traffic, TrafficClass};
 use zerocopy::IntoBytes;
 
-use super::{Description, Directory, Layout, Ring, Tables, Way};
-use crate::error::{Error, Fault, Result};
+use super::{Description, Directory, Layout, Peers, Ring, Shape, Strays, Tables, Way};
+use crate::error::{Fault, Result};
 use crate::group::Group;
 use crate::memory::{Buffer, MemoryKind, Plan, Space};
 use crate::mlx5::{CardQueues, Writers};
 use crate::window::Window;
 
-/// NCCL's own default.
-const DEFAULT_DEPTH: usize = 128;
-/// A put with a signal takes two slots and a counter two more; longer puts take one for each GiB.
-const MIN_DEPTH: usize = 16;
-/// The doorbell record has 16 bits, and must tell a full ring from an empty one.
-const MAX_DEPTH: usize = 32_768;
 /// WQEs of one queue that the host holds at once.
 const MAX_MIRROR_DEPTH: usize = 128;
-const MAX_CONTEXTS: usize = 4096;
-/// Device code computes the index of a signal or counter in 32 bits, across all contexts.
-const MAX_VALUES: usize = 1 << 30;
-const MAX_RING_BYTES: usize = 4 << 30;
 
-/// What a set of queues has. Each context has one queue to each rank, and signals and counters of its own.
+/// What a set of queues has. Each context has one queue to each peer, and signals and counters of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct QueueOptions {
     /// The layout that kernels expect.
@@ -63,57 +52,12 @@ impl Default for QueueOptions {
     }
 }
 
-/// The counts that follow from checked options.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    pub ranks: usize,
-    pub contexts: usize,
-    pub depth: usize,
-    /// Main queues come first, by context and then by peer. Companions follow in the same order.
-    pub queues: usize,
-    pub class: TrafficClass,
-}
-
-impl Shape {
-    fn new(options: &QueueOptions, group: &Group) -> Result<Self> {
-        let ranks = group.ranks();
-        let QueueOptions { contexts, signals, counters, depth, .. } = *options;
-        let limit = |what: &str, value: usize, least: usize, most: usize| {
-            if (least..=most).contains(&value) {
-                return Ok(());
-            }
-            Err(Error::Usage(format!(
-                "{value} is not a valid {what}: the range is {least} to {most}"
-            )))
-        };
-        limit("number of contexts", contexts, 1, MAX_CONTEXTS)?;
-        limit("queue depth", depth, 0, MAX_DEPTH)?;
-        limit("number of signals", signals, 0, MAX_VALUES / contexts)?;
-        limit("number of counters", counters, 0, MAX_VALUES / contexts)?;
-        let depth =
-            if depth == 0 { DEFAULT_DEPTH } else { depth.max(MIN_DEPTH).next_power_of_two() };
-        let queues = contexts * ranks * if counters > 0 { 2 } else { 1 };
-        if queues * depth * 2 * SLOT_BYTES > MAX_RING_BYTES {
-            return Err(Error::Usage(format!(
-                "{queues} queues of depth {depth} need more than {} GiB: ask for fewer contexts or less depth",
-                MAX_RING_BYTES >> 30
-            )));
-        }
-        let class =
-            group.port().map(|port| port.traffic_class(Traffic::Gin, options.traffic_class));
-        Ok(Self { ranks, contexts, depth, queues, class: class.transpose()?.unwrap_or_default() })
-    }
-
-    pub fn main_queues(&self) -> usize {
-        self.contexts * self.ranks
-    }
-}
-
 /// The memory of a set's queues, which starts with their [`Queue`] structures.
 #[derive(Debug)]
 pub(crate) struct QueueStates {
     memory: Buffer,
     _mirrors: Option<Buffer>,
+    strays: Option<Strays>,
     count: usize,
     /// The first bad WQE or broken link.
     pub fault: Fault,
@@ -126,6 +70,13 @@ impl QueueStates {
 
     pub fn addresses(&self) -> impl Iterator<Item = u64> + use<> {
         (self.memory.address()..).step_by(size_of::<Queue>()).take(self.count)
+    }
+
+    /// Fails the set if a kernel has posted to a rank that is not among its peers.
+    pub fn watch_strays(&self) {
+        if let Some(strays) = &self.strays {
+            strays.watch(&self.fault);
+        }
     }
 
     /// The queues as they are now.
@@ -147,13 +98,12 @@ pub(crate) fn posted(queue: &Queue) -> u64 {
 /// What the engine takes over from a new set.
 pub(crate) struct Rings {
     pub states: Arc<QueueStates>,
+    /// By place.
     pub rings: Vec<Ring>,
-    /// How many of the rings are main queues. Ring `i` beyond them is the companion of `i - main`.
-    pub main: usize,
-    pub class: TrafficClass,
+    pub shape: Shape,
 }
 
-/// A set of queues to every rank of a group: what NCCL calls a GIN context.
+/// A set of queues to ranks of a group: what NCCL calls a GIN context.
 ///
 /// Dropping it waits briefly for what is still posted.
 #[derive(Debug)]
@@ -212,23 +162,27 @@ impl Values {
 impl Queues {
     /// Creates queues. Every rank of the group must call this, with the same counts.
     pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
-        Self::for_writers(
-            group,
-            options,
-            if options.for_cpu { Writers::Cpu } else { Writers::Nccl },
-        )
+        Self::with_peers(group, options, &Peers::All)
+    }
+
+    /// The same, with queues to `peers` only, which may differ from rank to rank. A kernel that posts to
+    /// another rank gets error completions, and [`Queues::check`] then fails.
+    pub fn with_peers(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
+        let writers = if options.for_cpu { Writers::Cpu } else { Writers::Nccl };
+        Self::for_writers(group, options, peers, writers)
     }
 
     pub(crate) fn for_writers(
         group: &Group,
         options: &QueueOptions,
+        peers: &Peers,
         writers: Writers,
     ) -> Result<Self> {
         let QueueOptions { layout, contexts, signals, counters, .. } = *options;
         let step =
             format!("creating {contexts} contexts with {signals} signals and {counters} counters");
         let _step = genever_telemetry::trace::step(&step);
-        let shape = group.agree(&step, Shape::new(options, group))?;
+        let shape = Shape::agree(group, &step, options, peers)?;
         let space = if options.for_cpu { Space::host() } else { group.space().clone() };
         let signals = Values::new(group, &space, contexts, signals, "signals")?;
         let counters = Values::new(group, &space, contexts, counters, "counters")?;
@@ -239,7 +193,7 @@ impl Queues {
         };
         let finish = |executor, contexts| Self {
             group: group.clone(),
-            shape,
+            shape: shape.clone(),
             executor,
             signals,
             _counters: counters,
@@ -247,11 +201,11 @@ impl Queues {
         };
         let queues = match group.card_fabric() {
             Some(fabric) => {
-                let queues = CardQueues::connect(group, fabric, writers, layout, shape, &tables)?;
+                let queues = CardQueues::connect(group, fabric, writers, layout, &shape, &tables)?;
                 let contexts = queues.set.contexts();
                 Ok(finish(Executor::Card(queues), contexts))
             }
-            None => build(group, &space, layout, shape, &tables).and_then(
+            None => build(group, &space, layout, &shape, &tables).and_then(
                 |(rings, described, contexts)| {
                     let queues =
                         finish(Executor::Engine(rings.states.clone(), described), contexts);
@@ -272,6 +226,12 @@ impl Queues {
         self.shape.contexts
     }
 
+    /// The ranks that each context has a queue to, in rising order. On `mlx5` they include the ranks
+    /// that have this one among their own peers.
+    pub fn peers(&self) -> &[usize] {
+        &self.shape.peers
+    }
+
     /// The first fault of these queues or of their group.
     pub fn check(&self) -> Result<()> {
         match &self.executor {
@@ -286,6 +246,7 @@ impl Drop for Queues {
     fn drop(&mut self) {
         if let Executor::Engine(states, _) = &self.executor {
             self.group.retire(states);
+            states.watch_strays();
         }
     }
 }
@@ -296,24 +257,44 @@ fn next_number() -> u32 {
     NEXT.fetch_add(1, Ordering::Relaxed) % 0xff_ffff + 1
 }
 
+/// Where the parts of a set lie in its buffer, which starts with the [`Queue`] structures.
+struct Offsets {
+    directory: Directory,
+    completions: usize,
+    /// The bytes from here on start zeroed.
+    requests: usize,
+    unwatched_doorbell: usize,
+    end: usize,
+}
+
+impl Offsets {
+    fn plan(layout: Layout, shape: &Shape) -> Self {
+        let all_rings = shape.queues() * shape.depth * SLOT_BYTES;
+        let mut plan = Plan(shape.queues() * size_of::<Queue>());
+        Self {
+            directory: Directory::plan(&mut plan, layout, shape),
+            completions: plan.add(all_rings),
+            requests: plan.add(all_rings),
+            unwatched_doorbell: plan.add(8),
+            end: plan.0,
+        }
+    }
+}
+
 /// Allocates and fills the rings and everything that describes them. Also returns the queues'
 /// descriptions and the context array.
 fn build(
     group: &Group,
     space: &Space,
     layout: Layout,
-    shape: Shape,
+    shape: &Shape,
     tables: &Tables,
 ) -> Result<(Rings, Vec<Description>, u64)> {
-    let Shape { ranks, depth, queues: count, .. } = shape;
+    let (depth, count) = (shape.depth, shape.queues());
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
-    let mut plan = Plan(count * size_of::<Queue>());
-    let directory = Directory::plan(&mut plan, layout, shape);
-    let completions = plan.add(count * ring_bytes);
-    let filled_bytes = plan.0;
-    let requests = plan.add(count * ring_bytes);
-    let unwatched_doorbell = plan.add(8);
-    let memory = space.allocate_private(plan.0)?;
+    let Offsets { directory, completions, requests, unwatched_doorbell, end } =
+        Offsets::plan(layout, shape);
+    let memory = space.allocate_private(end)?;
     let at = |offset: usize| memory.address() + offset as u64;
 
     let mirror_depth = depth.min(MAX_MIRROR_DEPTH);
@@ -327,11 +308,11 @@ fn build(
     let doorbell =
         group.engine().gpu_doorbell().filter(|_| on_gpu).unwrap_or(at(unwatched_doorbell));
 
-    let mut image = vec![0; filled_bytes];
+    let mut image = vec![0; requests];
     let (mut rings, mut described) = (Vec::with_capacity(count), Vec::with_capacity(count));
     for place in 0..count {
         let awaited = place.checked_sub(main);
-        let peer = awaited.is_none().then_some(place % ranks);
+        let peer = awaited.is_none().then(|| shape.locate(place).0);
         let queue = Queue {
             number: next_number(),
             depth: depth as u32,
@@ -369,10 +350,42 @@ fn build(
     for slot in image[completions..].chunks_exact_mut(SLOT_BYTES) {
         slot[SLOT_BYTES - 1] = CQE_EMPTY;
     }
+    let strays = Strays::new(space, group.rank(), shape)?;
+    if let Some(strays) = &strays {
+        directory.describe_strays(&mut image, strays);
+    }
     directory.describe_contexts(&mut image, memory.address(), tables);
     memory.write(0, &image)?;
     let context_array = at(directory.contexts);
     let states =
-        Arc::new(QueueStates { memory, _mirrors: mirrors, count, fault: Fault::default() });
-    Ok((Rings { states, rings, main, class: shape.class }, described, context_array))
+        Arc::new(QueueStates { memory, _mirrors: mirrors, strays, count, fault: Fault::default() });
+    Ok((Rings { states, rings, shape: shape.clone() }, described, context_array))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What DeepEP asks for by default on 128 hosts of 8 GPUs.
+    fn deep_ep(rank: usize, peers: &Peers) -> Result<Shape> {
+        let options =
+            QueueOptions { contexts: 129, signals: 1028, depth: 1024, ..QueueOptions::default() };
+        let peers = peers.checked(1024)?;
+        let addressed = (0..1024).filter(|&peer| peers.includes(rank, peer)).collect();
+        Shape::new(&options, 1024, addressed, Default::default())
+    }
+
+    #[test]
+    fn deep_ep_on_1024_ranks_needs_rings_for_one_rail_only() {
+        let rail: Vec<usize> = (0..128).map(|host| 8 * host + 3).collect();
+        for peers in [Peers::Stride(8), Peers::List(rail.iter().rev().copied().collect())] {
+            let shape = deep_ep(515, &peers).unwrap();
+            assert_eq!(*shape.peers, *rail);
+            let bytes = Offsets::plan(Layout::V2, &shape).end;
+            assert!(bytes > 129 * 128 * 1024 * 128, "{bytes}");
+            assert!(bytes < (21 << 30) / 10, "{bytes}");
+        }
+        let refusal = deep_ep(515, &Peers::All).unwrap_err().to_string();
+        assert!(refusal.contains("132096 queues of depth 1024"), "{refusal}");
+    }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use genever_gin_abi::device::{Context, QueueHead, QueueV0, QueueV1, Table};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Description, Layout, Shape};
+use super::{Description, Layout, Shape, Strays};
 use crate::memory::Plan;
 
 const SEEN_INDEX: usize = offset_of!(QueueV1, rings.cq_sq.cqe_ci);
@@ -20,8 +20,9 @@ pub(crate) struct Tables {
     pub sink_key: u32,
 }
 
-/// Where the structures lie in a buffer.
-#[derive(Clone, Copy, Debug)]
+/// Where the structures lie in a buffer. Kernels index them by rank, so each context has an entry for
+/// every rank, whether or not it has a queue to it.
+#[derive(Clone, Debug)]
 pub(crate) struct Directory {
     layout: Layout,
     shape: Shape,
@@ -32,20 +33,29 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub fn plan(plan: &mut Plan, layout: Layout, shape: Shape) -> Self {
+    pub fn plan(plan: &mut Plan, layout: Layout, shape: &Shape) -> Self {
+        let entries = shape.contexts * shape.ranks;
+        let arrays = if shape.has_companions { 2 } else { 1 };
         Self {
             layout,
-            shape,
+            shape: shape.clone(),
             contexts: plan.add(shape.contexts * layout.context_bytes()),
-            descriptions: plan.add(shape.queues * layout.queue_bytes()),
-            issued_gets: plan.add(8 * shape.main_queues()),
-            visible_gets: plan.add(8 * shape.main_queues()),
+            descriptions: plan.add(arrays * entries * layout.queue_bytes()),
+            issued_gets: plan.add(8 * entries),
+            visible_gets: plan.add(8 * entries),
         }
+    }
+
+    /// The offset of the description that kernels find for `peer`.
+    fn entry(&self, peer: usize, context: usize, companion: bool) -> usize {
+        let array = usize::from(companion) * self.shape.contexts + context;
+        self.descriptions + (array * self.shape.ranks + peer) * self.layout.queue_bytes()
     }
 
     /// The offset of a queue's description.
     pub fn description(&self, place: usize) -> usize {
-        self.descriptions + place * self.layout.queue_bytes()
+        let (peer, context, companion) = self.shape.locate(place);
+        self.entry(peer, context, companion)
     }
 
     /// The offset of the index before which a queue's WQEs are written.
@@ -60,13 +70,30 @@ impl Directory {
 
     /// Describes a queue in the image of the buffer.
     pub fn describe_queue(&self, image: &mut [u8], place: usize, queue: &Description) {
-        let bytes = self.description(place)..self.description(place + 1);
-        self.layout.describe_queue(queue, &mut image[bytes]);
+        self.describe(image, self.description(place), queue);
+    }
+
+    /// Describes `strays` in the entries of all ranks that the set has no queues to.
+    pub fn describe_strays(&self, image: &mut [u8], strays: &Strays) {
+        let shape = &self.shape;
+        for peer in (0..shape.ranks).filter(|&peer| shape.place(0, peer).is_none()) {
+            let queue = strays.describe(peer);
+            for context in 0..shape.contexts {
+                self.describe(image, self.entry(peer, context, false), &queue);
+                if shape.has_companions {
+                    self.describe(image, self.entry(peer, context, true), &queue);
+                }
+            }
+        }
+    }
+
+    fn describe(&self, image: &mut [u8], offset: usize, queue: &Description) {
+        self.layout.describe_queue(queue, &mut image[offset..][..self.layout.queue_bytes()]);
     }
 
     /// Describes the contexts in the zeroed image of the buffer, which lies at `base`.
     pub fn describe_contexts(&self, image: &mut [u8], base: u64, tables: &Tables) {
-        let (Shape { ranks, contexts, queues, .. }, main) = (self.shape, self.shape.main_queues());
+        let Shape { ranks, contexts, has_companions, .. } = self.shape;
         let (at, bytes) = (|offset: usize| base + offset as u64, self.layout.context_bytes());
         for context in 0..contexts {
             let table = |values: Option<(Table, usize)>| {
@@ -78,8 +105,8 @@ impl Directory {
             };
             let first = context * ranks;
             let described = Context {
-                gdqp: at(self.description(first)),
-                companion_gdqp: if queues > main { at(self.description(main + first)) } else { 0 },
+                gdqp: at(self.entry(0, context, false)),
+                companion_gdqp: if has_companions { at(self.entry(0, context, true)) } else { 0 },
                 counters_table: table(tables.counters),
                 signals_table: table(tables.signals),
                 sink_buffer_lkey: tables.sink_key.into(),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::create::Executor;
 use super::ring::Progress;
-use super::{Description, Draft, QueueOptions, Queues};
+use super::{Description, Draft, Peers, QueueOptions, Queues, Shape};
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::window::Place;
@@ -20,6 +20,13 @@ use crate::window::Place;
 pub struct Ticket {
     queue: usize,
     end: u64,
+}
+
+impl Ticket {
+    /// The index of its queue, by context and then by position in [`Queues::peers`].
+    pub fn queue(self) -> usize {
+        self.queue
+    }
 }
 
 /// Queues that CPU threads post to. Any number of threads may share them.
@@ -46,7 +53,13 @@ struct Cursor {
 impl Poster {
     /// Creates queues in host memory. Every rank of the group must call this.
     pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
-        let queues = Queues::new(group, &QueueOptions { for_cpu: true, counters: 0, ..*options })?;
+        Self::with_peers(group, options, &Peers::All)
+    }
+
+    /// The same, with queues to `peers` only.
+    pub fn with_peers(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
+        let options = QueueOptions { for_cpu: true, counters: 0, ..*options };
+        let queues = Queues::with_peers(group, &options, peers)?;
         let described = match &queues.executor {
             Executor::Engine(_, described) => described,
             Executor::Card(queues) => &queues.set.queues,
@@ -112,7 +125,7 @@ impl Poster {
 
     /// Waits until all that `ticket` stands for has succeeded.
     pub fn wait(&self, ticket: Ticket) -> Result<()> {
-        let peer = ticket.queue % self.queues.shape.ranks;
+        let (peer, ..) = self.queues.shape.locate(ticket.queue);
         self.until(format_args!("the queue to rank {peer}"), || self.is_done(ticket))
     }
 
@@ -158,13 +171,18 @@ impl Poster {
     }
 
     fn find(&self, context: usize, peer: usize) -> Result<usize> {
-        let (contexts, ranks) = (self.queues.shape.contexts, self.queues.shape.ranks);
-        if context >= contexts || peer >= ranks {
-            return Err(Error::Usage(format!(
-                "there is no queue to rank {peer} in context {context}: there are {ranks} ranks and {contexts} contexts"
-            )));
-        }
-        Ok(context * ranks + peer)
+        self.queues.shape.place(context, peer).ok_or_else(|| self.no_such_queue(context, peer))
+    }
+
+    #[cold]
+    fn no_such_queue(&self, context: usize, peer: usize) -> Error {
+        let Shape { ranks, contexts, ref peers, .. } = self.queues.shape;
+        let cause = if context >= contexts || peer >= ranks {
+            format!("there are {ranks} ranks and {contexts} contexts")
+        } else {
+            format!("it was created for only {} of the {ranks} ranks", peers.len())
+        };
+        Error::Usage(format!("there is no queue to rank {peer} in context {context}: {cause}"))
     }
 
     /// A card has keys of its own for a window. The engine takes ours, and checks them itself.

@@ -17,7 +17,7 @@ use crate::error::{During, Error, Result};
 
 const MAGIC: [u8; 8] = *b"Genever\0";
 /// Rises with every change to what ranks send each other.
-const PROTOCOL: u32 = 3;
+const PROTOCOL: u32 = 4;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
 
