@@ -8,20 +8,21 @@
 
 #include "ping_pong.cuh"
 
-constexpr int kWarmUp = 5, kRounds = 30, kStreams = 64;
+constexpr int kStreams = 64;
+// An engine kernel from the case before has left by then.
+constexpr int kPauseMicroseconds = 300000;
 
 struct Shared {
   volatile bool go, over;
-  double microseconds;
+  Game game;
   unsigned wrong;
 };
 
 __global__ void game(Player player, uint64_t played, Shared* shared) {
   player.side = blockIdx.x;
   while (!shared->go) __nanosleep(1000);
-  player.play(played + 1, played + kWarmUp, &shared->wrong);
-  const double microseconds = player.play(played + kWarmUp + 1, played + kWarmUp + kRounds, &shared->wrong);
-  if (player.side == 0) shared->microseconds = microseconds, shared->over = true;
+  shared->game.play(player, played, &shared->wrong);
+  if (player.side == 0) shared->over = true;
 }
 
 __global__ void wait_for_the_end(Shared* shared) {
@@ -58,14 +59,13 @@ int main(int count, char** cases) {
     };
     for (int at = 1; at < count; at++) {
       shared->go = shared->over = false;
-      game<<<2, 1, 0, alone.stream>>>(player, (at - 1) * (kWarmUp + kRounds), shared);
-      std::thread starter([&] { usleep(100000), shared->go = true; });
+      game<<<2, 1, 0, alone.stream>>>(player, (at - 1) * Game::kRounds, shared);
+      std::thread starter([&] { usleep(kPauseMicroseconds), shared->go = true; });
       calls.at(cases[at])();
       starter.join();
       CHECK(cudaStreamSynchronize(alone.stream));
       CHECK(cudaDeviceSynchronize());
-      printf("figure: %s %.0f us\n", cases[at], shared->microseconds);
-      fflush(stdout);
+      shared->game.report(cases[at]);
     }
   }
   return verdict(shared->wrong);

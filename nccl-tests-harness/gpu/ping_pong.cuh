@@ -1,6 +1,9 @@
 // Round trips of an 8-byte put with a signal, made with NCCL's device code.
 #pragma once
 
+#include <algorithm>
+#include <iterator>
+
 #include "rank.cuh"
 
 // One side of a game. Each value is checked as it arrives.
@@ -30,5 +33,29 @@ struct Player {
       if (received != round) atomicAdd(wrong, 1);
     }
     return (now_ns() - start) / 1e3 / (last - first + 1);
+  }
+};
+
+// A game in which each round trip is timed. It lives in pinned memory.
+struct Game {
+  static constexpr int kRounds = 101;
+  double microseconds[kRounds];
+
+  // Plays the rounds that follow the `played` ones.
+  __device__ void play(const Player& player, uint64_t played, unsigned* wrong) {
+    for (int round = 0; round < kRounds; round++) {
+      const double time = player.play(played + round + 1, played + round + 1, wrong);
+      if (player.side == 0) microseconds[round] = time;
+    }
+  }
+
+  // Prints the median, and the first round trip, which includes whatever the library needs to get going.
+  void report(const std::string& name) {
+    const double first = microseconds[0];
+    std::sort(std::begin(microseconds), std::end(microseconds));
+    printf("figure: %s %.0f us\n", name.c_str(), microseconds[kRounds / 2]);
+    printf("measured: %s, us = %f\n", name.c_str(), microseconds[kRounds / 2]);
+    printf("measured: %s, first, us = %f\n", name.c_str(), first);
+    fflush(stdout);
   }
 };

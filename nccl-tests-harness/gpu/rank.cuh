@@ -72,6 +72,15 @@ struct Communicator {
     return window;
   }
 
+  // Waits for all ranks to call it. It uses files, so it works whatever the GPU is doing.
+  void meet() const {
+    static int meetings = 0;
+    const std::string path = variable("HARNESS_FOLDER") + "/meeting" + std::to_string(meetings++) + "-";
+    std::ofstream(path + std::to_string(rank)).put('\n');
+    for (int other = 0; other < ranks; other++)
+      while (access((path + std::to_string(other)).c_str(), F_OK) != 0) usleep(100);
+  }
+
   // Releases before 2.29.7 choose the depth, and give at most four contexts.
   ncclDevComm device(int contexts, int signals, int counters, int depth) const {
 #if SINCE(2, 29, 7)
@@ -101,6 +110,22 @@ T* pinned() {
   return value;
 }
 
+// Zeroed GPU memory.
+template <typename T>
+T* zeros(size_t count) {
+  T* values;
+  CHECK(cudaMalloc(&values, count * sizeof(T)));
+  CHECK(cudaMemset(values, 0, count * sizeof(T)));
+  CHECK(cudaDeviceSynchronize());
+  return values;
+}
+
+inline int attribute(cudaDeviceAttr name) {
+  int value;
+  CHECK(cudaDeviceGetAttribute(&value, name, 0));
+  return value;
+}
+
 // The byte at `index` of a source that `seed` names. Never 0, so an unwritten byte shows.
 __host__ __device__ inline uint8_t pattern(uint64_t seed, uint64_t index) {
   return ((index + (seed << 40)) * 0x9e3779b97f4a7c15ull >> 40) % 255 + 1;
@@ -126,4 +151,14 @@ __device__ inline uint64_t now_ns() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+}
+
+template <typename Work>
+double microseconds_of(cudaStream_t stream, Work work) {
+  cudaEvent_t start, end;
+  float milliseconds;
+  CHECK(cudaEventCreate(&start) || cudaEventCreate(&end) || cudaEventRecord(start, stream));
+  work();
+  CHECK(cudaEventRecord(end, stream) || cudaEventSynchronize(end) || cudaEventElapsedTime(&milliseconds, start, end));
+  return milliseconds * 1e3;
 }

@@ -103,16 +103,6 @@ __global__ void put_words(const ncclDevComm device, Window source, Window target
   gin.flush(ncclCoopWarp());
 }
 
-template <typename Work>
-double microseconds_of(cudaStream_t stream, Work work) {
-  cudaEvent_t start, end;
-  float milliseconds;
-  CHECK(cudaEventCreate(&start) || cudaEventCreate(&end) || cudaEventRecord(start, stream));
-  work();
-  CHECK(cudaEventRecord(end, stream) || cudaEventSynchronize(end) || cudaEventElapsedTime(&milliseconds, start, end));
-  return milliseconds * 1e3;
-}
-
 void rate(const Bench& bench) {
   const Communicator& job = bench.job;
   const size_t bytes = 8 * kContexts * kWarp;

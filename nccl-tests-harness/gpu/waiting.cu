@@ -29,23 +29,23 @@ __device__ bool within(uint64_t milliseconds, Condition condition) {
 }
 
 // Counts the block in, and waits for all others to run as well.
-__device__ bool all_run(unsigned* arrived) {
+__device__ bool all_run(unsigned* arrived, uint64_t milliseconds) {
   atomicAdd(arrived, 1);
-  return within(50, [&] { return atomicAdd(arrived, 0) == gridDim.x; });
+  return within(milliseconds, [&] { return atomicAdd(arrived, 0) == gridDim.x; });
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) census(unsigned* arrived, Shared* shared) {
-  if (threadIdx.x == 0 && !all_run(arrived)) shared->gave_up = 1;
+  if (threadIdx.x == 0 && !all_run(arrived, 50)) shared->gave_up = 1;
   __syncthreads();
 }
 
-// The report is due after 10 s.
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) fill_and_wait(const ncclDevComm device, unsigned* arrived, Shared* shared) {
   if (threadIdx.x == 0) {
     ncclGin gin(device, 0);
-    if (!all_run(arrived)) shared->wrong = 1;
+    // An engine kernel that lingers has to leave first.
+    if (!all_run(arrived, 3000)) shared->wrong = 1;
     if (blockIdx.x == 0) gin.signal(ncclTeamWorld(device), 0, ncclGin_SignalInc{0});
-    if (!within(12500, [&] { return gin.readSignal(0) == 1; })) shared->gave_up = 1;
+    if (!within(3000, [&] { return gin.readSignal(0) == 1; })) shared->gave_up = 1;
   }
   __syncthreads();
 }
@@ -65,24 +65,12 @@ __global__ void play(Player player, Shared* shared) {
   player.play(1, 5, &shared->wrong);
 }
 
-int all_blocks() {
-  int sms;
-  CHECK(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
-  return kBlocksPerSm * sms;
-}
-
-unsigned* zeros(int count) {
-  unsigned* words;
-  CHECK(cudaMalloc(&words, count * sizeof *words));
-  CHECK(cudaMemset(words, 0, count * sizeof *words));
-  CHECK(cudaDeviceSynchronize());
-  return words;
-}
+int all_blocks() { return kBlocksPerSm * attribute(cudaDevAttrMultiProcessorCount); }
 
 void full(Shared* shared) {
   const Communicator alone;
   const ncclDevComm device = alone.device(1, 1, 0, 0);
-  fill_and_wait<<<all_blocks(), kThreads, 0, alone.stream>>>(device, zeros(1), shared);
+  fill_and_wait<<<all_blocks(), kThreads, 0, alone.stream>>>(device, zeros<unsigned>(1), shared);
   CHECK(cudaGetLastError());
   // Late is not lost.
   await_signal<<<1, 1, 0, alone.stream>>>(device, 1, shared);
@@ -105,7 +93,7 @@ double seconds_in_our_threads() {
 void idle(Shared* shared) {
   constexpr int kTries = 20;
   const Communicator alone;
-  unsigned* arrived = zeros(kTries + 1);
+  unsigned* arrived = zeros<unsigned>(kTries + 1);
   const auto has_room = [&] {
     shared->gave_up = 0;
     census<<<all_blocks(), kThreads, 0, alone.stream>>>(arrived++, shared);
@@ -157,7 +145,7 @@ void abort_while(const char* what, const Communicator& pair, const std::function
 void aborts(Shared* shared) {
   constexpr int kCount = 1 << 18;
   CHECK(cudaSetDevice(0));
-  unsigned* numbers = zeros(kCount);
+  unsigned* numbers = zeros<unsigned>(kCount);
   const auto sum = [&](const Communicator& pair) {
     CHECK(cudaMemsetAsync(numbers, 1 + pair.rank, kCount * sizeof *numbers, pair.stream));
     CHECK(ncclAllReduce(numbers, numbers, kCount, ncclUint32, ncclSum, pair.comm, pair.stream));

@@ -26,6 +26,17 @@ pub struct Options {
     /// Where each check keeps its output and logs
     #[arg(long, default_value = "target/gpu-checks")]
     pub logs: PathBuf,
+    /// DeepEP's sources, for their `tests/elastic`. `python3` must find a DeepEP that was built against
+    /// NCCL 2.32.7. Without it, the checks that need DeepEP are skipped
+    #[arg(long, value_name = "FOLDER")]
+    pub deepep: Option<PathBuf>,
+    /// A build of nccl_ep, with `lib/` and `test/nccl_ep/`. Without it, its checks are skipped
+    #[arg(long, value_name = "FOLDER")]
+    pub nccl_ep: Option<PathBuf>,
+    /// NCCL's GIN examples, built with MPI and with every rank on device 0. Without it, their checks
+    /// are skipped
+    #[arg(long, value_name = "FOLDER")]
+    pub nccl_examples: Option<PathBuf>,
     /// Run only the checks whose names contain one of these
     #[arg(long, value_name = "TEXT")]
     pub only: Vec<String>,
@@ -33,9 +44,9 @@ pub struct Options {
     /// and stall. Those that measure run alone
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     pub jobs: u8,
-    /// The seconds that one program may take
-    #[arg(long, default_value_t = 90)]
-    pub timeout: u64,
+    /// The seconds that one program may take [default: 90, and less for short programs]
+    #[arg(long)]
+    pub timeout: Option<u64>,
     /// How often each side of a benchmark runs. The median counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     pub runs: u8,

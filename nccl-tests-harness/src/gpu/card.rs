@@ -53,6 +53,17 @@ impl Card {
         Ok(counts.iter().sum())
     }
 
+    /// Requires a clean run in which the card moved at least `bytes` for `link`. Returns how many it moved.
+    pub(super) fn require_carried(&self, link: &str, bytes: u64) -> Result<u64> {
+        self.require_clean()?;
+        let carried = self.count(if link == "mlx5" { "wqe_bytes" } else { "request_bytes" })?;
+        ensure!(
+            carried >= bytes,
+            "the card carried {carried} bytes, and the job must have moved {bytes}"
+        );
+        Ok(carried)
+    }
+
     /// Requires that no rule was broken and no queue pair failed.
     pub(super) fn require_clean(&self) -> Result<()> {
         for name in ["violations", "errors"] {

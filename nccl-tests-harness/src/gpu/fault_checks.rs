@@ -32,8 +32,8 @@ pub fn all() -> Vec<Check> {
     for link in ["local", "tcp"] {
         add(&format!("exit {link}"), Sharing::WithoutMps, Box::new(move |site| exit(site, link)));
     }
-    add("full with mps", Sharing::Alone, Box::new(|site| full(site, true)));
-    add("full without mps", Sharing::WithoutMps, Box::new(|site| full(site, false)));
+    add("full with mps", Sharing::Alone, Box::new(full));
+    add("full without mps", Sharing::WithoutMps, Box::new(full));
     add("idle", Sharing::WithoutMps, Box::new(idle));
     checks
 }
@@ -87,14 +87,12 @@ fn exit(site: &Site, link: &str) -> Result<String> {
     output.require_verdicts()
 }
 
-fn full(site: &Site, may_stall: bool) -> Result<String> {
-    let output = run(site.job("local", 1), "waiting", "full")?;
+fn full(site: &Site) -> Result<String> {
+    let output = run(site.job("local", 1).within(15), "waiting", "full")?;
     output.require_logged(" bytes over local")?;
-    match output.require_verdicts()? {
-        end if end == "finished" => Ok(end),
-        end if !may_stall => bail!("the kernels {end}"),
-        end => Ok(format!("{end}: {}", output.warned("engine kernel cannot start")?)),
-    }
+    let end = output.require_verdicts()?;
+    ensure!(end == "finished", "the kernels {end}");
+    Ok(end + &output.require_queue_traffic_on_any_path("local", 0)?)
 }
 
 fn idle(site: &Site) -> Result<String> {

@@ -23,9 +23,9 @@ const PROBES: u64 = 1 << 20;
 
 /// A link, a doorbell, and the card that they are tried on.
 #[derive(Clone, Copy)]
-struct Setup {
+pub(super) struct Setup {
     name: &'static str,
-    link: &'static str,
+    pub(super) link: &'static str,
     doorbell: &'static str,
     network: &'static str,
     without: &'static str,
@@ -33,7 +33,7 @@ struct Setup {
     logged: &'static str,
 }
 
-const GPU: Setup = Setup {
+pub(super) const GPU: Setup = Setup {
     name: "gpu",
     link: "mlx5",
     doorbell: "gpu",
@@ -61,7 +61,7 @@ const BLUE_FLAME: Setup = Setup {
     logged: "uses mlx5 with the blueflame doorbell and rings in GPU memory",
     ..GPU
 };
-const VERBS: Setup = Setup {
+pub(super) const VERBS: Setup = Setup {
     name: "roce",
     link: "verbs",
     network: "roce",
@@ -100,7 +100,7 @@ pub fn all() -> Vec<Check> {
 }
 
 impl Setup {
-    fn apply<'a>(self, site: &Site, job: Job<'a>) -> Result<(Job<'a>, Card)> {
+    pub(super) fn apply<'a>(self, site: &Site, job: Job<'a>) -> Result<(Job<'a>, Card)> {
         let job = job
             .with("GENEVER_LINK", self.link)
             .with("GENEVER_DOORBELL", self.doorbell)

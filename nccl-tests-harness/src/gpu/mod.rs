@@ -3,15 +3,20 @@
 mod card;
 mod collective_checks;
 mod connectx_checks;
+mod deepep_checks;
 mod device_checks;
 mod fault_checks;
+mod host_checks;
 mod mlx5_checks;
 mod mps;
+mod nccl_program_checks;
 mod output;
+mod pattern_checks;
 mod plugin_checks;
 mod run;
 mod speed;
 
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -51,7 +56,31 @@ impl Check {
     }
 }
 
-/// Runs the chosen checks, and returns whether all passed.
+/// The error of a check that needs a folder which the user has not named. It holds the flag.
+#[derive(Debug)]
+struct Skipped(&'static str);
+
+impl std::fmt::Display for Skipped {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "needs {}", self.0)
+    }
+}
+
+impl std::error::Error for Skipped {}
+
+/// Returns the folder that the user gave with `flag`, or skips the check.
+fn given<'a>(folder: Option<&'a PathBuf>, flag: &'static str) -> Result<&'a Path> {
+    Ok(folder.ok_or(Skipped(flag))?)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Passed,
+    Failed,
+    Skipped,
+}
+
+/// Runs the chosen checks, and returns true if none failed.
 pub fn run(mut options: Options) -> Result<bool> {
     let mut checks = plugin_checks::all();
     checks.extend(collective_checks::all());
@@ -59,6 +88,10 @@ pub fn run(mut options: Options) -> Result<bool> {
     checks.extend(connectx_checks::all());
     checks.extend(mlx5_checks::all());
     checks.extend(fault_checks::all());
+    checks.extend(pattern_checks::all());
+    checks.extend(host_checks::all());
+    checks.extend(deepep_checks::all());
+    checks.extend(nccl_program_checks::all());
     checks.extend(speed::all());
     checks.retain(|check| {
         options.only.is_empty() || options.only.iter().any(|text| check.name.contains(text))
@@ -69,9 +102,10 @@ pub fn run(mut options: Options) -> Result<bool> {
         return Ok(true);
     }
     std::fs::create_dir_all(&options.logs)?;
-    for path in
-        [&mut options.releases, &mut options.build, &mut options.programs, &mut options.logs]
-    {
+    let ours =
+        [&mut options.releases, &mut options.build, &mut options.programs, &mut options.logs];
+    let theirs = [&mut options.deepep, &mut options.nccl_ep, &mut options.nccl_examples];
+    for path in ours.into_iter().chain(theirs.into_iter().flatten()) {
         *path = path.canonicalize().with_context(|| format!("opening {}", path.display()))?;
     }
     let gpu = std::process::Command::new("nvidia-smi")
@@ -82,40 +116,50 @@ pub fn run(mut options: Options) -> Result<bool> {
         String::from_utf8_lossy(&gpu.context("running nvidia-smi")?.stdout).trim()
     );
 
-    let mut failed = 0;
+    let mut verdicts = Vec::new();
     for sharing in [Sharing::Alone, Sharing::Together, Sharing::WithoutMps] {
         let group: Vec<_> = checks.iter().filter(|check| check.sharing == sharing).collect();
         if !group.is_empty() {
             let mps = Mps::new(&options.logs, sharing != Sharing::WithoutMps)?;
-            failed += run_group(
-                &group,
-                if sharing == Sharing::Together { options.jobs } else { 1 },
-                &options,
-                &mps,
-            );
+            let jobs = if sharing == Sharing::Together { options.jobs } else { 1 };
+            verdicts.extend(run_group(&group, jobs, &options, &mps));
         }
     }
-    println!("{} passed, {failed} failed", checks.len() - failed);
+    let count = |wanted| verdicts.iter().filter(|&&verdict| verdict == wanted).count();
+    let (passed, failed) = (count(Verdict::Passed), count(Verdict::Failed));
+    match count(Verdict::Skipped) {
+        0 => println!("{passed} passed, {failed} failed"),
+        skipped => println!("{passed} passed, {failed} failed, {skipped} skipped"),
+    }
     Ok(failed == 0)
 }
 
-/// Prints each check's line as it ends, and returns how many failed.
-fn run_group(checks: &[&Check], jobs: u8, options: &Options, mps: &Mps) -> usize {
+/// Prints each check's line as it ends.
+fn run_group(checks: &[&Check], jobs: u8, options: &Options, mps: &Mps) -> Vec<Verdict> {
     let waiting = Mutex::new(checks.iter());
-    let fails = |check: &Check| {
+    let judge = |check: &&Check| {
         let start = Instant::now();
         let result = Site::new(options, mps, &check.name).and_then(|site| (check.body)(&site));
-        let (verdict, text) = match &result {
-            Ok(note) => ("PASS", note.clone()),
-            Err(error) => ("FAIL", format!("{error:#}")),
+        let (verdict, word, text) = match result {
+            Ok(note) => (Verdict::Passed, "PASS", note),
+            Err(error) if error.is::<Skipped>() => (Verdict::Skipped, "SKIP", error.to_string()),
+            Err(error) => (Verdict::Failed, "FAIL", format!("{error:#}")),
         };
-        println!("{verdict} {:<40} {:>3} s  {text}", check.name, start.elapsed().as_secs());
-        result.is_err()
+        println!("{word} {:<40} {:>3} s  {text}", check.name, start.elapsed().as_secs());
+        // With several jobs, a restart would also end the checks that are running.
+        if jobs == 1
+            && let Err(error) = mps.restart_if_spoiled()
+        {
+            eprintln!("genever-harness: {error:#}");
+        }
+        verdict
     };
-    let work =
-        || std::iter::from_fn(|| waiting.lock().ok()?.next()).filter(|check| fails(check)).count();
+    let work = || std::iter::from_fn(|| waiting.lock().ok()?.next()).map(judge).collect::<Vec<_>>();
     std::thread::scope(|scope| {
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().map(|worker| worker.join().unwrap_or(1)).sum()
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap_or(vec![Verdict::Failed]))
+            .collect()
     })
 }

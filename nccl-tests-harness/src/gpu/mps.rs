@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +13,7 @@ pub struct Mps {
     pipes: PathBuf,
     logs: PathBuf,
     running: bool,
+    spoiled: AtomicBool,
 }
 
 impl Mps {
@@ -19,14 +22,40 @@ impl Mps {
         // A socket's path must be short.
         let pipes = std::env::temp_dir().join(format!("genever-mps-{}", std::process::id()));
         std::fs::create_dir(&pipes).with_context(|| format!("creating {}", pipes.display()))?;
-        let mut mps = Self { pipes, logs: logs.to_owned(), running: false };
+        let mut mps = Self { pipes, logs: logs.to_owned(), running: false, spoiled: false.into() };
         if start {
-            let status =
-                mps.control().arg("-d").status().context("running nvidia-cuda-mps-control")?;
-            ensure!(status.success(), "the MPS daemon did not start: {status}");
+            mps.start()?;
             mps.running = true;
         }
         Ok(mps)
+    }
+
+    fn start(&self) -> Result<()> {
+        let status =
+            self.control().arg("-d").status().context("running nvidia-cuda-mps-control")?;
+        ensure!(status.success(), "the MPS daemon did not start: {status}");
+        Ok(())
+    }
+
+    /// Notes that a client may have been killed, which leaves the server in an undefined state.
+    pub fn spoil(&self) {
+        self.spoiled.store(true, Ordering::Relaxed);
+    }
+
+    pub fn restart_if_spoiled(&self) -> Result<()> {
+        if !self.running || !self.spoiled.swap(false, Ordering::Relaxed) {
+            return Ok(());
+        }
+        self.quit().context("stopping the MPS daemon")?;
+        // A new daemon refuses to start until the old one has left.
+        let since = Instant::now();
+        loop {
+            std::thread::sleep(Duration::from_millis(200));
+            let started = self.start();
+            if started.is_ok() || since.elapsed() > Duration::from_secs(10) {
+                return started;
+            }
+        }
     }
 
     /// The variable that directs a client here.

@@ -98,22 +98,43 @@ impl Output {
         Ok(())
     }
 
+    /// The library's warnings, of all ranks.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        let lines = self.logs.iter().flat_map(|log| log.lines());
+        lines.filter_map(|line| Some(line.split_once("NCCL WARN Genever: ")?.1))
+    }
+
     /// The first of the library's warnings that contains `text`.
     pub fn warned(&self, text: &str) -> Result<&str> {
-        let lines = self.logs.iter().flat_map(|log| log.lines());
-        let mut warnings = lines.filter_map(|line| Some(line.split_once("NCCL WARN Genever: ")?.1));
-        let found = warnings.find(|warning| warning.contains(text));
+        let found = self.warnings().find(|warning| warning.contains(text));
         found.with_context(|| format!("no warning holds {text:?}: {}", self.last_words()))
     }
 
     /// Requires that the queues of the job's ranks carried at least `bytes` each on average over `link`.
     pub fn require_queue_traffic(&self, link: &str, bytes: u64) -> Result<()> {
+        self.require_no_warning()?;
         self.require_traffic(" work requests and ", link, bytes)
+    }
+
+    /// The same for a job that may force the library onto a slow path, of which it warns. Returns
+    /// the first warning, as the end of a summary.
+    pub fn require_queue_traffic_on_any_path(&self, link: &str, bytes: u64) -> Result<String> {
+        self.require_traffic(" work requests and ", link, bytes)?;
+        Ok(self.warnings().next().map(|first| format!(" (warned: {first})")).unwrap_or_default())
     }
 
     /// The same for the net table.
     pub fn require_net_traffic(&self, link: &str, bytes: u64) -> Result<()> {
+        self.require_no_warning()?;
         self.require_traffic(" messages and ", link, bytes)
+    }
+
+    fn require_no_warning(&self) -> Result<()> {
+        let mut lines = self.logs.iter().flat_map(|log| log.lines());
+        match lines.find(|line| line.contains("Genever: ") && line.contains("NCCL WARN")) {
+            Some(warning) => anyhow::bail!("the library warned: {warning}"),
+            None => Ok(()),
+        }
     }
 
     /// NCCL falls back to its own transports silently, so only our log proves who carried the bytes.
@@ -121,9 +142,6 @@ impl Output {
         let (end, lines) =
             (format!(" bytes over {link}"), self.logs.iter().flat_map(|log| log.lines()));
         let ours: Vec<_> = lines.filter(|line| line.contains("Genever: ")).collect();
-        if let Some(warning) = ours.iter().find(|line| line.contains("NCCL WARN")) {
-            anyhow::bail!("the library warned: {warning}");
-        }
         let amount = |line: &&str| line.split_once(kind)?.1.split_once(&end)?.0.parse::<u64>().ok();
         let (carried, least) =
             (ours.iter().filter_map(amount).sum::<u64>(), bytes * self.ranks as u64);
@@ -164,6 +182,21 @@ mod tests {
         assert!(output(&row("0"), "").require_rows(2).is_err());
         assert!(output(&row("3"), "").require_rows(1).is_err());
         assert!(output(&row("N/A"), "").require_rows(1).is_err());
+    }
+
+    #[test]
+    fn a_warning_fails_a_job_unless_it_may_take_a_slow_path() {
+        let output = output(
+            "",
+            "h:1:1 [0] a.rs:1 NCCL WARN Genever: slow\n\
+             h:1:1 [0] NCCL INFO Genever: rank 0 carried 9 work requests and 4096 bytes over tcp",
+        );
+        assert!(output.require_queue_traffic("tcp", 4096).is_err());
+        assert_eq!(
+            output.require_queue_traffic_on_any_path("tcp", 4096).unwrap(),
+            " (warned: slow)"
+        );
+        assert!(output.require_queue_traffic_on_any_path("tcp", 4097).is_err());
     }
 
     #[test]

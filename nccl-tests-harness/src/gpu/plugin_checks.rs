@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::output::Output;
 use super::run::{Job, Site};
 use super::{Check, Sharing};
 
@@ -16,6 +17,10 @@ const RELEASES: [(&str, u32); 6] = [
     ("2.32.7", 15),
 ];
 const MIB: u64 = 1 << 20;
+/// The cases of `blocking.cu`.
+pub(super) const BLOCKING_CALLS: &str = "plain synchronize streams free lazy-load";
+/// Those that are tried with `CUDA_DEVICE_MAX_CONNECTIONS=1`.
+pub(super) const ON_ONE_CONNECTION: &str = "plain queued";
 /// 19 sizes.
 const FROM_1K: &str = "-b 1K -e 256M -f 2 -w 1 -n 3";
 
@@ -55,15 +60,13 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| reduce_scatter(site, link)),
         );
         add(format!("bench {link}"), Sharing::Together, Box::new(move |site| bench(site, link)));
-        let body = move |site: &Site| {
-            blocking(site.job(link, 1), link, "plain synchronize streams free lazy-load")
-        };
+        let body = move |site: &Site| blocked(site.job(link, 1), link, BLOCKING_CALLS);
         add(format!("blocking 2.32.7 {link}"), Sharing::WithoutMps, Box::new(body));
         let body = move |site: &Site| {
-            blocking(
+            blocked(
                 site.job(link, 1).with("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
                 link,
-                "plain queued",
+                ON_ONE_CONNECTION,
             )
         };
         add(format!("one connection 2.32.7 {link}"), Sharing::WithoutMps, Box::new(body));
@@ -164,10 +167,17 @@ fn bench(site: &Site, link: &str) -> Result<String> {
     Ok(String::new())
 }
 
-fn blocking(job: Job, link: &str, cases: &str) -> Result<String> {
+fn blocked(job: Job, link: &str, cases: &str) -> Result<String> {
+    Ok(blocking(job, link, cases)?.1)
+}
+
+/// Runs `blocking.cu`, and returns its output and a summary.
+pub(super) fn blocking(job: Job, link: &str, cases: &str) -> Result<(Output, String)> {
     let job = job.on("2.32.7")?.with("NCCL_GIN_TYPE", "3").with("CUDA_MODULE_LOADING", "LAZY");
-    let output = job.program("blocking", cases)?;
-    // Each case has 35 round trips of 8 bytes each way.
-    output.require_queue_traffic(link, 35 * 16 * cases.split(' ').count() as u64)?;
-    output.require_verdicts()
+    let output = job.within(20).program("blocking", cases)?;
+    // Each case has 101 round trips of 8 bytes each way.
+    let bytes = 101 * 16 * cases.split(' ').count() as u64;
+    let warning = output.require_queue_traffic_on_any_path(link, bytes)?;
+    let summary = output.require_verdicts()? + &warning;
+    Ok((output, summary))
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Mutex;
@@ -21,11 +22,18 @@ pub struct Site<'a> {
     folder: PathBuf,
 }
 
-/// One job of a check. Each rank has a host id of its own, so NCCL uses the network between them.
+/// One job of a check. Unless it is told otherwise, each rank has a host id of its own, so NCCL uses the
+/// network between them.
 pub struct Job<'a> {
     site: &'a Site<'a>,
     folder: PathBuf,
     ranks: usize,
+    ranks_per_host: usize,
+    seconds: u64,
+    /// The words before each rank's program.
+    launcher: Vec<OsString>,
+    /// Each rank leads a process group, which is killed with it.
+    spawns: bool,
     variables: BTreeMap<String, OsString>,
     release: Option<PathBuf>,
     doomed: bool,
@@ -47,6 +55,10 @@ impl<'a> Site<'a> {
             site: self,
             folder: folder.clone(),
             ranks,
+            ranks_per_host: 1,
+            seconds: 90,
+            launcher: Vec::new(),
+            spawns: false,
             variables: BTreeMap::new(),
             release: None,
             doomed: false,
@@ -72,6 +84,13 @@ impl<'a> Site<'a> {
             .with("GENEVER_LINK", link)
     }
 
+    /// A job whose ranks start through `genever run`, on `link`.
+    pub fn genever_run(&self, link: &str, ranks: usize) -> Job<'_> {
+        let genever = self.options.build.join("genever").into_os_string();
+        let launcher = [genever, "run".into(), "--".into()];
+        self.stock_job("genever", ranks).with("GENEVER_LINK", link).through(launcher)
+    }
+
     pub fn library(&self) -> PathBuf {
         self.options.build.join("libnccl_net_genever.so")
     }
@@ -81,6 +100,29 @@ impl Job<'_> {
     pub fn with(mut self, name: &str, value: impl Into<OsString>) -> Self {
         self.variables.insert(name.to_owned(), value.into());
         self
+    }
+
+    /// Gives each run of so many ranks one host id.
+    pub fn on_hosts_of(self, ranks_per_host: usize) -> Self {
+        // NCCL's kernels wait for ever if their ranks' blocks do not all fit on the one GPU.
+        let job = Self { ranks_per_host, ..self }.with("NCCL_MAX_CTAS", "4");
+        if ranks_per_host > 1 { job.with("NCCL_MULTI_RANK_GPU_ENABLE", "1") } else { job }
+    }
+
+    /// Sets the job's time limit, unless the user has given one.
+    pub fn within(self, seconds: u64) -> Self {
+        Self { seconds, ..self }
+    }
+
+    /// Adds words between the launcher so far and each rank's program.
+    pub fn through(mut self, words: impl IntoIterator<Item = OsString>) -> Self {
+        self.launcher.extend(words);
+        self
+    }
+
+    /// Says that the ranks start processes of their own, which must not outlive them.
+    pub fn spawning(self) -> Self {
+        Self { spawns: true, ..self }
     }
 
     /// Lets the processes fail, and leaves it to the check to judge how they ended.
@@ -102,11 +144,15 @@ impl Job<'_> {
 
     /// Puts a folder first on the job's library path.
     pub fn finding_libraries_in(self, folder: PathBuf) -> Result<Self> {
-        const NAME: &str = "LD_LIBRARY_PATH";
-        let rest = self.variables.get(NAME).cloned().or_else(|| std::env::var_os(NAME));
+        self.first_on("LD_LIBRARY_PATH", folder)
+    }
+
+    /// Puts a folder first on the search path that the variable `name` holds.
+    pub fn first_on(self, name: &str, folder: PathBuf) -> Result<Self> {
+        let rest = self.variables.get(name).cloned().or_else(|| std::env::var_os(name));
         let path = [folder].into_iter().chain(rest.iter().flat_map(std::env::split_paths));
         let path = std::env::join_paths(path)?;
-        Ok(self.with(NAME, path))
+        Ok(self.with(name, path))
     }
 
     /// Where the job's output and logs go.
@@ -121,6 +167,11 @@ impl Job<'_> {
     /// Runs one of nccl-tests under mpirun.
     pub fn nccl_test(self, name: &str, arguments: &str) -> Result<Output> {
         let binary = self.binary(name)?;
+        self.under_mpirun(&binary, arguments)
+    }
+
+    /// Runs a program that uses MPI.
+    pub fn under_mpirun(self, binary: &Path, arguments: &str) -> Result<Output> {
         ensure!(binary.exists(), "{} is missing", binary.display());
         let mut mpirun = Command::new("mpirun");
         mpirun.args(
@@ -128,9 +179,7 @@ impl Job<'_> {
                 .split(' '),
         );
         // Several mpiruns would race to create the same folder.
-        mpirun
-            .env("TMPDIR", &self.folder)
-            .args(["--timeout", &self.site.options.timeout.to_string()]);
+        mpirun.env("TMPDIR", &self.folder).args(["--timeout", &self.seconds().to_string()]);
         for rank in 0..self.ranks {
             // Through `env`, so that mpirun itself gets none of the job's variables.
             mpirun.args((rank > 0).then_some(":")).args(["-np", "1", "env"]);
@@ -138,7 +187,7 @@ impl Job<'_> {
                 self.variables_of(rank)
                     .map(|(name, value)| [OsString::from(name), value].join("=".as_ref())),
             );
-            mpirun.arg(&binary).args(arguments.split_whitespace());
+            mpirun.args(&self.launcher).arg(binary).args(arguments.split_whitespace());
         }
         self.finish(vec![mpirun])
     }
@@ -188,17 +237,35 @@ impl Job<'_> {
 
     /// Runs `program` once for each rank.
     pub fn each_rank(self, program: &Path, arguments: &[OsString]) -> Result<Output> {
+        self.each_rank_with(program, |_| arguments.to_vec())
+    }
+
+    /// Runs `program` once for each rank, with the arguments that `arguments` gives for that rank.
+    pub fn each_rank_with(
+        self,
+        program: &Path,
+        arguments: impl Fn(usize) -> Vec<OsString>,
+    ) -> Result<Output> {
         let command = |rank| {
-            let mut command = Command::new(program);
-            command.args(arguments).envs(self.variables_of(rank));
+            let words = [self.launcher.clone(), vec![program.into()], arguments(rank)].concat();
+            let mut command = Command::new(&words[0]);
+            command.args(&words[1..]).envs(self.variables_of(rank));
+            if self.spawns {
+                command.process_group(0);
+            }
             command
         };
         let commands = (0..self.ranks).map(command).collect();
         self.finish(commands)
     }
 
+    fn seconds(&self) -> u64 {
+        self.site.options.timeout.unwrap_or(self.seconds)
+    }
+
     fn variables_of(&self, rank: usize) -> impl Iterator<Item = (String, OsString)> {
-        let own = [("RANK", rank.to_string()), ("NCCL_HOSTID", format!("host{rank}"))];
+        let host = rank / self.ranks_per_host;
+        let own = [("RANK", rank.to_string()), ("NCCL_HOSTID", format!("host{host}"))];
         own.map(|(name, value)| (name.to_owned(), value.into()))
             .into_iter()
             .chain(self.variables.clone())
@@ -207,17 +274,20 @@ impl Job<'_> {
     /// Starts the commands and waits for all to succeed.
     fn finish(self, commands: Vec<Command>) -> Result<Output> {
         std::fs::create_dir_all(&self.folder)?;
-        let mut children = Children(Vec::new());
+        let mut children = Children { processes: Vec::new(), lead_groups: self.spawns };
         for (index, mut command) in commands.into_iter().enumerate() {
             let file = File::create(self.folder.join(format!("output-{index}.txt")))?;
             let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
-            children.0.push(
+            children.processes.push(
                 child.with_context(|| format!("running {}", command.get_program().display()))?,
             );
         }
         // mpirun has the time itself, and needs a moment to end its ranks.
-        let ended = children.wait(Duration::from_secs(self.site.options.timeout + 3), self.doomed);
+        let ended = children.wait(Duration::from_secs(self.seconds() + 3), self.doomed);
         drop(children);
+        if ended.is_err() {
+            self.site.mps.spoil();
+        }
         let mut output = Output::read(&self.folder, self.ranks)?;
         output.endings = ended.with_context(|| output.last_words())?;
         Ok(output)
@@ -225,13 +295,16 @@ impl Job<'_> {
 }
 
 /// Processes that are killed unless they have ended.
-struct Children(Vec<Child>);
+struct Children {
+    processes: Vec<Child>,
+    lead_groups: bool,
+}
 
 impl Children {
     fn wait(&mut self, limit: Duration, may_fail: bool) -> Result<Vec<(ExitStatus, SystemTime)>> {
-        let (start, mut endings) = (Instant::now(), vec![None; self.0.len()]);
+        let (start, mut endings) = (Instant::now(), vec![None; self.processes.len()]);
         while start.elapsed() < limit {
-            for (child, ending) in self.0.iter_mut().zip(&mut endings) {
+            for (child, ending) in self.processes.iter_mut().zip(&mut endings) {
                 if let Some(status) = child.try_wait()? {
                     ensure!(may_fail || status.success(), "a process ended with {status}");
                     ending.get_or_insert((status, SystemTime::now()));
@@ -248,7 +321,13 @@ impl Children {
 
 impl Drop for Children {
     fn drop(&mut self) {
-        for child in &mut self.0 {
+        for child in &mut self.processes {
+            if self.lead_groups
+                && let (Ok(None), Ok(group)) = (child.try_wait(), i32::try_from(child.id()))
+            {
+                // SAFETY: the call takes no pointers. The child has not been reaped, so the id is still its own.
+                unsafe { libc::killpg(group, libc::SIGKILL) };
+            }
             let _ = child.kill();
             let _ = child.wait();
         }

@@ -1,11 +1,14 @@
 //! The benchmarks, each beside a like-for-like peer. They fail on a wrong result, never on a time.
 
 mod cores;
+mod deepep;
+mod kernels;
 mod plot;
 mod puts;
 mod record;
 mod sweeps;
 
+use super::run::Site;
 use super::{Check, Sharing};
 
 const RELEASE: &str = "2.32.7";
@@ -20,6 +23,22 @@ pub fn all() -> Vec<Check> {
         add(&format!("gin {link}"), alone, Box::new(move |site| puts::gin(site, link, "3")));
         add(&format!("header {link}"), alone, Box::new(move |site| puts::header(site, link)));
     }
+    for link in ["local", "tcp"] {
+        let without = Sharing::WithoutMps;
+        add(&format!("tokens {link}"), without, Box::new(move |site| kernels::tokens(site, link)));
+        add(
+            &format!("blocked {link}"),
+            without,
+            Box::new(move |site| kernels::blocked(site, link)),
+        );
+        for (way, sharing, ranks) in [("without mps", without, 1), ("with mps", alone, 2)] {
+            let body = move |site: &Site| kernels::held(site, link, ranks);
+            add(&format!("held {way} {link}"), sharing, Box::new(body));
+        }
+    }
+    add("deepep", alone, Box::new(deepep::beside_nvlink));
+    add("reduce-scatter", alone, Box::new(sweeps::reduce_scatter));
+    add("alltoall", alone, Box::new(sweeps::all_to_all));
     add("proxy backend", alone, Box::new(|site| puts::gin(site, "local", "2")));
     add("host engine", alone, Box::new(puts::host_engine));
     add("after a pause", Sharing::WithoutMps, Box::new(puts::after_a_pause));

@@ -41,11 +41,16 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 impl Record {
     /// Takes a program's lines `measured: NAME = VALUE`. Of several with one name, the median counts.
     pub fn add_measured(&mut self, output: &Output) -> Result<()> {
+        self.add_measured_as("", output)
+    }
+
+    /// The same, with `prefix` before each name.
+    pub fn add_measured_as(&mut self, prefix: &str, output: &Output) -> Result<()> {
         let mut all = BTreeMap::<_, Vec<f64>>::new();
         for line in output.labelled("measured: ") {
             let (name, value) =
                 line.split_once(" = ").with_context(|| format!("cannot read {line:?}"))?;
-            all.entry(name.to_owned()).or_default().push(value.parse()?);
+            all.entry(format!("{prefix}{name}")).or_default().push(value.parse()?);
         }
         self.figures.extend(all.into_iter().map(|(name, values)| (name, median(values))));
         Ok(())

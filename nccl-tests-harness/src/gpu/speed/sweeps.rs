@@ -11,12 +11,14 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const TO_256M: &str = "-b 4 -e 256M -f 4";
 
-/// One way to run `all_reduce_perf`. Ours come first.
+/// One way to run one of nccl-tests. Ours come first.
 struct Side {
     name: &'static str,
     prepare: for<'a> fn(Job<'a>, &Site) -> Job<'a>,
     /// Proves who did the work.
     verify: fn(&Output) -> Result<()>,
+    /// Arguments that only this side has.
+    arguments: &'static str,
 }
 
 /// Ranks that NCCL knows to share a host and a GPU.
@@ -33,32 +35,45 @@ const DROP_IN: Side = Side {
     name: "Genever",
     prepare: |job, site| preloaded(job, site).with("GENEVER_COLLECTIVES", "always"),
     verify: |output| output.require_logged("collectives and passed 0 to NCCL"),
+    arguments: "",
 };
 const AUTO: Side = Side {
     name: "Genever, auto",
     prepare: |job, site| preloaded(job, site),
     verify: |output| output.require_logged("collectives and passed "),
+    arguments: "",
 };
 const INTRA_NODE: Side = Side {
     name: "NCCL",
     prepare: |job, _| on_one_host(job),
     verify: |output| output.require_logged(" nNodes 1 "),
+    arguments: "",
 };
 const NET_TABLE: Side = Side {
     name: "Genever",
     prepare: |job, site| job.with("NCCL_NET_PLUGIN", site.library()).with("GENEVER_LINK", "tcp"),
     verify: |output| output.require_net_traffic("tcp", 100 * MIB),
+    arguments: "",
 };
 const SOCKETS: Side = Side {
     name: "NCCL",
     prepare: |job, _| job,
     verify: |output| output.require_logged("via NET/Socket"),
+    arguments: "",
 };
 const THREADED_SOCKETS: Side = Side {
     name: "NCCL, 2 threads of 2 sockets",
     prepare: |job, _| job.with("NCCL_SOCKET_NTHREADS", "2").with("NCCL_NSOCKS_PERTHREAD", "2"),
     ..SOCKETS
 };
+
+/// Given windows and a plugin with GIN, NCCL chooses its own GIN kernels.
+const QUEUES: Side = Side {
+    verify: |output| output.require_queue_traffic_on_any_path("tcp", 16 * MIB).map(drop),
+    ..NET_TABLE
+};
+/// The GIN kernel of `alltoall_perf`.
+const DEVICE_KERNEL: Side = Side { arguments: "-R 2 -D 3", ..QUEUES };
 
 /// NCCL's own kernels take up to 64 SMs each, and wait for ever if their ranks' blocks do not all fit.
 fn sharing_job<'a>(site: &'a Site, name: &str, ranks: usize) -> Job<'a> {
@@ -67,6 +82,18 @@ fn sharing_job<'a>(site: &'a Site, name: &str, ranks: usize) -> Job<'a> {
 }
 
 fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<Record> {
+    sweep_of("all_reduce_perf", site, ranks, sides, arguments, 90)
+}
+
+/// Each run of `test` may take so many `seconds`.
+fn sweep_of(
+    test: &str,
+    site: &Site,
+    ranks: usize,
+    sides: &[Side],
+    arguments: &str,
+    seconds: u64,
+) -> Result<Record> {
     let (mut record, mut runs) = (Record::default(), vec![Vec::new(); sides.len()]);
     for turn in 0..site.options.runs {
         for (index, (side, runs)) in sides.iter().zip(&mut runs).enumerate() {
@@ -74,8 +101,10 @@ fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<R
                 sharing_job(site, &format!("{turn}-{index}{arguments}").replace(' ', ""), ranks),
                 site,
             )
-            .on(RELEASE)?;
-            let (output, cores) = cores::watch(|| job.nccl_test("all_reduce_perf", arguments));
+            .on(RELEASE)?
+            .within(seconds);
+            let arguments = format!("{arguments} {}", side.arguments);
+            let (output, cores) = cores::watch(|| job.nccl_test(test, &arguments));
             let output = output?;
             (side.verify)(&output)?;
             record.add_memory(&output);
@@ -152,6 +181,33 @@ pub fn net_table(site: &Site, ranks: usize) -> Result<String> {
     compare(&mut record, "below 8 MiB", 0..=8 * MIB - 1);
     compare(&mut record, "from 8 MiB", 8 * MIB..=u64::MAX);
     record.keep(site, &format!("net table on tcp {ranks} ranks"))
+}
+
+/// Adds each side's time at each size.
+fn add_times(record: &mut Record) {
+    for curve in &record.curves {
+        for point in &curve.points {
+            let name = format!("{:>5} KiB, {}, us", point.bytes / KIB, curve.name);
+            record.figures.insert(name, point.time_us);
+        }
+    }
+}
+
+pub fn reduce_scatter(site: &Site) -> Result<String> {
+    let arguments = "-R 2 -b 256K -e 64M -f 4 -w 2 -n 8";
+    let mut record = sweep_of("reduce_scatter_perf", site, 2, &[QUEUES, SOCKETS], arguments, 20)?;
+    add_times(&mut record);
+    compare(&mut record, "from 256 KiB", 0..=u64::MAX);
+    record.keep(site, "reduce-scatter on tcp 2 ranks")
+}
+
+pub fn all_to_all(site: &Site) -> Result<String> {
+    let arguments = "-b 4K -e 16M -f 64 -w 5 -n 20";
+    let mut record = sweep_of("alltoall_perf", site, 4, &[DEVICE_KERNEL, SOCKETS], arguments, 20)?;
+    add_times(&mut record);
+    compare(&mut record, "at 4 KiB", 0..=4 * KIB);
+    compare(&mut record, "at 16 MiB", 16 * MIB..=u64::MAX);
+    record.keep(site, "alltoall on tcp 4 ranks")
 }
 
 /// One job has a process group on each network.
