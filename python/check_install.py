@@ -11,23 +11,39 @@ def table(name: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(name), "ncclNetPlugin_v11"))
 
 
-def loaded() -> set[str]:
+def mapped(part: str) -> set[str]:
     lines = Path("/proc/self/maps").read_text().splitlines()
-    return {line.split()[-1] for line in lines if "libnccl" in line}
+    return {line.split()[-1] for line in lines if part in line}
+
+
+def passes_deep_ep() -> None:
+    """DeepEP takes every mapped file with libnccl in its path for a copy of NCCL."""
+    assert not mapped("libnccl"), mapped("libnccl")
 
 
 def by_name() -> None:
     """The short name must lead to the one copy of the library."""
     address = table(f"libnccl-net-{os.environ['NCCL_NET_PLUGIN']}.so")
-    (library,) = (path for path in loaded() if path.endswith("/libnccl_net_genever.so"))
+    (library,) = mapped("/libgenever.so")
     assert address == table(library), "there are two copies of the library"
+    passes_deep_ep()
+
+
+def preloaded() -> None:
+    """Every name must lead to the copy that `genever run` has preloaded."""
+    address = ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), "ncclNetPlugin_v11"))
+    plugin = os.environ["NCCL_NET_PLUGIN"]
+    assert table(plugin) == address
+    passes_deep_ep()
+    for name in "libnccl_net_genever.so", "libnccl-net-genever.so":
+        assert table(str(Path(plugin).with_name(name))) == address, f"{name} is a second copy"
 
 
 def enable() -> None:
-    assert not loaded(), "the library is loaded though nobody asked for it"
+    assert not mapped("libgenever"), "the library is loaded though nobody asked for it"
     import genever
 
-    assert genever.library_path() == Path(sys.prefix, "lib/libnccl_net_genever.so")
+    assert genever.library_path() == Path(sys.prefix, "lib/libgenever.so")
     assert (genever.include_path() / "genever.cuh").is_file()
     assert Path(genever.__file__).with_name("py.typed").is_file()
 
@@ -45,7 +61,8 @@ def enable() -> None:
     assert "NCCL_NET_PLUGIN" not in os.environ
     genever.enable()
     assert table(os.environ["NCCL_NET_PLUGIN"]) == table(os.environ["NCCL_GIN_PLUGIN"])
+    passes_deep_ep()
 
 
 if __name__ == "__main__":
-    {"by-name": by_name, "enable": enable}[sys.argv[1]]()
+    {"by-name": by_name, "enable": enable, "preloaded": preloaded}[sys.argv[1]]()

@@ -16,8 +16,12 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LIBRARY = "libnccl_net_genever.so"
+BUILT = "libnccl_net_genever.so"
+# DeepEP refuses a process that has mapped any file but NCCL with "libnccl" in its path.
+LIBRARY = "libgenever.so"
 ALIAS = "libnccl-net-genever.so"
+# Each file that leads to the library, and the name by which the loader knows it once it is loaded.
+FORWARDERS = {BUILT: BUILT, ALIAS: ALIAS, "libgenever-by-name.so": ALIAS}
 CRATES = "-p genever-cli -p genever-plugin"
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 # What a manylinux wheel may expect of every system.
@@ -32,7 +36,7 @@ includedir=${{prefix}}/include
 Name: Genever
 Description: {description}
 Version: {version}
-Libs: -L${{libdir}} -lnccl_net_genever
+Libs: -L${{libdir}} -lgenever
 Cflags: -I${{includedir}}
 """
 
@@ -69,15 +73,24 @@ def third_party_licences() -> str:
     return "\n".join(f"==== {', '.join(names)}\n\n{text}" for text, names in users.items())
 
 
-def link_alias(build: Path, alias: Path) -> None:
-    """Makes the library's second name: an empty library that depends on the one beside it.
+def exported_functions(library: Path) -> list[str]:
+    with library.open("rb") as file:
+        symbols = ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+        defined = (symbol for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF")
+        return [symbol.name for symbol in defined if symbol["st_info"]["type"] == "STT_FUNC"]
 
-    A wheel has no links, and a copy would be loaded beside a preloaded original, with a state of
-    its own. dlsym searches a library's dependencies, so NCCL finds the tables through this one.
-    """
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    options = f"-shared -nostdlib -Wl,-soname,{ALIAS},-rpath,$ORIGIN,--no-as-needed -l:{LIBRARY}"
-    command = [*compiler, "-x", "c", os.devnull, f"-L{build}", *options.split(), "-o", str(alias)]
+
+def link_forwarder(library: Path, name: str, soname: str) -> None:
+    """Makes another name for the library, beside it. forwarder.c says how that works."""
+    functions = " ".join(f"F({function})" for function in exported_functions(library))
+    command = [
+        *shlex.split(os.environ.get("CC", "cc")),
+        *("-shared", "-fPIC", "-nostdlib", "-o", str(library.with_name(name))),
+        *(f'-DLIBRARY="{library.name}"', f"-DFUNCTIONS(F)={functions}"),
+        str(Path(__file__).with_name("forwarder.c")),
+        f"-Wl,-soname,{soname},-rpath,$ORIGIN,--no-as-needed",
+        *(f"-L{library.parent}", f"-l:{library.name}"),
+    ]
     subprocess.run(command, check=True)
 
 
@@ -106,22 +119,23 @@ class Hook(BuildHookInterface):  # type: ignore[misc]
         given = os.environ.get("PACKAGE_BUILD")
         build = Path(given).resolve() if given else cargo_build()
         self.scratch = tempfile.TemporaryDirectory()
-        names = ALIAS, "genever.pc", "LICENSE-THIRD-PARTY"
-        alias, pkg_config, licences = (Path(self.scratch.name, name) for name in names)
+        names = LIBRARY, "genever.pc", "LICENSE-THIRD-PARTY"
+        library, pkg_config, licences = (Path(self.scratch.name, name) for name in names)
         licences.write_text(third_party_licences(), "utf-8")
-        link_alias(build, alias)
+        shutil.copy(build / BUILT, library)
+        for name, soname in FORWARDERS.items():
+            link_forwarder(library, name, soname)
         pkg_config.write_text(
             PKG_CONFIG.format(
                 description=self.metadata.core.description, version=self.metadata.version
             )
         )
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-{platform_tag([build / 'genever', build / LIBRARY])}"
+        build_data["tag"] = f"py3-none-{platform_tag([build / 'genever', library])}"
         build_data["force_include"] = {"python/genever.pth": "genever.pth"}
         build_data["shared_scripts"] = {str(build / "genever"): "genever"}
         build_data["shared_data"] = {
-            str(build / LIBRARY): f"lib/{LIBRARY}",
-            str(alias): f"lib/{ALIAS}",
+            **{str(library.with_name(name)): f"lib/{name}" for name in (LIBRARY, *FORWARDERS)},
             str(pkg_config): "lib/pkgconfig/genever.pc",
             str(licences): f"share/doc/genever/{licences.name}",
             "include": "include",

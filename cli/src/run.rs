@@ -48,7 +48,7 @@ struct Options {
     /// The link between the ranks [default: GENEVER_LINK, else auto]
     #[arg(long, ignore_case = true, value_parser = names(LinkChoice::NAMES))]
     link: Option<String>,
-    /// The library [default: libnccl_net_genever.so beside this program, or in ../lib]
+    /// The library [default: libnccl_net_genever.so beside this program, or ../lib/libgenever.so]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// Leave LD_PRELOAD alone: Genever is NCCL's network, and serves no collectives itself
@@ -87,6 +87,7 @@ impl Options {
             inherited.filter(|(name, _)| changes.iter().all(|change| change.name != name)),
         )?;
 
+        let library = library::for_loading(library);
         if self.by_name {
             let mut folder = library.with_file_name(library::ALIAS);
             ensure!(

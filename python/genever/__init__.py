@@ -13,8 +13,9 @@ from pathlib import Path
 
 __all__ = ["enable", "include_path", "library_path"]
 
-_LIBRARY = "libnccl_net_genever.so"
-_ALIAS = "libnccl-net-genever.so"
+_LIBRARY = "libgenever.so"
+# Its SONAME is libnccl-net-genever.so, and unlike the file of that name it passes DeepEP's check.
+_BY_NAME = "libgenever-by-name.so"
 # NCCL cuts off a longer name.
 _MAX_PATH_BYTES = 254
 
@@ -65,4 +66,4 @@ def enable(*, gin_only: bool = False) -> None:
 
 def _load_by_name() -> None:
     """Lets NCCL's dlopen of the bare name succeed: the loader looks first at what is loaded."""
-    ctypes.CDLL(str(library_path().with_name(_ALIAS)))
+    ctypes.CDLL(str(library_path().with_name(_BY_NAME)))

@@ -64,7 +64,8 @@ pub fn plugin(limit: Duration) -> Finding {
     const TOPIC: &str = "plugin";
     const REMEDY: &str = "start jobs with `genever run --`, or after `eval \"$(genever env)\"`";
     let is_ours = |entry: &&str| {
-        *entry == "genever" || [library::NAME, library::ALIAS].iter().any(|it| entry.ends_with(it))
+        let files = [library::NAME, library::ALIAS, library::INSTALLED, library::LINK];
+        *entry == "genever" || files.iter().any(|it| entry.ends_with(it))
     };
     for name in ["NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN"] {
         let value = variable(name).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! `genever run` and `genever env`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -21,7 +21,8 @@ fn library() -> (PathBuf, TempDir) {
 fn run_and_env_give_a_program_the_same_variables() {
     let (library, _folder) = library();
     std::fs::copy(&library, library.with_file_name("libnccl-net-genever.so")).unwrap();
-    let (file, folder) = (library.display(), library.parent().unwrap().display());
+    let link = library.with_file_name("libgenever-link.so");
+    let (file, folder) = (link.display(), library.parent().unwrap().display());
     for (options, preloaded, expected) in [
         ("", "", format!("{file}|{file}||")),
         ("--link tcp", "libm.so.6", format!("{file}|libm.so.6:{file}||tcp")),
@@ -61,4 +62,56 @@ fn what_nccl_would_pass_over_in_silence_is_an_error() {
     let mut env = genever("env --by-name --library");
     failed(env.arg(&library).output().unwrap(), &["libnccl-net-genever.so"]);
     failed(env.env("GENEVER_LINK", "udp").output().unwrap(), &["GENEVER_LINK", "udp"]);
+}
+
+/// Runs Python under `genever run`. It opens NCCL's plugin and then `library`, and prints the number in
+/// the library, whether both are the preloaded copy, and whether DeepEP would find a file to refuse.
+fn load_both(library: &Path) -> Command {
+    const SCRIPT: &str = "import ctypes, os, sys
+names = None, os.environ['NCCL_NET_PLUGIN'], sys.argv[1]
+numbers = [ctypes.c_int.in_dll(ctypes.CDLL(name), 'number') for name in names]
+copies = len({ctypes.addressof(number) for number in numbers})
+print(numbers[0].value, copies, 'libnccl' in open('/proc/self/maps').read())";
+    let mut run = genever("run --library");
+    run.arg(library).args(["--", "python3", "-c", SCRIPT]).arg(library);
+    run
+}
+
+#[test]
+fn a_build_is_loaded_once_and_by_a_path_that_deep_ep_accepts() {
+    let (library, _folder) = library();
+    for number in [1, 2] {
+        // As cargo does, each build makes a new file.
+        std::fs::remove_file(&library).unwrap();
+        compile(&library, &format!("int number = {number};"), &[]);
+        let ranks: Vec<_> = (0..4).map(|_| load_both(&library).spawn().unwrap()).collect();
+        for rank in ranks {
+            assert_eq!(succeeded(rank.wait_with_output().unwrap()), format!("{number} 1 False\n"));
+        }
+        let files = std::fs::read_dir(library.parent().unwrap()).unwrap();
+        assert_eq!(files.count(), 3, "the source, the library and one link");
+    }
+}
+
+#[test]
+fn a_library_that_cannot_be_linked_is_loaded_with_a_warning() {
+    let (library, _folder) = library();
+    compile(&library, "int number = 7;", &[]);
+    std::fs::create_dir(library.with_file_name("libgenever-link.so")).unwrap();
+    let output = load_both(&library).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "7 1 True\n");
+    let warning = String::from_utf8_lossy(&output.stderr);
+    assert!(warning.contains("cannot be made") && warning.contains("DeepEP"), "{warning}");
+}
+
+#[test]
+fn a_package_s_other_name_stands_for_its_library() {
+    let (library, _folder) = library();
+    let installed = library.with_file_name("libgenever.so");
+    compile(&installed, "", &[]);
+    let mut run = genever("run --library");
+    run.arg(&library)
+        .args(["--", "printenv", "NCCL_NET_PLUGIN", "LD_PRELOAD"])
+        .env("LD_PRELOAD", "");
+    assert_eq!(succeeded(run.output().unwrap()), format!("{0}\n{0}\n", installed.display()));
 }
