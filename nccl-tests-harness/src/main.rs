@@ -30,7 +30,7 @@ pub struct Options {
     /// NCCL 2.32.7. Without it, the checks that need DeepEP are skipped
     #[arg(long, value_name = "FOLDER")]
     pub deepep: Option<PathBuf>,
-    /// A build of nccl_ep, with `lib/` and `test/nccl_ep/`. Without it, its checks are skipped
+    /// A build of nccl_ep, with `lib/` and `test/nccl_ep/ep_test`. Without it, its checks are skipped
     #[arg(long, value_name = "FOLDER")]
     pub nccl_ep: Option<PathBuf>,
     /// NCCL's GIN examples, built with MPI and with every rank on device 0. Without it, their checks

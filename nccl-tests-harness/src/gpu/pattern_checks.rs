@@ -7,7 +7,7 @@ use super::run::{Job, Site};
 use super::{Body, Check, Sharing, mlx5_checks};
 
 const RELEASE: &str = "2.32.7";
-/// The shortest put of `polled_words.cu` has 12 bytes and the mean one far more than this.
+/// The short puts of `polled_words.cu` have about 520 bytes on average.
 const POLLED_BYTES: u64 = 400;
 /// The sum of the pieces in `segments.cu`.
 const SEGMENT_BYTES: u64 = 7488 + 14400 + (1 << 20) + 5 + 600_000 + 8;

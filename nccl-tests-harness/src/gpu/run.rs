@@ -237,17 +237,8 @@ impl Job<'_> {
 
     /// Runs `program` once for each rank.
     pub fn each_rank(self, program: &Path, arguments: &[OsString]) -> Result<Output> {
-        self.each_rank_with(program, |_| arguments.to_vec())
-    }
-
-    /// Runs `program` once for each rank, with the arguments that `arguments` gives for that rank.
-    pub fn each_rank_with(
-        self,
-        program: &Path,
-        arguments: impl Fn(usize) -> Vec<OsString>,
-    ) -> Result<Output> {
+        let words = [&self.launcher[..], &[program.into()], arguments].concat();
         let command = |rank| {
-            let words = [self.launcher.clone(), vec![program.into()], arguments(rank)].concat();
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]).envs(self.variables_of(rank));
             if self.spawns {
