@@ -1,6 +1,6 @@
 //! Which job and rank this process is.
 
-use crate::snapshot::Process;
+use crate::status::Process;
 
 /// The innermost launcher comes first: torchrun may run under mpirun or srun.
 const RANK_VARIABLES: [&str; 5] =

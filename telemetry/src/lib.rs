@@ -1,14 +1,14 @@
 //! Counters, stall reports and the timeline of a running job.
 //!
 //! Data paths only store to a [`Counter`]. All else is pulled by one thread, `genever-watch`, which
-//! lives as long as any [`Watch`]: it looks for stalls once a second, and answers [`survey`] with a
-//! [`snapshot`].
+//! lives as long as any [`Watch`]: it looks for stalls once a second, and answers
+//! [`status::survey`] with the process's [`status`].
 //!
 //! | To show | Use |
 //! |---|---|
 //! | A group of ranks | [`watch_group`], then [`count_reconnect`] and [`report_abort`] with its id |
 //! | Its queues, whoever executes them | [`watch_queues`] |
-//! | The engine kernel | [`watch_engine`] |
+//! | The engine kernel, and the time on [`SlowPaths`] | [`watch_engine`] |
 //! | A connection of the net table | [`Messages`] |
 //! | Collectives, served or passed on | [`Calls`] |
 //! | Something on the timeline | [`trace`] |
@@ -21,6 +21,7 @@ pub mod snapshot;
 mod socket;
 mod sources;
 mod stall;
+pub mod status;
 mod tally;
 pub mod trace;
 mod watcher;
@@ -29,7 +30,7 @@ pub use counter::Counter;
 pub use hub::Watch;
 pub use socket::{Silent, Survey, is_same_user, survey};
 pub use sources::calls::{Calls, Outcome};
-pub use sources::engine::{Engine, Launches, watch_engine};
+pub use sources::engine::{Engine, Launches, SlowPaths, watch_engine};
 pub use sources::group::{count_reconnect, report_abort, watch_group};
 pub use sources::messages::{MessageCounters, Messages};
 pub use sources::queues::{QueueState, Queues, watch_queues};

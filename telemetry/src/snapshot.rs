@@ -1,4 +1,7 @@
-//! What a process tells of itself. These types are also the format of `genever top --json`.
+//! A fixed subset of a process's [`status`](crate::status), which [`survey`](crate::survey) returns.
+//!
+//! Callers may construct and destructure these types, so they cannot gain fields. They are read from
+//! the same answer as the types of `status`, where new fields go.
 
 use serde::{Deserialize, Serialize};
 

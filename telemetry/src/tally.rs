@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::snapshot::{Collective, Counts, Engine, Group, Net, Peer, Process, Queue};
+use crate::sources::engine::SlowPaths;
+use crate::status::{Collective, Counts, Engine, Group, Net, Peer, Process, Queue};
 
 /// The most queues in a snapshot, and the most connections.
 const MAX_DETAILS: usize = 4096;
@@ -26,7 +27,9 @@ pub struct Tally {
     /// By peer, link and direction.
     pub net: BTreeMap<(String, &'static str, &'static str), Counts>,
     pub collectives: BTreeMap<&'static str, Collective>,
-    pub engines: BTreeMap<String, Engine>,
+    /// By GPU. Times are added as durations, because a sum of floats depends on its order and could
+    /// fall when an engine closes, which Prometheus would take for a reset.
+    pub engines: BTreeMap<String, (Engine, SlowPaths)>,
     /// Whether single queues and connections are kept.
     pub detailed: bool,
     queues: Vec<(u32, Queue)>,
@@ -60,7 +63,7 @@ impl Tally {
         for counts in self.peers.values_mut().chain(self.net.values_mut()) {
             (counts.in_flight, counts.stalled) = (0, 0);
         }
-        self.engines.values_mut().for_each(|engine| engine.stalled = 0);
+        self.engines.values_mut().for_each(|(engine, _)| engine.stalled = 0);
     }
 
     pub fn into_snapshot(self, identity: Process) -> Process {
@@ -87,13 +90,18 @@ impl Tally {
             number: None,
             counts,
         });
+        let engines = self.engines.into_values().map(|(engine, times)| Engine {
+            cpu_seconds: times.cpu.as_secs_f64(),
+            private_kernel_seconds: times.private_kernel.as_secs_f64(),
+            ..engine
+        });
         Process {
             rank: identity.rank.or(groups.first().map(|group| group.rank)),
             groups,
             net: net.collect(),
             connections: self.connections,
             collectives: self.collectives.into_values().collect(),
-            engines: self.engines.into_values().collect(),
+            engines: engines.collect(),
             omitted: self.omitted,
             ..identity
         }

@@ -12,9 +12,9 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::hub::{Registry, log_reports};
 use crate::identity::identity;
-use crate::snapshot::Process;
 use crate::socket::Server;
 use crate::stall::Occasion;
+use crate::status::Process;
 use crate::tally::Tally;
 use crate::trace::Tracks;
 

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use genever_telemetry::Survey;
-use genever_telemetry::snapshot::{Counts, Net, Process};
+use genever_telemetry::status::{Counts, Net, Process, Survey};
 
 /// By name: the help text, and the values by their labels.
 #[derive(Default)]
-struct Families(BTreeMap<String, (String, BTreeMap<String, u64>)>);
+struct Families(BTreeMap<String, (String, BTreeMap<String, String>)>);
 
 #[derive(Clone, Default)]
 struct Labels(Vec<String>);
@@ -26,10 +25,10 @@ impl Labels {
 }
 
 impl Families {
-    fn add(&mut self, name: &str, help: &str, labels: &Labels, value: u64) {
+    fn add(&mut self, name: &str, help: &str, labels: &Labels, value: impl Display) {
         let family = self.0.entry(format!("genever_{name}"));
         let (_, values) = family.or_insert_with(|| (help.to_owned(), BTreeMap::new()));
-        values.insert(labels.0.join(","), value);
+        values.insert(labels.0.join(","), value.to_string());
     }
 
     fn add_counts(&mut self, subject: &str, scope: &str, labels: &Labels, counts: Counts) {
@@ -100,18 +99,25 @@ impl Families {
             let help = "Times that the engine kernel could not start for 10 s.";
             self.add("engine_stalls_total", help, &labels, it.stalls);
             self.add("engine_stalled", "Whether it cannot start now.", &labels, it.stalled);
+            for (path, seconds) in
+                [("cpu", it.cpu_seconds), ("private_kernel", it.private_kernel_seconds)]
+            {
+                let help = "Time that the engine has spent on a slow path.";
+                let labels = labels.with("path", path);
+                self.add("engine_slow_path_seconds_total", help, &labels, seconds);
+            }
         }
     }
 
     fn add_up(&mut self, pid: &Labels, answered: bool) {
-        self.add("process_up", "Whether a process has answered.", pid, answered.into());
+        self.add("process_up", "Whether a process has answered.", pid, u8::from(answered));
     }
 }
 
 pub fn render(survey: &Survey) -> String {
     let mut families = Families::default();
     let count = survey.processes.len() + survey.silent.len();
-    families.add("processes", "Processes that use Genever.", &Labels::default(), count as u64);
+    families.add("processes", "Processes that use Genever.", &Labels::default(), count);
     survey.processes.iter().for_each(|process| families.add_process(process));
     for silent in &survey.silent {
         families.add_up(&Labels::default().with("pid", silent.pid), false);

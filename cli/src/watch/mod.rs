@@ -7,7 +7,7 @@ mod top;
 use std::io::Write;
 
 use anyhow::{Context, Result};
-use genever_telemetry::Survey;
+use genever_telemetry::status::{self, Survey};
 
 /// The commands that look at running jobs.
 #[derive(clap::Subcommand)]
@@ -41,8 +41,8 @@ pub struct Selection {
 impl Selection {
     fn survey(&self) -> Result<Survey> {
         let wanted = |pid| self.pid.is_empty() || self.pid.contains(&pid);
-        let mut survey = genever_telemetry::survey(self.queues, wanted)
-            .context("looking for jobs in /proc/net/unix")?;
+        let mut survey =
+            status::survey(self.queues, wanted).context("looking for jobs in /proc/net/unix")?;
         survey.processes.retain(|process| self.job.as_ref().is_none_or(|job| *job == process.job));
         Ok(survey)
     }

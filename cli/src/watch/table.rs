@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 
-use genever_telemetry::Survey;
-use genever_telemetry::snapshot::{Counts, Net, Process};
+use genever_telemetry::status::{Counts, Net, Process, Survey};
 
 const HEADINGS: [&str; 8] =
     ["OPS/S", "BYTES/S", "OPS", "BYTES", "FLIGHT", "ERRORS", "RECONN", "STALLS"];
@@ -56,6 +55,32 @@ fn rows(process: &Process) -> Vec<Row> {
         calls(format!("private launches, {:.8}", it.gpu), counts(it.private_launches, 0));
     }
     rows
+}
+
+/// The label and total seconds of each slow path that a GPU has taken.
+fn slow_paths(process: &Process) -> Vec<(String, f64)> {
+    let mut paths = Vec::new();
+    for it in &process.engines {
+        paths.push((format!("slow path cpu, {:.8}", it.gpu), it.cpu_seconds));
+        paths.push((format!("slow path private kernel, {:.8}", it.gpu), it.private_kernel_seconds));
+    }
+    paths.retain(|&(_, total)| total > 0.0);
+    paths
+}
+
+/// Times fit none of the columns, so each slow path gets a line of text.
+fn slow_path_lines(earlier: Option<&Process>, process: &Process) -> Vec<String> {
+    let old: HashMap<_, _> = earlier.into_iter().flat_map(slow_paths).collect();
+    let line = |(label, total): (String, f64)| {
+        let mut line = format!("  {label}: {total:.3} s in all");
+        if let Some(earlier) = earlier {
+            let added = (total - old.get(&label).unwrap_or(&0.0)).max(0.0);
+            let percent = 100.0 * added / (process.seconds - earlier.seconds);
+            line += &format!(", {percent:.1}% of the last interval");
+        }
+        line
+    };
+    slow_paths(process).into_iter().map(line).collect()
 }
 
 /// At most four characters and a decimal prefix.
@@ -119,7 +144,10 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
                 let cells = row.cells(earlier.map(|earlier| (counts, seconds - earlier.seconds)));
                 lines.push((format!("  {}", row.label), Some(cells)));
             }
-            if rows.is_empty() {
+            let slow = slow_path_lines(earlier, process);
+            let is_idle = rows.is_empty() && slow.is_empty();
+            lines.extend(slow.into_iter().map(|line| (line, None)));
+            if is_idle {
                 lines.push(("  no traffic yet".to_owned(), None));
             } else if *omitted > 0 {
                 lines.push((format!("  {omitted} more queues and connections are left out"), None));
@@ -151,9 +179,15 @@ fn align(lines: &[(String, Option<[String; 8]>)]) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use genever_telemetry::snapshot::Collective;
+    use serde_json::{Value, json};
 
     use super::*;
+
+    fn survey_of(process: Value) -> Survey {
+        let mut survey = Survey::default();
+        survey.processes.push(serde_json::from_value(process).unwrap());
+        survey
+    }
 
     #[test]
     fn numbers_are_short() {
@@ -164,17 +198,46 @@ mod tests {
 
     #[test]
     fn rates_go_by_the_process_s_own_clock() {
-        let at = |seconds, served, served_bytes| {
-            let name = "broadcast".to_owned();
-            let collectives = vec![Collective { name, served, served_bytes, ..Default::default() }];
-            vec![Process { seconds, collectives, ..Process::default() }]
+        let at = |seconds: f64, served: u64, bytes: u64| {
+            let collective = json!({"name": "broadcast", "served": served, "served_bytes": bytes});
+            survey_of(json!({"seconds": seconds, "collectives": [collective]}))
         };
-        let now = Survey { processes: at(7.0, 50, 9000), silent: Vec::new() };
-        let cells = |before: &[Process]| {
-            render(before, &now)[2].split_whitespace().collect::<Vec<_>>().join(" ")
+        let now = at(7.0, 50, 9000);
+        let cells = |before: &Survey| {
+            render(&before.processes, &now)[2].split_whitespace().collect::<Vec<_>>().join(" ")
         };
         assert_eq!(cells(&at(5.0, 10, 1000)), "broadcast served 20 4.0k 50 9.0k - - - -");
         // It has closed its last communicator meanwhile, and begun to count anew.
         assert_eq!(cells(&at(9.0, 10, 1000)), "broadcast served - - 50 9.0k - - - -");
+    }
+
+    #[test]
+    fn a_slow_path_shows_its_total_and_its_share_of_the_interval() {
+        let before = survey_of(json!({"seconds": 5.0, "engines": [
+            {"gpu": "GPU-aaaa1111", "cpu_seconds": 1.0, "private_kernel_seconds": 0.25},
+        ]}));
+        let now = survey_of(json!({"seconds": 7.0, "engines": [
+            {"gpu": "GPU-aaaa1111", "cpu_seconds": 2.5, "private_kernel_seconds": 0.25},
+            {"gpu": "GPU-bbbb2222", "cpu_seconds": 0.0, "private_kernel_seconds": 0.004},
+        ]}));
+        assert_eq!(
+            render(&before.processes, &now)[2..],
+            [
+                "  slow path cpu, GPU-aaaa: 2.500 s in all, 75.0% of the last interval",
+                "  slow path private kernel, GPU-aaaa: 0.250 s in all, 0.0% of the last interval",
+                "  slow path private kernel, GPU-bbbb: 0.004 s in all, 0.2% of the last interval",
+            ]
+        );
+        assert_eq!(render(&[], &now)[2], "  slow path cpu, GPU-aaaa: 2.500 s in all");
+    }
+
+    #[test]
+    fn an_engine_of_a_release_without_slow_paths_shows_only_its_launches() {
+        let now = survey_of(json!({"engines": [
+            {"gpu": "GPU-aaaa1111", "launches": 3, "private_launches": 0, "stalls": 0, "stalled": 0},
+        ]}));
+        let words = render(&[], &now)[2..].join(" ");
+        let words: Vec<_> = words.split_whitespace().collect();
+        assert_eq!(words.join(" "), "launches, GPU-aaaa - - 3 - - - - -");
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use genever_telemetry::Silent;
-use genever_telemetry::snapshot::{Process, VERSION};
+use genever_telemetry::status::{Process, VERSION};
 
 use super::{Selection, print, table};
 

@@ -5,6 +5,7 @@ mod command;
 mod counters;
 mod discovery;
 mod gpu;
+mod slow_paths;
 mod stalls;
 mod support;
 mod trace;

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, SocketAddrUnix};
 use serde::Serialize;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Answer, DETAILS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
 use crate::snapshot::{Process, VERSION};
@@ -40,15 +40,31 @@ pub struct Silent {
     pub reason: String,
 }
 
+/// What the processes have said, with each answer read as a `P`.
+pub struct Answers<P> {
+    pub processes: Vec<P>,
+    pub silent: Vec<Silent>,
+}
+
 struct Question {
     pid: u32,
     socket: OwnedFd,
     answer: Vec<u8>,
 }
 
-/// Asks the processes whose id is `wanted` for their counts: with `detailed`, also for those of each
-/// queue and connection.
+/// Works like [`status::survey`](crate::status::survey), but keeps only the fields that a
+/// [`snapshot`](crate::snapshot) has.
 pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey> {
+    let Answers::<Process> { mut processes, silent } = ask_all(detailed, wanted)?;
+    processes.sort_by(|a, b| (&a.job, a.rank, a.pid).cmp(&(&b.job, b.rank, b.pid)));
+    Ok(Survey { processes, silent })
+}
+
+/// Asks the processes whose id is `wanted`, and returns their answers in no particular order.
+pub fn ask_all<P: DeserializeOwned>(
+    detailed: bool,
+    wanted: impl Fn(u32) -> bool,
+) -> io::Result<Answers<P>> {
     let table = std::fs::read("/proc/net/unix")?;
     let (table, prefix) = (String::from_utf8_lossy(&table), prefix());
     // A connection that a listener has accepted is listed under its name too.
@@ -59,7 +75,7 @@ pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey
         })
         .filter(|&(pid, _)| wanted(pid))
         .collect();
-    let mut survey = Survey::default();
+    let mut answers = Answers { processes: Vec::new(), silent: Vec::new() };
     for batch in Vec::from_iter(listeners).chunks(BATCH) {
         let mut questions = Vec::new();
         for &(pid, name) in batch {
@@ -67,15 +83,14 @@ pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey
             match ask(&socket, name, detailed) {
                 Ok(()) => questions.push(Question { pid, socket, answer: Vec::new() }),
                 // Its backlog is full, so the socket cannot say whose it is.
-                Err(Errno::AGAIN) if is_ours(pid) => survey.add(pid, Err(NO_ANSWER.to_owned())),
+                Err(Errno::AGAIN) if is_ours(pid) => answers.add(pid, Err(NO_ANSWER.to_owned())),
                 // It has just ended, or is another user's.
                 Err(_) => {}
             }
         }
-        survey.collect(questions);
+        answers.collect(questions);
     }
-    survey.processes.sort_by(|a, b| (&a.job, a.rank, a.pid).cmp(&(&b.job, b.rank, b.pid)));
-    Ok(survey)
+    Ok(answers)
 }
 
 fn ask(socket: &OwnedFd, name: &str, detailed: bool) -> Result<(), Errno> {
@@ -92,8 +107,8 @@ fn is_ours(pid: u32) -> bool {
     std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == user)
 }
 
-impl Survey {
-    fn add(&mut self, pid: u32, answer: Result<Process, String>) {
+impl<P: DeserializeOwned> Answers<P> {
+    fn add(&mut self, pid: u32, answer: Result<P, String>) {
         match answer {
             Ok(process) => self.processes.push(process),
             Err(reason) => self.silent.push(Silent { pid, reason }),
@@ -127,7 +142,7 @@ impl Survey {
     }
 }
 
-fn decode(line: &[u8]) -> Result<Process, String> {
+fn decode<P: DeserializeOwned>(line: &[u8]) -> Result<P, String> {
     let garbled = |error| format!("its answer cannot be read: {error}");
     let Answer::<IgnoredAny> { version, .. } = serde_json::from_slice(line).map_err(garbled)?;
     if version != VERSION {
@@ -135,5 +150,5 @@ fn decode(line: &[u8]) -> Result<Process, String> {
             "it reports in format {version} and this command reads {VERSION}: use the genever of its release"
         ));
     }
-    Ok(serde_json::from_slice::<Answer<Process>>(line).map_err(garbled)?.process)
+    Ok(serde_json::from_slice::<Answer<P>>(line).map_err(garbled)?.process)
 }

@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-pub use client::{Silent, Survey, survey};
+pub use client::{Answers, Silent, Survey, ask_all, survey};
 use rustix::event::{PollFd, Timespec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};

@@ -12,7 +12,7 @@ use rustix::net::{SendFlags, SocketAddrUnix};
 use rustix::rand::GetRandomFlags;
 
 use super::{Answer, DETAILS, FLAGS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
-use crate::snapshot::{Process, VERSION};
+use crate::status::{Process, VERSION};
 
 /// A further client takes the place of the oldest.
 const MAX_CLIENTS: usize = 16;

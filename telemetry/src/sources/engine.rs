@@ -1,6 +1,6 @@
-//! The engine kernel's launches.
+//! The engine kernel's launches, and the time that work spends on slow paths.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Source;
 use crate::hub::{Hub, Watch};
@@ -18,6 +18,19 @@ pub struct Launches {
     pub awaited: bool,
 }
 
+/// The time that an engine has spent on each slow path so far.
+///
+/// To make one, start from [`SlowPaths::default`] and assign to its fields.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SlowPaths {
+    /// The time in which the CPU served the queues through the copy engines, because the engine
+    /// kernel could not start.
+    pub cpu: Duration,
+    /// The time in which work waited for, or was run by, an engine kernel in the private context.
+    pub private_kernel: Duration,
+}
+
 /// Whatever launches an engine kernel. No method may block.
 pub trait Engine: Send + 'static {
     /// How it stands.
@@ -25,9 +38,15 @@ pub trait Engine: Send + 'static {
 
     /// Why the kernel may be unable to start, and what to do about it.
     fn obstacle(&self) -> String;
+
+    /// Returns the totals so far, which are zero by default. They should include a period that has
+    /// not ended yet, because `genever top` takes each interval's share from their growth.
+    fn slow_paths(&self) -> SlowPaths {
+        SlowPaths::default()
+    }
 }
 
-/// Counts the launches on the GPU with this UUID, and reports a kernel that cannot start.
+/// Counts the launches and slow paths on the GPU with this UUID, and reports a kernel that cannot start.
 pub fn watch_engine(gpu: String, engine: impl Engine) -> Watch {
     Hub::shared().watch(Watched { gpu, engine, progress: Progress::default() })
 }
@@ -41,12 +60,15 @@ struct Watched<E> {
 impl<E: Engine> Source for Watched<E> {
     fn count(&self, tally: &mut Tally) {
         let (launches, (stalls, stalled)) = (self.engine.launches(), self.progress.stalls());
-        let sums = tally.engines.entry(self.gpu.clone()).or_default();
+        let (sums, times) = tally.engines.entry(self.gpu.clone()).or_default();
         sums.gpu.clone_from(&self.gpu);
         sums.launches += launches.primary;
         sums.private_launches += launches.private;
         sums.stalls += stalls;
         sums.stalled += stalled;
+        let SlowPaths { cpu, private_kernel } = self.engine.slow_paths();
+        times.cpu = times.cpu.saturating_add(cpu);
+        times.private_kernel = times.private_kernel.saturating_add(private_kernel);
     }
 
     fn inspect(&mut self, occasion: Occasion, base: &Tally) -> Vec<String> {

@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::Source;
 use crate::Counter;
 use crate::hub::{Hub, Watch};
-use crate::snapshot::{Counts, Net};
 use crate::stall::{Occasion, Progress};
+use crate::status::{Counts, Net};
 use crate::tally::Tally;
 
 /// What one end of a connection keeps up to date.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::Source;
 use crate::hub::{Hub, Watch};
 use crate::refresh::Refresh;
-use crate::snapshot::{Counts, Queue};
 use crate::stall::{Occasion, Progress};
+use crate::status::{Counts, Queue};
 use crate::tally::Tally;
 
 /// One lost peer can stop thousands of queues. So many of a set are logged at once.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::writer::Writer;
-use crate::snapshot::{Counts, Process};
+use crate::status::{Counts, Process};
 
 /// So many peers and queues get tracks at once.
 const MAX_SUBJECTS: usize = 256;
