@@ -1,13 +1,17 @@
 // Memory calls of the stand-in driver. An allocation is an anonymous file, so it can be passed to
 // another process, and an access after unmapping crashes.
+//
+// An allocation may be located on the host. The driver then records whether the CPU was granted access, but
+// cannot enforce that, since kernels are CPU threads. Like some real drivers, it gives no start address for it.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <map>
-#include <memory>
 #include <mutex>
 
 #include "driver.h"
@@ -18,23 +22,45 @@ namespace {
 
 constexpr size_t kGranule = 2 << 20;
 
-struct File {
-  int descriptor;
-  bool shareable, imported;
-  ~File() { close(descriptor); }
-};
+constexpr int kDevice = 1, kHostNuma = 3, kByDescriptor = 1;
 
-// A `CUmemGenericAllocationHandle` points to one of these.
-using Reference = std::shared_ptr<File>;
-
-struct Mapping {
-  size_t length;
-  Reference file;
+// `CUmemLocation`.
+struct Location {
+  int type, id;
 };
 
 // The start of `CUmemAllocationProp`.
 struct Properties {
   int type, handle_types;
+  Location location;
+};
+
+// `CUmemAccessDesc`.
+struct Access {
+  Location location;
+  int flags;
+};
+
+// A `CUmemGenericAllocationHandle` points to one of these. Each mapping holds a reference.
+struct File {
+  int descriptor;
+  Properties properties;
+  bool imported;
+  std::atomic<int> references{1};
+
+  File* retain() { return references++, this; }
+
+  void release() {
+    if (--references) return;
+    close(descriptor);
+    delete this;
+  }
+};
+
+struct Mapping {
+  size_t length;
+  File* file;
+  int gpu_access = 0, cpu_access = 0;
 };
 
 std::mutex lock;
@@ -42,7 +68,7 @@ auto& mappings = *new std::map<char*, Mapping>;
 auto& registered = *new std::map<char*, size_t>;
 
 // Call with the lock held.
-const std::pair<char* const, Mapping>* find(char* address) {
+std::pair<char* const, Mapping>* find(char* address) {
   auto after = mappings.upper_bound(address);
   if (after == mappings.begin()) return nullptr;
   --after;
@@ -60,57 +86,90 @@ extern "C" {
 
 int cuMemGetAllocationGranularity(size_t* granule, const Properties*, int) { return *granule = kGranule, 0; }
 
-int cuMemCreate(Reference** handle, size_t length, const Properties* properties, uint64_t) {
-  if (length == 0 || length % kGranule) return kInvalidValue;
-  Reference file(new File{memfd_create("emulated-gpu", MFD_CLOEXEC), (properties->handle_types & 1) != 0, false});
+int cuMemCreate(File** handle, size_t length, const Properties* properties, uint64_t) {
+  const int place = properties->location.type;
+  if (length == 0 || length % kGranule || (place != kDevice && place != kHostNuma)) return kInvalidValue;
+  File* file = new File{memfd_create("emulated-gpu", MFD_CLOEXEC), *properties, false};
   // New GPU memory is not zeroed.
   const std::string junk(4096, '\xa5');
-  if (ftruncate(file->descriptor, length) || write(file->descriptor, junk.data(), junk.size()) < 0) return kInvalidValue;
-  return *handle = new Reference(file), 0;
+  if (ftruncate(file->descriptor, length) || write(file->descriptor, junk.data(), junk.size()) < 0)
+    return file->release(), kInvalidValue;
+  return *handle = file, 0;
 }
 
-int cuMemRelease(Reference* handle) { return delete handle, 0; }
+int cuMemRelease(File* handle) { return handle->release(), 0; }
 int cuMemAddressReserve(char** address, size_t length, size_t, char*, uint64_t) { return reserve(nullptr, length, address); }
 int cuMemAddressFree(char* address, size_t length) { return munmap(address, length) ? kInvalidValue : 0; }
+int cuMemGetAllocationPropertiesFromHandle(Properties* properties, File* handle) { return *properties = handle->properties, 0; }
 
-int cuMemMap(char* address, size_t length, size_t, Reference* handle, uint64_t) {
-  if (mmap(address, length, PROT_NONE, MAP_SHARED | MAP_FIXED, (*handle)->descriptor, 0) == MAP_FAILED) return kInvalidValue;
+// An allocation is mapped whole, and only where nothing else is.
+int cuMemMap(char* address, size_t length, size_t offset, File* handle, uint64_t) {
   std::lock_guard guard(lock);
-  return mappings[address] = {length, *handle}, 0;
+  struct stat file;
+  if (fstat(handle->descriptor, &file) || offset != 0 || length != size_t(file.st_size)) return kInvalidValue;
+  if (find(address) || find(address + length - 1)) return kInvalidValue;
+  if (mmap(address, length, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->descriptor, 0) == MAP_FAILED) return kInvalidValue;
+  return mappings[address] = {length, handle->retain()}, 0;
 }
 
-int cuMemSetAccess(char* address, size_t length, const void*, size_t) {
+int cuMemSetAccess(char* address, size_t length, const Access* grants, size_t count) {
   std::lock_guard guard(lock);
-  const auto* mapping = find(address);
-  if (!mapping) return kInvalidValue;
-  if (mapping->second.file->imported && setting("EMULATED_CUDA_PEERS", "") == "none") return kPeerAccessUnsupported;
+  for (char* next = address; next < address + length;) {
+    auto* found = find(next);
+    if (!found) return kInvalidValue;
+    Mapping& mapping = found->second;
+    if (mapping.file->imported && setting("EMULATED_CUDA_PEERS", "") == "none") return kPeerAccessUnsupported;
+    for (const Access* grant = grants; grant < grants + count; grant++) {
+      const bool for_cpu = grant->location.type == kHostNuma;
+      if (for_cpu && mapping.file->properties.location.type != kHostNuma) return kInvalidValue;
+      (for_cpu ? mapping.cpu_access : mapping.gpu_access) = grant->flags;
+    }
+    next = found->first + mapping.length;
+  }
   return mprotect(address, length, PROT_READ | PROT_WRITE) ? kInvalidValue : 0;
+}
+
+int cuMemGetAccess(uint64_t* flags, const Location* location, char* address) {
+  std::lock_guard guard(lock);
+  const auto* found = find(address);
+  if (!found) return kInvalidValue;
+  return *flags = location->type == kHostNuma ? found->second.cpu_access : found->second.gpu_access, 0;
 }
 
 int cuMemUnmap(char* address, size_t length) {
   std::lock_guard guard(lock);
-  return mappings.erase(address) ? reserve(address, length, &address) : kInvalidValue;
+  const auto found = mappings.find(address);
+  if (found == mappings.end() || found->second.length != length) return kInvalidValue;
+  found->second.file->release();
+  mappings.erase(found);
+  return reserve(address, length, &address);
 }
 
-int cuMemRetainAllocationHandle(Reference** handle, char* address) {
+int cuMemRetainAllocationHandle(File** handle, char* address) {
   std::lock_guard guard(lock);
-  const auto* mapping = find(address);
-  return mapping ? (*handle = new Reference(mapping->second.file), 0) : kInvalidValue;
+  const auto* found = find(address);
+  return found ? (*handle = found->second.file->retain(), 0) : kInvalidValue;
 }
 
 int cuMemGetAddressRange_v2(char** start, size_t* length, char* address) {
   REQUIRE_CONTEXT();
   std::lock_guard guard(lock);
-  const auto* mapping = find(address);
-  return mapping ? (*start = mapping->first, *length = mapping->second.length, 0) : kNotFound;
+  const auto* found = find(address);
+  if (!found) return kNotFound;
+  *start = found->second.file->properties.location.type == kHostNuma ? nullptr : found->first;
+  return *length = found->second.length, 0;
 }
 
-int cuMemExportToShareableHandle(int* descriptor, Reference* handle, int, uint64_t) {
-  return (*handle)->shareable && (*descriptor = fcntl((*handle)->descriptor, F_DUPFD_CLOEXEC, 0)) >= 0 ? 0 : kInvalidValue;
+// What was imported cannot be exported again.
+int cuMemExportToShareableHandle(int* descriptor, File* handle, int, uint64_t) {
+  if (handle->imported || !(handle->properties.handle_types & kByDescriptor)) return kInvalidValue;
+  return (*descriptor = fcntl(handle->descriptor, F_DUPFD_CLOEXEC, 0)) >= 0 ? 0 : kInvalidValue;
 }
 
-int cuMemImportFromShareableHandle(Reference** handle, intptr_t descriptor, int) {
-  return *handle = new Reference(new File{fcntl(int(descriptor), F_DUPFD_CLOEXEC, 0), false, true}), 0;
+// A descriptor does not say where its memory is located, so every import is taken for a GPU's.
+int cuMemImportFromShareableHandle(File** handle, intptr_t descriptor, int) {
+  const int copy = fcntl(int(descriptor), F_DUPFD_CLOEXEC, 0);
+  return copy < 0 ? kInvalidValue : (*handle = new File{copy, {1, kByDescriptor, {kDevice, 0}}, true}, 0);
 }
 
 int cuMemAlloc_v2(void** start, size_t length) { return posix_memalign(start, 256, length) ? kInvalidValue : 0; }

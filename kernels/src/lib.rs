@@ -17,6 +17,7 @@ mod order;
 pub mod probe;
 mod register;
 mod reservation;
+mod segments;
 pub mod traffic;
 
 pub use driver::{Error, Result, gpu_count};
@@ -26,3 +27,4 @@ pub use held::{GPU_MEMORY, Gauge, PINNED_MEMORY};
 pub use launch::{RawStream, Stream};
 pub use memory::{DeviceMemory, Export, PinnedMemory};
 pub use register::MappedRegister;
+pub use segments::Segment;

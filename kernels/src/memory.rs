@@ -12,19 +12,20 @@ use cudarc::driver::sys::{
     CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType,
 };
 
-use crate::driver::{Result, cuda, released};
+use crate::driver::{Error, Result, cuda, released};
 use crate::gpu::{Context, Gpu};
 use crate::held::{GPU_MEMORY, Held, PINNED_MEMORY};
+use crate::segments::Segment;
 
-const DESCRIPTOR: CUmemAllocationHandleType =
+pub(crate) const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// One reference to physical memory. Used only while its context is current.
-struct Allocation(CUmemGenericAllocationHandle);
+pub(crate) struct Allocation(pub CUmemGenericAllocationHandle);
 
 impl Allocation {
     /// The allocation that is mapped at `address`. Fails for anything but VMM memory.
-    fn at(address: u64) -> Result<Self> {
+    pub fn at(address: u64) -> Result<Self> {
         let mut handle = 0;
         // SAFETY: the driver only looks the address up.
         unsafe { cuda!(cuMemRetainAllocationHandle(&mut handle, address as *mut c_void))? };
@@ -43,12 +44,13 @@ fn location(gpu: Gpu) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu.0 }
 }
 
-/// GPU memory, our own or a peer's, mapped into this process.
+/// VMM memory, our own or a peer's, mapped into one range of this process.
 #[derive(Debug)]
 pub struct DeviceMemory {
     address: u64,
     length: usize,
-    mapped: bool,
+    /// The lengths of the segments that are mapped, one after the other from the start.
+    mapped: Vec<usize>,
     /// Unless it is another process's.
     held: Option<Held>,
     context: Arc<Context>,
@@ -74,7 +76,9 @@ impl DeviceMemory {
             let length = length.max(1).next_multiple_of(granule);
             // SAFETY: the output is a local.
             unsafe { cuda!(cuMemCreate(&mut handle, length, &properties, 0))? };
-            let mut memory = Self::map(context, &Allocation(handle), length)?;
+            let allocation = Allocation(handle);
+            let mut memory = Self::reserve(context, length)?;
+            memory.map(&allocation, length)?;
             memory.held = Some(GPU_MEMORY.hold(length));
             Ok(memory)
         })
@@ -83,31 +87,50 @@ impl DeviceMemory {
     /// Maps an allocation of `length` bytes that a process exported. Fails if this GPU cannot
     /// reach it.
     pub fn import(context: &Arc<Context>, descriptor: BorrowedFd, length: usize) -> Result<Self> {
-        context.enter(|| {
+        let mut memory = Self::reserve(context, length)?;
+        memory.append(descriptor, length)?;
+        Ok(memory)
+    }
+
+    /// Reserves addresses for `length` bytes, which [`DeviceMemory::append`] fills.
+    pub fn reserve(context: &Arc<Context>, length: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the output is a local.
+        context.enter(|| unsafe { cuda!(cuMemAddressReserve(&mut address, length, 0, 0, 0)) })?;
+        Ok(Self { address, length, mapped: Vec::new(), held: None, context: context.clone() })
+    }
+
+    /// Maps an allocation of `length` bytes that a process exported, after those that are mapped.
+    /// Fails if this GPU cannot reach it.
+    pub fn append(&mut self, descriptor: BorrowedFd, length: usize) -> Result<()> {
+        self.context.clone().enter(|| {
             let mut handle = 0;
             let descriptor = descriptor.as_raw_fd() as usize as *mut c_void;
             // SAFETY: the output is a local, and the driver does not take over the descriptor.
             unsafe { cuda!(cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))? };
-            Self::map(context, &Allocation(handle), length)
+            self.map(&Allocation(handle), length)
         })
     }
 
-    fn map(context: &Arc<Context>, allocation: &Allocation, length: usize) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: the output is a local.
-        unsafe { cuda!(cuMemAddressReserve(&mut address, length, 0, 0, 0))? };
-        let mut memory =
-            Self { address, length, mapped: false, held: None, context: context.clone() };
-        // SAFETY: the range was just reserved.
+    /// The context must be current.
+    fn map(&mut self, allocation: &Allocation, length: usize) -> Result<()> {
+        let offset: usize = self.mapped.iter().sum();
+        if length > self.length - offset {
+            return Err(Error::Unsupported(format!(
+                "a segment of {length} bytes at offset {offset} overruns a range of {} bytes",
+                self.length
+            )));
+        }
+        let address = self.address + offset as u64;
+        // SAFETY: the range is reserved, and nothing is mapped there.
         unsafe { cuda!(cuMemMap(address, length, 0, allocation.0, 0))? };
-        memory.mapped = true;
+        self.mapped.push(length);
         let access = CUmemAccessDesc {
-            location: location(context.gpu()),
+            location: location(self.context.gpu()),
             flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         // SAFETY: the range was just mapped.
-        unsafe { cuda!(cuMemSetAccess(address, length, &access, 1))? };
-        Ok(memory)
+        unsafe { cuda!(cuMemSetAccess(address, length, &access, 1)) }
     }
 
     /// Where the memory starts.
@@ -120,8 +143,10 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and those who hand its address to kernels keep `self` alive.
         released(self.context.enter(|| unsafe {
-            if self.mapped {
-                cuda!(cuMemUnmap(self.address, self.length))?;
+            let mut address = self.address;
+            for &length in &self.mapped {
+                cuda!(cuMemUnmap(address, length))?;
+                address += length as u64;
             }
             cuda!(cuMemAddressFree(self.address, self.length))
         }));
@@ -149,13 +174,11 @@ impl Context {
     /// was not made for sharing.
     pub fn export(&self, address: u64, length: u64) -> Result<Option<Export>> {
         self.enter(|| {
-            let (mut start, mut whole, mut descriptor) = (0, 0, -1);
-            // SAFETY: the outputs are locals.
-            unsafe { cuda!(cuMemGetAddressRange_v2(&mut start, &mut whole, address))? };
+            let Segment { start, length: whole, .. } = Segment::at(address)?;
             if address + length > start + whole as u64 {
                 return Ok(None);
             }
-            let allocation = Allocation::at(address)?;
+            let (allocation, mut descriptor) = (Allocation::at(address)?, -1);
             // SAFETY: for this handle type the output is one `int`: a new descriptor that we own.
             let descriptor = unsafe {
                 let output = (&raw mut descriptor).cast();

@@ -11,7 +11,7 @@ use genever_gin_abi::gin::{
     TableV12, TableV13, TableV14, TableV15, Upkeep, Windows,
 };
 use genever_gin_abi::nccl::{DEVICE_GIN_GDAKI, DeviceHandle, Opaque, Status};
-use genever_transport::{Layout, Peers, QueueOptions, Queues, Result};
+use genever_transport::{Group, Layout, Peers, QueueOptions, Queues, Result};
 
 use crate::edge::{NAME, Output, entry, input, unsigned};
 use crate::group::{self, Connect};
@@ -271,7 +271,8 @@ unsafe extern "C" fn register(
     // SAFETY: NCCL's terms.
     entry("regMrSym", || unsafe {
         let (window_output, device_window) = (Output::new(window)?, Output::new(device_window)?);
-        let window = group::register(connection, data, size, pointer_type, flags)?;
+        let registrar = Group::register_for_kernels;
+        let window = group::register(registrar, connection, data, size, pointer_type, flags)?;
         device_window.set(window.device_handle() as Opaque);
         window_output.set(objects::keep(connection, window));
         Ok(())

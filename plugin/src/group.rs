@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use genever_gin_abi::gin::STRICT_ORDERING;
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_transport::{Error, Group, Listener, Peers, Queues, Result, Space, Window};
+use genever_transport::{Error, Group, Listener, MemoryKind, Peers, Queues, Result, Space, Window};
 use parking_lot::Mutex;
 
 use crate::edge::{Output, entry, inputs, memory_kind, read_handle, unsigned};
@@ -111,11 +111,15 @@ pub unsafe fn listed_peers(list: *const c_int, count: c_int) -> Result<Peers> {
     peers.collect::<Result<_>>().map(Peers::List)
 }
 
+/// The way in which a table registers its windows.
+type Registrar = unsafe fn(&Group, u64, u64, MemoryKind, bool) -> Result<Window>;
+
 /// The body of every `regMrSym`.
 ///
 /// # Safety
 /// NCCL's terms: the memory stays valid until it is deregistered.
 pub unsafe fn register(
+    registrar: Registrar,
     connection: Opaque,
     data: *mut c_void,
     size: usize,
@@ -125,7 +129,7 @@ pub unsafe fn register(
     let (group, kind) = (&find(connection)?.group, memory_kind(pointer_type)?);
     let strict = flags & STRICT_ORDERING != 0;
     // SAFETY: passed on to the caller.
-    unsafe { group.register_with(data as u64, size as u64, kind, strict) }.map(Arc::new)
+    unsafe { registrar(group, data as u64, size as u64, kind, strict) }.map(Arc::new)
 }
 
 /// `queryLastError` of a table whose contexts are `C`. The cause is in the log by the time it is true.

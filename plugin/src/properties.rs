@@ -35,9 +35,11 @@ impl<const FUSED: usize> Version for Properties<FUSED> {
             pci_path: adapter.pci_path.as_ref().map_or(std::ptr::null(), |path| path.as_ptr()),
             guid,
             // Given host memory only, NCCL's kernels fill pinned buffers themselves, in a pipeline.
+            // Without the dma-buf bit it refuses windows of several segments. The one-sided tables take
+            // any memory by its address, so for them the bit depends on no device.
             ptr_support: PTR_HOST
                 | bit(by_address || !is_net, PTR_CUDA)
-                | bit(dma_buf && is_net, PTR_DMABUF),
+                | bit(dma_buf || !is_net, PTR_DMABUF),
             reg_is_global: 0,
             force_flush: 0,
             speed: adapter.device.speed_mbps.try_into().unwrap_or(c_int::MAX),

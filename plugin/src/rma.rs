@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use genever_gin_abi::gin::Upkeep;
 use genever_gin_abi::nccl::{DEVICE_GIN_PROXY, MAX_REQUESTS, Opaque, Status};
 use genever_gin_abi::rma::{Config, SIGNAL_ADD, SIGNAL_INCREMENT, TableV14};
-use genever_transport::{Error, Place, Poster, QueueOptions, Queues, Result, Ticket, Window};
+use genever_transport::{
+    Error, Group, Place, Poster, QueueOptions, Queues, Result, Ticket, Window,
+};
 use parking_lot::Mutex;
 
 use crate::edge::{NAME, Output, entry, input, unsigned};
@@ -110,7 +112,7 @@ unsafe extern "C" fn register(
     entry("regMrSym", || unsafe {
         Output::new(window)?.set(objects::keep(
             connection,
-            group::register(connection, data, size, pointer_type, flags)?,
+            group::register(Group::register_with, connection, data, size, pointer_type, flags)?,
         ));
         Ok(())
     })

@@ -169,11 +169,16 @@ impl<'a> Group<'a> {
 
     /// Registers `length` zeroed bytes of the given kind.
     pub fn window_in(&self, kind: Kind, length: usize) -> Window<'_> {
-        let memory = Memory::new(kind, length);
+        self.register(Memory::new(kind, length)).unwrap()
+    }
+
+    /// Registers `memory`, as all ranks must.
+    pub fn register(&self, memory: Memory) -> Result<Window<'_>, Status> {
+        let length = memory.length();
         let (data, kind) = (memory.span(0, length), memory.pointer_type());
         let (group, mut pointer, mut on_device) = (self.pointer, null_mut(), null_mut());
         // SAFETY: the window keeps the memory until it is deregistered.
-        ok(unsafe {
+        outcome(unsafe {
             match self.table {
                 Table::Rma => (Table::rma().reg_mr_sym)(group, data, length, kind, 0, &mut pointer),
                 gin => {
@@ -181,8 +186,8 @@ impl<'a> Group<'a> {
                     register(group, data, length, kind, 0, &mut pointer, &mut on_device)
                 }
             }
-        });
-        Window { group: self, pointer, on_device, memory }
+        })?;
+        Ok(Window { group: self, pointer, on_device, memory })
     }
 }
 

@@ -30,6 +30,7 @@ pub struct Job {
     ranks: usize,
     setups: usize,
     link: Option<&'static str>,
+    needs_gpu: bool,
     variables: Vec<(&'static str, OsString)>,
     /// The ranks that do not reach the scenario's end, and how they end.
     endings: Vec<(usize, ExitStatus)>,
@@ -38,7 +39,14 @@ pub struct Job {
 impl Job {
     /// A job of `ranks` processes.
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, setups: usize::MAX, link: None, variables: Vec::new(), endings: Vec::new() }
+        Self {
+            ranks,
+            setups: usize::MAX,
+            link: None,
+            needs_gpu: false,
+            variables: Vec::new(),
+            endings: Vec::new(),
+        }
     }
 
     /// Sets an environment variable in every rank.
@@ -69,8 +77,16 @@ impl Job {
         Self { link: Some(link), ..self }
     }
 
+    /// Runs on the emulated GPU only, and says so if the set-ups lack it.
+    pub fn on_a_gpu(self) -> Self {
+        Self { needs_gpu: true, ..self }
+    }
+
     /// Runs `scenario` on every rank, once for each set-up.
     pub fn run(&self, scenario: impl Fn(&Rank)) {
+        if self.needs_gpu && !Setup::all().iter().any(|setup| setup.emulated_gpu) {
+            return println!("SKIPPED: this needs HARNESS_MEMORY=emulated-gpu");
+        }
         let fits = |setup: &Setup| self.link.is_none_or(|link| link == setup.link);
         for setup in Setup::all().into_iter().filter(fits).take(self.setups) {
             let start = STARTS.replace(STARTS.get() + 1);

@@ -20,6 +20,22 @@ pub enum Kind {
     Gpu,
 }
 
+/// One physical allocation of the stand-in driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Segment {
+    /// In GPU memory, as from `ncclMemAlloc`.
+    Gpu,
+    /// The same, made without the means to share it.
+    Unshareable,
+    /// The same, imported from a descriptor. The driver refuses to export it again.
+    Imported,
+    /// In host memory, with access for the GPU and the CPU.
+    Host,
+    /// In host memory, with access for the GPU only.
+    HostWithoutCpu,
+}
+
 static DRIVER: LazyLock<Library> = LazyLock::new(|| {
     // SAFETY: a CUDA driver is made to be loaded.
     unsafe { Library::new("libcuda.so.1") }.expect("ci/emulated-cuda is not in LD_LIBRARY_PATH")
@@ -34,6 +50,12 @@ macro_rules! driver {
     }};
 }
 
+/// The number of this rank's GPU.
+fn gpu() -> c_int {
+    let gpus = std::env::var("EMULATED_CUDA_GPUS").map_or(1, |count| count.parse().unwrap());
+    (super::rank::index() % gpus) as c_int
+}
+
 /// Makes the emulated GPU current on this thread, as `cudaSetDevice` would.
 pub(super) fn select_gpu() {
     let (mut context, mut name) = (0, [0_u8; 64]);
@@ -41,62 +63,123 @@ pub(super) fn select_gpu() {
     unsafe {
         driver!(cuInit(0 => u32));
         driver!(cuDeviceGetName(name.as_mut_ptr().cast() => *mut c_char, 64 => c_int, 0 => c_int));
-        driver!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, 0 => c_int));
+        driver!(cuDevicePrimaryCtxRetain(&mut context => *mut usize, gpu() => c_int));
         driver!(cuCtxPushCurrent_v2(context => usize));
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap().to_string_lossy();
     assert!(name.contains("emulated"), "the CPU cannot play kernels in the memory of {name}");
 }
 
-/// Allocates as `ncclMemAlloc` does.
-fn allocate_on_gpu(length: usize) -> usize {
-    // `CUmemAllocationProp`: pinned, shareable by descriptor, on device 0.
-    let properties: [u32; 8] = [1, 1, 1, 0, 0, 0, 0, 0];
-    // `CUmemAccessDesc`: device 0 may read and write.
-    let access: [u32; 3] = [1, 0, 3];
-    let (mut handle, mut start) = (0, 0);
-    // SAFETY: the types are those of cuda.h.
+/// Creates `segment` with `length` bytes, and maps it at `start`.
+fn map_segment(segment: Segment, start: usize, length: usize) {
+    // From cuda.h: `CUmemLocationType`, `CUmemAllocationHandleType` and `CUmemAccess_flags`.
+    const DEVICE: c_int = 1;
+    const HOST_NUMA: c_int = 3;
+    const BY_DESCRIPTOR: c_int = 1;
+    const READ_WRITE: c_int = 3;
+    let on_host = matches!(segment, Segment::Host | Segment::HostWithoutCpu);
+    let [place, id] = if on_host { [HOST_NUMA, 0] } else { [DEVICE, gpu()] };
+    let handle_types = if segment == Segment::Unshareable { 0 } else { BY_DESCRIPTOR };
+    // `CUmemAllocationProp` and `CUmemAccessDesc`.
+    let properties: [c_int; 8] = [1, handle_types, place, id, 0, 0, 0, 0];
+    let access = [[DEVICE, gpu(), READ_WRITE], [HOST_NUMA, 0, READ_WRITE]];
+    let grants = if segment == Segment::Host { 2 } else { 1 };
+    let (mut handle, mut descriptor) = (0, -1);
+    // SAFETY: the types are those of cuda.h, and the caller has reserved the range.
     unsafe {
         driver!(cuMemCreate(
-            &mut handle => *mut u64, length => usize, &properties => *const [u32; 8], 0 => u64
+            &mut handle => *mut u64, length => usize, &properties => *const [c_int; 8], 0 => u64
         ));
-        driver!(cuMemAddressReserve(
-            &mut start => *mut usize, length => usize, 0 => usize, 0 => usize, 0 => u64
-        ));
+        if segment == Segment::Imported {
+            driver!(cuMemExportToShareableHandle(
+                &mut descriptor => *mut c_int, handle => u64, BY_DESCRIPTOR => c_int, 0 => u64
+            ));
+            driver!(cuMemRelease(handle => u64));
+            driver!(cuMemImportFromShareableHandle(
+                &mut handle => *mut u64, descriptor as usize => usize, BY_DESCRIPTOR => c_int
+            ));
+            libc::close(descriptor);
+        }
         driver!(cuMemMap(start => usize, length => usize, 0 => usize, handle => u64, 0 => u64));
         driver!(cuMemSetAccess(
-            start => usize, length => usize, &access => *const [u32; 3], 1 => usize
+            start => usize, length => usize, access.as_ptr() => *const [c_int; 3], grants => usize
         ));
         driver!(cuMemRelease(handle => u64));
+    }
+}
+
+/// Maps segments of `length` bytes each into one range, and returns its start. `None` leaves a hole.
+fn map_segments(segments: &[Option<Segment>], length: usize) -> usize {
+    let (mut start, whole) = (0, segments.len() * length);
+    // SAFETY: the types are those of cuda.h.
+    unsafe {
+        driver!(cuMemAddressReserve(
+            &mut start => *mut usize, whole => usize, 0 => usize, 0 => usize, 0 => u64
+        ));
+    }
+    for (index, segment) in segments.iter().enumerate() {
+        if let Some(segment) = segment {
+            map_segment(*segment, start + index * length, length);
+        }
     }
     start
 }
 
 /// Zeroed bytes that the library may change at any time. Dropping them checks the guards.
 pub struct Memory {
-    kind: Kind,
+    pointer_type: c_int,
     allocation: usize,
+    /// Empty on the heap.
+    segments: Vec<Option<Segment>>,
+    segment_bytes: usize,
     length: usize,
 }
 
 impl Memory {
+    /// The size of each segment of [`Memory::over`], which no other allocation of a scenario has.
+    pub const SEGMENT_BYTES: usize = 3 * GPU_GRANULE;
+    /// How far into its first segment such memory starts.
+    pub const LEAD_BYTES: usize = GUARD.len();
+
     /// Allocates `length` bytes.
     pub fn new(kind: Kind, length: usize) -> Self {
-        let mut memory = Self { kind, allocation: 0, length };
-        memory.allocation = match kind {
-            // SAFETY: the result is checked below.
-            Kind::Heap => (unsafe { libc::calloc(1, memory.whole()) }) as usize,
-            Kind::Gpu => allocate_on_gpu(memory.whole()),
-        };
-        assert_ne!(memory.allocation, 0, "there is no room for {length} bytes");
-        // SAFETY: the guards lie in the allocation, which nobody else knows yet.
-        memory.guards().into_iter().for_each(|guard| unsafe { guard.write(GUARD) });
+        let whole = length + 2 * GUARD.len() + PAGE;
+        if kind == Kind::Gpu {
+            let whole = whole.next_multiple_of(GPU_GRANULE);
+            return Self::mapped(vec![Some(Segment::Gpu)], whole, length, PTR_CUDA);
+        }
+        // SAFETY: the result is checked below.
+        let allocation = unsafe { libc::calloc(1, whole) } as usize;
+        assert_ne!(allocation, 0, "there is no room for {length} bytes");
+        let (pointer_type, segments) = (PTR_HOST, Vec::new());
+        Self { pointer_type, allocation, segments, segment_bytes: 0, length }.guarded()
+    }
+
+    /// All of `segments` but for the guards, to be registered as `pointer_type`. `None` leaves a hole.
+    pub fn over(segments: &[Option<Segment>], pointer_type: c_int) -> Self {
+        let length = segments.len() * Self::SEGMENT_BYTES - 2 * GUARD.len();
+        let memory = Self::mapped(segments.to_vec(), Self::SEGMENT_BYTES, length, pointer_type);
+        // The driver leaves junk in the first page of each.
+        for index in (1..segments.len()).filter(|&index| segments[index].is_some()) {
+            memory.write(index * Self::SEGMENT_BYTES - Self::LEAD_BYTES, &[0; PAGE]);
+        }
         memory
     }
 
-    fn whole(&self) -> usize {
-        let bytes = self.length + 2 * GUARD.len() + PAGE;
-        if self.kind == Kind::Gpu { bytes.next_multiple_of(GPU_GRANULE) } else { bytes }
+    fn mapped(
+        segments: Vec<Option<Segment>>,
+        segment_bytes: usize,
+        length: usize,
+        pointer_type: c_int,
+    ) -> Self {
+        let allocation = map_segments(&segments, segment_bytes);
+        Self { pointer_type, allocation, segments, segment_bytes, length }.guarded()
+    }
+
+    fn guarded(self) -> Self {
+        // SAFETY: the guards lie in the allocation, which nobody else knows yet.
+        self.guards().into_iter().for_each(|guard| unsafe { guard.write(GUARD) });
+        self
     }
 
     /// On a page, as NCCL's windows are.
@@ -121,7 +204,7 @@ impl Memory {
 
     /// NCCL's name for the kind.
     pub fn pointer_type(&self) -> c_int {
-        if self.kind == Kind::Gpu { PTR_CUDA } else { PTR_HOST }
+        self.pointer_type
     }
 
     /// Copies `bytes` in.
@@ -161,11 +244,16 @@ impl Drop for Memory {
         assert_eq!(intact, [true; 2], "bytes before or after a buffer have changed");
         // SAFETY: this frees what `new` allocated, in the same way.
         unsafe {
-            if self.kind == Kind::Heap {
+            if self.segments.is_empty() {
                 return libc::free(self.allocation as *mut c_void);
             }
-            driver!(cuMemUnmap(self.allocation => usize, self.whole() => usize));
-            driver!(cuMemAddressFree(self.allocation => usize, self.whole() => usize));
+            let Self { allocation, segment_bytes, ref segments, .. } = *self;
+            for index in (0..segments.len()).filter(|&index| segments[index].is_some()) {
+                let start = allocation + index * segment_bytes;
+                driver!(cuMemUnmap(start => usize, segment_bytes => usize));
+            }
+            let whole = segments.len() * segment_bytes;
+            driver!(cuMemAddressFree(allocation => usize, whole => usize));
         }
     }
 }

@@ -30,7 +30,7 @@ use genever_gin_abi::nccl::Status;
 pub use group::{Group, Listening, Window};
 pub use job::Job;
 pub use library::{export, library_path, unload};
-pub use memory::{Kind, Memory, assert_same, pattern};
+pub use memory::{Kind, Memory, Segment, assert_same, pattern};
 pub use net::{Buffer, End, Handle, Net, NetTable, Request};
 pub use rank::Rank;
 pub use table::{Slots, Table};

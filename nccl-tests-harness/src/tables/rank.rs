@@ -14,9 +14,14 @@ pub(super) const ANNOUNCEMENT: &str = "FIGURE ";
 
 static INDEX: OnceLock<usize> = OnceLock::new();
 
+/// This process's rank, or 0 outside a job.
+pub(super) fn index() -> usize {
+    *INDEX.get().unwrap_or(&0)
+}
+
 /// Adds a line to the transcript that a failed job prints.
 pub(super) fn report(text: &str) {
-    let line = format!("[{}] {text}\n", INDEX.get().unwrap_or(&0));
+    let line = format!("[{}] {text}\n", index());
     // One write keeps the ranks' lines apart. It fails only if nobody is left to read it.
     let _ = io::stderr().write_all(line.as_bytes());
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use genever_gin_abi::gin::{self, Init, Upkeep};
 use genever_gin_abi::nccl::{
     Call, DEVICE_GIN_GDAKI, DEVICE_GIN_PROXY, Deregister, Devices, GetProperties, Listen, Name,
-    PTR_HOST, Properties,
+    PTR_DMABUF, PTR_HOST, Properties,
 };
 use genever_gin_abi::rma;
 
@@ -130,7 +130,7 @@ impl Table {
         let Slots { name, devices, .. } = self.slots();
         for device in 0..device_count(name, devices) {
             let gin = DEVICE_GIN_GDAKI;
-            match self {
+            let (_, pointers) = match self {
                 Self::V11 => check(properties(Self::v11().get_properties, device).base, gin),
                 Self::V12 => check(properties(Self::v12().get_properties, device).base, gin),
                 Self::V13 => check(properties(Self::v13().get_properties, device).base, gin),
@@ -140,6 +140,7 @@ impl Table {
                     check(properties(Self::rma().get_properties, device).base, DEVICE_GIN_PROXY)
                 }
             };
+            assert_ne!(pointers & PTR_DMABUF, 0, "NCCL would refuse windows of several segments");
         }
     }
 }

@@ -9,6 +9,7 @@ mod operations;
 mod peers;
 mod queues;
 mod rma;
+mod segments;
 mod strides;
 mod support;
 mod versions;

@@ -126,7 +126,6 @@ impl Group {
             settings: settings.clone(),
             fault,
             sets: Mutex::default(),
-            registrations: AtomicU32::new(0),
             parting: Default::default(),
             switchboard: Mutex::new(switchboard),
             _broker: broker,

@@ -5,7 +5,6 @@ mod link;
 mod parting;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use link::{Link, StepDown};
 pub(crate) use link::{Meter, Peer, Traffic};
@@ -40,7 +39,6 @@ struct Inner {
     settings: Settings,
     fault: Arc<Fault>,
     sets: Mutex<Vec<Arc<QueueStates>>>,
-    registrations: AtomicU32,
     parting: parting::Parting,
     /// These two come first, so that no connection arrives after the engine has closed the group's.
     switchboard: Mutex<Switchboard>,
@@ -165,12 +163,6 @@ impl Group {
     pub(crate) fn engine_flags(&self, peer: Option<usize>) -> u32 {
         peer.map_or(self.0.routing.peers[self.rank()].loopback(), |peer| self.0.routing.peers[peer])
             .flags
-    }
-
-    /// Takes the control connections for one registration, and numbers it.
-    pub(crate) fn begin_registration(&self) -> (MutexGuard<'_, Switchboard>, u32) {
-        let switchboard = self.0.switchboard.lock();
-        (switchboard, self.0.registrations.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Starts to execute a set of queues.

@@ -175,7 +175,7 @@ pub(crate) enum Purpose {
     /// A child's connection to its parent in the tree, or the parent's knock. The number counts the
     /// child's connections.
     Tree = 1,
-    /// Brings a window's descriptor. The number counts the group's registrations.
+    /// Brings the descriptor of a window's segment. The number gives its round and its place in that.
     Window = 2,
     /// Carries queues' operations, or brings shared memory that does. The number is the lane.
     Stream = 3,

@@ -25,6 +25,6 @@ pub(crate) use handle::{Dial, Hello, Purpose, notice_silence};
 pub(crate) use listener::Arrival;
 pub use listener::Listener;
 pub(crate) use recall::{Recaller, heed_recalls};
-pub(crate) use switchboard::{Alert, Switchboard};
+pub(crate) use switchboard::{Alert, DESCRIPTORS_PER_ROUND, Switchboard};
 pub(crate) use tree::CONNECT;
 pub(crate) use vicinity::Vicinity;

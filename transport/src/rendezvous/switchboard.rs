@@ -22,6 +22,10 @@ const GRACE: Duration = Duration::from_secs(1);
 /// How often a waiting rank looks at its abort flag.
 const ABORT_POLL: Duration = Duration::from_millis(20);
 
+/// The most descriptors that a rank passes to a peer in one round. A rank holds those of two rounds at
+/// most, from each of its local peers.
+pub(crate) const DESCRIPTORS_PER_ROUND: usize = 16;
+
 /// Lets any thread fail the group, on all ranks.
 #[derive(Clone, Debug)]
 pub(crate) struct Alert {
@@ -58,7 +62,7 @@ pub(crate) struct Switchboard {
     has_absence: Arc<AtomicBool>,
     events: Receiver<Event>,
     descriptors: HashMap<(usize, u32), OwnedFd>,
-    /// No registration below this number wants descriptors any more.
+    /// The number of the current round's first descriptor. Those below it are not wanted any more.
     first_open: u32,
     _last_words: LastWords,
     _thread: Thread,
@@ -149,9 +153,14 @@ impl Switchboard {
         gathered.iter().enumerate().map(read).collect()
     }
 
-    /// The descriptor that rank `from` has passed for the group's registration `number`.
-    pub fn descriptor(&mut self, from: usize, number: u32) -> Result<OwnedFd> {
-        let due = Instant::now() + self.timeout;
+    /// The number under which descriptor `index` of the current round is passed.
+    pub fn descriptor_number(&self, index: usize) -> u32 {
+        self.first_open + index as u32
+    }
+
+    /// Descriptor `index` of those that rank `from` has passed in the current round.
+    pub fn descriptor(&mut self, from: usize, index: usize) -> Result<OwnedFd> {
+        let (number, due) = (self.descriptor_number(index), Instant::now() + self.timeout);
         loop {
             if let Some(descriptor) = self.descriptors.remove(&(from, number)) {
                 return Ok(descriptor);
@@ -160,10 +169,11 @@ impl Switchboard {
         }
     }
 
-    /// Closes the descriptors that are left of registration `number`, which hold their owners' memory.
-    pub fn end_registration(&mut self, number: u32) {
-        self.first_open = number + 1;
-        self.descriptors.retain(|&(_, its), _| its > number);
+    /// Closes the descriptors that are left of the current round, which hold their owners' memory. All
+    /// ranks must end the same rounds.
+    pub fn end_round(&mut self) {
+        self.first_open += DESCRIPTORS_PER_ROUND as u32;
+        self.descriptors.retain(|&(_, number), _| number >= self.first_open);
     }
 
     /// Waits briefly for one event, and returns it if it is the result of an all-gather.

@@ -1,7 +1,9 @@
 //! Windows: memory that every rank of a group registers together, and that peers may then access.
 
+mod backing;
 mod on_card;
 mod register;
+mod share;
 mod table;
 
 use genever_gin_abi::device;

@@ -6,7 +6,8 @@ use genever_rdma::MemoryOrdering;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
-use super::{Address, Window};
+use super::Window;
+use super::backing::Backing;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::memory::MemoryKind;
@@ -18,12 +19,12 @@ impl Group {
     pub(super) unsafe fn register_on_card(
         &self,
         fabric: &Fabric,
-        own: Address,
-        length: u64,
+        backing: Result<Backing>,
         ordering: MemoryOrdering,
     ) -> Result<Window> {
-        let (mut switchboard, number) = self.begin_registration();
-        let offered = self.offer(own, length, number).and_then(|(key, _)| {
+        let mut switchboard = self.switchboard();
+        let offered = backing.and_then(|backing| {
+            let (key, Backing { own, length, .. }) = (self.reserve_key(false)?, &backing);
             let page = rustix::param::page_size();
             if own.kind == MemoryKind::Gpu && !own.at.is_multiple_of(page as u64) {
                 return Err(Error::Usage(format!(
@@ -32,13 +33,14 @@ impl Group {
                 )));
             }
             // SAFETY: the caller vouches for the memory, and the window owns the region.
-            Ok((key, unsafe { fabric.register(own, length, ordering)? }))
+            let region = unsafe { fabric.register(*own, *length, ordering) };
+            let region = region.map_err(|error| explain(error, &backing))?;
+            Ok((key, Reach::of(&region, *length), region))
         });
-        let reach =
-            offered.as_ref().map(|(_, region)| Reach::of(region, length)).map_err(Clone::clone);
+        let reach = offered.as_ref().map(|(_, reach, _)| *reach).map_err(Clone::clone);
         let parts = switchboard.all_gather("registering a window", reach, &|| false)?;
         drop(switchboard);
-        let (key, region) = offered?;
+        let (key, _, region) = offered?;
 
         // Kernels count from the start of a page, so they cannot name a part that starts elsewhere.
         let for_kernels =
@@ -56,4 +58,21 @@ impl Group {
         });
         self.agree("mapping a window", window)
     }
+}
+
+/// Adds what to try, if the window's segments may be why the card has refused it. Kernels carry the
+/// card's keys, so on this link a window cannot be staged.
+fn explain(error: Error, backing: &Backing) -> Error {
+    let segments = backing.segments.len();
+    let remedy = if backing.has_host_segment() {
+        "the window has host memory, whose segments must be registered one by one and with access for the CPU"
+            .to_owned()
+    } else if segments > 1 {
+        format!(
+            "the window has {segments} segments, which need dma-buf and must all have the same properties"
+        )
+    } else {
+        return error;
+    };
+    Error::System(format!("{error}; {remedy}; GENEVER_LINK=verbs stages such a window"))
 }

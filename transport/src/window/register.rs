@@ -1,35 +1,35 @@
 //! Registering a window: offering this rank's part to the others, and reaching theirs.
 
-use std::os::fd::AsFd;
-
 use genever_gin_abi::device;
 use genever_kernels::engine::View;
-use genever_kernels::{DeviceMemory, Export};
 use genever_rdma::{MemoryOrdering, Region, RegisterOptions, RemoteRegion};
 use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::U32;
 use zerocopy::{IntoBytes, transmute};
 
+use super::backing::{Backing, Users};
+use super::share::{Import, Shared};
 use super::{Address, Entry, Key, Part, Window};
-use crate::error::{During, Error, Result};
-use crate::group::{Group, Link};
+use crate::error::Result;
+use crate::group::Group;
 use crate::memory::{MemoryKind, Plan};
-use crate::rendezvous::{Purpose, Switchboard};
+use crate::rendezvous::Switchboard;
 
 /// What a rank tells the others of its part.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Offer {
+#[derive(Clone, Serialize, Deserialize)]
+struct Offer {
     key: u32,
     base: u64,
     length: u64,
     on_gpu: bool,
     region: Option<[u8; size_of::<RemoteRegion>()]>,
-    /// If local peers were passed a descriptor: its allocation's length, and the part's offset in it.
-    export: Option<(usize, u64)>,
+    /// If local peers are passed its segments.
+    shared: Option<Shared>,
 }
 
 impl Group {
     /// Registers `length` bytes at `address`. Every rank must call this; lengths may differ.
+    /// Virtual (VMM) memory may have any number of segments, in GPU or host memory.
     ///
     /// # Safety
     /// The memory must be of the given kind, writable, and stay so until the window is dropped.
@@ -51,27 +51,61 @@ impl Group {
         kind: MemoryKind,
         strict: bool,
     ) -> Result<Window> {
+        let named = Address { at: address, kind };
+        // SAFETY: passed on to the caller.
+        unsafe { self.register_for(Users::Anyone, named, length, strict) }
+    }
+
+    /// As [`Group::register_with`], for a window that only kernels post to. Their GPU then serves its
+    /// segments in host memory too, if that saves staging them.
+    ///
+    /// # Safety
+    /// As for [`Group::register`], and the GPU must have access to any VMM memory.
+    pub unsafe fn register_for_kernels(
+        &self,
+        address: u64,
+        length: u64,
+        kind: MemoryKind,
+        strict: bool,
+    ) -> Result<Window> {
+        let named = Address { at: address, kind };
+        // SAFETY: passed on to the caller.
+        unsafe { self.register_for(Users::Kernels, named, length, strict) }
+    }
+
+    /// # Safety
+    /// As for [`Group::register`].
+    unsafe fn register_for(
+        &self,
+        users: Users,
+        named: Address,
+        length: u64,
+        strict: bool,
+    ) -> Result<Window> {
         let _step = genever_telemetry::trace::step(format_args!("registering {length} bytes"));
-        let own = Address { at: address, kind };
+        let backing = self.examine(named, length, users);
         let ordering = if strict { MemoryOrdering::Strict } else { MemoryOrdering::Relaxed };
         if let Some(fabric) = self.card_fabric() {
             // SAFETY: passed on to the caller.
-            return unsafe { self.register_on_card(fabric, own, length, ordering) };
+            return unsafe { self.register_on_card(fabric, backing, ordering) };
         }
-        let (mut switchboard, number) = self.begin_registration();
-        let offered = self.offer(own, length, number).and_then(|(key, mut offer)| {
+        let mut switchboard = self.switchboard();
+        let offered = backing.and_then(|backing| {
+            let (key, mut offer) = self.offer(&switchboard, &backing)?;
             // SAFETY: the caller vouches for the memory, and the engine drops the region with the key.
-            let region = unsafe { self.register_with_nic(own, length as usize, ordering)? };
+            let region = unsafe { self.register_with_nic(backing.own, length as usize, ordering)? };
             offer.region = region.as_ref().map(|region| transmute!(region.remote()));
-            Ok((key, region, offer))
+            Ok((backing, key, region, offer))
         });
-        let offer = offered.as_ref().map(|(_, _, offer)| *offer).map_err(Clone::clone);
+        let offer = offered.as_ref().map(|(.., offer)| offer.clone()).map_err(Clone::clone);
         let offers = switchboard.all_gather("registering a window", offer, &|| false);
-        let mapped = offers.and_then(|offers| {
-            let (key, region, _) = offered?;
-            Ok(self.map(&mut switchboard, key, region, &offers, number))
+        let mapped = offers.and_then(|mut offers| {
+            let (backing, key, region, _) = offered?;
+            let shared: Vec<_> = offers.iter_mut().map(|offer| offer.shared.take()).collect();
+            let imports = self.import(&mut switchboard, &backing, &shared);
+            Ok(imports.and_then(|imports| self.install(key, region, &offers, imports)))
         });
-        switchboard.end_registration(number);
+        switchboard.end_round();
         drop(switchboard);
         // Nobody may use the window until every rank's engine knows it.
         self.agree("mapping a window", mapped?)
@@ -99,65 +133,27 @@ impl Group {
         })
     }
 
-    pub(crate) fn local_peers(&self) -> impl Iterator<Item = usize> {
-        (0..self.ranks()).filter(|&peer| peer != self.rank() && self.link(peer) == Link::Local)
+    pub(super) fn reserve_key(&self, is_exported: bool) -> Result<Key> {
+        Ok(Key { value: self.engine().reserve_window()?, group: self.clone(), is_exported })
     }
 
-    /// Checks this rank's memory, and passes it to the local peers if it can be shared.
-    pub(super) fn offer(&self, own: Address, length: u64, number: u32) -> Result<(Key, Offer)> {
-        let address = own.at;
-        if address == 0 || length == 0 || address.checked_add(length).is_none() {
-            return Err(Error::Usage(format!("{length} bytes at {address:#x} cannot be a window")));
-        }
-        let mut export = None;
-        if own.kind == MemoryKind::Gpu {
-            let context = self.space().context().ok_or_else(|| {
-                Error::Usage(
-                    "GPU memory cannot be registered: this communicator works on host memory"
-                        .to_owned(),
-                )
-            })?;
-            if !context.is_virtual_memory(address)
-                || !context.is_virtual_memory(address + length - 1)
-            {
-                return Err(Error::Usage(format!(
-                    "the {length} bytes at {address:#x} are not virtual GPU memory: \
-                     allocate windows with ncclMemAlloc or cuMemCreate, not cudaMalloc"
-                )));
-            }
-            // NCCL allocates some signals without the means to share them. Those are staged.
-            export = self
-                .local_peers()
-                .next()
-                .and_then(|_| context.export(address, length).ok().flatten());
-        }
-        if let Some(Export { descriptor, .. }) = &export {
-            for peer in self.local_peers() {
-                let handle = self.handle(peer);
-                let passed = handle
-                    .pass(handle.hello(Purpose::Window, self.rank(), number), descriptor.as_fd());
-                passed.during(format_args!("passing a window to rank {peer}"))?;
-            }
-        }
-        let key = Key {
-            value: self.engine().reserve_window()?,
-            group: self.clone(),
-            is_exported: export.is_some(),
-        };
-        let export = export.map(|export| (export.length, export.offset));
+    /// Begins to pass this rank's memory to the local peers, if it can be shared.
+    fn offer(&self, switchboard: &Switchboard, backing: &Backing) -> Result<(Key, Offer)> {
+        let shared = self.share(switchboard, backing)?;
+        let key = self.reserve_key(shared.is_some())?;
+        let Backing { own, length, .. } = *backing;
         let on_gpu = own.kind == MemoryKind::Gpu;
-        let offer = Offer { key: key.value, base: address, length, on_gpu, region: None, export };
+        let offer = Offer { key: key.value, base: own.at, length, on_gpu, region: None, shared };
         Ok((key, offer))
     }
 
-    /// Maps what local peers have passed, and gives the window to the engine.
-    fn map(
+    /// Gives the window to the engine.
+    fn install(
         &self,
-        switchboard: &mut Switchboard,
         key: Key,
         region: Option<Region>,
         offers: &[Offer],
-        number: u32,
+        imports: Vec<Import>,
     ) -> Result<Window> {
         let unmapped = |&Offer { key, base, length, on_gpu, region, .. }| {
             let kind = if on_gpu { MemoryKind::Gpu } else { MemoryKind::Host };
@@ -172,21 +168,8 @@ impl Group {
         };
         let mut parts: Vec<_> = offers.iter().map(unmapped).collect();
         parts[self.rank()].mapped = Some(offers[self.rank()].base);
-        let mut imports = Vec::new();
-        for peer in self.local_peers() {
-            let Some((whole, offset)) = offers[peer].export else { continue };
-            let descriptor = switchboard.descriptor(peer, number)?;
-            let Some(context) = self.space().context() else { continue };
-            match DeviceMemory::import(context, descriptor.as_fd(), whole) {
-                Ok(memory) => {
-                    parts[peer].mapped = Some(memory.address() + offset);
-                    imports.push(memory);
-                }
-                Err(error) => log::info!(
-                    "rank {}: a window of rank {peer} is staged through host memory, since it cannot be mapped: {error}",
-                    self.rank()
-                ),
-            }
+        for import in &imports {
+            parts[import.peer].mapped = Some(import.address);
         }
 
         let view = |part: &Part| {
@@ -201,7 +184,7 @@ impl Group {
         let window = Window {
             key,
             description: self.space().allocate_private(plan.0)?,
-            _imports: imports,
+            _imports: imports.into_iter().map(|import| import.memory).collect(),
             registration: None,
         };
         let header =
