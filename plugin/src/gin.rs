@@ -31,7 +31,7 @@ static V13: TableV13 = early_table(group::connect, create_context_v13);
 static V14: TableV14 = table(features_v14, group::connect, create_context_v14);
 
 #[unsafe(export_name = "ncclGinPlugin_v15")]
-static V15: TableV15 = table(features_v15, connect_v15, create_context_v15);
+static V15: TableV15 = table(features_v15, group::connect_abortably, create_context_v15);
 
 const WINDOWS: Windows = Windows {
     reg_mr_sym: register,
@@ -131,19 +131,6 @@ unsafe extern "C" fn connect_v12(
     unsafe {
         Connect { handles, ranks, rank, listening, connection }.run(queue_depth, std::ptr::null())
     }
-}
-
-unsafe extern "C" fn connect_v15(
-    _: Opaque,
-    handles: *const *const c_void,
-    ranks: c_int,
-    rank: c_int,
-    listening: Opaque,
-    connection: *mut Opaque,
-    abort_flag: *const u32,
-) -> Status {
-    // SAFETY: NCCL's terms.
-    unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, abort_flag) }
 }
 
 /// The body of every `createContext`. `request` gets the depth that `connect` was given.

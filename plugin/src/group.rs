@@ -86,6 +86,20 @@ pub unsafe extern "C" fn connect(
     unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, std::ptr::null()) }
 }
 
+/// `connect` from GIN version 15 and RMA version 17 on.
+pub unsafe extern "C" fn connect_abortably(
+    _: Opaque,
+    handles: *const *const c_void,
+    ranks: c_int,
+    rank: c_int,
+    listening: Opaque,
+    connection: *mut Opaque,
+    abort_flag: *const u32,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, abort_flag) }
+}
+
 pub fn find(connection: Opaque) -> Result<Arc<Connection>> {
     objects::find(connection, "collective communicator")
 }

@@ -1,4 +1,4 @@
-//! The RMA table, on which `ncclPutSignal` and NCCL's proxy backend run. Its calls post the same work
+//! The RMA tables, on which `ncclPutSignal` and NCCL's proxy backend run. Their calls post the same work
 //! requests as kernels do, to queues in host memory.
 
 use std::ffi::{c_int, c_void};
@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use genever_gin_abi::gin::Upkeep;
 use genever_gin_abi::nccl::{DEVICE_GIN_PROXY, MAX_REQUESTS, Opaque, Status};
-use genever_gin_abi::rma::{Config, SIGNAL_ADD, SIGNAL_INCREMENT, TableV14};
+use genever_gin_abi::rma::{
+    Config, ConfigV17, FeaturesV16, SIGNAL_ADD, SIGNAL_INCREMENT, TableV14, TableV17,
+};
 use genever_transport::{
-    Error, Group, Place, Poster, QueueOptions, Queues, Result, Ticket, Window,
+    Error, Group, Peers, Place, Poster, QueueOptions, Queues, Result, Ticket, Window,
 };
 use parking_lot::Mutex;
 
@@ -28,7 +30,7 @@ static V14: TableV14 = TableV14 {
     get_properties: properties::get::<_, DEVICE_GIN_PROXY>,
     listen: group::listen,
     connect: group::connect,
-    create_context,
+    create_context: create_context_v14,
     reg_mr_sym: register,
     reg_mr_sym_dma_buf: register_dma_buf,
     dereg_mr_sym: objects::close_child,
@@ -40,11 +42,38 @@ static V14: TableV14 = TableV14 {
     iget: get,
     iflush: flush,
     test,
-    upkeep: Upkeep {
-        progress: process::nothing_to_do,
-        query_last_error: group::query_last_error::<Context>,
-        finalize: process::nothing_to_do,
-    },
+    upkeep: UPKEEP,
+};
+
+/// NCCL 2.32.7 tells only this version which peers it will address.
+#[unsafe(export_name = "ncclRmaPlugin_v17")]
+static V17: TableV17 = TableV17 {
+    name: NAME,
+    init: process::init,
+    devices: process::devices,
+    get_rma_properties: features,
+    get_properties: properties::get::<_, DEVICE_GIN_PROXY>,
+    listen: group::listen,
+    connect: group::connect_abortably,
+    create_context: create_context_v17,
+    reg_mr_sym: register,
+    reg_mr_sym_dma_buf: register_dma_buf,
+    dereg_mr_sym: objects::close_child,
+    destroy_context: objects::close,
+    close_coll: objects::close,
+    close_listen: objects::close,
+    iput: put_v15,
+    iput_signal: put_signal_v15,
+    iget: get_v15,
+    iflush: flush,
+    test,
+    upkeep: UPKEEP,
+};
+
+const UPKEEP: Upkeep = Upkeep {
+    progress: process::nothing_to_do,
+    query_last_error: group::query_last_error::<Context>,
+    finalize: process::nothing_to_do,
 };
 
 /// NCCL's `rmaCtx`.
@@ -72,24 +101,67 @@ impl AsRef<Queues> for Context {
     }
 }
 
-unsafe extern "C" fn create_context(
+/// A signal publishes the puts of its own queue only, which is also what NCCL assumes of version 14.
+unsafe extern "C" fn features(_connection: Opaque, features: *mut FeaturesV16) -> Status {
+    let ours = FeaturesV16 { flushes_all_puts_on_any_signal: false };
+    entry("getRmaProperties", || {
+        // SAFETY: NCCL's terms.
+        unsafe { Output::new(features) }.map(|features| features.set(ours))
+    })
+}
+
+unsafe extern "C" fn create_context_v14(
     connection: Opaque,
     config: *const Config,
     context: *mut Opaque,
 ) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        create_context(connection, context, || {
+            let config = input(config, "configuration")?;
+            Ok((config.contexts, config.traffic_class, group::strided_peers(config.rank_stride)?))
+        })
+    }
+}
+
+unsafe extern "C" fn create_context_v17(
+    connection: Opaque,
+    config: *const ConfigV17,
+    context: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        create_context(connection, context, || {
+            let config = input(config, "configuration")?;
+            let peers = group::listed_peers(config.peers, config.peer_count)?;
+            Ok((config.contexts, config.traffic_class, peers))
+        })
+    }
+}
+
+/// The body of every `createContext`. `request` gives the number of contexts, the traffic class and
+/// the peers.
+///
+/// # Safety
+/// NCCL's terms.
+unsafe fn create_context(
+    connection: Opaque,
+    context: *mut Opaque,
+    request: impl FnOnce() -> Result<(c_int, c_int, Peers)>,
+) -> Status {
     entry("createContext", || {
-        // SAFETY: NCCL's terms.
-        let (config, output) = unsafe { (input(config, "configuration")?, Output::new(context)?) };
+        let (contexts, traffic_class, peers) = request()?;
+        // SAFETY: passed on to the caller.
+        let output = unsafe { Output::new(context)? };
         let group = &group::find(connection)?.group;
-        let contexts = unsigned(config.contexts, "number of contexts")?;
+        let contexts = unsigned(contexts, "number of contexts")?;
         // A put with a signal takes two slots.
         let options = QueueOptions {
             contexts,
             depth: 2 * REQUESTS_PER_QUEUE,
-            traffic_class: config.traffic_class,
+            traffic_class,
             ..QueueOptions::default()
         };
-        let peers = group::strided_peers(config.rank_stride)?;
         let poster = Arc::new(Poster::with_peers(group, &options, &peers)?);
         let request = |_| Request { poster: poster.clone(), ticket: Mutex::default() };
         let requests =
@@ -258,6 +330,81 @@ unsafe extern "C" fn get(
                 transfer((target, target_offset), (source, source_offset), size)?,
             )
         })
+    }
+}
+
+/// From version 15 on, operations have flags. They are hints, which NCCL itself drops for version 14.
+unsafe extern "C" fn put_v15(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    _flags: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        put(context, index, source_offset, source, size, target_offset, target, peer, request)
+    }
+}
+
+unsafe extern "C" fn put_signal_v15(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    signal_offset: u64,
+    signal: Opaque,
+    value: u64,
+    operation: u32,
+    strong: bool,
+    _flags: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        put_signal(
+            context,
+            index,
+            source_offset,
+            source,
+            size,
+            target_offset,
+            target,
+            peer,
+            signal_offset,
+            signal,
+            value,
+            operation,
+            strong,
+            request,
+        )
+    }
+}
+
+unsafe extern "C" fn get_v15(
+    context: Opaque,
+    index: c_int,
+    source_offset: u64,
+    source: Opaque,
+    size: usize,
+    target_offset: u64,
+    target: Opaque,
+    peer: u32,
+    _flags: u32,
+    request: *mut Opaque,
+) -> Status {
+    // SAFETY: NCCL's terms.
+    unsafe {
+        get(context, index, source_offset, source, size, target_offset, target, peer, request)
     }
 }
 

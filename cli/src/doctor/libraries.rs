@@ -22,7 +22,7 @@ const TABLES: [(u32, &str); 6] = [
     (22907, "net v11, GIN v12"),
     (23003, "net v12, GIN v13"),
     (23007, "net v12, GIN v14, RMA v14"),
-    (23207, "net v12, GIN v15, RMA v14"),
+    (23207, "net v12, GIN v15, RMA v17"),
 ];
 const FIRST_WITH_GIN: u32 = TABLES[1].0;
 const NEWEST_KNOWN: u32 = TABLES[TABLES.len() - 1].0;

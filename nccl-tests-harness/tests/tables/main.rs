@@ -9,6 +9,7 @@ mod operations;
 mod peers;
 mod queues;
 mod rma;
+mod rma_v17;
 mod segments;
 mod strides;
 mod support;
