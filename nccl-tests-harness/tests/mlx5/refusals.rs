@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::ptr::null_mut;
 
 use genever_gin_abi::nccl::Status;
+use genever_gin_abi::nccl::{PTR_CUDA, PTR_HOST};
 use genever_harness::tables::{
-    Contexts, Job, Listening, Net, NetTable, Shape, Table, log, ok, wait_until,
+    Contexts, Group, Job, Listening, Memory, Net, NetTable, Segment, Shape, Table, log, ok,
+    wait_until,
 };
 
 use crate::support::{count, pair, set};
@@ -102,4 +104,23 @@ fn both_ends_of_a_refused_net_connection_name_the_other() {
             // SAFETY: the listener is open.
             ok(unsafe { (net.slots.close_listen)(listener) });
         });
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX and the emulated GPU: run ci/test-mlx5"]
+fn on_a_gpu_a_refused_window_names_its_segments() {
+    // Connecting takes fewer registrations than these.
+    const ACCEPTED: usize = 8;
+    let job = pair().env("VIRTUAL_CONNECTX_REFUSE", format!("ibv_reg_mr_iova2:{}+", ACCEPTED + 1));
+    job.run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        for (segments, pointer_type, cause) in [
+            (&[Some(Segment::Gpu); 3][..], PTR_CUDA, "has 3 segments"),
+            (&[Some(Segment::HostWithoutCpu)], PTR_HOST, "access for the CPU"),
+        ] {
+            let is_refused = |_| group.register(Memory::over(segments, pointer_type)).is_err();
+            assert!((0..=ACCEPTED).any(is_refused));
+            log::expect_warning(&[cause, "GENEVER_LINK=verbs"]);
+        }
+    });
 }
