@@ -102,6 +102,7 @@ inline void store_relaxed(u64* at, u64 value) { __atomic_store_n(aligned(at), va
 inline void store_register(u64* at, u64 value) { store_relaxed(at, value); }
 inline void store_register(Segment* at, Segment value) { *aligned(at) = value; }
 inline void add_relaxed(u64* at, u64 value) { atomicAdd(aligned(at), value); }
+inline void fence_block() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_sequential() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

@@ -76,6 +76,9 @@ __device__ inline T load_fresh(const T* at) {
   return *static_cast<const volatile T*>(at);
 }
 
+// Orders this thread's accesses for the threads of its block.
+__device__ inline void fence_block() { asm volatile("fence.acq_rel.cta;" : : : "memory"); }
+
 // Orders this thread's accesses for the threads of this GPU.
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" : : : "memory"); }
 

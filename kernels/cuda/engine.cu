@@ -1,153 +1,200 @@
-// The engine kernel, which executes send queues and the host's copies, and the movers that help it
-// with long copies.
+// The engine kernel, which executes send queues and the host's copies; its workers, which take over
+// queues when there is a backlog; and the movers, which help with long copies.
 //
-// Neither stays resident: a kernel that never ends would hang cudaDeviceSynchronize. The engine
-// leaves after `linger_ns` without work or after `lifetime_ns`, and the host launches it again
-// whenever the doorbell is set. It leaves the doorbell clear only if no work is left.
-#include "engine/queue.cuh"
+// None stays resident: a kernel that never ends would hang cudaDeviceSynchronize. The engine leaves after
+// `linger_ns` without work or after `lifetime_ns`, and the host launches it again whenever the doorbell is
+// set. It leaves the doorbell clear only if no work is left.
+//
+// A block makes passes over its work until its last warp, the supervisor, interrupts them. All warps then
+// meet, and the supervisor decides how the block goes on.
+#include "engine/workers.cuh"
 
 namespace genever {
 namespace engine {
 
-// The last warp serves the host's command rings and watches the clock. The others share the queues.
-constexpr u32 kQueueWarps = kWarps - 1;
-// An engine warp returns to its own queues after this many chunks of another's job.
-constexpr u32 kChunksPerVisit = 2;
+// A warp that makes this many bulk copies in one pass has a backlog.
+constexpr u32 kBacklog = 3;
+// How long the engine waits for a CPU to let it go on. It then leaves, since the CPU may wait for that.
+constexpr u64 kGateTimeoutNs = 1000000;
+
+enum Interrupt : u32 {
+  kNone,
+  kStart,     // The block has not made a pass yet.
+  kGate,      // A CPU has closed the gate.
+  kEnlist,    // A worker waits for a share.
+  kDismiss,   // The workers have had no bulk copies for a while.
+  kIdle,      // Nothing has had work for a while.
+  kDue,       // The lifetime is over, or the directory has changed.
+  kIdleCheck, // These two mark the one pass that follows a cleared doorbell. If that
+  kDueCheck,  // pass finds nothing, nothing was missed.
+  kLeave,
+};
 
 struct Shared {
   Catalogue catalogue;
-  u64 directory_address, last_work;
-  u32 owns, leaving;
+  Jobs<kWarps> jobs;
+  u64 taken[kCommandRings];
+  u64 directory, started, last_work, last_bulk;
+  Share share;
+  u32 interrupt, worked, is_on_board, has_backlog;
+  // The engine's mask of its workers, or a worker's word.
+  u32 workers;
 };
 
-enum Leaving : u32 { kStay, kIdle, kDue };
-
-// Queues are dealt to the warps in turn, and then to their lanes. A lane also watches the next slot of
-// its first queue, if the engine executes that queue itself.
-struct Watch {
-  Queue* queue;
-  const mlx5::Slot* requests;
-  u32 mask, number, next;
-  bool looked;
-
-  __device__ static Watch of(Queue* queue) {
-    return {queue, queue->flags & kMapped ? queue->requests : nullptr, queue->depth - 1, queue->number, 0, false};
+// Waits until no CPU serves the queues or adds to a signal, and returns false if that takes too long. A CPU
+// sets its word and then reads `executing` or `started`, so at least one side sees the other.
+__device__ inline bool pass_gate(const Parameters& engine) {
+  const auto is_open = [&] { return (load_relaxed(&engine.gate->holder) | load_relaxed(&engine.control->cpu_serves)) == 0; };
+  for (const u64 due = now_ns() + kGateTimeoutNs;;) {
+    store_relaxed(&engine.gate->executing, 1);
+    fence_sequential();
+    if (is_open()) return fence_system(), true;
+    store_relaxed(&engine.gate->executing, 0);
+    while (!is_open())
+      if (now_ns() > due) return false;
   }
+}
 
-  __device__ Segment load_head() const { return requests ? load_fresh(requests[next & mask].segments) : Segment{}; }
-
-  // Whether `head` shows that a kernel has begun to write WQE `fetched`. It says so once.
-  __device__ bool foresees(Segment head, u32 fetched) {
-    if (fetched != next) {
-      next = fetched;
-      return looked = false;
+// What the engine's supervisor does while the other warps stand still. Returns the next interrupt.
+__device__ inline Interrupt redirect_engine(const Parameters& engine, Shared& shared) {
+  Control* control = engine.control;
+  const Workers workers{engine.board};
+  const u32 cause = shared.interrupt;
+  workers.release(shared.workers, cause == kGate || cause == kEnlist ? kStopped : kDismissed);
+  if (shared.workers && load_relaxed(&engine.board->last_bulk) > shared.started) store_relaxed(&control->workers_used, 1);
+  const auto leave = [&](bool has_work) {
+    if (lane() == 0 && has_work) store_relaxed(&control->doorbell, 1);
+    return kLeave;
+  };
+  if (cause == kDueCheck || (cause == kIdleCheck && !shared.worked)) return leave(shared.worked);
+  if (cause == kStart || cause == kGate) {
+    if (cause == kGate) fence_system(), store_relaxed(&engine.gate->executing, 0);
+    __syncwarp();
+    if (!__shfl_sync(kAllLanes, lane() == 0 && pass_gate(engine), 0)) return leave(true);
+  }
+  if (cause == kStart) {
+    // The fence in `pass_gate` follows the store to `started`. So either the host sees this start, or this
+    // kernel sees the host's newest directory. The CPU may have executed commands since the last run.
+    const u64 word = load_acquire(lane() < kCommandRings ? &control->executed[lane()] : &control->directory);
+    if (lane() < kCommandRings) shared.taken[lane()] = word;
+    if (lane() == kCommandRings) {
+      engine.board->directory = shared.directory = word;
+      store_relaxed(&control->directory_in_use, word);
     }
-    if (looked || !requests || !has_header(head, next, number)) return false;
-    return looked = true;
+    __syncwarp();
   }
-};
+  const u32 enlisted = cause == kEnlist ? workers.enlist() : 0;
+  __syncwarp();
+  if (lane() == 0) shared.workers = enlisted, shared.share = {0, 1 + u32(__popc(enlisted))};
+  if (cause != kIdle && cause != kDue) return kNone;
+  if (lane() == 0) store_relaxed(&control->doorbell, 0), fence_sequential();
+  return cause == kIdle ? kIdleCheck : kDueCheck;
+}
 
-__device__ inline bool serve_queues(const Parameters& engine, const Catalogue& catalogue, Watch& first) {
-  const Directory& directory = catalogue.directory;
-  bool worked = false;
-  for (u32 row = warp(); row < directory.queue_count; row += kQueueWarps * kWarp) {
-    const u32 place = row + lane() * kQueueWarps;
-    const bool watched = row == warp();
-    Queue* mine = watched ? first.queue : place < directory.queue_count ? directory.queues[place] : nullptr;
-    const Segment head = first.load_head();
-    const Glance glance = Glance::at(mine);
-    const bool foreseen = watched && first.foresees(head, glance.fetched);
-    // An early look waits for the doorbell, so it is taken only while no queue has real work.
-    u32 todo = __ballot_sync(kAllLanes, glance.wants_service());
-    if (!todo) todo = __ballot_sync(kAllLanes, foreseen);
-    if (!todo) continue;
-    Completions owed{};
-    for (; todo; todo &= todo - 1) {
-      const u32 owner = __ffs(todo) - 1;
-      const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), owner);
-      worked |= serve(engine, catalogue, reinterpret_cast<Queue*>(queue), owner, owed);
-    }
-    owed.write();
+__device__ inline Interrupt redirect_worker(const Parameters& engine, Shared& shared) {
+  const u32 word = __shfl_sync(kAllLanes, lane() == 0 ? await_share(&engine.board->workers[blockIdx.x]) : 0, 0);
+  if (lane() == 0) {
+    shared.workers = word, shared.share = {word & 0xff, word >> 8};
+    shared.directory = load_relaxed(&engine.board->directory);
   }
+  return word == kAbsent ? kLeave : kNone;
+}
+
+// One pass of the engine's supervisor: executes the host's commands, and looks for a reason to interrupt.
+__device__ inline bool supervise_engine(const Copier& copier, Shared& state) {
+  enum : u32 { kDirectoryLane = kCommandRings, kHolderLane, kLastWorkLane, kLastBulkLane };
+  const Parameters& engine = copier.engine;
+  volatile Shared& shared = state;
+  Board* board = engine.board;
+  // One read across PCIe brings all of `posted` and `directory`, which follows it.
+  const u64* word = lane() < kCommandRings      ? &engine.control->posted[lane()]
+                    : lane() == kDirectoryLane ? &engine.control->directory
+                    : lane() == kHolderLane    ? &engine.gate->holder
+                    : lane() == kLastWorkLane  ? &board->last_work
+                                               : &board->last_bulk;
+  const u32 worker = load_relaxed(&board->workers[lane()]);
+  const u64 seen = load_relaxed(word);
+  const bool worked = serve_commands(copier, seen, state.taken);
+
+  const u64 own = lane() == kLastWorkLane ? shared.last_work : shared.last_bulk, now = now_ns();
+  const u32 stale = __ballot_sync(kAllLanes, now > (own > seen ? own : seen) + engine.linger_ns);
+  // A kernel in the private context would wait a time slice for each answer of a worker.
+  const bool needs_workers = !(stale >> kLastBulkLane & 1) && engine.launcher == 0;
+  const bool is_due = __ballot_sync(kAllLanes, lane() == kDirectoryLane && (seen != shared.directory || now > shared.started + engine.lifetime_ns));
+  const bool is_closed = __ballot_sync(kAllLanes, lane() == kHolderLane && seen != 0);
+  const bool worker_waits = __ballot_sync(kAllLanes, worker == kWaiting);
+  if (lane() != 0) return worked;
+  if (shared.has_backlog && !shared.workers) store_relaxed(&engine.control->workers_wanted, 1);
+  shared.has_backlog = false;
+  if (shared.interrupt != kNone) return worked;
+  shared.interrupt = is_due                                   ? kDue
+                     : is_closed                              ? kGate
+                     : stale >> kLastWorkLane & 1 && !worked ? kIdle
+                     : needs_workers                          ? (worker_waits ? kEnlist : kNone)
+                                                              : (shared.workers ? kDismiss : kNone);
   return worked;
 }
 
-// Executes one batch from each command ring. Also notices a new directory.
-__device__ inline bool serve_commands(const Parameters& engine, volatile Shared& shared) {
-  Control* control = engine.control;
-  // One read across PCIe brings all of `posted` and `directory`, which follows it.
-  const u64* word = lane() < kCommandRings ? &control->posted[lane()] : &control->directory;
-  const u64 seen = lane() <= kCommandRings ? load_relaxed(word) : 0;
-  if (lane() == kCommandRings && seen != shared.directory_address) shared.leaving = kDue;
-  const u64 taken = lane() < kCommandRings ? load_relaxed(&engine.board->taken[lane()]) : seen;
-  u32 todo = __ballot_sync(kAllLanes, seen != taken);
-  if (!todo) return false;
-  publish(true);  // Acquires what the host released with `posted`.
-  for (; todo; todo &= todo - 1) {
-    const u32 ring = __ffs(todo) - 1;
-    const u64 first = __shfl_sync(kAllLanes, taken, ring), end = __shfl_sync(kAllLanes, seen, ring);
-    Command command{};
-    if (first + lane() < end) command = snapshot(&control->commands[ring][(first + lane()) % kCommandsPerRing]);
-    Operation operation{command.source, command.target, command.amount};
-    const u32 count = independent_prefix(operation, leading(first + lane() < end));
-    LaneCopy loaded;
-    loaded.load(operation.source, operation.lane_bytes());
-    execute(engine, operation, loaded, true);
-    if (lane() == ring) {
-      store_relaxed(&engine.board->taken[ring], first + count);
-      store_relaxed(&control->executed[ring], first + count);
-    }
-  }
-  return true;
+// One pass of a worker's supervisor: tells the engine when the block last had work, and heeds its orders.
+__device__ inline void supervise_worker(Board* board, volatile Shared& shared, u64& reported) {
+  if (lane() != 0) return;
+  if (load_relaxed(&board->workers[blockIdx.x]) != shared.workers) shared.interrupt = kDismiss;
+  if (shared.last_work == reported) return;
+  atomicMax(&board->last_work, reported = shared.last_work);
+  atomicMax(&board->last_bulk, u64(shared.last_bulk));
 }
 
-__device__ inline bool pass(const Parameters& engine, Shared& shared, Watch& first) {
-  const u32 left = chunks_left(engine.board);  // Loads beside the doorbell records.
-  const bool served = warp() < kQueueWarps ? serve_queues(engine, shared.catalogue, first) : serve_commands(engine, shared);
-  return help(engine.board, open_jobs(left), kChunksPerVisit) || served;
-}
-
-__device__ inline void run(const Parameters& engine, Shared& state) {
+// Makes at least one pass, and more until the supervisor interrupts.
+__device__ inline void make_passes(const Parameters& engine, Shared& state) {
   volatile Shared& shared = state;
-  const Directory& directory = state.catalogue.directory;
-  static_assert(Catalogue::kCached == kWarps * kWarp, "each thread caches one window");
-  if (threadIdx.x < directory.window_count) state.catalogue.cached[threadIdx.x] = directory.windows[threadIdx.x];
-  __syncthreads();
-  const u32 place = warp() + lane() * kQueueWarps;
-  Watch first{};
-  if (place < directory.queue_count) first = Watch::of(directory.queues[place]);
-  const u64 due = now_ns() + engine.lifetime_ns;
+  const Copier copier{engine, state.jobs, state.is_on_board};
+  const Share share = state.share;
+  Watch first = Watch::of(warp() < kQueueWarps ? share.queue(state.catalogue.directory, 0) : nullptr);
+  u64 reported = 0;
+  for (;;) {
+    const int on_board = chunks_left(engine.board->jobs);  // Loads beside the doorbell records.
+    u32 bulk = 0;
+    bool worked = false;
+    if (warp() < kQueueWarps) worked = serve_queues(copier, state.catalogue, share, first, bulk);
+    else if (engine.is_worker) supervise_worker(engine.board, shared, reported);
+    else worked = supervise_engine(copier, state);
+    __syncwarp();
+    const bool helped = copier.help_others(on_board);
+    if (lane() == 0 && (worked || helped)) {
+      const u64 now = now_ns();
+      if (bulk || helped) shared.last_bulk = now;
+      if (bulk >= kBacklog) shared.has_backlog = true;
+      shared.last_work = now, shared.worked = true;
+    }
+    if (__shfl_sync(kAllLanes, shared.interrupt, 0) != kNone) break;
+  }
+  while (help(engine.board->jobs, chunks_left(engine.board->jobs), ~0u)) continue;
+}
 
-  // `checking` marks the pass that follows a cleared doorbell: if it finds nothing, nothing was missed.
-  for (bool checking = false;;) {
-    const bool worked = pass(engine, state, first);
-    if (lane() == 0 && worked) shared.last_work = now_ns();
-    if (checking) {
-      const bool busy = __syncthreads_or(worked);
-      if (!busy || shared.leaving == kDue) {
-        if (threadIdx.x == 0 && busy) store_relaxed(&engine.control->doorbell, 1);
-        return;
-      }
-      __syncthreads();
-      if (threadIdx.x == 0) shared.leaving = kStay;
-      __syncthreads();
-      checking = false;
-      continue;
-    }
-    if (warp() == kQueueWarps && lane() == kCommandRings) {
-      const u64 last_work = shared.last_work, now = now_ns();
-      if (now > last_work + engine.linger_ns && shared.leaving == kStay) shared.leaving = kIdle;
-      if (now > due) shared.leaving = kDue;
-    }
-    if (!__shfl_sync(kAllLanes, shared.leaving, 0)) continue;
-    while (help(engine.board, open_jobs(chunks_left(engine.board)), kChunksPerVisit)) continue;
+__device__ inline void run(const Parameters& engine, Shared& shared) {
+  if (threadIdx.x < kWarps) shared.jobs.chunks_left[threadIdx.x] = 0;
+  if (threadIdx.x == 0) {
+    shared.started = shared.last_work = now_ns();
+    // The engine claims the workers that were launched with it, before it has seen a backlog.
+    shared.last_bulk = engine.is_worker ? 0 : shared.started;
+    shared.interrupt = kStart;
+    shared.is_on_board = shared.has_backlog = shared.workers = 0;
+  }
+  for (;;) {
     __syncthreads();
-    if (threadIdx.x == 0) {
-      store_relaxed(&engine.control->doorbell, 0);
-      fence_sequential();
+    if (warp() == kQueueWarps) {
+      const Interrupt next = engine.is_worker ? redirect_worker(engine, shared) : redirect_engine(engine, shared);
+      __syncwarp();
+      if (lane() == 0) shared.interrupt = next, shared.worked = false;
+      if (lane() == 0 && next != kLeave) shared.catalogue.directory = *reinterpret_cast<const Directory*>(shared.directory);
     }
     __syncthreads();
-    checking = true;
+    if (shared.interrupt == kLeave) return;
+    const Directory& directory = shared.catalogue.directory;
+    static_assert(Catalogue::kCached == kWarps * kWarp, "each thread caches one window");
+    if (threadIdx.x < directory.window_count) shared.catalogue.cached[threadIdx.x] = directory.windows[threadIdx.x];
+    __syncthreads();
+    make_passes(engine, shared);
   }
 }
 
@@ -157,48 +204,41 @@ __device__ inline void run(const Parameters& engine, Shared& state) {
 using namespace genever;
 using namespace genever::engine;
 
-// One block. Two contexts may launch it; the owner word lets one instance run at a time.
+// The engine is one block. Two contexts may launch it; the owner word lets one instance run at a time.
+// The workers are up to 31 blocks.
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp, 2) genever_engine(const Parameters engine) {
   __shared__ Shared shared;
   Control* control = engine.control;
+  const bool reports = threadIdx.x == 0 && !engine.is_worker;
   u64 launch = 0;
-  if (threadIdx.x == 0) {
+  bool owns = engine.is_worker;
+  if (reports) {
     launch = load_relaxed(&control->started[engine.launcher]) + 1;
     store_relaxed(&control->started[engine.launcher], launch);
-    shared.owns = atomicCAS(&engine.board->owner, 0u, 1u) == 0;
-    // Either the host sees this start, or this kernel sees the host's newest directory.
-    fence_sequential();
-    shared.directory_address = load_acquire(&control->directory);
-    if (shared.owns) {
-      shared.catalogue.directory = *reinterpret_cast<const Directory*>(shared.directory_address);
-      store_relaxed(&control->directory_in_use, shared.directory_address);
-    }
-    shared.last_work = now_ns();
-    shared.leaving = kStay;
+    owns = atomicCAS(&engine.board->owner, 0u, 1u) == 0;
   }
-  __syncthreads();
-  if (shared.owns) run(engine, shared);
-  __syncthreads();
-  if (threadIdx.x == 0) {
+  if (__syncthreads_or(owns)) run(engine, shared);
+  if (reports) {
     fence_system();
-    if (shared.owns) atomicExch(&engine.board->owner, 0u);
+    if (owns) store_relaxed(&engine.gate->executing, 0);
     fence_system();
+    if (owns) atomicExch(&engine.board->owner, 0u);
     store_relaxed(&control->ended[engine.launcher], launch);
   }
 }
 
 // Any number of blocks. While there is no job, one warp of a block polls and the others sleep.
 extern "C" __global__ void __launch_bounds__(kMoverWarps* kWarp, 2) genever_movers(const Parameters engine) {
-  Board* board = engine.board;
-  if (threadIdx.x == 0) atomicAdd(&board->movers, 1u);
+  Jobs<kWarp>& jobs = engine.board->jobs;
+  if (threadIdx.x == 0) atomicAdd(&engine.board->movers, 1u);
   for (;;) {
     bool found = false;
     if (warp() == 0) {
       const u64 due = now_ns() + engine.linger_ns;
-      while (!(found = open_jobs(chunks_left(board))) && __shfl_sync(kAllLanes, now_ns() < due, 0)) pause_ns(64);
+      while (!(found = __ballot_sync(kAllLanes, chunks_left(jobs) > 0)) && __shfl_sync(kAllLanes, now_ns() < due, 0)) pause_ns(64);
     }
     if (!__syncthreads_or(found)) break;
-    while (help(board, open_jobs(chunks_left(board)), ~0u)) continue;
+    while (help(jobs, chunks_left(jobs), ~0u)) continue;
   }
-  if (threadIdx.x == 0) atomicSub(&board->movers, 1u);
+  if (threadIdx.x == 0) atomicSub(&engine.board->movers, 1u);
 }

@@ -4,10 +4,13 @@
 // that could change a result, because operations touch the same bytes, the batch ends early.
 #pragma once
 
-#include "engine/copy.cuh"
+#include "engine/jobs.cuh"
 
 namespace genever {
 namespace engine {
+
+// A signal does not wait for a later put that is longer than this.
+constexpr u32 kShortBytes = 32 << 10;
 
 // A copy of `amount` bytes, or without a source an add of `amount`. Without a target, nothing.
 struct Operation {
@@ -61,8 +64,7 @@ __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
     must_wait |= !same_bytes && overlap(mine.target, length, theirs.target, their_length);
     must_wait |= overlap(mine.source, length, theirs.target, their_length);
     must_wait |= theirs.copies() && overlap(mine.target, length, theirs.source, their_length);
-    // Not a hazard: a signal should not wait for a long put that follows it.
-    must_wait |= theirs.adds() && length > kChunkBytes;
+    must_wait |= theirs.adds() && length > kShortBytes;
   }
   count = leading(lane() < count && !must_wait);
   if (lane() >= count || replaced_by < count) mine = Operation{};
@@ -70,17 +72,11 @@ __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
 }
 
 // Executes the lanes' independent operations; `loaded` holds the `lane_bytes` of each. Their effects
-// are then visible, beyond this GPU if `other_gpu`.
-__device__ inline void execute(const Parameters& engine, Operation mine, const LaneCopy& loaded, bool other_gpu) {
+// are then visible as far as `reach` says.
+__device__ inline void execute(const Copier& copier, Operation mine, const LaneCopy& loaded, Reach reach) {
+  const bool other_gpu = reach != Reach::kThisGpu;
   loaded.store(mine.target, mine.lane_bytes());
-  for (u32 todo = __ballot_sync(kAllLanes, mine.copies() && !mine.lane_bytes()); todo; todo &= todo - 1) {
-    const Operation copy = mine.of_lane(__ffs(todo) - 1);
-    if (copy.amount <= kChunkBytes) {
-      warp_copy(copy.source, copy.target, copy.amount);
-    } else {
-      spread_copy(engine, copy.source, copy.target, copy.amount, other_gpu);
-    }
-  }
+  copier.copy(mine.source, mine.target, mine.copies() && !mine.lane_bytes() ? mine.amount : 0, reach);
   // Each lane fences the whole warp's copies, so any lane may then add or complete.
   if (__ballot_sync(kAllLanes, mine.copies())) publish(other_gpu);
 

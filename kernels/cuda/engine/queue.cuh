@@ -6,10 +6,13 @@
 #pragma once
 
 #include "engine/batch.cuh"
-#include "engine/completion.cuh"
+#include "engine/relay.cuh"
 
 namespace genever {
 namespace engine {
+
+// From this length a copy takes longer than its decoding, so a backlog of them gains from more blocks.
+constexpr u32 kBulkBytes = 2 << 10;
 
 enum class Verdict { kExecute, kWait, kAskHost };
 
@@ -88,37 +91,6 @@ __device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue,
   return Verdict::kExecute;
 }
 
-// Completes what the host has finished. Its word is (index << 8 | syndrome): all WQEs before the
-// index succeeded, and with a syndrome the WQE at the index failed.
-__device__ inline bool collect_from_host(Queue* shared, Queue& queue) {
-  const u64 word = __shfl_sync(kAllLanes, lane() == 0 ? load_acquire(&queue.mailbox->done) : 0, 0);
-  const u64 done = word >> 8;
-  const u32 syndrome = word & 0xff;
-  if (done <= queue.completed && !syndrome) return false;
-  const u32 count = (syndrome ? queue.fetched : done) - queue.completed;
-  Completions::of(queue, queue.completed, count, done - queue.completed, syndrome).write_once();
-  if (lane() == 0) store_relaxed(&shared->completed, done);
-  queue.completed = done;
-  queue.state = syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork;
-  publish(false);
-  if (lane() == 0) store_relaxed(&shared->state, queue.state);
-  return true;
-}
-
-// Hands the WQEs of the first `count` lanes to the host.
-__device__ inline void send_to_host(Queue* shared, const Queue& queue, const mlx5::Slot& wqe, u32 count) {
-  if (lane() < count) queue.mirror[(queue.fetched + lane()) & (queue.mirror_depth - 1)] = wqe;
-  if (lane() == 0 && queue.state == kRunning) store_relaxed(&queue.mailbox->first, queue.fetched);
-  publish(true);
-  if (lane() == 0) {
-    store_relaxed(&queue.mailbox->end, queue.fetched + count);
-    store_relaxed(&shared->state, kHostHasWork);
-  }
-}
-
-// How many WQEs a doorbell record announces beyond those fetched.
-__device__ inline u32 announced(u32 record, u64 fetched) { return (swap_bytes(record) - u32(fetched)) & 0xffff; }
-
 // Pairs with the release fence that device code puts between its WQEs and the doorbell record.
 __device__ inline u32 load_posted(const Queue* shared, u64 fetched) {
   const u32 record = __shfl_sync(kAllLanes, load_acquire(&shared->record), 0);
@@ -137,17 +109,16 @@ __device__ inline bool differ(const mlx5::Slot& a, const mlx5::Slot& b) {
 }
 
 // Takes one batch of WQEs from the queue. Returns whether anything moved. If it executes them, lane
-// `owner` is left with their completions in `owed`.
+// `owner` is left with their completions in `owed`, and `bulk` rises by the copies of kBulkBytes or more.
 //
 // Device code takes over a microsecond from writing WQEs to announcing them, about as long as decoding
 // them takes. So if none is announced, the warp decodes what it finds in the next slots meanwhile. That
 // may be half written: it is executed only once the record announces it and the slots read the same again.
-__device__ inline bool serve(const Parameters& engine, const Catalogue& catalogue, Queue* shared, u32 owner,
-                             Completions& owed) {
+__device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Queue* shared, u32 owner,
+                             Completions& owed, u32& bulk) {
   constexpr u32 kPollsForRecord = 16;
-  Queue queue = snapshot(shared);
+  const Queue queue = snapshot(shared);
   u32 posted = load_posted(shared, queue.fetched);
-  const bool collected = queue.state == kHostHasWork && collect_from_host(shared, queue);
   const bool early = posted == 0 && queue.state == kRunning && queue.flags & kMapped;
 
   const u64 index = queue.fetched + lane();
@@ -169,12 +140,13 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
       const u32 bytes = operation.copies() ? operation.amount : 0;
       count = independent_prefix(operation, count);
       for (u32 polls = 0; posted == 0 && polls < kPollsForRecord; polls++) posted = load_posted(shared, queue.fetched);
-      if (posted < count) return collected;
+      if (posted < count) return false;
       const mlx5::Slot again = early && lane() < count ? snapshot(slot) : wqe;
       LaneCopy loaded;
       loaded.load(operation.source, operation.lane_bytes());
-      if (__ballot_sync(kAllLanes, differ(wqe, again))) return collected;
-      execute(engine, operation, loaded, queue.flags & kOtherGpu);
+      if (__ballot_sync(kAllLanes, differ(wqe, again))) return false;
+      execute(copier, operation, loaded, queue.flags & kOtherGpu ? Reach::kOtherGpu : Reach::kThisGpu);
+      bulk += __popc(__ballot_sync(kAllLanes, lane() < count && bytes >= kBulkBytes));
       if (lane() == owner) owed = Completions::of(queue, queue.fetched, count, count);
       if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);
       if (lane() == 0) {
@@ -188,22 +160,8 @@ __device__ inline bool serve(const Parameters& engine, const Catalogue& catalogu
   }
   if (lane() == 0 && count) store_relaxed(&shared->fetched, queue.fetched + count);
   __syncwarp();
-  return collected || count;
+  return count;
 }
-
-// What one load shows of a queue.
-struct Glance {
-  u32 record, state, fetched;
-
-  __device__ static Glance at(const Queue* queue) {
-    if (!queue) return {};
-    const Segment head = load_fresh(reinterpret_cast<const Segment*>(queue));
-    return {head.x, head.y, head.z};
-  }
-
-  // Whether `serve` may find something to do.
-  __device__ bool wants_service() const { return announced(record, fetched) != 0 || state == kHostHasWork; }
-};
 
 }  // namespace engine
 }  // namespace genever

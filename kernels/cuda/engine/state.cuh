@@ -9,6 +9,8 @@ namespace engine {
 
 // Eight warps take half of an SM's registers, so the engine fits beside most blocks.
 constexpr u32 kWarps = 8;
+// The last warp of a block supervises. The others share the block's queues.
+constexpr u32 kQueueWarps = kWarps - 1;
 constexpr u32 kMoverWarps = 16;
 constexpr u32 kCommandRings = 8;
 constexpr u32 kCommandsPerRing = 256;
@@ -61,32 +63,48 @@ struct alignas(16) Command {
 
 struct Control {
   u64 doorbell, unused0[15];
-  u64 posted[kCommandRings], directory, unused1[7];
-  u64 executed[kCommandRings], directory_in_use, started[2], ended[2], movers_wanted, unused2[2];
+  u64 posted[kCommandRings], directory, cpu_serves, unused1[6];
+  u64 executed[kCommandRings], directory_in_use, started[2], ended[2], movers_wanted, workers_wanted, workers_used;
   Command commands[kCommandRings][kCommandsPerRing];
 };
 
-struct alignas(16) Job {
-  u64 source, target, length;
-  u32 chunks_done, other_gpu;
+struct Gate {
+  u64 holder, executing;
 };
 
+// The copies of one batch, a lane's at each index, cut into chunks that any warp may claim.
+struct Job {
+  u64 sources[kWarp], targets[kWarp];
+  u32 lengths[kWarp], first_chunks[kWarp];
+  u32 chunks, chunks_done, other_gpu, unused;
+};
+
+// Places for jobs, in a block's shared memory or on the board.
+template <u32 kPlaces>
+struct Jobs {
+  int chunks_left[kPlaces];
+  Job jobs[kPlaces];
+};
+
+// What the kernels share in GPU memory. The engine's block has the first place for a job, and each
+// worker one of the others.
 struct Board {
-  int chunks_left[kWarps];
-  u32 owner, movers, unused[54];
-  u64 taken[kCommandRings];
-  Job jobs[kWarps];
+  u32 owner, movers;
+  u64 directory, last_work, last_bulk, unused[12];
+  u32 workers[kWarp];
+  Jobs<kWarp> jobs;
 };
 
 struct Parameters {
   Control* control;
   Board* board;
+  Gate* gate;
   u64 linger_ns, lifetime_ns;
-  u32 launcher, unused;
+  u32 launcher, is_worker;
 };
 
-static_assert(sizeof(Queue) == 128 && sizeof(Directory) == 24 && sizeof(Parameters) == 40, "");
-static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 576, "");
+static_assert(sizeof(Queue) == 128 && sizeof(Directory) == 24 && sizeof(Parameters) == 48, "");
+static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 25472, "");
 
 __device__ inline u32 lane() { return threadIdx.x % kWarp; }
 __device__ inline u32 warp() { return threadIdx.x / kWarp; }

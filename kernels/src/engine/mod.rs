@@ -1,4 +1,4 @@
-//! The engine kernel, which executes send queues and the host's copies, and its movers.
+//! The engine kernel, which executes send queues and the host's copies, its workers and its movers.
 
 mod state;
 
@@ -12,19 +12,23 @@ use crate::{Context, Result, Stream};
 
 const ENGINE_THREADS: u32 = 256;
 const MOVER_THREADS: u32 = 512;
-/// How long a kernel stays without work. `cudaDeviceSynchronize` waits this much longer.
-const LINGER: Duration = Duration::from_micros(300);
+/// Each takes an SM from kernels that need a whole one, and copies about 30 GB/s.
+const WORKER_BLOCKS: u32 = 24;
+/// How long a kernel stays without work by default. `cudaDeviceSynchronize` waits this much longer.
+pub const LINGER: Duration = Duration::from_micros(300);
 /// How long a busy engine stays, so that a peer's traffic cannot hold `cudaFree` for ever.
-const LIFETIME: Duration = Duration::from_millis(250);
+pub const LIFETIME: Duration = Duration::from_millis(250);
 
 /// Launches the engine's kernels in one context. Dropping it waits for them.
 #[derive(Debug)]
 pub struct Launcher {
     // The streams come first: they wait for the kernels before the module is unloaded.
     engine_stream: Stream,
+    worker_stream: Stream,
     mover_stream: Stream,
     engine: Kernel,
     movers: Kernel,
+    worker_blocks: u32,
     mover_blocks: u32,
     parameters: Parameters,
 }
@@ -45,25 +49,56 @@ impl Launcher {
         let module = Module::load(context, ptx!("engine.ptx"))?;
         Ok(Self {
             engine_stream: Stream::reserved(context)?,
+            worker_stream: Stream::reserved(context)?,
             mover_stream: Stream::reserved(context)?,
             engine: module.kernel(c"genever_engine")?,
             movers: module.kernel(c"genever_movers")?,
+            worker_blocks: std::env::var("X_WORKERS")
+                .map_or(WORKER_BLOCKS, |it| it.parse().unwrap())
+                .min(context.usable_sms()?),
             mover_blocks: context.usable_sms()?.div_ceil(2),
             parameters: Parameters {
                 control,
                 board,
+                gate: control + OPEN_GATE,
                 linger_ns: LINGER.as_nanos() as u64,
                 lifetime_ns: LIFETIME.as_nanos() as u64,
                 launcher: index as u32,
-                unused: 0,
+                is_worker: 0,
             },
         })
+    }
+
+    /// Has the engine heed the [`Gate`] at `gate`.
+    ///
+    /// # Safety
+    /// The gate must be in memory that kernels can reach, and outlive the launcher.
+    pub unsafe fn with_gate(mut self, gate: u64) -> Self {
+        self.parameters.gate = gate;
+        self
+    }
+
+    /// Sets how long the kernels stay without work.
+    pub fn with_linger(mut self, linger: Duration) -> Self {
+        self.parameters.linger_ns = linger.min(LIFETIME).as_nanos() as u64;
+        self
     }
 
     /// Launches the engine. The call blocks while the application blocks the context.
     pub fn launch_engine(&self) -> Result<()> {
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe { self.engine.launch(self.engine_stream.raw(), 1, ENGINE_THREADS, &self.parameters) }
+    }
+
+    /// Launches the workers, unless an earlier launch has not ended.
+    pub fn launch_workers(&self) -> Result<()> {
+        if !self.worker_stream.is_idle()? {
+            return Ok(());
+        }
+        let (stream, parameters) =
+            (self.worker_stream.raw(), Parameters { is_worker: 1, ..self.parameters });
+        // SAFETY: the caller of `new` vouches for the parameters.
+        unsafe { self.engine.launch(stream, self.worker_blocks, ENGINE_THREADS, &parameters) }
     }
 
     /// Launches the movers, unless an earlier launch has not ended.

@@ -17,7 +17,7 @@ pub const SINK_KEY: u32 = 0xffff;
 /// The longest copy that does not make the engine ask for the movers.
 pub const NARROW_COPY_BYTES: usize = 256 << 10;
 /// The size of the kernels' own state in GPU memory, which starts zeroed.
-pub const BOARD_BYTES: usize = 576;
+pub const BOARD_BYTES: usize = 25_472;
 
 /// In [`Queue::flags`]: the engine executes WQEs whose memory is mapped, instead of the host.
 pub const MAPPED: u32 = 1;
@@ -27,6 +27,8 @@ pub const ADDS_DIRECTLY: u32 = 2;
 pub const DIRECT: u32 = MAPPED | ADDS_DIRECTLY;
 /// In [`Queue::flags`]: the peer's memory is on another GPU, so fences need system scope.
 pub const OTHER_GPU: u32 = 4;
+/// [`Queue::state`] while the host holds WQEs.
+pub const HOST_HAS_WORK: u32 = 1;
 /// [`Queue::state`] after an error completion. Every later WQE is flushed.
 pub const FAILED: u32 = 2;
 
@@ -37,7 +39,7 @@ pub const FAILED: u32 = 2;
 pub struct Queue {
     /// The doorbell record, which the application's kernels write.
     pub record: u32,
-    /// 0, or 1 while the host holds WQEs, or [`FAILED`].
+    /// 0, [`HOST_HAS_WORK`] or [`FAILED`].
     pub state: u32,
     /// WQEs before this index have been taken from the ring.
     pub fetched: u64,
@@ -151,8 +153,10 @@ pub struct Control {
     pub posted: [AtomicU64; COMMAND_RINGS],
     /// From the host: points to the [`Directory`]. A running engine leaves when it changes.
     pub directory: AtomicU64,
-    unused1: [u64; 7],
-    /// From the engine: how many commands of each ring have taken effect.
+    /// From the host: not zero while the CPU serves the queues. An engine that starts waits for zero.
+    pub cpu_serves: AtomicU64,
+    unused1: [u64; 6],
+    /// From the engine, or the CPU in its place: how many commands of each ring have taken effect.
     pub executed: [AtomicU64; COMMAND_RINGS],
     /// From the engine: the directory that it read as it started.
     pub directory_in_use: AtomicU64,
@@ -162,9 +166,27 @@ pub struct Control {
     pub ended: [AtomicU64; 2],
     /// Set by the engine when a long copy finds no movers, cleared by the host as it launches them.
     pub movers_wanted: AtomicU64,
-    unused2: [u64; 2],
+    /// The same for the workers, when the engine has a backlog.
+    pub workers_wanted: AtomicU64,
+    /// Set by the engine when it releases workers that have made bulk copies, cleared by the host.
+    pub workers_used: AtomicU64,
     /// From the host.
     pub commands: [[Command; COMMANDS_PER_RING]; COMMAND_RINGS],
+}
+
+/// Lets any CPU of the host stop an engine kernel. A CPU adds to GPU memory with a read and a write, which
+/// is exact only while no kernel adds to the same word.
+///
+/// The CPU sets `holder` and then waits for `executing` to be zero. The engine sets `executing` and then
+/// reads `holder`, and keeps watching it.
+#[repr(C)]
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Gate {
+    /// From CPUs, with their atomics: names the one that has closed the gate, or is zero.
+    pub holder: AtomicU64,
+    /// From the engine: not zero while it or its workers may execute anything.
+    pub executing: AtomicU64,
 }
 
 /// The argument of both kernels.
@@ -173,15 +195,19 @@ pub struct Control {
 pub(crate) struct Parameters {
     pub control: u64,
     pub board: u64,
+    pub gate: u64,
     pub linger_ns: u64,
     pub lifetime_ns: u64,
     pub launcher: u32,
-    pub unused: u32,
+    pub is_worker: u32,
 }
+
+/// Where a launcher that has been given no gate finds one that nobody closes.
+pub(crate) const OPEN_GATE: u64 = std::mem::offset_of!(Control, unused0) as u64;
 
 const _: () = {
     assert!(
         size_of::<Queue>() == 128 && size_of::<Directory>() == 24 && size_of::<Mailbox>() == 32
     );
-    assert!(size_of::<Control>() == 384 + 65536 && size_of::<Parameters>() == 40);
+    assert!(size_of::<Control>() == 384 + 65536 && size_of::<Parameters>() == 48);
 };
