@@ -11,9 +11,6 @@ use crate::queue::{Operation, Refusal};
 use crate::verbs::Verb;
 use crate::window::{Address, Miss, Part, Place, WindowTable};
 
-/// From this length, striping gains more than the round trip that a signal after it must wait.
-const STRIPED_BYTES: u64 = 512 << 10;
-
 /// A way to the peer. Operations keep their order along one path, but not between two, so a queue
 /// changes paths only when it has nothing in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +21,9 @@ pub(super) enum Path {
     Nic,
     /// One connection, on the dispatcher's lane.
     Stream,
-    /// One connection on each bulk lane.
+    /// The connection of one bulk lane.
+    Bulk(u8),
+    /// The connections of all bulk lanes, each with its stripes of the peer's window.
     Striped,
 }
 
@@ -32,6 +31,7 @@ pub(super) enum Path {
 #[derive(Clone, Copy)]
 pub(super) struct Checked<'a> {
     pub operation: Operation,
+    /// `Stream` stands for any connection.
     pub path: Path,
     /// The peer's bytes, and its part of their window.
     pub place: Place,
@@ -82,10 +82,18 @@ impl<'a> Checked<'a> {
             Link::Verbs if part.region.is_some() && local.is_some() == local_region.is_some() => {
                 Path::Nic
             }
-            Link::Tcp if routing.streams > 1 && length >= STRIPED_BYTES => Path::Striped,
             _ => Path::Stream,
         };
         Ok(Self { operation, path, place, part, local, local_region })
+    }
+
+    /// Whether no stripe would end within a word of the memory that the operation writes.
+    pub fn can_be_striped(&self) -> bool {
+        match (self.operation, self.local) {
+            (Operation::Put { .. }, _) => self.part.base.is_multiple_of(8),
+            (Operation::Get { .. }, Some(local)) => local.at % 8 == self.place.offset % 8,
+            _ => false,
+        }
     }
 
     /// The operation for the NIC, if its memory is registered.

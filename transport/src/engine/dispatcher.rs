@@ -86,8 +86,10 @@ impl Dispatcher {
     }
 
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
-        for group in &mut self.groups {
-            group.sets.retain(|set| !Arc::ptr_eq(&set.states, states));
+        for Served { sets, routes, .. } in &mut self.groups {
+            for mut set in sets.extract_if(.., |set| Arc::ptr_eq(&set.states, states)) {
+                set.main.iter_mut().for_each(|queue| queue.abandon(routes));
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use super::check::{Checked, Path};
 use super::route::Route;
 use super::{Core, Mover, Routing};
 use crate::error::{Error, Fault, Result};
-use crate::group::Traffic;
+use crate::group::{Link, Traffic};
 use crate::queue::{Operation, Refusal, Request, Ring, decode};
 use crate::stream::Connection;
 use crate::window::WindowTable;
@@ -20,6 +20,8 @@ use crate::window::WindowTable;
 const TURN: u64 = 64;
 /// WQEs that one queue may have in flight.
 const MAX_IN_FLIGHT: usize = 256;
+/// A shorter operation, such as a signal, ends a run of puts or gets.
+const BULK_BYTES: u64 = 2 << 10;
 
 /// What the queues of one set work with during a pass.
 pub(super) struct Turn<'a> {
@@ -41,8 +43,10 @@ pub(super) struct Executor {
     /// The path of all that is in flight, and whether it is gets. A peer reads memory for a get
     /// only as it replies, so gets and other operations do not share the path.
     course: (Path, bool),
-    /// The ticket of each incomplete WQE, oldest first.
-    in_flight: VecDeque<u64>,
+    /// The ticket of each incomplete WQE, oldest first, and what it adds to its route's backlog.
+    in_flight: VecDeque<(u64, u32)>,
+    /// On `tcp`: the bytes of the WQEs that have been started since the queue was idle or had a short one.
+    run: u64,
     /// The syndrome of the WQE that follows those in flight.
     failure: Option<u8>,
 }
@@ -50,12 +54,23 @@ pub(super) struct Executor {
 impl Executor {
     pub fn new(ring: Ring, context: usize) -> Self {
         let in_flight = VecDeque::with_capacity(MAX_IN_FLIGHT.min(ring.queue.depth as usize));
-        Self { ring, context, course: (Path::Memory, false), in_flight, failure: None }
+        Self { ring, context, course: (Path::Memory, false), in_flight, run: 0, failure: None }
     }
 
     /// Whether a turn could do anything.
     pub fn has_work(&mut self) -> bool {
         !self.in_flight.is_empty() || self.ring.posted() > 0
+    }
+
+    /// Stops waiting for the oldest `count` WQEs.
+    fn forget(&mut self, count: usize, route: &mut Route) {
+        route.backlog -=
+            self.in_flight.drain(..count).map(|(_, bytes)| u64::from(bytes)).sum::<u64>();
+    }
+
+    /// Gives up what is in flight, as the queue is destroyed.
+    pub fn abandon(&mut self, routes: &mut [Route]) {
+        self.forget(self.in_flight.len(), &mut routes[self.ring.queue.peer as usize]);
     }
 
     /// Whether the engine kernel writes this queue's completions.
@@ -94,13 +109,16 @@ impl Executor {
             return false;
         }
         let (reached, health) = route.progress(self.course.0, turn);
-        let done = self.in_flight.partition_point(|&ticket| ticket <= reached);
+        let done = self.in_flight.partition_point(|&(ticket, _)| ticket <= reached);
         if done > 0 {
-            self.in_flight.drain(..done);
+            self.forget(done, route);
             self.ring.complete(done as u64);
+            if !self.has_work() {
+                self.run = 0;
+            }
         }
         if let Some(error) = health.err().filter(|_| !self.in_flight.is_empty()) {
-            self.in_flight.clear();
+            self.forget(self.in_flight.len(), route);
             let refused = matches!(error, Error::Usage(_));
             let syndrome =
                 if refused { syndrome::REMOTE_ACCESS } else { syndrome::RETRIES_EXCEEDED };
@@ -151,17 +169,27 @@ impl Executor {
         };
         let may_pass = may_pass.unwrap_or_else(|refusal| self.refuse(refusal, route, turn));
         if may_pass {
-            self.take(self.last_ticket(), turn);
+            self.take(self.last_ticket(), 0, turn);
         }
         Ok(may_pass)
     }
 
     #[inline(always)]
     fn start(&mut self, operation: Operation, route: &mut Route, turn: &mut Turn) -> Result<bool> {
-        let checked = match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
+        let mut checked = match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
             Ok(checked) => checked,
             Err(refusal) => return Ok(self.refuse(refusal, route, turn)),
         };
+        let mut bulk_bytes = 0;
+        if route.peer.link == Link::Tcp && turn.routing.streams > 1 {
+            if operation.length() >= BULK_BYTES {
+                bulk_bytes = operation.length();
+            } else {
+                self.run = 0;
+            }
+            let current = (self.last_ticket() != 0).then_some(self.course.0);
+            checked.path = route.spread(&checked, current, self.run + bulk_bytes, turn);
+        }
         let path = checked.path;
         let course = (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
         // Ticket 0 is complete on every path.
@@ -173,14 +201,16 @@ impl Executor {
         if !matches!(operation, Operation::Add { .. }) {
             turn.traffic.bytes += operation.length();
         }
-        self.take(ticket, turn);
+        self.run += bulk_bytes;
+        route.backlog += bulk_bytes;
+        self.take(ticket, bulk_bytes as u32, turn);
         Ok(true)
     }
 
     /// Moves on from a WQE that has been started.
     #[inline(always)]
-    fn take(&mut self, ticket: u64, turn: &mut Turn) {
-        self.in_flight.push_back(ticket);
+    fn take(&mut self, ticket: u64, bulk_bytes: u32, turn: &mut Turn) {
+        self.in_flight.push_back((ticket, bulk_bytes));
         self.ring.advance();
         turn.traffic.requests += 1;
     }
@@ -198,7 +228,7 @@ impl Executor {
     }
 
     fn last_ticket(&self) -> u64 {
-        self.in_flight.back().copied().unwrap_or(0)
+        self.in_flight.back().map_or(0, |&(ticket, _)| ticket)
     }
 
     /// Whether the WQE that a WAIT names has succeeded. The engine kernel settles the WAITs of its own

@@ -18,7 +18,8 @@ use parking_lot::Mutex;
 
 use crate::error::{Fault, Result};
 use crate::memory::{Buffer, Space};
-use crate::threads::Thread;
+use crate::settings::Linger;
+use crate::threads::{Poller, Thread};
 
 const PRIMARY: usize = 0;
 const PRIVATE: usize = 1;
@@ -35,13 +36,14 @@ pub(super) struct Keeper {
     /// First: the threads wait for their kernels, which use the shared memory.
     launchers: [Thread; 2],
     shared: Arc<Shared>,
-    times: Mutex<Times>,
 }
 
 #[derive(Debug)]
 struct Times {
     /// Of the last launch in the application's context.
     asked: Instant,
+    /// How many of those launches the launching thread knows to have ended.
+    ended: u64,
     /// For the trace: when the running kernel was first seen, and which it is.
     running: Option<(Moment, [u64; 2])>,
 }
@@ -91,7 +93,8 @@ struct Shared {
     board: Buffer,
     /// How many launches each thread has been asked for.
     asked: [AtomicU64; 2],
-    movers_asked: AtomicBool,
+    times: Mutex<Times>,
+    linger: Linger,
     has_private_context: AtomicBool,
     stop: AtomicBool,
 }
@@ -116,7 +119,105 @@ impl Shared {
     fn launcher(&self, context: &Arc<Context>, index: usize) -> Result<Launcher> {
         // SAFETY: each launcher is dropped by a thread that holds `self`. The engine publishes a
         // directory before the doorbell can ring, and frees nothing that a running kernel can see.
-        Ok(unsafe { Launcher::new(context, index, self.control.address(), self.board.address())? })
+        let launcher =
+            unsafe { Launcher::new(context, index, self.control.address(), self.board.address())? };
+        Ok(launcher.with_linger(self.linger.kernel))
+    }
+
+    /// Launches in the application's context until told to stop, and wakes the `dispatcher` each time.
+    fn launch_primary(&self, launcher: &Launcher, dispatcher: &Poller) -> Result<()> {
+        let control = self.control();
+        let take = |flag: &AtomicU64| {
+            let is_set = flag.load(Ordering::Relaxed) != 0;
+            if is_set {
+                flag.store(0, Ordering::Relaxed);
+            }
+            is_set
+        };
+        let is_recent =
+            |time: Option<Instant>| time.is_some_and(|it| it.elapsed() < self.linger.thread);
+        let (mut launched, mut last_run, mut last_backlog) = (0, None, None);
+        while !self.stop.load(Ordering::Acquire) {
+            if take(&control.workers_used) {
+                last_backlog = Some(Instant::now());
+            }
+            if launched < self.asked[PRIMARY].load(Ordering::Acquire) {
+                let _span = trace::span("launch the engine", None);
+                launcher.launch_engine()?;
+                launched += 1;
+                // The next step of a job is probably like its last.
+                if is_recent(last_backlog) {
+                    launcher.launch_workers()?;
+                }
+                dispatcher.wake();
+                last_run = Some(Instant::now());
+            } else if take(&control.workers_wanted) {
+                let _span = trace::span("launch the workers", None);
+                launcher.launch_workers()?;
+                last_backlog = Some(Instant::now());
+            } else if take(&control.movers_wanted) {
+                let _span = trace::span("launch the movers", None);
+                launcher.launch_movers()?;
+            } else if launched != control.ended[PRIMARY].load(Ordering::Acquire) {
+                let since = Instant::now();
+                std::thread::park_timeout(HEALTH_POLL);
+                if since.elapsed() >= HEALTH_POLL {
+                    launcher.is_idle()?;
+                }
+                last_run = Some(Instant::now());
+            } else if is_recent(last_run) {
+                self.tend(|_| {});
+                std::thread::yield_now();
+            } else {
+                std::thread::park();
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks for a launch if one is needed, and has `wake` wake the thread with that index. Never blocks.
+    /// Returns whether a kernel runs or should.
+    fn tend(&self, wake: impl Fn(usize)) -> bool {
+        let Some(mut times) = self.times.try_lock() else { return true };
+        let control = self.control();
+        let [(primary_runs, primary_started), (private_runs, private_started)] =
+            [PRIMARY, PRIVATE].map(|index| self.state(index));
+        times.trace([
+            primary_started * u64::from(primary_runs),
+            private_started * u64::from(private_runs),
+        ]);
+        let ended = primary_started - u64::from(primary_runs);
+        let wanted = [&control.movers_wanted, &control.workers_wanted];
+        if std::mem::replace(&mut times.ended, ended) != ended
+            || wanted.iter().any(|flag| flag.load(Ordering::Relaxed) != 0)
+        {
+            wake(PRIMARY);
+        }
+        if primary_runs || private_runs {
+            return true;
+        }
+        if control.doorbell.load(Ordering::Acquire) == 0 {
+            return false;
+        }
+        let ask = |index: usize, started: u64| {
+            let free = self.asked[index].load(Ordering::Relaxed) == started;
+            if free {
+                self.asked[index].store(started + 1, Ordering::Release);
+                wake(index);
+            }
+            free
+        };
+        let patience = if self.has_private_context.load(Ordering::Relaxed) {
+            PATIENCE
+        } else {
+            FIRST_PATIENCE
+        };
+        if ask(PRIMARY, primary_started) {
+            times.asked = Instant::now();
+        } else if times.asked.elapsed() > patience {
+            ask(PRIVATE, private_started);
+        }
+        true
     }
 
     /// Makes the launches that thread `index` is asked for, until told to stop.
@@ -131,9 +232,6 @@ impl Shared {
                 let _span = trace::span("launch the engine", None);
                 launcher()?.launch_engine()?;
                 launched += 1;
-            } else if index == PRIMARY && self.movers_asked.swap(false, Ordering::Relaxed) {
-                let _span = trace::span("launch the movers", None);
-                launcher()?.launch_movers()?;
             } else if launched == self.control().ended[index].load(Ordering::Acquire) {
                 std::thread::park();
             } else {
@@ -149,17 +247,23 @@ impl Shared {
 }
 
 impl Keeper {
-    pub fn new(space: &Space, context: &Arc<Context>, fault: &Arc<Fault>) -> Result<Self> {
+    pub fn new(
+        space: &Space,
+        context: &Arc<Context>,
+        dispatcher: Arc<Poller>,
+        fault: &Arc<Fault>,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             control: space.allocate_pinned(size_of::<Control>())?,
             board: space.allocate_private(BOARD_BYTES)?,
             asked: Default::default(),
-            movers_asked: AtomicBool::new(false),
+            times: Mutex::new(Times { asked: Instant::now(), ended: 0, running: None }),
+            linger: Linger::from_environment()?,
             has_private_context: AtomicBool::new(false),
             stop: AtomicBool::new(false),
         });
-        let (primary, theirs) = (Arc::new(shared.launcher(context, PRIMARY)?), shared.clone());
-        let launch_primary = move || theirs.launch_on_demand(PRIMARY, move || Ok(primary.clone()));
+        let (primary, theirs) = (shared.launcher(context, PRIMARY)?, shared.clone());
+        let launch_primary = move || theirs.launch_primary(&{ primary }, &dispatcher);
         let (gpu, theirs) = (context.gpu(), shared.clone());
         let launch_private = move || {
             let mut private: Option<Arc<Launcher>> = None;
@@ -177,8 +281,7 @@ impl Keeper {
         let first = Thread::spawn("genever-launch", fault.clone(), launch_primary)?;
         let second = Thread::spawn("genever-rescue", fault.clone(), launch_private);
         let second = second.inspect_err(|_| shared.stop.store(true, Ordering::Release))?;
-        let times = Mutex::new(Times { asked: Instant::now(), running: None });
-        Ok(Self { launchers: [first, second], shared, times })
+        Ok(Self { launchers: [first, second], shared })
     }
 
     pub fn control(&self) -> &Control {
@@ -208,44 +311,7 @@ impl Keeper {
 
     /// Asks for a launch if one is needed. Never blocks. Returns whether a kernel runs or should.
     pub fn tend(&self) -> bool {
-        let Some(mut times) = self.times.try_lock() else { return true };
-        let (shared, control) = (&*self.shared, self.control());
-        let [(primary_runs, primary_started), (private_runs, private_started)] =
-            [PRIMARY, PRIVATE].map(|index| shared.state(index));
-        times.trace([
-            primary_started * u64::from(primary_runs),
-            private_started * u64::from(private_runs),
-        ]);
-        if primary_runs && control.movers_wanted.load(Ordering::Relaxed) != 0 {
-            control.movers_wanted.store(0, Ordering::Relaxed);
-            shared.movers_asked.store(true, Ordering::Relaxed);
-            self.launchers[PRIMARY].unpark();
-        }
-        if primary_runs || private_runs {
-            return true;
-        }
-        if control.doorbell.load(Ordering::Acquire) == 0 {
-            return false;
-        }
-        let ask = |index: usize, started: u64| {
-            let free = shared.asked[index].load(Ordering::Relaxed) == started;
-            if free {
-                shared.asked[index].store(started + 1, Ordering::Release);
-                self.launchers[index].unpark();
-            }
-            free
-        };
-        let patience = if shared.has_private_context.load(Ordering::Relaxed) {
-            PATIENCE
-        } else {
-            FIRST_PATIENCE
-        };
-        if ask(PRIMARY, primary_started) {
-            times.asked = Instant::now();
-        } else if times.asked.elapsed() > patience {
-            ask(PRIVATE, private_started);
-        }
-        true
+        self.shared.tend(|index| self.launchers[index].unpark())
     }
 }
 

@@ -10,6 +10,7 @@
 //!
 //! Locks are taken in this order: published, windows, dispatcher, a lane.
 
+mod bulk;
 mod check;
 mod directory;
 mod dispatcher;
@@ -24,6 +25,7 @@ mod parting;
 mod route;
 mod view;
 mod watch;
+mod words;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -107,12 +109,13 @@ impl Engine {
     fn start(space: &Space, bulk_lanes: usize) -> Result<Self> {
         let _step = trace::step("starting the engine");
         let fault = Arc::new(Fault::default());
+        let pollers = (0..=bulk_lanes).map(|_| Poller::new().map(Arc::new));
+        let pollers: Vec<_> = pollers.collect::<Result<_>>()?;
         let keeper = space
             .context()
-            .map(|context| Keeper::new(space, context, &fault).map(Arc::new))
+            .map(|context| Keeper::new(space, context, pollers[0].clone(), &fault).map(Arc::new))
             .transpose()?;
-        let lane = |index| -> Result<_> {
-            let poller = Arc::new(Poller::new()?);
+        let lane = |(index, poller): (usize, Arc<Poller>)| -> Result<_> {
             let mover = Mover::new(keeper.clone(), index, fault.clone());
             Ok(LaneShared {
                 lane: Mutex::new(Lane::new(mover, Staging::new(space)?, poller.clone())),
@@ -120,7 +123,7 @@ impl Engine {
             })
         };
         let core = Arc::new(Core {
-            lanes: (0..=bulk_lanes).map(lane).collect::<Result<_>>()?,
+            lanes: pollers.into_iter().enumerate().map(lane).collect::<Result<_>>()?,
             keeper,
             published: Mutex::default(),
             windows: RwLock::default(),

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use genever_kernels::engine::COMMANDS_PER_RING;
 
 use super::keeper::Keeper;
+use super::words;
 use crate::error::{Error, Fault, Result};
 use crate::memory::MemoryKind;
 use crate::window::Address;
@@ -29,7 +30,8 @@ impl Mover {
         Self { gpu: keeper.map(|keeper| (keeper, ring)), fault, written: 0, posted: 0 }
     }
 
-    /// Copies `length` bytes. The ranges may overlap only in host memory.
+    /// Copies `length` bytes, and writes each aligned word whole and once. The ranges may overlap only in
+    /// host memory.
     ///
     /// # Safety
     /// Both ranges must stay valid until the mover has reached its next ticket. If either is GPU
@@ -39,15 +41,23 @@ impl Mover {
         if source.kind == MemoryKind::Gpu || target.kind == MemoryKind::Gpu {
             return self.command(source.at, target.at, length);
         }
-        // SAFETY: the caller vouches for the ranges. Kernels poll aligned 8-byte values, so those
-        // are stored whole, and after the puts before them.
+        // SAFETY: passed on to the caller.
+        unsafe { words::copy(source.at, target.at, length) };
+        Ok(())
+    }
+
+    /// As [`Mover::copy`], into a staging block, whose words nobody polls.
+    ///
+    /// # Safety
+    /// As for [`Mover::copy`], and the ranges must not overlap.
+    #[inline]
+    pub unsafe fn stage(&mut self, source: Address, block: Address, length: u64) -> Result<()> {
+        // SAFETY: passed on to the caller.
         unsafe {
-            if length == 8 && target.at.is_multiple_of(8) {
-                let value = (source.at as *const u64).read_unaligned();
-                AtomicU64::from_ptr(target.at as *mut u64).store(value, Ordering::Release);
-            } else {
-                (source.at as *const u8).copy_to(target.at as *mut u8, length as usize);
+            if source.kind == MemoryKind::Gpu || length == 8 {
+                return self.copy(source, block, length);
             }
+            (source.at as *const u8).copy_to_nonoverlapping(block.at as *mut u8, length as usize);
         }
         Ok(())
     }

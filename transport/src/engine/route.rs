@@ -3,6 +3,7 @@
 use genever_rdma::TrafficClass;
 
 use super::Mover;
+use super::bulk::Bulk;
 use super::check::{Checked, Path};
 use super::executor::Turn;
 use crate::error::Result;
@@ -13,39 +14,24 @@ use crate::stream::{Channel, Connection, Stripes};
 use crate::verbs::{NicPath, Verb};
 use crate::window::{Address, Place};
 
+/// From this length, striping gains more than the round trip that a signal after it must wait.
+const STRIPED_BYTES: u64 = 512 << 10;
+/// With this much in flight to a peer, waking a bulk lane is faster than queueing behind it.
+const BACKLOG_BYTES: u64 = 64 << 10;
+
 /// Everything that leads to one peer. Connections are opened at their first use, and all queues to the
 /// peer share them.
 #[derive(Debug)]
 pub(super) struct Route {
     pub peer: Peer,
-    stream: Bundle,
-    striped: Bundle,
+    /// The connection on the dispatcher's lane, and how many operations it has been given.
+    stream: Option<Channel>,
+    submitted: u64,
+    bulk: Bulk,
+    /// On `tcp`: the payload of all queues' operations that are in flight.
+    pub backlog: u64,
     /// One for each traffic class in use.
     nics: Vec<Nic>,
-}
-
-/// Channels that are all given the same operations.
-#[derive(Debug, Default)]
-struct Bundle {
-    channels: Vec<Channel>,
-    submitted: u64,
-}
-
-impl Bundle {
-    #[cold]
-    fn open(&mut self, peer: &Peer, is_striped: bool, turn: &mut Turn) {
-        let bulk_lanes = turn.routing.streams.min(turn.core.lanes.len() - 1);
-        let (first_lane, count) = if is_striped { (1, bulk_lanes) } else { (0, 1) };
-        for index in 0..count {
-            let lane = first_lane + index;
-            let (channel, outlet) =
-                Channel::new(turn.core.poller(lane), turn.core.poller(0), is_striped);
-            self.channels.push(channel);
-            let stripes = Stripes { index: index as u8, count: count as u8 };
-            let opened = Connection::open(turn.routing, peer, turn.class, lane, stripes, outlet);
-            turn.opened.extend(opened);
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -59,37 +45,58 @@ struct Nic {
 
 impl Route {
     pub fn new(peer: Peer) -> Self {
-        Self { peer, stream: Bundle::default(), striped: Bundle::default(), nics: Vec::new() }
+        Self {
+            peer,
+            stream: None,
+            submitted: 0,
+            bulk: Bulk::default(),
+            backlog: 0,
+            nics: Vec::new(),
+        }
+    }
+
+    /// Chooses the TCP connections for an operation. `current` is the path of what its queue has in flight,
+    /// and `run` the bytes that the queue has posted since it was idle or had anything short, this
+    /// operation's included.
+    ///
+    /// A long run is striped like one long put. Queues that signal often would wait a round trip for each
+    /// signal there, so with a backlog each of them takes one bulk lane's connection instead.
+    pub fn spread(
+        &mut self,
+        checked: &Checked,
+        current: Option<Path>,
+        run: u64,
+        turn: &Turn,
+    ) -> Path {
+        match current {
+            _ if run >= STRIPED_BYTES && checked.can_be_striped() => Path::Striped,
+            Some(path @ (Path::Stream | Path::Bulk(_))) => path,
+            _ if self.backlog >= BACKLOG_BYTES && run > 0 => Path::Bulk(self.bulk.deal(turn)),
+            _ => Path::Stream,
+        }
     }
 
     /// Starts an operation and returns its ticket on its path, or `None` if it has to wait.
     #[inline(always)]
     pub fn submit(&mut self, checked: Checked, turn: &mut Turn) -> Result<Option<u64>> {
-        let is_striped = match checked.path {
-            Path::Memory => {
-                return execute(&checked, turn.mover).map(|()| Some(turn.mover.ticket()));
-            }
+        let operation = || checked.operation.with_remote_key(checked.part.key);
+        Ok(match checked.path {
+            Path::Memory => execute(&checked, turn.mover).map(|()| Some(turn.mover.ticket()))?,
             // A copy, or all paths would have to keep the operation in memory.
-            Path::Nic => return Ok(self.submit_verb(&{ checked }, turn)),
-            Path::Stream if !self.nics.is_empty() && !self.has_pushed_puts(turn) => {
-                return Ok(None);
+            Path::Nic => self.submit_verb(&{ checked }, turn),
+            Path::Stream if !self.nics.is_empty() && !self.has_pushed_puts(turn) => None,
+            Path::Stream => {
+                let channel = self.stream.get_or_insert_with(|| open_stream(&self.peer, turn));
+                if !channel.has_room(self.submitted) {
+                    return Ok(None);
+                }
+                channel.push(operation(), Stripes::ALL, false);
+                self.submitted += 1;
+                Some(self.submitted)
             }
-            Path::Stream => false,
-            Path::Striped => true,
-        };
-        let bundle = if is_striped { &mut self.striped } else { &mut self.stream };
-        if bundle.channels.is_empty() {
-            bundle.open(&self.peer, is_striped, turn);
-        }
-        if !bundle.channels.iter().all(|channel| channel.has_room(bundle.submitted)) {
-            return Ok(None);
-        }
-        let operation = checked.operation.with_remote_key(checked.part.key);
-        for channel in &mut bundle.channels {
-            channel.push(operation, is_striped);
-        }
-        bundle.submitted += 1;
-        Ok(Some(bundle.submitted))
+            Path::Bulk(only) => self.bulk.submit(operation(), Some(only), &self.peer, turn),
+            Path::Striped => self.bulk.submit(operation(), None, &self.peer, turn),
+        })
     }
 
     fn nic(&mut self, class: TrafficClass) -> Option<&mut Nic> {
@@ -153,18 +160,25 @@ impl Route {
 
     /// The highest ticket of `path` that is complete, and whether the path can complete more.
     pub fn progress(&mut self, path: Path, turn: &Turn) -> (u64, Result<()>) {
-        let channels = match path {
-            Path::Memory => return (turn.mover.reached(), Ok(())),
-            Path::Nic => {
-                return self.nic(turn.class).map_or((0, Ok(())), |nic| nic.path.progress());
-            }
-            Path::Stream => &self.stream.channels,
-            Path::Striped => &self.striped.channels,
-        };
-        // The faults first: what a channel completed before it broke still counts.
-        let health = channels.iter().try_for_each(Channel::check);
-        (channels.iter().map(Channel::completed).min().unwrap_or(0), health)
+        match path {
+            Path::Memory => (turn.mover.reached(), Ok(())),
+            Path::Nic => self.nic(turn.class).map_or((0, Ok(())), |nic| nic.path.progress()),
+            Path::Stream => self.stream.as_ref().map_or((0, Ok(())), |channel| {
+                // The fault first: what a channel completed before it broke still counts.
+                let health = channel.check();
+                (channel.completed(), health)
+            }),
+            Path::Bulk(only) => self.bulk.progress(Some(only)),
+            Path::Striped => self.bulk.progress(None),
+        }
     }
+}
+
+#[cold]
+fn open_stream(peer: &Peer, turn: &mut Turn) -> Channel {
+    let (channel, outlet) = Channel::new(turn.core.poller(0), turn.core.poller(0), false);
+    turn.opened.extend(Connection::open(turn.routing, peer, turn.class, 0, outlet));
+    channel
 }
 
 #[inline(always)]

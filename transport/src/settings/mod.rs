@@ -1,12 +1,15 @@
 //! Environment variables, read into one typed structure.
 
+mod values;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use genever_kernels::engine::{LIFETIME, LINGER};
 use serde::{Deserialize, Serialize};
+use values::{choice, is_wrapping, number, short_time, timeout};
 
 use crate::error::{Error, Result};
 
@@ -142,14 +145,57 @@ impl Default for Settings {
     }
 }
 
+/// How long an engine stays ready after its last work. All of a process's groups share their engine, so
+/// this comes from the environment and not from a group's [`Settings`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Linger {
+    /// `GENEVER_LINGER`.
+    pub thread: Duration,
+    /// `GENEVER_KERNEL_LINGER`.
+    pub kernel: Duration,
+}
+
+impl Linger {
+    pub fn from_environment() -> Result<Self> {
+        Self::from_variables(environment())
+    }
+
+    fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let mut linger = Self { thread: Duration::from_millis(100), kernel: LINGER };
+        for (name, raw) in variables {
+            read(LINGER_VARIABLES, &mut linger, &name, &raw).transpose()?;
+        }
+        Ok(linger)
+    }
+}
+
 /// One variable. Its `read` gets a trimmed, unquoted, non-empty value and says what is allowed if
 /// that is not.
-struct Variable {
+struct Variable<T = Settings> {
     name: &'static str,
     default: &'static str,
     meaning: &'static str,
-    read: fn(&mut Settings, &str) -> Result<(), String>,
+    read: fn(&mut T, &str) -> Result<(), String>,
 }
+
+const LINGER_VARIABLES: &[Variable<Linger>] = &[
+    Variable {
+        name: "GENEVER_LINGER",
+        default: "100 ms",
+        meaning: "How long after the engine's last work a thread spins to launch its kernel at once. Later \
+                  the first operation waits for a sleeping thread. Up to 1 min, or 0.",
+        read: |linger, value| {
+            short_time(value, Duration::from_secs(60)).map(|time| linger.thread = time)
+        },
+    },
+    Variable {
+        name: "GENEVER_KERNEL_LINGER",
+        default: "300 µs",
+        meaning: "How long the engine's kernels stay on their SMs without work, which saves their launch. \
+                  `cudaDeviceSynchronize` and `cudaFree` wait this much longer. Up to 250 ms, or 0.",
+        read: |linger, value| short_time(value, LIFETIME).map(|time| linger.kernel = time),
+    },
+];
 
 const VARIABLES: &[Variable] = &[
     Variable {
@@ -203,7 +249,7 @@ const VARIABLES: &[Variable] = &[
         default: "120 s",
         meaning: "How long to wait for a rank that does not arrive or a host that does not answer. Seconds, \
                   or a number with `ms`, `s`, `min` or `h`.",
-        read: |settings, value| duration(value).map(|timeout| settings.timeout = timeout),
+        read: |settings, value| timeout(value).map(|timeout| settings.timeout = timeout),
     },
     Variable {
         name: "GENEVER_COLLECTIVES",
@@ -285,27 +331,25 @@ const VARIABLES: &[Variable] = &[
 impl Settings {
     /// Reads the process's environment.
     pub fn from_environment() -> Result<Self> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+        Self::from_variables(environment())
     }
 
     /// Reads `(name, value)` pairs. An empty value means the default. An unknown `GENEVER_` name is
     /// logged; a bad value is an error.
     pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let variables: Vec<_> = variables.into_iter().collect();
+        Linger::from_variables(variables.clone())?;
         let mut settings = Self::default();
         for (name, raw) in variables {
-            let value = raw.trim_matches(is_wrapping);
-            match VARIABLES.iter().find(|variable| variable.name == name) {
-                Some(_) if value.is_empty() => {}
-                Some(variable) => (variable.read)(&mut settings, value).map_err(|allowed| {
-                    Error::Usage(format!("{name}={raw:?} is not valid: it takes {allowed}"))
-                })?,
+            match read(VARIABLES, &mut settings, &name, &raw) {
+                Some(result) => result?,
                 None if name.starts_with("NCCL_IB_")
                     || name == "NCCL_GIN_IB_TC"
                     || name == "NCCL_GDAKI_USE_RELIABLE_DB" =>
                 {
-                    settings.rdma.insert(name, value.to_owned());
+                    settings.rdma.insert(name, raw.trim_matches(is_wrapping).to_owned());
                 }
+                None if rows().any(|[known, ..]| known == name) => {}
                 None => misspelling(&name).iter().for_each(|text| log::warn!("{text}")),
             }
         }
@@ -326,24 +370,42 @@ impl Settings {
     /// The reference table of all variables, in Markdown.
     pub fn reference() -> String {
         let mut table = "| Variable | Default | Meaning |\n|---|---|---|\n".to_owned();
-        for Variable { name, default, meaning, .. } in VARIABLES {
+        for [name, default, meaning] in rows() {
             let _ = writeln!(table, "| `{name}` | {default} | {meaning} |");
         }
         table
     }
 }
 
-/// What shells, YAML files and word processors leave around a value.
-fn is_wrapping(character: char) -> bool {
-    character.is_whitespace()
-        || "\"'`\u{2018}\u{2019}\u{201c}\u{201d}\u{200b}\u{feff}".contains(character)
+fn environment() -> impl Iterator<Item = (String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
+/// Reads a variable, if `table` has it.
+fn read<T>(table: &[Variable<T>], into: &mut T, name: &str, raw: &str) -> Option<Result<()>> {
+    let variable = table.iter().find(|variable| variable.name == name)?;
+    let value = raw.trim_matches(is_wrapping);
+    let result = if value.is_empty() { Ok(()) } else { (variable.read)(into, value) };
+    let refuse = |allowed| Error::Usage(format!("{name}={raw:?} is not valid: it takes {allowed}"));
+    Some(result.map_err(refuse))
+}
+
+/// The name, default and meaning of every variable, Genever's own first.
+fn rows() -> impl Iterator<Item = [&'static str; 3]> {
+    fn row<T>(variable: &Variable<T>) -> [&'static str; 3] {
+        [variable.name, variable.default, variable.meaning]
+    }
+    let (own, foreign) =
+        VARIABLES.split_at(VARIABLES.partition_point(|it| it.name.starts_with(PREFIX)));
+    own.iter().map(row).chain(LINGER_VARIABLES.iter().map(row)).chain(foreign.iter().map(row))
 }
 
 /// What to say of an unknown name, if it seems to be meant for us.
 fn misspelling(name: &str) -> Option<String> {
     let typed = name.trim_matches(is_wrapping).to_ascii_uppercase();
-    let ours = VARIABLES.iter().map(|variable| variable.name);
-    let ours: Vec<_> = ours.filter(|name| name.starts_with(PREFIX)).collect();
+    let ours: Vec<_> =
+        rows().map(|[name, ..]| name).filter(|name| name.starts_with(PREFIX)).collect();
     let distance = |known: &&&str| strsim::damerau_levenshtein(&typed, known);
     let nearest = ours.iter().min_by_key(distance).filter(|known| distance(known) <= 2);
     let subject = typed.strip_prefix("NCCL_").unwrap_or(&typed).strip_prefix(PREFIX);
@@ -357,47 +419,6 @@ fn misspelling(name: &str) -> Option<String> {
         None => subject.map(|_| format!("the settings are {}", ours.join(", ")))?,
     };
     Some(format!("{name} is not a setting and is ignored; {advice}"))
-}
-
-fn choice<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
-    found.map(|&(_, choice)| choice).ok_or_else(|| {
-        format!("one of {}", choices.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", "))
-    })
-}
-
-fn number(value: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
-    let number = value.parse().ok().filter(|number| range.contains(number));
-    number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
-}
-
-fn duration(value: &str) -> Result<Duration, String> {
-    const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
-    let (number, unit) =
-        value.split_at(value.find(|c: char| c.is_alphabetic()).unwrap_or(value.len()));
-    let units = [
-        ("", 1.0),
-        ("ms", 1e-3),
-        ("s", 1.0),
-        ("sec", 1.0),
-        ("secs", 1.0),
-        ("second", 1.0),
-        ("seconds", 1.0),
-        ("m", 60.0),
-        ("min", 60.0),
-        ("mins", 60.0),
-        ("minute", 60.0),
-        ("minutes", 60.0),
-        ("h", 3600.0),
-        ("hour", 3600.0),
-        ("hours", 3600.0),
-    ];
-    let seconds =
-        number.trim().parse::<f64>().ok().zip(choice(unit, &units).ok()).map(|(n, unit)| n * unit);
-    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.filter(|time| !time.is_zero() && *time <= LONGEST).ok_or_else(|| {
-        "a time above zero and up to a week, such as 120, 90s, 500ms or 10min".to_owned()
-    })
 }
 
 #[cfg(test)]
@@ -464,8 +485,24 @@ mod tests {
 
     #[test]
     fn an_empty_value_is_the_default() {
-        for variable in VARIABLES {
-            assert_eq!(read(variable.name, " \"\" ").unwrap(), Settings::default());
+        for [name, ..] in rows() {
+            assert_eq!(read(name, " \"\" ").unwrap(), Settings::default());
+        }
+    }
+
+    #[test]
+    fn a_time_to_linger_needs_its_unit() {
+        let linger = |value: &str| {
+            Linger::from_variables([("GENEVER_KERNEL_LINGER".to_owned(), value.to_owned())])
+        };
+        for (value, micros) in
+            [("0", 0), ("0ms", 0), ("500us", 500), ("300 µs", 300), ("'2.5 MS'", 2500), ("", 300)]
+        {
+            assert_eq!(linger(value).unwrap().kernel.as_micros(), micros, "{value}");
+        }
+        for value in ["0.1", "300", "251ms", "-1us", "long"] {
+            let message = read("GENEVER_KERNEL_LINGER", value).unwrap_err().to_string();
+            assert!(message.contains("up to 250ms with its unit"), "{message}");
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use super::Stripes;
 use crate::error::{Error, Fault, Result};
 use crate::queue::Operation;
 use crate::sync::AtomicU64;
@@ -15,8 +16,8 @@ use crate::threads::Poller;
 /// The most operations that a connection has unacknowledged, and so that it carries in a round trip.
 /// Both ends rely on it.
 pub(super) const WINDOW: usize = if super::IS_MINIATURE { 8 } else { 2048 };
-/// Striped operations are long, so fewer keep their connections busy.
-const STRIPED_WINDOW: usize = WINDOW / 8;
+/// The operations of bulk lanes are longer, so fewer keep their connections busy.
+const BULK_WINDOW: usize = WINDOW / 2;
 
 #[derive(Debug, Default)]
 struct Outcome {
@@ -28,7 +29,7 @@ struct Outcome {
 /// The dispatcher's end.
 #[derive(Debug)]
 pub(crate) struct Channel {
-    operations: Producer<Operation>,
+    operations: Producer<(Operation, Stripes)>,
     window: u64,
     outcome: Arc<Outcome>,
     lane: Arc<Poller>,
@@ -37,14 +38,14 @@ pub(crate) struct Channel {
 /// The lane's end.
 #[derive(Debug)]
 pub(crate) struct Outlet {
-    operations: Consumer<Operation>,
+    operations: Consumer<(Operation, Stripes)>,
     outcome: Arc<Outcome>,
     dispatcher: Arc<Poller>,
 }
 
 impl Channel {
-    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>, is_striped: bool) -> (Self, Outlet) {
-        let window = if is_striped { STRIPED_WINDOW } else { WINDOW };
+    pub fn new(lane: Arc<Poller>, dispatcher: Arc<Poller>, is_bulk: bool) -> (Self, Outlet) {
+        let window = if is_bulk { BULK_WINDOW } else { WINDOW };
         let ((producer, consumer), outcome) = (RingBuffer::new(window), Arc::<Outcome>::default());
         let outlet = Outlet { operations: consumer, outcome: outcome.clone(), dispatcher };
         (Self { operations: producer, window: window as u64, outcome, lane }, outlet)
@@ -53,6 +54,11 @@ impl Channel {
     /// How many operations have taken effect.
     pub fn completed(&self) -> u64 {
         self.outcome.completed.load(Ordering::Acquire)
+    }
+
+    /// The most operations that it holds.
+    pub fn window(&self) -> usize {
+        self.window as usize
     }
 
     /// Whether more can complete.
@@ -68,9 +74,9 @@ impl Channel {
 
     /// Call only if there is room. `wake` is needed unless the lane is the calling thread's.
     #[inline(always)]
-    pub fn push(&mut self, operation: Operation, wake: bool) {
+    pub fn push(&mut self, operation: Operation, stripes: Stripes, wake: bool) {
         // Only a broken channel can be full.
-        let _ = self.operations.push(operation);
+        let _ = self.operations.push((operation, stripes));
         if wake {
             self.lane.wake();
         }
@@ -85,7 +91,7 @@ impl Outlet {
 
     /// The operation that is `index` places after the oldest.
     #[inline(always)]
-    pub(super) fn get(&mut self, index: usize) -> Option<Operation> {
+    pub(super) fn get(&mut self, index: usize) -> Option<(Operation, Stripes)> {
         let chunk = self.operations.read_chunk(index + 1).ok()?;
         let (front, back) = chunk.as_slices();
         back.last().or(front.last()).copied()

@@ -13,7 +13,7 @@ use super::pipe::Pipe;
 use super::rdma_pipe::RdmaPipe;
 use super::roles::{Initiator, Target};
 use super::wire::Wire;
-use super::{Callee, Line, Outlet, Staging, Stripes};
+use super::{Callee, Line, Outlet, Staging};
 use crate::engine::{Mover, Routing};
 use crate::error::{During, Error, Result};
 use crate::group::{Link, Member, Peer};
@@ -89,7 +89,6 @@ impl Connection {
         peer: &Peer,
         class: TrafficClass,
         lane: usize,
-        stripes: Stripes,
         outlet: Outlet,
     ) -> Option<Self> {
         let (member, handle, mut name) =
@@ -115,7 +114,7 @@ impl Connection {
         let wire = wire.inspect_err(|error| {
             outlet.fail(Error::Remote(format!("connecting to {name} failed: {error}")))
         });
-        let role = Role::Initiator(Initiator::new(outlet, stripes));
+        let role = Role::Initiator(Initiator::new(outlet));
         let pulse = Some(routing.pulse.clone());
         Some(Self { pulse, ..Self::new(member, name, lane, wire.ok()?, role) })
     }

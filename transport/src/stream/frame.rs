@@ -22,6 +22,19 @@ pub(crate) struct Stripes {
 
 impl Stripes {
     pub const ALL: Self = Self { index: 0, count: 1 };
+
+    /// Whether any of `length` bytes at `offset`, which are at least one, lies in these stripes.
+    pub fn touch(self, offset: u64, length: u64) -> bool {
+        let (first, last) = (offset / STRIPE_BYTES, (offset + length - 1) / STRIPE_BYTES);
+        self.next_from(first) <= last
+    }
+
+    /// The first of these stripes from `stripe` on.
+    #[inline(always)]
+    fn next_from(self, stripe: u64) -> u64 {
+        let (index, count) = (u64::from(self.index), u64::from(self.count));
+        stripe + (index + count - stripe % count) % count
+    }
 }
 
 /// Bytes of the target's memory.
@@ -183,14 +196,17 @@ impl Payload {
         (length > 0).then_some((place, length as usize))
     }
 
+    /// Goes back to `place`, which lies in the last piece.
+    pub fn return_to(&mut self, place: Place) {
+        self.done = place.offset - self.own.offset;
+    }
+
     #[inline(always)]
     fn skip_other_stripes(&mut self) {
-        let (Stripes { index, count }, start) = (self.span.stripes, self.span.place.offset);
-        if count > 1 {
-            let (index, count, stripe) =
-                (u64::from(index), u64::from(count), (start + self.done) / STRIPE_BYTES);
-            let ahead = (index + count - stripe % count) % count;
-            self.done = self.done.max(((stripe + ahead) * STRIPE_BYTES).saturating_sub(start));
+        let (stripes, start) = (self.span.stripes, self.span.place.offset);
+        if stripes.count > 1 {
+            let next = stripes.next_from((start + self.done) / STRIPE_BYTES);
+            self.done = self.done.max((next * STRIPE_BYTES).saturating_sub(start));
         }
     }
 }
@@ -213,6 +229,7 @@ mod tests {
             for index in 0..count {
                 let span = Span { place: Place { key: 1, offset }, length, stripes: Stripes { index, count } };
                 let mut payload = Payload::new(Place { key: 2, offset: 0 }, span);
+                prop_assert_eq!(span.stripes.touch(offset, length), !payload.is_finished());
                 while let Some((place, length)) = payload.take(room) {
                     prop_assert!(length <= room);
                     prop_assert_eq!((offset + place.offset) / STRIPE_BYTES % u64::from(count), u64::from(index));

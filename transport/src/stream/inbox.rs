@@ -27,9 +27,11 @@ pub(super) trait Reader {
 
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
-    /// The start of a header or of 16 payload bytes. Placing only whole units keeps payloads aligned
-    /// and 8-byte values whole.
+    /// What has come and cannot be used yet: the start of a header, of 16 payload bytes, or of a word of
+    /// the target. It begins at a multiple of 16 in the stream, which keeps payloads aligned.
     carried: arrayvec::ArrayVec<u8, HEADER_BYTES>,
+    /// How many of those bytes have been placed all the same.
+    placed: usize,
     payload: Option<Payload>,
     pub signalled: bool,
 }
@@ -43,6 +45,7 @@ impl Inbox {
     /// Prepares for a stream that goes on after the last byte that was placed.
     pub fn rewind(&mut self) {
         self.carried.clear();
+        self.placed = 0;
         self.signalled = true;
     }
 
@@ -75,10 +78,12 @@ impl Inbox {
             *busy_until = mover.ticket();
             mover.commit();
         }
-        let at = parsed?;
+        let used = parsed?;
+        self.placed = used % ALIGNMENT;
+        let at = used - self.placed;
         self.carried.clear();
         if !reader.is_deaf() {
-            // SAFETY: the kernel only reads, and only before `at`.
+            // SAFETY: the kernel only reads.
             self.carried.extend(unsafe { block.bytes(at..filled) }.iter().copied());
         }
         Ok(true)
@@ -95,16 +100,26 @@ impl Inbox {
         windows: &WindowTable,
     ) -> Result<usize, Broken> {
         // In a local, a short payload stays in registers.
-        let (mut at, mut next) = (0, self.payload.take());
+        let (mut at, mut next) = (self.placed, self.payload.take());
         loop {
             if let Some(mut payload) = next {
                 while let Some((place, length)) = payload.take(end - at) {
                     let target = windows
                         .own(member.group, member.rank, place, length as u64)
                         .map_err(Broken::deregistered)?;
-                    // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
-                    unsafe { mover.copy(block.address(at), target, length as u64)? };
-                    at += length;
+                    // A word that has only begun to come waits for its rest, so that it lands whole.
+                    let is_cut = at + length == end && !payload.is_finished();
+                    let begun = if is_cut { (target.at as usize + length) % 8 } else { 0 };
+                    let whole = length.saturating_sub(begun);
+                    if whole > 0 {
+                        // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
+                        unsafe { mover.copy(block.address(at), target, whole as u64)? };
+                    }
+                    at += whole;
+                    if whole < length {
+                        payload.return_to(place.after(whole as u64));
+                        break;
+                    }
                 }
                 if !payload.is_finished() {
                     self.payload = Some(payload);

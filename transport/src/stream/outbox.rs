@@ -144,7 +144,7 @@ impl Parcel {
                         .map_err(Broken::deregistered)?;
                     let target = self.block.address(self.length);
                     // SAFETY: the block is pinned, and it and the window outlast the mover's work on them.
-                    unsafe { tools.mover.copy(source, target, length as u64)? };
+                    unsafe { tools.mover.stage(source, target, length as u64)? };
                     self.length += length;
                 }
                 if !payload.is_finished() {

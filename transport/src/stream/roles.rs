@@ -44,7 +44,6 @@ impl Settling {
 pub(super) struct Initiator {
     /// Holds the operations that are not acknowledged.
     pub outlet: Outlet,
-    stripes: Stripes,
     /// How many operations have been sent at least once.
     taken: u64,
     /// How many operations the target has had, or will have once the wire delivers.
@@ -58,10 +57,9 @@ pub(super) struct Initiator {
 }
 
 impl Initiator {
-    pub fn new(outlet: Outlet, stripes: Stripes) -> Self {
+    pub fn new(outlet: Outlet) -> Self {
         Self {
             outlet,
-            stripes,
             taken: 0,
             sent: 0,
             answered: 0,
@@ -113,11 +111,11 @@ impl Writer for Initiator {
 
     #[inline(always)]
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        let operation = self.outlet.get((self.sent - self.completions.handed_over) as usize)?;
+        let (operation, stripes) =
+            self.outlet.get((self.sent - self.completions.handed_over) as usize)?;
         let is_new = self.sent == self.taken;
         self.taken += u64::from(is_new);
-        let span =
-            Span { place: operation.remote(), length: operation.length(), stripes: self.stripes };
+        let span = Span { place: operation.remote(), length: operation.length(), stripes };
         self.sent += 1;
         Some(match operation {
             Operation::Put { local, .. } => {

@@ -44,7 +44,7 @@ impl Pair {
         }
         let (channel, outlet) = Channel::new(POLLER.clone(), POLLER.clone(), false);
         let sides = [
-            Side::new(0, &tubes, |_| Role::Initiator(Initiator::new(outlet, stripes))),
+            Side::new(0, &tubes, |_| Role::Initiator(Initiator::new(outlet))),
             Side::new(1, &tubes, |member| Role::Target(Target::new(member, 0))),
         ];
         let (pristine, operations) = (arena.bytes().to_vec(), Vec::new());
@@ -59,8 +59,9 @@ impl Pair {
     fn submit(&mut self, input: &mut Input) {
         let (kind, from, length) =
             (input.below(4), input.below(256) as u64, input.below(256) as u64);
-        // Inline puts are never striped.
-        let is_inline = kind == 1 && self.stripes == Stripes::ALL;
+        // Inline puts are never striped, and a connection carries whole operations among the striped.
+        let is_inline = kind == 1;
+        let stripes = if is_inline || from % 3 == 0 { Stripes::ALL } else { self.stripes };
         let (owner, length) =
             (usize::from(kind != 2), if is_inline { length % 28 } else { length } + 1);
         if !self.channel.has_room(self.operations.len() as u64) || self.taken[owner] + length > ROOM
@@ -71,7 +72,7 @@ impl Pair {
             (Place { key: SOURCE, offset: from }, Place { key: SINK, offset: self.taken[owner] });
         let (from, to) = (self.find(1 - owner, source), self.find(owner, sink));
         let remote = if owner == 1 { sink } else { source };
-        let mut bytes: Vec<_> = carried(remote.offset, length, self.stripes)
+        let mut bytes: Vec<_> = carried(remote.offset, length, stripes)
             .map(|at| (to + at, self.pristine[from + at]))
             .collect();
         let mut signal = self.operations.last().map_or(0, |(_, signal)| *signal);
@@ -89,7 +90,7 @@ impl Pair {
             (_, length) => Operation::Put { local: source, remote, length },
         };
         self.taken[owner] += if kind == 3 { 0 } else { length };
-        self.channel.push(operation, false);
+        self.channel.push(operation, stripes, false);
         self.operations.push((bytes, signal));
     }
 

@@ -1,0 +1,82 @@
+//! Copying into a window with the CPU.
+//!
+//! Programs poll the words that a put delivers, and clear them. `memcpy` may write a word in parts, and
+//! covers odd lengths with stores that overlap, which would write a cleared word again.
+
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+
+/// Copies `length` bytes, after all earlier stores of the thread. Each aligned word of 4 or 8 bytes is
+/// written once, by one store. The ranges may overlap.
+///
+/// # Safety
+/// Both ranges must be valid host memory.
+#[inline]
+pub(super) unsafe fn copy(source: u64, target: u64, length: u64) {
+    fence(Ordering::Release);
+    // SAFETY: passed on to the caller. Every piece lies in the ranges, and starts aligned to its size.
+    unsafe {
+        if length == 8 && target.is_multiple_of(8) {
+            return copy_piece(source, target, 8);
+        }
+        if target > source && target - source < length {
+            let mut end = length;
+            while end > 0 {
+                let size = piece_size(target + end, end);
+                end -= size;
+                copy_piece(source + end, target + end, size);
+            }
+            return;
+        }
+        let mut at = 0;
+        while at < length {
+            let size = piece_size(target + at, length - at);
+            let pieces = if size == 8 { (length - at) / 8 } else { 1 };
+            for _ in 0..pieces {
+                copy_piece(source + at, target + at, size);
+                at += size;
+            }
+        }
+    }
+}
+
+/// The longest piece of at most `left` bytes that is aligned if it starts or ends at `address`.
+#[inline(always)]
+pub(super) fn piece_size(address: u64, left: u64) -> u64 {
+    [8, 4].into_iter().find(|&size| address.is_multiple_of(size) && left >= size).unwrap_or(1)
+}
+
+/// # Safety
+/// Both must point to `size` bytes, to which `target` is aligned.
+#[inline(always)]
+unsafe fn copy_piece(source: u64, target: u64, size: u64) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match size {
+            8 => AtomicU64::from_ptr(target as _)
+                .store((source as *const u64).read_unaligned(), Ordering::Relaxed),
+            4 => AtomicU32::from_ptr(target as _)
+                .store((source as *const u32).read_unaligned(), Ordering::Relaxed),
+            _ => AtomicU8::from_ptr(target as _).store(*(source as *const u8), Ordering::Relaxed),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_overlap_and_alignment_gives_the_bytes_of_memmove() {
+        for (from, to, length) in
+            (0..24).flat_map(|from| (0..24).flat_map(move |to| (0..40).map(move |n| (from, to, n))))
+        {
+            let mut memory: Vec<u8> = (0..64).collect();
+            let mut expected = memory.clone();
+            expected.copy_within(from..from + length, to);
+            let start = memory.as_mut_ptr() as u64;
+            // SAFETY: both ranges lie in the vector.
+            unsafe { copy(start + from as u64, start + to as u64, length as u64) };
+            assert_eq!(memory, expected, "{length} bytes from {from} to {to}");
+        }
+    }
+}
