@@ -5,8 +5,11 @@
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
 //   EMULATED_CUDA_GREEN=KIND     what green contexts can have: queues (the default; SMs too), sms or none
 //   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
-//   EMULATED_CUDA_HOLD=FOLDER    no kernel starts while FOLDER/kernels exists, and no copy to the host
-//                                returns while FOLDER/copies does
+//   EMULATED_CUDA_HOLD=FOLDER    no kernel starts while FOLDER/kernels exists, and no cuMemcpyDtoHAsync
+//                                returns while FOLDER/copies does. With a process id after a dot, the
+//                                file holds that process alone
+//   EMULATED_CUDA_MEMORY=full    no further context can be created
+//   EMULATED_CUDA_WORDS=refused  streams have no memory operations
 //   EMULATED_CUDA_REGISTERS=KIND a device's registers are: mapped (the default), refused, or lost (stores go nowhere)
 #include "driver.h"
 
@@ -36,7 +39,10 @@ int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu + 1, 16), 
 int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 
 int cuGetErrorName(int error, const char** name) {
-  *name = error == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : error == kNotPermitted ? "CUDA_ERROR_NOT_PERMITTED" : nullptr;
+  *name = error == kInvalidValue   ? "CUDA_ERROR_INVALID_VALUE"
+          : error == kOutOfMemory  ? "CUDA_ERROR_OUT_OF_MEMORY"
+          : error == kNotPermitted ? "CUDA_ERROR_NOT_PERMITTED"
+                                   : nullptr;
   return *name ? 0 : kInvalidValue;
 }
 
@@ -58,9 +64,14 @@ int cuDevicePrimaryCtxRetain(Context** context, int gpu) {
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuCtxPushCurrent_v2(Context* context) { return stack.push_back(context), 0; }
 int cuCtxSetCurrent(Context* context) { return stack.assign(1, context), 0; }
-int cuCtxCreate_v2(Context** context, unsigned, int gpu) { return cuCtxPushCurrent_v2(*context = new Context{gpu, false}); }
+int cuCtxSetLimit(int, size_t) { return 0; }
 int cuCtxDestroy_v2(Context* context) { return delete context, 0; }
 int cuCtxGetCurrent(Context** context) { return *context = current(), 0; }
+
+int cuCtxCreate_v2(Context** context, unsigned, int gpu) {
+  if (setting("EMULATED_CUDA_MEMORY", "free") == "full") return kOutOfMemory;
+  return cuCtxPushCurrent_v2(*context = new Context{gpu, false});
+}
 
 int cuCtxPopCurrent_v2(Context** context) {
   REQUIRE_CONTEXT();

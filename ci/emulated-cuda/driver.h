@@ -7,7 +7,7 @@
 
 namespace emulated {
 
-constexpr int kInvalidValue = 1, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
 constexpr int kAlreadyRegistered = 712, kNotPermitted = 800;
 
 constexpr int kMultiprocessors = 2;

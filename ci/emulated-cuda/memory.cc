@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "driver.h"
 
@@ -66,6 +67,7 @@ struct Mapping {
 std::mutex lock;
 auto& mappings = *new std::map<char*, Mapping>;
 auto& registered = *new std::map<char*, size_t>;
+auto& registers = *new std::set<char*>;
 
 // Call with the lock held.
 std::pair<char* const, Mapping>* find(char* address) {
@@ -180,10 +182,13 @@ int cuMemHostAlloc(void** start, size_t length, unsigned) {
 }
 
 // Registered memory is reached at its host address. Like a real driver, this refuses ranges that overlap.
-int cuMemHostRegister_v2(char* start, size_t length, unsigned) {
+// A range is a device's register if the caller has ever taken it for I/O memory.
+int cuMemHostRegister_v2(char* start, size_t length, unsigned flags) {
+  constexpr unsigned kIoMemory = 4;
   REQUIRE_CONTEXT();
-  if (setting("EMULATED_CUDA_REGISTERS", "mapped") == "refused") return kNotPermitted;
   std::lock_guard guard(lock);
+  if (flags & kIoMemory) registers.insert(start);
+  if (registers.count(start) && setting("EMULATED_CUDA_REGISTERS", "mapped") == "refused") return kNotPermitted;
   for (const auto& [other, bytes] : registered)
     if (start < other + bytes && other < start + length) return kAlreadyRegistered;
   return registered[start] = length, 0;
@@ -191,11 +196,13 @@ int cuMemHostRegister_v2(char* start, size_t length, unsigned) {
 
 int cuMemHostGetDevicePointer_v2(char** address, char* start, unsigned) {
   alignas(4096) static char nowhere[4096];
-  return *address = setting("EMULATED_CUDA_REGISTERS", "mapped") == "lost" ? nowhere : start, 0;
+  std::lock_guard guard(lock);
+  return *address = registers.count(start) && setting("EMULATED_CUDA_REGISTERS", "mapped") == "lost" ? nowhere : start, 0;
 }
 
 int cuMemHostUnregister(char* start) {
   std::lock_guard guard(lock);
+  registers.erase(start);
   return registered.erase(start) ? 0 : kInvalidValue;
 }
 

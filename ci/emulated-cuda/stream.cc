@@ -1,9 +1,7 @@
 // Streams, events and graphs of the stand-in driver. A graph replays its work in the order of capture.
 #include <unistd.h>
 
-#include <algorithm>
 #include <condition_variable>
-#include <cstring>
 #include <deque>
 #include <future>
 #include <mutex>
@@ -110,7 +108,9 @@ int join(Stream& stream, Graph* graph) {
 
 void emulated::hold(const char* what) {
   static const std::string folder = setting("EMULATED_CUDA_HOLD", "");
-  while (!folder.empty() && access((folder + "/" + what).c_str(), F_OK) == 0) usleep(1000);
+  if (folder.empty()) return;
+  const std::string all = folder + "/" + what, own = all + "." + std::to_string(getpid());
+  while (access(all.c_str(), F_OK) == 0 || access(own.c_str(), F_OK) == 0) usleep(1000);
 }
 
 int emulated::enqueue(void* stream, std::function<void()> work) {
@@ -129,23 +129,6 @@ int cuStreamCreateWithPriority(void** stream, unsigned, int) {
 int cuStreamDestroy_v2(void* stream) { return delete static_cast<Stream*>(stream), 0; }
 int cuStreamQuery(void* stream) { return stream_of(stream).query(); }
 int cuStreamSynchronize(void* stream) { return stream_of(stream).synchronize(); }
-
-int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t length, void* stream) {
-  return enqueue(stream, [=] { memcpy(target, source, length); });
-}
-
-int cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t length, void* stream) {
-  hold("copies");
-  return cuMemcpyHtoDAsync_v2(target, source, length, stream);
-}
-
-int cuMemsetD8Async(void* target, unsigned char value, size_t length, void* stream) {
-  return enqueue(stream, [=] { memset(target, value, length); });
-}
-
-int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void* stream) {
-  return enqueue(stream, [=] { std::fill_n(target, count, value); });
-}
 
 int cuEventCreate(void** event, unsigned) { return *event = new Event, 0; }
 int cuEventDestroy_v2(void* event) { return delete static_cast<Event*>(event), 0; }

@@ -36,7 +36,7 @@ impl Runner {
     pub fn new(group: &Group, contexts: usize, timeout: Duration) -> Result<Self> {
         let contexts = contexts.min(MAX_QUEUES / group.ranks()).max(1);
         let options = EndpointOptions { contexts, signals: 0, timeout: Some(timeout) };
-        let endpoint = Arc::new(Endpoint::new(group, &options)?);
+        let endpoint = Arc::new(Endpoint::with_sole_senders(group, &options)?);
         group.agree("loading the collective kernel", Self::load(group, endpoint))
     }
 
@@ -80,6 +80,7 @@ impl Runner {
             registered: shape.registered.into(),
         };
         let blocks = geometry.rounds().min(scratch.lanes) as u32;
+        self.endpoint.prepare();
         // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
         unsafe { self.launcher.launch(stream, blocks, &job) }.map_err(Error::from)
     }

@@ -12,8 +12,6 @@
 namespace genever {
 namespace engine {
 
-// A warp that makes this many bulk copies in one pass has a backlog.
-constexpr u32 kBacklog = 3;
 // How long the engine waits for a CPU to let it go on. It then leaves, since the CPU may wait for that.
 constexpr u64 kGateTimeoutNs = 1000000;
 
@@ -92,7 +90,7 @@ __device__ inline Interrupt redirect_engine(const Parameters& engine, Shared& sh
 }
 
 __device__ inline Interrupt redirect_worker(const Parameters& engine, Shared& shared) {
-  const u32 word = __shfl_sync(kAllLanes, lane() == 0 ? await_share(&engine.board->workers[blockIdx.x]) : 0, 0);
+  const u32 word = __shfl_sync(kAllLanes, lane() == 0 ? await_share(engine.board, engine.block(), shared.workers == kAbsent) : 0, 0);
   if (lane() == 0) {
     shared.workers = word, shared.share = {word & 0xff, word >> 8};
     shared.directory = load_relaxed(&engine.board->directory);
@@ -118,13 +116,12 @@ __device__ inline bool supervise_engine(const Copier& copier, Shared& state) {
 
   const u64 own = lane() == kLastWorkLane ? shared.last_work : shared.last_bulk, now = now_ns();
   const u32 stale = __ballot_sync(kAllLanes, now > (own > seen ? own : seen) + engine.linger_ns);
-  // A kernel in the private context would wait a time slice for each answer of a worker.
-  const bool needs_workers = !(stale >> kLastBulkLane & 1) && engine.launcher == 0;
+  const bool needs_workers = shared.has_backlog || !(stale >> kLastBulkLane & 1);
   const bool is_due = __ballot_sync(kAllLanes, lane() == kDirectoryLane && (seen != shared.directory || now > shared.started + engine.lifetime_ns));
   const bool is_closed = __ballot_sync(kAllLanes, lane() == kHolderLane && seen != 0);
   const bool worker_waits = __ballot_sync(kAllLanes, worker == kWaiting);
   if (lane() != 0) return worked;
-  if (shared.has_backlog && !shared.workers) store_relaxed(&engine.control->workers_wanted, 1);
+  if (shared.has_backlog && !shared.workers && !worker_waits) store_relaxed(&engine.control->workers_wanted, 1);
   shared.has_backlog = false;
   if (shared.interrupt != kNone) return worked;
   shared.interrupt = is_due                                   ? kDue
@@ -136,9 +133,10 @@ __device__ inline bool supervise_engine(const Copier& copier, Shared& state) {
 }
 
 // One pass of a worker's supervisor: tells the engine when the block last had work, and heeds its orders.
-__device__ inline void supervise_worker(Board* board, volatile Shared& shared, u64& reported) {
+__device__ inline void supervise_worker(const Parameters& engine, volatile Shared& shared, u64& reported) {
   if (lane() != 0) return;
-  if (load_relaxed(&board->workers[blockIdx.x]) != shared.workers) shared.interrupt = kDismiss;
+  Board* board = engine.board;
+  if (load_relaxed(&board->workers[engine.block()]) != shared.workers) shared.interrupt = kDismiss;
   if (shared.last_work == reported) return;
   atomicMax(&board->last_work, reported = shared.last_work);
   atomicMax(&board->last_bulk, u64(shared.last_bulk));
@@ -150,23 +148,23 @@ __device__ inline void make_passes(const Parameters& engine, Shared& state) {
   const Copier copier{engine, state.jobs, state.is_on_board};
   const Share share = state.share;
   Watch first = Watch::of(warp() < kQueueWarps ? share.queue(state.catalogue.directory, 0) : nullptr);
+  const auto is_interrupted = [&] { return __shfl_sync(kAllLanes, shared.interrupt, 0) != kNone; };
   u64 reported = 0;
   for (;;) {
     const int on_board = chunks_left(engine.board->jobs);  // Loads beside the doorbell records.
-    u32 bulk = 0;
+    Load load{shared.has_backlog};
     bool worked = false;
-    if (warp() < kQueueWarps) worked = serve_queues(copier, state.catalogue, share, first, bulk);
-    else if (engine.is_worker) supervise_worker(engine.board, shared, reported);
+    if (warp() < kQueueWarps) worked = serve_queues(copier, state.catalogue, share, first, load, is_interrupted);
+    else if (engine.block()) supervise_worker(engine, shared, reported);
     else worked = supervise_engine(copier, state);
     __syncwarp();
     const bool helped = copier.help_others(on_board);
     if (lane() == 0 && (worked || helped)) {
       const u64 now = now_ns();
-      if (bulk || helped) shared.last_bulk = now;
-      if (bulk >= kBacklog) shared.has_backlog = true;
+      if (load.bulk || helped) shared.last_bulk = now;
       shared.last_work = now, shared.worked = true;
     }
-    if (__shfl_sync(kAllLanes, shared.interrupt, 0) != kNone) break;
+    if (is_interrupted()) break;
   }
   while (help(engine.board->jobs, chunks_left(engine.board->jobs), ~0u)) continue;
 }
@@ -176,14 +174,14 @@ __device__ inline void run(const Parameters& engine, Shared& shared) {
   if (threadIdx.x == 0) {
     shared.started = shared.last_work = now_ns();
     // The engine claims the workers that were launched with it, before it has seen a backlog.
-    shared.last_bulk = engine.is_worker ? 0 : shared.started;
+    shared.last_bulk = engine.block() ? 0 : shared.started;
     shared.interrupt = kStart;
     shared.is_on_board = shared.has_backlog = shared.workers = 0;
   }
   for (;;) {
     __syncthreads();
     if (warp() == kQueueWarps) {
-      const Interrupt next = engine.is_worker ? redirect_worker(engine, shared) : redirect_engine(engine, shared);
+      const Interrupt next = engine.block() ? redirect_worker(engine, shared) : redirect_engine(engine, shared);
       __syncwarp();
       if (lane() == 0) shared.interrupt = next, shared.worked = false;
       if (lane() == 0 && next != kLeave) shared.catalogue.directory = *reinterpret_cast<const Directory*>(shared.directory);
@@ -204,14 +202,14 @@ __device__ inline void run(const Parameters& engine, Shared& shared) {
 using namespace genever;
 using namespace genever::engine;
 
-// The engine is one block. Two contexts may launch it; the owner word lets one instance run at a time.
-// The workers are up to 31 blocks.
+// The engine is one block, and has up to 31 workers. Two contexts may launch it; the owner word lets one
+// instance run at a time.
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp, 2) genever_engine(const Parameters engine) {
   __shared__ Shared shared;
   Control* control = engine.control;
-  const bool reports = threadIdx.x == 0 && !engine.is_worker;
+  const bool reports = threadIdx.x == 0 && engine.block() == 0;
   u64 launch = 0;
-  bool owns = engine.is_worker;
+  bool owns = engine.block() != 0;
   if (reports) {
     launch = load_relaxed(&control->started[engine.launcher]) + 1;
     store_relaxed(&control->started[engine.launcher], launch);

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_P2PAttribute, CUdevice_attribute as Attribute,
+    CUcontext, CUdevice, CUdevice_P2PAttribute, CUdevice_attribute as Attribute, CUlimit,
     CUstreamCaptureMode, CUuuid,
 };
 
@@ -114,12 +114,20 @@ impl Gpu {
         Ok(Arc::new(Context { raw, gpu: self, primary: true }))
     }
 
-    /// A new context, which no call of the application can block. It takes about 500 MiB.
+    /// A new context, which no call of the application can block. It needs about 520 MiB, and keeps half of
+    /// that: Genever's kernels use no heap and print nothing, and the driver grows the stacks on demand.
     pub fn private_context(self) -> Result<Arc<Context>> {
         let mut raw = null_mut();
         // SAFETY: the outputs are locals. Creating a context pushes it, so it is popped again.
         unsafe {
             cuda!(cuCtxCreate_v2(&mut raw, 0, self.0))?;
+            for limit in [
+                CUlimit::CU_LIMIT_STACK_SIZE,
+                CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE,
+                CUlimit::CU_LIMIT_PRINTF_FIFO_SIZE,
+            ] {
+                released(cuda!(cuCtxSetLimit(limit, 0)));
+            }
             cuda!(cuCtxPopCurrent_v2(&mut null_mut()))?;
         }
         Ok(Arc::new(Context { raw, gpu: self, primary: false }))

@@ -83,7 +83,7 @@ impl Stream {
     }
 
     /// Runs `work`, which queues something on the stream, and waits for the stream.
-    fn finish(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(crate) fn finish(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         self.context.enter(|| {
             work()?;
             // SAFETY: the stream lives as long as `self`.

@@ -5,6 +5,7 @@
 
 pub mod channel;
 pub mod collective;
+mod copy_engines;
 mod dma_buf;
 mod driver;
 pub mod engine;
@@ -20,6 +21,7 @@ mod reservation;
 mod segments;
 pub mod traffic;
 
+pub use copy_engines::{CopyEngines, SCRATCH_BYTES};
 pub use driver::{Error, Result, gpu_count};
 pub use facts::{DriverFacts, GpuFacts};
 pub use gpu::{Context, Gpu};

@@ -1,4 +1,4 @@
-//! Letting kernels store to another device's register.
+//! Letting kernels reach another device's register, or memory that the process has mapped by itself.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -31,6 +31,22 @@ impl MappedRegister {
     /// # Safety
     /// The bytes must stay mapped for the CPU until the result is dropped.
     pub unsafe fn new(context: &Arc<Context>, host: u64, length: usize) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::map(context, host, length, CU_MEMHOSTREGISTER_IOMEMORY) }
+    }
+
+    /// The same for ordinary memory.
+    ///
+    /// # Safety
+    /// As for [`MappedRegister::new`].
+    pub unsafe fn of_memory(context: &Arc<Context>, host: u64, length: usize) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::map(context, host, length, 0) }
+    }
+
+    /// # Safety
+    /// As for [`MappedRegister::new`].
+    unsafe fn map(context: &Arc<Context>, host: u64, length: usize, kind: u32) -> Result<Self> {
         let start = host as *mut c_void;
         let mut all = USERS.lock().unwrap_or_else(PoisonError::into_inner);
         if !all.contains_key(&host) {
@@ -38,8 +54,7 @@ impl MappedRegister {
             // SAFETY: the caller vouches for the range.
             let register = |flags| unsafe { cuda!(cuMemHostRegister_v2(start, length, flags)) };
             context.enter(|| {
-                register(flags | CU_MEMHOSTREGISTER_IOMEMORY)
-                    .or_else(|cause| register(flags).map_err(|_| cause))
+                register(flags | kind).or_else(|cause| register(flags).map_err(|_| cause))
             })?;
         }
         *all.entry(host).or_default() += 1;

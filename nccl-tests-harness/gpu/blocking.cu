@@ -13,20 +13,23 @@ constexpr int kStreams = 64;
 constexpr int kPauseMicroseconds = 300000;
 
 struct Shared {
-  volatile bool go, over;
+  volatile bool go;
   Game game;
   unsigned wrong;
 };
+
+// How many games are over. Many kernels poll it, and their reads of host memory would hold up all copies.
+__device__ volatile int games;
 
 __global__ void game(Player player, uint64_t played, Shared* shared) {
   player.side = blockIdx.x;
   while (!shared->go) __nanosleep(1000);
   shared->game.play(player, played, &shared->wrong);
-  if (player.side == 0) shared->over = true;
+  if (player.side == 0) games = games + 1;
 }
 
-__global__ void wait_for_the_end(Shared* shared) {
-  while (!shared->over) __nanosleep(10000);
+__global__ void wait_for_the_end(int of_game) {
+  while (games < of_game) __nanosleep(10000);
 }
 
 __global__ void never_launched_before(Shared* shared) { shared->wrong += !shared->go; }
@@ -41,13 +44,13 @@ int main(int count, char** cases) {
     CHECK(cudaMalloc(&memory, 64 << 20));
     for (cudaStream_t& stream : streams) CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     // Loads the kernel, so that only the case that is meant to does so lazily.
-    shared->over = true;
-    wait_for_the_end<<<1, 1>>>(shared);
+    wait_for_the_end<<<1, 1>>>(0);
     CHECK(cudaDeviceSynchronize());
 
+    int at = 1;
     // The second kernel of a stream cannot start, and holds up whatever shares its hardware queue.
     const auto occupy = [&](cudaStream_t stream) {
-      for (int kernel = 0; kernel < 2; kernel++) wait_for_the_end<<<1, 1, 0, stream>>>(shared);
+      for (int kernel = 0; kernel < 2; kernel++) wait_for_the_end<<<1, 1, 0, stream>>>(at);
     };
     const std::map<std::string, std::function<void()>> calls = {
         {"plain", [] {}},
@@ -57,8 +60,8 @@ int main(int count, char** cases) {
         {"queued", [&] { occupy(alone.stream); }},
         {"streams", [&] { for (cudaStream_t stream : streams) occupy(stream); }},
     };
-    for (int at = 1; at < count; at++) {
-      shared->go = shared->over = false;
+    for (; at < count; at++) {
+      shared->go = false;
       game<<<2, 1, 0, alone.stream>>>(player, (at - 1) * Game::kRounds, shared);
       std::thread starter([&] { usleep(kPauseMicroseconds), shared->go = true; });
       calls.at(cases[at])();

@@ -17,8 +17,13 @@ class Gate {
   __device__ void pass() const {
     __syncthreads();
     if (threadIdx.x == 0) {
-      if (atomicAdd(arrived, 1) + 1 == gridDim.x) *reached = true;
-      while (!*open) __nanosleep(200000);
+      // Only the last block asks the host: reads of one host word take turns, and copies wait behind them.
+      if (atomicAdd(arrived, 1) + 1 == gridDim.x) {
+        *reached = true;
+        while (!*open) __nanosleep(20000);
+        atomicAdd(arrived, 1);
+      }
+      while (*static_cast<volatile unsigned*>(arrived) <= gridDim.x) __nanosleep(20000);
     }
     __syncthreads();
   }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use genever_kernels::channel::{ABORTED, BARRIER_SIGNALS, Failure, Handle as DeviceHandle};
+use genever_kernels::engine::DIRECT;
 
 use crate::mlx5::Writers;
 use crate::{
@@ -91,11 +92,22 @@ pub struct Endpoint {
     status: Buffer,
     handle: DeviceHandle,
     group: u32,
+    needs_engine: bool,
 }
 
 impl Endpoint {
     /// Creates the queues. Every rank of the group must call this, with the same counts.
     pub fn new(group: &Group, options: &EndpointOptions) -> Result<Self> {
+        Self::create(group, options, true)
+    }
+
+    /// The same, for kernels in which each signal has one sender, which uses one context for it. The CPU can
+    /// then add to their signals exactly, and so serve the queues when the engine kernel cannot start.
+    pub fn with_sole_senders(group: &Group, options: &EndpointOptions) -> Result<Self> {
+        Self::create(group, options, false)
+    }
+
+    fn create(group: &Group, options: &EndpointOptions, shares_signals: bool) -> Result<Self> {
         let status = match group.space().kind() {
             MemoryKind::Gpu => group.space().allocate_pinned(size_of::<u64>()),
             MemoryKind::Host => Err(Error::Usage(
@@ -110,7 +122,7 @@ impl Endpoint {
             group,
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
             &Peers::All,
-            Writers::Header,
+            Writers::Header { shares_signals },
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);
         let handle = DeviceHandle {
@@ -122,7 +134,17 @@ impl Endpoint {
             rank: group.rank() as u32,
             ranks: group.ranks() as u32,
         };
-        Ok(Self { queues, status, handle, group: group.id() })
+        let is_direct = |peer| group.engine_flags(Some(peer)) & DIRECT == DIRECT;
+        let needs_engine = group.card_fabric().is_none() && !(0..group.ranks()).all(is_direct);
+        Ok(Self { queues, status, handle, group: group.id(), needs_engine })
+    }
+
+    /// Has the engine kernel launched now if some peer can be reached only through it. Call this before
+    /// launching a kernel that will put to all peers, which then does not wait for that launch.
+    pub fn prepare(&self) {
+        if self.needs_engine {
+            self.queues.group().engine().prepare();
+        }
     }
 
     /// What kernels receive. It is valid as long as the endpoint.

@@ -18,6 +18,7 @@ pub mod net;
 mod queue;
 mod rendezvous;
 mod settings;
+mod shared_file;
 mod stream;
 pub mod survey;
 mod sync;

@@ -1,36 +1,20 @@
 //! A GPU that does not cooperate. These need `HARNESS_MEMORY=emulated-gpu`.
 
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use genever_harness::tables::{Contexts, Group, Job, Kind, Rank, Table, Wqe, log, wait_until};
+use genever_harness::tables::{
+    Contexts, Group, Hold, Job, Kind, Rank, Table, Wqe, log, wait_until,
+};
 
 use crate::support::{
     Stopped, assert_holds, await_warnings, find, folder, numbers, own_counters, pids, skip,
 };
 
-/// Holds back the emulated GPU's `kernels` or `copies` until it is dropped.
-struct Hold(PathBuf);
-
-impl Hold {
-    fn new(folder: &Path, what: &str) -> Self {
-        std::fs::write(folder.join(what), "").unwrap();
-        Self(folder.join(what))
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        std::fs::remove_file(&self.0).unwrap();
-    }
-}
-
-fn on_emulated_gpu(job: Job, scenario: impl Fn(&Rank, &Path)) {
+fn on_emulated_gpu(job: Job, scenario: impl Fn(&Rank)) {
     if std::env::var("HARNESS_MEMORY").as_deref() != Ok("emulated-gpu") {
         return skip("it needs HARNESS_MEMORY=emulated-gpu");
     }
-    let folder = folder();
-    job.once().env("EMULATED_CUDA_HOLD", &folder).run(|rank| scenario(rank, &folder));
+    job.once().env("EMULATED_CUDA_HOLD", folder()).run(scenario);
 }
 
 fn engine<const N: usize>(keys: [&str; N]) -> [u64; N] {
@@ -39,18 +23,26 @@ fn engine<const N: usize>(keys: [&str; N]) -> [u64; N] {
 
 #[test]
 fn an_engine_kernel_that_cannot_start_is_reported_with_its_remedy() {
-    on_emulated_gpu(Job::new(1), |rank, folder| {
+    on_emulated_gpu(Job::new(1).env("EMULATED_CUDA_WORDS", "refused"), |rank| {
         let group = Group::connect(rank, Table::LATEST);
         let (contexts, window) = (Contexts::small(&group), group.window(1000));
-        let (hold, start) = (Hold::new(folder, "kernels"), Instant::now());
+        let (hold, start) = (Hold::new("kernels"), Instant::now());
         let queue = contexts.gin(0).queue(0);
         queue.post(&[Wqe::write(window.local(0), window.remote(0, 500), 24)]);
 
+        let [no_cpu] = await_warnings();
+        assert_holds(&no_cpu, &["CPU cannot serve the queues", "cuStreamBatchMemOp"]);
         let [cause, stall] = await_warnings();
         assert!(start.elapsed() >= Duration::from_secs(10));
         assert_holds(
             &cause,
-            &["engine kernel cannot start", "every SM", "fewer blocks", "GENEVER_SMS"],
+            &[
+                "engine kernel cannot start",
+                "every SM",
+                "this driver",
+                "fewer blocks",
+                "GENEVER_SMS",
+            ],
         );
         assert_holds(&stall, &["1 posted, 0 completed; the oldest is WQE 0: put of 24 bytes"]);
         assert_eq!(engine(["launches", "private_launches", "stalls", "stalled"]), [0, 0, 1, 1]);
@@ -61,20 +53,42 @@ fn an_engine_kernel_that_cannot_start_is_reported_with_its_remedy() {
 }
 
 #[test]
-fn launches_from_the_private_context_are_counted() {
-    on_emulated_gpu(Job::new(1).env("EMULATED_CUDA_STUCK_MS", "3000"), |rank, _| {
+fn a_private_kernel_serves_where_the_cpu_cannot() {
+    let job = Job::new(1).env("EMULATED_CUDA_STUCK_MS", "3000");
+    on_emulated_gpu(job.env("EMULATED_CUDA_WORDS", "refused"), |rank| {
         let group = Group::connect(rank, Table::LATEST);
         let contexts = Contexts::small(&group);
         contexts.gin(0).queue(0).post(&[Wqe::nop()]);
         contexts.gin(0).flush();
         assert_eq!(engine(["private_launches", "stalls"]), [1, 0]);
+        log::expect_warning(&["CPU cannot serve the queues"]);
     });
 }
 
-/// As when the application sits in `cudaFree`, and the private context serves the queues.
+#[test]
+fn time_on_the_cpu_is_counted_and_reported_once_with_its_remedy() {
+    on_emulated_gpu(Job::new(1), |rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (contexts, _hold) = (Contexts::small(&group), Hold::new("kernels"));
+        let start = Instant::now();
+        wait_until("two seconds on the CPU", || {
+            for _ in 0..100 {
+                contexts.gin(0).queue(0).post(&[Wqe::nop()]);
+                contexts.gin(0).flush();
+            }
+            own_counters()["engines"][0]["cpu_seconds"].as_f64().unwrap() > 2.0
+        });
+        assert!(start.elapsed() > Duration::from_secs(2));
+        let [warning] = await_warnings();
+        assert_holds(&warning, &["the CPU has served", "half an SM", "GENEVER_SMS", "genever top"]);
+        assert_eq!(engine(["launches", "private_launches", "stalls"]), [0, 0, 0]);
+    });
+}
+
+/// As when the application sits in `cudaFree`, and the CPU serves the queues.
 #[test]
 fn blocked_copies_neither_hide_a_stall_nor_make_one() {
-    on_emulated_gpu(Job::new(2), |rank, folder| {
+    on_emulated_gpu(Job::new(2), |rank| {
         let group = Group::connect(rank, Table::LATEST);
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, 1000));
         let (gin, pids) = (contexts.gin(0), pids(rank));
@@ -83,7 +97,7 @@ fn blocked_copies_neither_hide_a_stall_nor_make_one() {
             gin.count(0, 0, 0);
             let companion = || find(&own_counters()["groups"][0]["queues"], "companion", true);
             wait_until("a copy", || own_counters()["groups"][0]["queues"][0].is_object());
-            let (_hold, _stopped) = (Hold::new(folder, "copies"), Stopped::new(pids[1]));
+            let (_hold, _stopped) = (Hold::new("copies"), Stopped::new(pids[1]));
             gin.queue(0).post(&[Wqe::nop()]);
             gin.wait_counter(0, 1);
             gin.queue(1).post(&[Wqe::write(window.local(0), window.remote(1, 0), 56)]);
@@ -102,7 +116,7 @@ fn blocked_copies_neither_hide_a_stall_nor_make_one() {
 /// A read that began would never end, and its thread would stay.
 #[test]
 fn an_idle_gpu_is_not_read() {
-    on_emulated_gpu(Job::new(1), |rank, folder| {
+    on_emulated_gpu(Job::new(1), |rank| {
         let group = Group::connect(rank, Table::LATEST);
         let contexts = Contexts::small(&group);
         let post = || {
@@ -118,10 +132,10 @@ fn an_idle_gpu_is_not_read() {
         post();
         wait_until("the GPU to be left alone", || {
             own_counters();
-            let _hold = Hold::new(folder, "copies");
+            let _hold = Hold::new("copies");
             !is_reading()
         });
-        let _hold = Hold::new(folder, "copies");
+        let _hold = Hold::new("copies");
         post();
         wait_until("a read", is_reading);
     });

@@ -16,7 +16,7 @@ constexpr u32 kChunkBytes = 8 << 10;
 constexpr u32 kWideBytes = 256 << 10;
 // So does a queue's batch of more chunks than this, which would take one block over 25 us.
 constexpr u32 kWideChunks = 128;
-// A warp returns to its own queues after this many chunks of a job on the board.
+// A warp returns to its own work after this many chunks of a job on the board, and a supervisor of any job.
 constexpr u32 kChunksPerVisit = 2;
 
 // Who must see the effects of a batch.
@@ -121,14 +121,14 @@ struct Copier {
     const u32 movers = load_relaxed(&board->movers);
     while (__shfl_sync(kAllLanes, lane() == 0 ? atomicExch(&is_on_board, 1u) : 0, 0)) pause_ns(64);
     if (lane() == 0 && movers == 0) store_relaxed(&engine.control->movers_wanted, 1);
-    share(board->jobs, engine.is_worker ? 1 + blockIdx.x : 0);
+    share(board->jobs, engine.block());
     __syncwarp();
     if (lane() == 0) atomicExch(&is_on_board, 0u);
   }
 
   // Helps with another warp's job. `on_board` is what `chunks_left` has shown of the board.
   __device__ bool help_others(int on_board) const {
-    return help(in_block, chunks_left(in_block), ~0u) || help(engine.board->jobs, on_board, kChunksPerVisit);
+    return help(in_block, chunks_left(in_block), warp() < kQueueWarps ? ~0u : kChunksPerVisit) || help(engine.board->jobs, on_board, kChunksPerVisit);
   }
 };
 

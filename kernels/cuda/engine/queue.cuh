@@ -13,6 +13,20 @@ namespace engine {
 
 // From this length a copy takes longer than its decoding, so a backlog of them gains from more blocks.
 constexpr u32 kBulkBytes = 2 << 10;
+// A warp that makes this many such copies in one pass has a backlog, and so has one that finds a long batch.
+constexpr u32 kBacklog = 3, kLongBatch = 16;
+
+// What a warp has met in one pass.
+struct Load {
+  // In shared memory, for the supervisor.
+  volatile u32& has_backlog;
+  u32 bulk = 0;
+
+  __device__ void add(u32 batch, u32 my_bytes) {
+    bulk += batch >= kLongBatch ? kBacklog : __popc(__ballot_sync(kAllLanes, lane() < batch && my_bytes >= kBulkBytes));
+    if (bulk >= kBacklog) has_backlog = true;
+  }
+};
 
 enum class Verdict { kExecute, kWait, kAskHost };
 
@@ -109,13 +123,13 @@ __device__ inline bool differ(const mlx5::Slot& a, const mlx5::Slot& b) {
 }
 
 // Takes one batch of WQEs from the queue. Returns whether anything moved. If it executes them, lane
-// `owner` is left with their completions in `owed`, and `bulk` rises by the copies of kBulkBytes or more.
+// `owner` is left with their completions in `owed`.
 //
 // Device code takes over a microsecond from writing WQEs to announcing them, about as long as decoding
 // them takes. So if none is announced, the warp decodes what it finds in the next slots meanwhile. That
 // may be half written: it is executed only once the record announces it and the slots read the same again.
 __device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Queue* shared, u32 owner,
-                             Completions& owed, u32& bulk) {
+                             Completions& owed, Load& load) {
   constexpr u32 kPollsForRecord = 16;
   const Queue queue = snapshot(shared);
   u32 posted = load_posted(shared, queue.fetched);
@@ -145,8 +159,8 @@ __device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Q
       LaneCopy loaded;
       loaded.load(operation.source, operation.lane_bytes());
       if (__ballot_sync(kAllLanes, differ(wqe, again))) return false;
+      load.add(count, bytes);
       execute(copier, operation, loaded, queue.flags & kOtherGpu ? Reach::kOtherGpu : Reach::kThisGpu);
-      bulk += __popc(__ballot_sync(kAllLanes, lane() < count && bytes >= kBulkBytes));
       if (lane() == owner) owed = Completions::of(queue, queue.fetched, count, count);
       if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);
       if (lane() == 0) {

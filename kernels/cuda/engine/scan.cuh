@@ -58,8 +58,10 @@ struct Watch {
   }
 };
 
-// Returns whether anything moved. `bulk` rises by the copies of kBulkBytes or more.
-__device__ inline bool serve_queues(const Copier& copier, const Catalogue& catalogue, Share share, Watch& first, u32& bulk) {
+// Returns whether anything moved. Once something has, `must_stop()` may end the pass early.
+template <typename MustStop>
+__device__ inline bool serve_queues(const Copier& copier, const Catalogue& catalogue, Share share, Watch& first, Load& load,
+                                    MustStop must_stop) {
   bool worked = false;
   for (u32 row = 0; share.place(row, 0) < catalogue.directory.queue_count; row++) {
     Queue* mine = row == 0 ? first.queue : share.queue(catalogue.directory, row);
@@ -80,7 +82,8 @@ __device__ inline bool serve_queues(const Copier& copier, const Catalogue& catal
       for (; todo; todo &= todo - 1) {
         const u32 owner = __ffs(todo) - 1;
         const u64 queue = __shfl_sync(kAllLanes, reinterpret_cast<u64>(mine), owner);
-        worked |= serve(copier, catalogue, reinterpret_cast<Queue*>(queue), owner, owed, bulk);
+        worked |= serve(copier, catalogue, reinterpret_cast<Queue*>(queue), owner, owed, load);
+        if (todo & todo - 1 && worked && must_stop()) break;
       }
       owed.write();
     }

@@ -100,7 +100,10 @@ struct Parameters {
   Board* board;
   Gate* gate;
   u64 linger_ns, lifetime_ns;
-  u32 launcher, is_worker;
+  u32 launcher, first_block;
+
+  // Block 0 is the engine, and the others are its workers.
+  __device__ u32 block() const { return first_block + blockIdx.x; }
 };
 
 static_assert(sizeof(Queue) == 128 && sizeof(Directory) == 24 && sizeof(Parameters) == 48, "");

@@ -1,4 +1,5 @@
-// Workers: more blocks of the engine kernel, launched when a backlog of copies builds up.
+// Workers: more blocks of the engine kernel. They come in the engine's own grid if the last run had a
+// backlog, and else in a launch of their own when one builds up.
 //
 // No block can count on another's being resident. So a worker offers itself in its word on the board, and
 // the engine shares the queues among those that it has claimed there. A queue has one block at a time:
@@ -13,8 +14,9 @@ namespace engine {
 // A worker's word. The worker writes the first two, and the engine the others. Anything above is a share.
 enum WorkerState : u32 { kAbsent, kWaiting, kClaimed, kStopped, kDismissed };
 
-// How long a worker waits to be claimed. An engine that is launched with it starts well within this.
-constexpr u64 kClaimTimeoutNs = 100000;
+// How long a worker waits for an engine to start, and for a running one to claim it. An engine's warps
+// finish their batches first.
+constexpr u64 kStartTimeoutNs = 10000, kClaimTimeoutNs = 500000;
 
 // The engine's side. Its supervising warp has a lane for each worker.
 struct Workers {
@@ -41,20 +43,21 @@ struct Workers {
   }
 };
 
-// The worker's side, for one thread: offers the block, unless it has been dismissed. Returns the word that
-// holds its share, or kAbsent if the block is to leave.
-__device__ inline u32 await_share(u32* word) {
+// The worker's side, for one thread: offers the block, unless it has been dismissed or a block of another
+// launch has its word. Returns the word that holds its share, or kAbsent if the block is to leave.
+__device__ inline u32 await_share(Board* board, u32 number, bool is_new) {
+  u32* word = &board->workers[number];
   fence_gpu();
-  u64 due = 0;
-  for (;;) {
+  if (is_new && atomicCAS(word, u32(kAbsent), u32(kWaiting)) != kAbsent) return kAbsent;
+  for (u64 since = now_ns();;) {
     const u32 state = load_acquire(word);
     if (state > kDismissed) return state;
     if (state == kDismissed) return store_relaxed(word, kAbsent), kAbsent;
-    if (state == kAbsent || state == kStopped) {
+    if (state == kStopped) {
       store_relaxed(word, kWaiting);
-      due = now_ns() + kClaimTimeoutNs;
-    } else if (now_ns() > due && atomicCAS(word, u32(kWaiting), u32(kAbsent)) == kWaiting) {
-      return kAbsent;
+      since = now_ns();
+    } else if (now_ns() > since + (load_relaxed(&board->owner) ? kClaimTimeoutNs : kStartTimeoutNs)) {
+      if (atomicCAS(word, u32(kWaiting), u32(kAbsent)) == kWaiting) return kAbsent;
     }
   }
 }

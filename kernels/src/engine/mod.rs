@@ -64,7 +64,7 @@ impl Launcher {
                 linger_ns: LINGER.as_nanos() as u64,
                 lifetime_ns: LIFETIME.as_nanos() as u64,
                 launcher: index as u32,
-                is_worker: 0,
+                first_block: 0,
             },
         })
     }
@@ -90,13 +90,21 @@ impl Launcher {
         unsafe { self.engine.launch(self.engine_stream.raw(), 1, ENGINE_THREADS, &self.parameters) }
     }
 
+    /// Launches the engine and its workers as one grid. Unlike a second launch, which may share a hardware
+    /// queue with kernels of the application, the workers then cannot be held up behind those.
+    pub fn launch_engine_with_workers(&self) -> Result<()> {
+        let (stream, blocks) = (self.engine_stream.raw(), 1 + self.worker_blocks);
+        // SAFETY: the caller of `new` vouches for the parameters.
+        unsafe { self.engine.launch(stream, blocks, ENGINE_THREADS, &self.parameters) }
+    }
+
     /// Launches the workers, unless an earlier launch has not ended.
     pub fn launch_workers(&self) -> Result<()> {
         if !self.worker_stream.is_idle()? {
             return Ok(());
         }
         let (stream, parameters) =
-            (self.worker_stream.raw(), Parameters { is_worker: 1, ..self.parameters });
+            (self.worker_stream.raw(), Parameters { first_block: 1, ..self.parameters });
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe { self.engine.launch(stream, self.worker_blocks, ENGINE_THREADS, &parameters) }
     }

@@ -199,7 +199,7 @@ pub(crate) struct Parameters {
     pub linger_ns: u64,
     pub lifetime_ns: u64,
     pub launcher: u32,
-    pub is_worker: u32,
+    pub first_block: u32,
 }
 
 /// Where a launcher that has been given no gate finds one that nobody closes.

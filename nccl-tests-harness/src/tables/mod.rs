@@ -12,6 +12,7 @@
 mod contexts;
 mod device;
 mod group;
+mod hold;
 mod job;
 mod library;
 pub mod log;
@@ -28,6 +29,7 @@ pub use contexts::{Addressed, Contexts, Shape};
 pub use device::{Gin, Queue};
 use genever_gin_abi::nccl::Status;
 pub use group::{Group, Listening, Window};
+pub use hold::Hold;
 pub use job::Job;
 pub use library::{export, library_path, unload};
 pub use memory::{Kind, Memory, Segment, assert_same, pattern};

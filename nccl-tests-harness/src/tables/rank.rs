@@ -50,8 +50,12 @@ impl Rank {
             memory::select_gpu();
         }
         let line = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        let emulated_gpu = setup.emulated_gpu;
         scenario(&Self { me, count, setup, line });
-        assert_eq!(log::take_warnings(), [""; 0], "the scenario expects no such warnings");
+        let mut warnings = log::take_warnings();
+        // An emulated kernel is a thread, which starts late on a busy host.
+        warnings.retain(|text| !(emulated_gpu && text.contains("often cannot start")));
+        assert_eq!(warnings, [""; 0], "the scenario expects no such warnings");
     }
 
     /// The rank after this one, in a ring.

@@ -1,6 +1,7 @@
 //! Scenarios that drive the built library through its exported tables, with a process for each rank.
 //! `genever_harness::tables` lists the variables that choose links and memory.
 
+mod backlog;
 mod bad_requests;
 mod edge;
 mod life_cycle;
@@ -14,3 +15,5 @@ mod segments;
 mod strides;
 mod support;
 mod versions;
+mod without_sms;
+mod words;

@@ -6,17 +6,20 @@
 //! | the engine kernel | Executes GPU queues into mapped memory; copies and adds for the host |
 //! | `genever-engine` | Executes all other WQEs, drives lane 0 and watches the kernel's doorbell |
 //! | `genever-stream` | One for each bulk lane: the stripes of long TCP transfers |
-//! | `genever-launch`, `genever-rescue` | Launch the kernel |
+//! | `genever-launch` | Launches the kernel |
+//! | `genever-rescue` | Takes the kernel's place when that cannot start |
 //!
 //! Locks are taken in this order: published, windows, dispatcher, a lane.
 
 mod bulk;
 mod check;
+mod cpu;
 mod directory;
 mod dispatcher;
 mod executor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod gates;
 mod keeper;
 mod lane;
 mod mapping;
@@ -41,9 +44,10 @@ use parking_lot::{Mutex, RwLock};
 use watch::Watches;
 
 use crate::error::{Error, Fault, Result};
-use crate::group::Member;
+use crate::group::{Member, Peer};
 use crate::memory::{MemoryKind, Space};
 use crate::queue::{QueueStates, Rings};
+use crate::rendezvous::Switchboard;
 use crate::settings::Settings;
 use crate::stream::{Connection, Staging};
 use crate::threads::{Poller, Thread};
@@ -160,6 +164,20 @@ impl Engine {
         self.core.lanes[0].poller.wake();
     }
 
+    /// Has the kernel launched, for work that is about to come.
+    pub fn prepare(&self) {
+        self.core.keeper.iter().for_each(|keeper| keeper.launch_ahead());
+    }
+
+    /// Exchanges gates with the `peers` whose engines may add to the same GPU memory as this one. Every rank
+    /// of the group must call this.
+    pub fn meet(&self, member: Member, peers: &[Peer], board: &mut Switchboard) -> Result<()> {
+        let keeper = self.core.keeper.as_ref();
+        let met = keeper.map_or(Ok(()), |keeper| keeper.gates().exchange(member, peers, board));
+        board.end_round();
+        met
+    }
+
     pub fn add_group(&self, routing: &Arc<Routing>) {
         self.watches.add_group(routing);
         self.core.dispatcher.lock().add_group(routing);
@@ -173,6 +191,7 @@ impl Engine {
         for shared in &self.core.lanes {
             self.core.survive(shared.lane.lock().close(member));
         }
+        self.core.keeper.iter().for_each(|keeper| keeper.gates().remove_group(member));
     }
 
     /// A function that takes the connections which peers open. If it cannot, the peer sees them close.
@@ -187,6 +206,10 @@ impl Engine {
 
     pub fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {
         let states = rings.states.clone();
+        if let Some(keeper) = self.core.keeper.as_ref().filter(|_| states.kind() == MemoryKind::Gpu)
+        {
+            keeper.cpu().add_queues(&self.core.space, &rings)?;
+        }
         let bytes = self.watches.add_queues(&self.core, member, &rings);
         self.core.dispatcher.lock().add_queues(member, rings, bytes);
         match states.kind() {
@@ -199,6 +222,7 @@ impl Engine {
     pub fn remove_queues(&self, states: &Arc<QueueStates>) {
         self.watches.remove_queues(states);
         self.core.dispatcher.lock().remove_queues(states);
+        self.core.keeper.iter().for_each(|keeper| keeper.cpu().remove_queues(states));
         self.core.survive(self.core.publish(|sets| sets.retain(|set| !Arc::ptr_eq(set, states))));
     }
 
@@ -289,6 +313,7 @@ impl Core {
         drop(lane);
         dispatcher.opened.drain(..).try_for_each(|connection| self.adopt(connection))?;
         drop((dispatcher, windows));
+        self.keeper.iter().for_each(|keeper| keeper.gates().watch());
         // The kernel can hand over work at any moment while it runs.
         let kernel_runs = self.keeper.as_ref().is_some_and(|keeper| keeper.tend());
         if kernel_runs && !moved {

@@ -1,4 +1,5 @@
-//! Touching registered memory: host memory with the CPU, GPU memory through the engine kernel.
+//! Touching registered memory: host memory with the CPU, GPU memory through commands to the engine kernel
+//! or to the CPU in its place.
 //!
 //! Every add on GPU memory is thus a GPU atomic and every add on host memory a CPU atomic, whichever
 //! link brought it. The two kinds are not atomic against each other.
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use genever_kernels::engine::COMMANDS_PER_RING;
 
+use super::cpu::CommandKind;
 use super::keeper::Keeper;
 use super::words;
 use crate::error::{Error, Fault, Result};
@@ -38,12 +40,17 @@ impl Mover {
     /// memory, the other must be GPU or pinned memory.
     #[inline]
     pub unsafe fn copy(&mut self, source: Address, target: Address, length: u64) -> Result<()> {
-        if source.kind == MemoryKind::Gpu || target.kind == MemoryKind::Gpu {
-            return self.command(source.at, target.at, length);
-        }
-        // SAFETY: passed on to the caller.
-        unsafe { words::copy(source.at, target.at, length) };
-        Ok(())
+        let kind = match (source.kind, target.kind) {
+            (MemoryKind::Host, MemoryKind::Host) => {
+                // SAFETY: passed on to the caller.
+                unsafe { words::copy(source.at, target.at, length) };
+                return Ok(());
+            }
+            (MemoryKind::Host, MemoryKind::Gpu) => CommandKind::Upload,
+            (MemoryKind::Gpu, MemoryKind::Host) => CommandKind::Download,
+            (MemoryKind::Gpu, MemoryKind::Gpu) => CommandKind::WithinGpu,
+        };
+        self.command(kind, source.at, target.at, length)
     }
 
     /// As [`Mover::copy`], into a staging block, whose words nobody polls.
@@ -68,7 +75,7 @@ impl Mover {
     /// `target` must be aligned, and stay valid until the mover has reached its next ticket.
     pub unsafe fn add(&mut self, target: Address, addend: u64) -> Result<()> {
         if target.kind == MemoryKind::Gpu {
-            return self.command(0, target.at, addend);
+            return self.command(CommandKind::Add, 0, target.at, addend);
         }
         self.wait(self.written)?;
         // SAFETY: the caller vouches for the address.
@@ -109,13 +116,15 @@ impl Mover {
         Ok(())
     }
 
-    fn command(&mut self, source: u64, target: u64, amount: u64) -> Result<()> {
+    fn command(&mut self, kind: CommandKind, source: u64, target: u64, amount: u64) -> Result<()> {
         self.wait((self.written + 1).saturating_sub(COMMANDS_PER_RING as u64))?;
         let (keeper, ring) = self
             .gpu
             .as_ref()
             .ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
-        let command = &keeper.control().commands[*ring][self.written as usize % COMMANDS_PER_RING];
+        let slot = self.written as usize % COMMANDS_PER_RING;
+        keeper.cpu().kinds.set(*ring, slot, kind);
+        let command = &keeper.control().commands[*ring][slot];
         command.source.store(source, Ordering::Relaxed);
         command.target.store(target, Ordering::Relaxed);
         command.amount.store(amount, Ordering::Relaxed);

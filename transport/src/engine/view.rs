@@ -49,8 +49,8 @@ struct Reading {
     /// The oldest WQEs of queues that stand still, by queue and WQE.
     oldest: HashMap<(usize, u64), Slot>,
     taken: Instant,
-    /// The launches so far, if the GPU was at rest. Until it stirs, the copy stays true.
-    at_rest: Option<[u64; 2]>,
+    /// The runs so far, if the GPU was at rest. Until it stirs, the copy stays true.
+    at_rest: Option<[u64; 3]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,9 +73,9 @@ impl Counts {
 }
 
 impl OnGpu {
-    fn at_rest(&self) -> Option<[u64; 2]> {
-        let started = self.lookout.started();
-        (!self.lookout.is_rung() && !self.lookout.is_running()).then_some(started)
+    fn at_rest(&self) -> Option<[u64; 3]> {
+        let runs = self.lookout.runs();
+        (!self.lookout.is_rung() && !self.lookout.is_running()).then_some(runs)
     }
 
     fn is_current(&self, copy: &Reading) -> bool {

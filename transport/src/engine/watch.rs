@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use genever_telemetry::{Counter, Launches, Watch, watch_engine, watch_group, watch_queues};
+use genever_telemetry::{
+    Counter, Launches, SlowPaths, Watch, watch_engine, watch_group, watch_queues,
+};
 use parking_lot::Mutex;
 
 use super::keeper::Lookout;
@@ -67,22 +69,22 @@ struct Kernel {
 
 impl genever_telemetry::Engine for Kernel {
     fn launches(&self) -> Launches {
-        let [primary, private] = self.lookout.started();
+        let [primary, private, _] = self.lookout.runs();
         // An engine that has failed launches nothing, and has said why.
-        let awaited =
-            self.lookout.is_rung() && !self.lookout.is_running() && self.fault.check().is_ok();
+        let awaited = self.lookout.is_awaited() && self.fault.check().is_ok();
         Launches { primary, private, awaited }
     }
 
     fn obstacle(&self) -> String {
-        let private = match self.lookout.has_private_context() {
-            true => "A launch from a private context has not started either",
-            false => "A private context could not be created in that time either",
-        };
         format!(
-            "It needs half an SM, and kernels that wait for it have probably taken every SM. {private}; \
-             under MPS, contexts do not take turns. Launch those kernels with fewer blocks, \
-             or reserve SMs with GENEVER_SMS and launch them on the remaining ones"
+            "It needs half an SM, and kernels that wait for it have probably taken every SM. {}. \
+             Launch those kernels with fewer blocks, or reserve SMs with GENEVER_SMS and launch them on the \
+             remaining ones",
+            self.lookout.obstacle()
         )
+    }
+
+    fn slow_paths(&self) -> SlowPaths {
+        self.lookout.slow_paths()
     }
 }

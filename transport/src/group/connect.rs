@@ -8,7 +8,7 @@ use genever_rdma::{OneSided, RemoteRegion, Traffic};
 use parking_lot::Mutex;
 use zerocopy::transmute;
 
-use super::link::{self, Link, StepDown};
+use super::link::{self, Link, Peer, StepDown};
 use super::{Attachment, Group, Inner, Member};
 use crate::engine::{Engine, Routing};
 use crate::error::{Error, Fault, Result};
@@ -109,6 +109,11 @@ impl Group {
             let causes = StepDown::list(steps.iter().filter(|step| !step.expected));
             log::warn!("rank {rank} uses {taken}, since {causes}");
         }
+        let shares_gpus = |peer: &&Peer| {
+            peer.link == Link::Local && peer.rank != rank && introductions[peer.rank].has_gpu()
+        };
+        let neighbours: Vec<_> = peers.iter().filter(shares_gpus).copied().collect();
+        attachment.engine.meet(member, &neighbours, &mut switchboard)?;
         let (fabric, broker) = verbs.unzip();
         let routing = Arc::new(Routing {
             member,

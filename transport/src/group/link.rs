@@ -141,6 +141,12 @@ pub(super) struct Introduction {
     has_remote_peers: bool,
 }
 
+impl Introduction {
+    pub fn has_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+}
+
 /// Whether the group should try its RDMA ports. Every rank comes to the same answer.
 pub(super) fn rdma_is_best(all: &[Introduction], steps: &mut Vec<StepDown>) -> bool {
     let wanted = |one: &Introduction| match one.choice {

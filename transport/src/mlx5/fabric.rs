@@ -134,7 +134,7 @@ impl Fabric {
     pub(super) fn bells(&self, writers: Writers, layout: Layout) -> &Arc<Bells> {
         let better = match writers {
             Writers::Cpu => Some(&self.direct),
-            Writers::Header => self.blue_flame.as_ref().or(self.recordless.as_ref()),
+            Writers::Header { .. } => self.blue_flame.as_ref().or(self.recordless.as_ref()),
             // The layout does not tell 2.29.7, which can do without a record, from the releases before it.
             Writers::Nccl => self.recordless.as_ref().filter(|_| layout != Layout::V0),
         };

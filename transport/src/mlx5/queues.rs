@@ -19,8 +19,8 @@ const MAX_NUMBERS: usize = 4 << 20;
 pub(crate) enum Writers {
     /// NCCL's device code.
     Nccl,
-    /// Kernels that use `genever.cuh`.
-    Header,
+    /// Kernels that use `genever.cuh`, and whether several senders may add to one of their signals.
+    Header { shares_signals: bool },
     /// A `Poster`.
     Cpu,
 }

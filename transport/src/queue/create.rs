@@ -59,6 +59,8 @@ pub(crate) struct QueueStates {
     _mirrors: Option<Buffer>,
     strays: Option<Strays>,
     count: usize,
+    /// Whether its kernels may add to a mapped word by themselves while an engine adds to it too.
+    pub adds_directly: bool,
     /// The first bad WQE or broken link.
     pub fault: Fault,
 }
@@ -205,7 +207,7 @@ impl Queues {
                 let contexts = queues.set.contexts();
                 Ok(finish(Executor::Card(queues), contexts))
             }
-            None => build(group, &space, layout, &shape, &tables).and_then(
+            None => build(group, &space, writers, layout, &shape, &tables).and_then(
                 |(rings, described, contexts)| {
                     let queues =
                         finish(Executor::Engine(rings.states.clone(), described), contexts);
@@ -219,6 +221,10 @@ impl Queues {
     /// The address of NCCL's context array, which kernels receive.
     pub fn device_handle(&self) -> u64 {
         self.contexts
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        &self.group
     }
 
     /// The number of contexts.
@@ -286,6 +292,7 @@ impl Offsets {
 fn build(
     group: &Group,
     space: &Space,
+    writers: Writers,
     layout: Layout,
     shape: &Shape,
     tables: &Tables,
@@ -357,8 +364,11 @@ fn build(
     directory.describe_contexts(&mut image, memory.address(), tables);
     memory.write(0, &image)?;
     let context_array = at(directory.contexts);
+    let adds_directly = matches!(writers, Writers::Header { shares_signals: true })
+        && described[..main].iter().any(|queue| queue.way == Way::Direct);
+    let fault = Fault::default();
     let states =
-        Arc::new(QueueStates { memory, _mirrors: mirrors, strays, count, fault: Fault::default() });
+        Arc::new(QueueStates { memory, _mirrors: mirrors, strays, count, adds_directly, fault });
     Ok((Rings { states, rings, shape: shape.clone() }, described, context_array))
 }
 

@@ -144,21 +144,26 @@ impl Ring {
     }
 
     fn write_cqe(&self, index: u64, syndrome: u8) {
-        let Queue { completions, depth, number, .. } = self.queue;
-        let kind = if syndrome == 0 { CQE_SUCCESS } else { CQE_ERROR };
-        let words: [u64; SLOT_BYTES / 8] = transmute!(Completion {
-            syndrome,
-            opcode_and_queue: number.into(),
-            wqe_counter: (index as u16).into(),
-            op_own: kind << 4 | u8::from(index & u64::from(depth) != 0),
-            ..Completion::new_zeroed()
-        });
-        let slot = completions + (index & u64::from(depth - 1)) * SLOT_BYTES as u64;
-        // SAFETY: the slot lies in the ring, which is aligned and outlives `self`.
-        let slot = unsafe { &*(slot as *const [AtomicU64; SLOT_BYTES / 8]) };
-        slot[6].store(words[6], Ordering::Relaxed);
-        slot[7].store(words[7], Ordering::Release);
+        let (address, [body, ownership]) = completion(&self.queue, index, syndrome);
+        // SAFETY: the words lie in the ring, which is aligned and outlives `self`.
+        let words = unsafe { &*(address as *const [AtomicU64; 2]) };
+        words[0].store(body, Ordering::Relaxed);
+        words[1].store(ownership, Ordering::Release);
     }
+}
+
+/// The last two words of CQE `index`, which are all that is ever written of it, and their address.
+pub(crate) fn completion(queue: &Queue, index: u64, syndrome: u8) -> (u64, [u64; 2]) {
+    let kind = if syndrome == 0 { CQE_SUCCESS } else { CQE_ERROR };
+    let [.., body, ownership]: [u64; SLOT_BYTES / 8] = transmute!(Completion {
+        syndrome,
+        opcode_and_queue: queue.number.into(),
+        wqe_counter: (index as u16).into(),
+        op_own: kind << 4 | u8::from(index & u64::from(queue.depth) != 0),
+        ..Completion::new_zeroed()
+    });
+    let slot = queue.completions + (index & u64::from(queue.depth - 1)) * SLOT_BYTES as u64;
+    (slot + SLOT_BYTES as u64 - 16, [body, ownership])
 }
 
 #[cfg(test)]

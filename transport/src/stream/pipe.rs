@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, SealFlags};
 use socket2::Socket;
 
 use super::wire::{Wire, receive_some};
 use crate::rendezvous::{Handle, Hello};
+use crate::shared_file;
 use crate::sync::{self, AtomicU64};
 
 const RING_BYTES: usize = if super::IS_MINIATURE { 128 } else { 1 << 20 };
@@ -52,13 +52,7 @@ impl Pipe {
     }
 
     fn map(socket: Socket, file: &OwnedFd, outgoing: usize) -> io::Result<Self> {
-        let memory = MmapRaw::map_raw(file)?;
-        // Touching a page that the peer has cut off would kill this process.
-        if memory.len() != 2 * HALF_BYTES
-            || !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
-        {
-            return Err(io::Error::other("the shared memory is not a pipe"));
-        }
+        let memory = shared_file::map(file, 2 * HALF_BYTES)?;
         Ok(Self { memory: memory.into(), outgoing, socket })
     }
 
@@ -87,11 +81,7 @@ impl Pipe {
 }
 
 fn new_file() -> io::Result<OwnedFd> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = rustix::fs::memfd_create("genever-pipe", flags)?;
-    rustix::fs::ftruncate(&file, 2 * HALF_BYTES as u64)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
-    Ok(file)
+    shared_file::create("genever-pipe", 2 * HALF_BYTES)
 }
 
 /// The offset of `position` in a ring, and how many of `wanted` bytes follow it before the ring's end.

@@ -1,0 +1,185 @@
+//! Keeping a CPU's adds to GPU memory exact.
+//!
+//! The copy engines have no atomics, so a CPU adds with a read and a write. Meanwhile no other engine of
+//! the host may add to that word, with its kernel or with its CPU. Each engine therefore has a [`Gate`] in
+//! shared memory. A CPU closes its own and those of all its local peers, in the order of their ids.
+//!
+//! A peer may die while it holds a gate or while its kernel executes. After a long wait the others ask
+//! its listener, which is open for as long as it is in the group.
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use genever_kernels::engine::Gate;
+use genever_kernels::{Context, MappedRegister};
+use memmap2::MmapRaw;
+use parking_lot::Mutex;
+use zerocopy::IntoBytes;
+
+use crate::error::{During, Result};
+use crate::group::{Member, Peer};
+use crate::rendezvous::{Handle, Purpose, Switchboard};
+use crate::shared_file;
+
+/// How long to wait for a gate before asking who is still there. Ranks that share a GPU without MPS
+/// need several time slices.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+#[repr(C)]
+struct Contents {
+    gate: Gate,
+    id: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Page(MmapRaw);
+
+impl Page {
+    fn map(file: &OwnedFd) -> Result<Arc<Self>> {
+        let memory = shared_file::map(file, rustix::param::page_size());
+        Ok(Arc::new(Self(memory.during("mapping an engine's gate")?)))
+    }
+
+    fn contents(&self) -> &Contents {
+        // SAFETY: the mapping is a whole page, and `Contents` holds only atomics.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    fn id(&self) -> u64 {
+        self.contents().id.load(Ordering::Relaxed)
+    }
+
+    fn holder(&self) -> &AtomicU64 {
+        &self.contents().gate.holder
+    }
+
+    /// Changes the holder if it is `from`, and returns whether it was.
+    fn hand(&self, from: u64, to: u64) -> bool {
+        self.holder().compare_exchange(from, to, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+    }
+}
+
+#[derive(Debug)]
+struct Known {
+    page: Arc<Page>,
+    /// The groups in which its engine is a peer, each with that peer's listener.
+    groups: Vec<(Member, Handle)>,
+}
+
+/// An engine's own gate and those of its local peers.
+#[derive(Debug)]
+pub(super) struct Gates {
+    /// First, since it must not outlive the page.
+    for_kernels: MappedRegister,
+    own: Arc<Page>,
+    file: OwnedFd,
+    /// In the order of their ids, and with our own.
+    known: Mutex<Vec<Known>>,
+    /// Who has been seen to hold our own gate, and since when.
+    watched: Mutex<(u64, Instant)>,
+}
+
+impl Gates {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let file = shared_file::create("genever-gate", rustix::param::page_size());
+        let file = file.during("creating the engine's gate")?;
+        let (own, mut id) = (Page::map(&file)?, 0u64);
+        rustix::rand::getrandom(id.as_mut_bytes(), rustix::rand::GetRandomFlags::empty())
+            .during("drawing the engine's id")?;
+        own.contents().id.store(id | 1, Ordering::Relaxed);
+        // SAFETY: the page is dropped after the registration.
+        let for_kernels =
+            unsafe { MappedRegister::of_memory(context, own.0.as_ptr() as u64, own.0.len())? };
+        let known = Mutex::new(vec![Known { page: own.clone(), groups: Vec::new() }]);
+        Ok(Self { for_kernels, own, file, known, watched: Mutex::new((0, Instant::now())) })
+    }
+
+    /// Where this engine's kernels find their gate.
+    pub fn address(&self) -> u64 {
+        self.for_kernels.address()
+    }
+
+    /// Exchanges gates with `peers`, each of which must do the same.
+    pub fn exchange(&self, member: Member, peers: &[Peer], board: &mut Switchboard) -> Result<()> {
+        for Peer { rank, handle, .. } in peers {
+            let hello = handle.hello(Purpose::Window, member.rank, board.descriptor_number(0));
+            let passed = handle.pass(hello, self.file.as_fd());
+            passed.during(format_args!("passing the engine's gate to rank {rank}"))?;
+        }
+        for peer in peers {
+            let page = Page::map(&board.descriptor(peer.rank, 0)?)?;
+            let mut known = self.known.lock();
+            let place = known.binary_search_by_key(&page.id(), |it| it.page.id());
+            let place = place.unwrap_or_else(|place| {
+                known.insert(place, Known { page, groups: Vec::new() });
+                place
+            });
+            known[place].groups.push((member, peer.handle));
+        }
+        Ok(())
+    }
+
+    pub fn remove_group(&self, member: Member) {
+        self.retain(&mut self.known.lock(), |&(group, _)| group != member);
+    }
+
+    fn retain(&self, known: &mut Vec<Known>, keep: impl Fn(&(Member, Handle)) -> bool) {
+        known.iter_mut().for_each(|it| it.groups.retain(&keep));
+        known.retain(|it| !it.groups.is_empty() || Arc::ptr_eq(&it.page, &self.own));
+    }
+
+    /// Forgets the peers that are gone, and opens our own gate if one of them holds it.
+    #[cold]
+    fn sweep(&self, known: &mut Vec<Known>) {
+        let is_refused = |error: std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
+        self.retain(known, |(_, handle)| !handle.reach_locally().is_err_and(is_refused));
+        let holder = self.own.holder().load(Ordering::Relaxed);
+        if known.iter().all(|it| it.page.id() != holder) {
+            self.own.hand(holder, 0);
+        }
+    }
+
+    /// Keeps a dead peer from stopping this engine's kernel for ever. The dispatcher calls it each pass.
+    pub fn watch(&self) {
+        let holder = self.own.holder().load(Ordering::Relaxed);
+        if holder == 0 {
+            return;
+        }
+        let mut watched = self.watched.lock();
+        if watched.0 != holder {
+            *watched = (holder, Instant::now());
+        } else if watched.1.elapsed() > PATIENCE
+            && let Some(mut known) = self.known.try_lock()
+        {
+            self.sweep(&mut known);
+            watched.1 = Instant::now();
+        }
+    }
+
+    /// Runs `work` while no other engine adds to anything. Returns `None` if that cannot be had for now.
+    pub fn while_closed<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let (mut known, id, start) = (self.known.lock(), self.own.id(), Instant::now());
+        let wait_for = |condition: &dyn Fn() -> bool| loop {
+            if condition() {
+                return true;
+            } else if start.elapsed() > PATIENCE {
+                return false;
+            }
+            std::thread::yield_now();
+        };
+        let is_still = |it: &Known| it.page.contents().gate.executing.load(Ordering::SeqCst) == 0;
+        let is_closed = known.iter().all(|it| wait_for(&|| it.page.hand(0, id)))
+            && wait_for(&|| known.iter().all(is_still));
+        let result = is_closed.then(work);
+        for it in known.iter().rev() {
+            it.page.hand(id, 0);
+        }
+        if !is_closed {
+            self.sweep(&mut known);
+        }
+        result
+    }
+}

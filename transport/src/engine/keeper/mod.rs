@@ -1,0 +1,286 @@
+//! Seeing to it that something serves the GPU's queues while there is work.
+//!
+//! The engine kernel is launched in the application's context, where it shares the GPU with the
+//! application's kernels. But while one of those waits for a signal, the kernel may be unable to start:
+//! they may hold every SM, `cudaFree` and lazy kernel loads stop every launch, and a launch can queue behind
+//! a kernel that cannot start. So the thread that launches may get stuck, and a second one then rescues
+//! the work.
+
+mod launches;
+mod lookout;
+mod rescue;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::time::{Duration, Instant};
+
+use genever_kernels::engine::{BOARD_BYTES, Control};
+use genever_kernels::{Context, GPU_MEMORY, PINNED_MEMORY};
+use launches::Launches;
+use lookout::Clocks;
+pub(super) use lookout::Lookout;
+use parking_lot::Mutex;
+
+use super::cpu::CpuService;
+use super::gates::Gates;
+use crate::error::{Fault, Result};
+use crate::memory::{Buffer, Space};
+use crate::settings::Linger;
+use crate::threads::{Poller, Thread};
+
+/// The two contexts, and the threads that call them.
+const PRIMARY: usize = 0;
+const PRIVATE: usize = 1;
+/// How long a launch may stay unstarted before the work is rescued.
+const PATIENCE: Duration = Duration::from_micros(100);
+/// The same before the first rescue, which creates a context. That takes most of a second, and memory.
+const FIRST_PATIENCE: Duration = Duration::from_millis(50);
+
+/// Has the queues served when their doorbell is set.
+#[derive(Debug)]
+pub(super) struct Keeper {
+    /// First: the threads wait for their kernels, which use the shared memory.
+    threads: [Thread; 2],
+    shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    control: Buffer,
+    board: Buffer,
+    gates: Gates,
+    cpu: CpuService,
+    linger: Linger,
+    dispatcher: Arc<Poller>,
+    /// How many launches in the application's context have been asked for.
+    asked: AtomicU64,
+    /// How many of those have been made.
+    launched: AtomicU64,
+    needs_rescue: AtomicBool,
+    has_rescued: AtomicBool,
+    seen: Mutex<Seen>,
+    /// When a kernel last had a backlog.
+    last_backlog: Mutex<Option<Instant>>,
+    clocks: Clocks,
+    stop: AtomicBool,
+}
+
+/// What [`Shared::tend`] remembers.
+#[derive(Debug)]
+struct Seen {
+    /// When the last launch in the application's context was asked for.
+    asked: Instant,
+    kernels: [Kernel; 2],
+}
+
+/// How the engine kernel of one context stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Kernel {
+    started: u64,
+    ended: u64,
+}
+
+impl Kernel {
+    fn runs(self) -> bool {
+        self.started > self.ended
+    }
+}
+
+impl Shared {
+    fn control(&self) -> &Control {
+        // SAFETY: the buffer is zeroed, aligned host memory of that size, and holds only atomics.
+        unsafe { &*(self.control.address() as *const Control) }
+    }
+
+    fn kernel(&self, index: usize) -> Kernel {
+        let ended = self.control().ended[index].load(Ordering::Acquire);
+        Kernel { ended, started: self.control().started[index].load(Ordering::Acquire) }
+    }
+
+    fn kernel_runs(&self) -> bool {
+        self.kernel(PRIMARY).runs() || self.kernel(PRIVATE).runs()
+    }
+
+    fn cpu_serves(&self) -> bool {
+        self.control().cpu_serves.load(Ordering::Acquire) != 0
+    }
+
+    fn is_rung(&self) -> bool {
+        self.control().doorbell.load(Ordering::Acquire) != 0
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stop.load(Ordering::Acquire)
+    }
+
+    /// Whether the engine is still to be kept ready after something that happened at `time`.
+    fn is_recent(&self, time: Option<Instant>) -> bool {
+        time.is_some_and(|time| time.elapsed() < self.linger.thread)
+    }
+
+    /// Asks for a launch or a rescue if one is needed, and has `wake` wake the thread with that index.
+    /// Never blocks. Returns whether anything serves the queues, or should.
+    fn tend(&self, wake: impl Fn(usize)) -> bool {
+        let Some(mut seen) = self.seen.try_lock() else { return true };
+        let control = self.control();
+        let wanted = [&control.movers_wanted, &control.workers_wanted];
+        let needs_help = wanted.iter().any(|flag| flag.load(Ordering::Relaxed) != 0);
+        for index in [PRIMARY, PRIVATE] {
+            let kernel = self.kernel(index);
+            let before = std::mem::replace(&mut seen.kernels[index], kernel);
+            if kernel != before {
+                self.clocks.note_kernel(index, kernel.runs());
+            }
+            if kernel.ended != before.ended || kernel.runs() && needs_help {
+                wake(index);
+            }
+        }
+        if seen.kernels.iter().any(|kernel| kernel.runs()) || self.cpu_serves() {
+            return true;
+        }
+        if !self.is_rung() {
+            return false;
+        }
+        let has_rescued = self.has_rescued.load(Ordering::Relaxed);
+        let patience = if has_rescued { PATIENCE } else { FIRST_PATIENCE };
+        if self.ask_for_launch(&mut seen) {
+            wake(PRIMARY);
+        } else if !self.kernel_runs() && seen.asked.elapsed() > patience {
+            self.needs_rescue.store(true, Ordering::Release);
+            wake(PRIVATE);
+        }
+        true
+    }
+
+    /// Returns false if a launch in the application's context is out already.
+    fn ask_for_launch(&self, seen: &mut Seen) -> bool {
+        let ended = self.kernel(PRIMARY).ended;
+        let is_free = self.asked.load(Ordering::Relaxed) == ended;
+        if is_free {
+            seen.asked = Instant::now();
+            self.asked.store(ended + 1, Ordering::Release);
+        }
+        is_free
+    }
+
+    /// The thread that launches in the application's context.
+    fn launch_on_demand(&self, mut launches: Launches) -> Result<()> {
+        while !self.is_stopped() {
+            if launches.count() < self.asked.load(Ordering::Acquire) {
+                launches.launch(self)?;
+                self.launched.store(launches.count(), Ordering::Release);
+            } else if launches.is_out(self) {
+                launches.attend(self)?;
+            } else if self.is_recent(launches.last_run()) {
+                self.tend(|_| {});
+                std::thread::yield_now();
+            } else {
+                std::thread::park();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Keeper {
+    /// The `dispatcher` is woken whenever something begins to serve the queues.
+    pub fn new(
+        space: &Space,
+        context: &Arc<Context>,
+        dispatcher: Arc<Poller>,
+        fault: &Arc<Fault>,
+    ) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            control: space.allocate_pinned(size_of::<Control>())?,
+            board: space.allocate_private(BOARD_BYTES)?,
+            gates: Gates::new(context)?,
+            cpu: CpuService::new(space)?,
+            linger: Linger::from_environment()?,
+            dispatcher,
+            asked: AtomicU64::new(0),
+            launched: AtomicU64::new(0),
+            needs_rescue: AtomicBool::new(false),
+            has_rescued: AtomicBool::new(false),
+            seen: Mutex::new(Seen { asked: Instant::now(), kernels: Default::default() }),
+            last_backlog: Mutex::default(),
+            clocks: Clocks::default(),
+            stop: AtomicBool::new(false),
+        });
+        let (launches, theirs) = (Launches::new(&shared, context, PRIMARY)?, shared.clone());
+        let launch = move || theirs.launch_on_demand(launches);
+        let (context, theirs) = (context.clone(), shared.clone());
+        let rescue = move || rescue::on_demand(&theirs, &context);
+        let first = Thread::spawn("genever-launch", fault.clone(), launch)?;
+        let second = Thread::spawn("genever-rescue", fault.clone(), rescue);
+        let second = second.inspect_err(|_| shared.stop.store(true, Ordering::Release))?;
+        Ok(Self { threads: [first, second], shared })
+    }
+
+    pub fn control(&self) -> &Control {
+        self.shared.control()
+    }
+
+    pub fn cpu(&self) -> &CpuService {
+        &self.shared.cpu
+    }
+
+    pub fn gates(&self) -> &Gates {
+        &self.shared.gates
+    }
+
+    /// Tells whatever serves the queues of work that the host has just published.
+    pub fn ring(&self) {
+        // Pairs with the fences that follow the kernel's clearing of the doorbell and the CPU's clearing
+        // of `cpu_serves`: either they see the work, or we see the word clear.
+        fence(Ordering::SeqCst);
+        if !self.shared.is_rung() && !self.shared.cpu_serves() {
+            self.control().doorbell.store(1, Ordering::Release);
+        }
+        self.tend();
+    }
+
+    /// Has the kernel launched though there is no work yet. It waits briefly for the launch, so that the
+    /// caller's next one comes after it where both share a hardware queue.
+    pub fn launch_ahead(&self) {
+        let shared = &*self.shared;
+        if shared.kernel_runs() || !shared.ask_for_launch(&mut shared.seen.lock()) {
+            return;
+        }
+        self.threads[PRIMARY].unpark();
+        let (start, asked) = (Instant::now(), shared.asked.load(Ordering::Relaxed));
+        while shared.launched.load(Ordering::Acquire) < asked && start.elapsed() < PATIENCE {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Whether a kernel is running.
+    pub fn is_running(&self) -> bool {
+        self.shared.kernel_runs()
+    }
+
+    pub fn lookout(&self) -> Lookout {
+        Lookout(self.shared.clone())
+    }
+
+    /// Asks for a launch or a rescue if one is needed. Never blocks. Returns whether anything serves the
+    /// queues, or should.
+    pub fn tend(&self) -> bool {
+        self.shared.tend(|index| self.threads[index].unpark())
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Ordering::Release);
+        let [primary, private, cpu] = self.lookout().runs();
+        log::info!(
+            "the engine kernel was launched {primary} times, and {private} times from the private context; \
+             the CPU took its place {cpu} times"
+        );
+        let [gpu, pinned] =
+            [&GPU_MEMORY, &PINNED_MEMORY].map(|gauge| gauge.most().div_ceil(1 << 20));
+        log::info!(
+            "the process has held at most {gpu} MiB of GPU memory and {pinned} MiB of pinned memory"
+        );
+    }
+}
