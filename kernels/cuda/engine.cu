@@ -14,6 +14,7 @@ namespace engine {
 
 // How long the engine waits for a CPU to let it go on. It then leaves, since the CPU may wait for that.
 constexpr u64 kGateTimeoutNs = 1000000;
+constexpr u32 kPassesPerLookAtGate = 8;
 
 enum Interrupt : u32 {
   kNone,
@@ -99,15 +100,17 @@ __device__ inline Interrupt redirect_worker(const Parameters& engine, Shared& sh
 }
 
 // One pass of the engine's supervisor: executes the host's commands, and looks for a reason to interrupt.
-__device__ inline bool supervise_engine(const Copier& copier, Shared& state) {
+__device__ inline bool supervise_engine(const Copier& copier, Shared& state, u32 pass) {
   enum : u32 { kDirectoryLane = kCommandRings, kHolderLane, kLastWorkLane, kLastBulkLane };
   const Parameters& engine = copier.engine;
   volatile Shared& shared = state;
   Board* board = engine.board;
+  // The fences of the application's kernels wait for reads across PCIe, so most passes make only one.
+  const bool looks_at_gate = lane() == kHolderLane && pass % kPassesPerLookAtGate == 0;
   // One read across PCIe brings all of `posted` and `directory`, which follows it.
   const u64* word = lane() < kCommandRings      ? &engine.control->posted[lane()]
                     : lane() == kDirectoryLane ? &engine.control->directory
-                    : lane() == kHolderLane    ? &engine.gate->holder
+                    : looks_at_gate            ? &engine.gate->holder
                     : lane() == kLastWorkLane  ? &board->last_work
                                                : &board->last_bulk;
   const u32 worker = load_relaxed(&board->workers[lane()]);
@@ -118,7 +121,7 @@ __device__ inline bool supervise_engine(const Copier& copier, Shared& state) {
   const u32 stale = __ballot_sync(kAllLanes, now > (own > seen ? own : seen) + engine.linger_ns);
   const bool needs_workers = shared.has_backlog || !(stale >> kLastBulkLane & 1);
   const bool is_due = __ballot_sync(kAllLanes, lane() == kDirectoryLane && (seen != shared.directory || now > shared.started + engine.lifetime_ns));
-  const bool is_closed = __ballot_sync(kAllLanes, lane() == kHolderLane && seen != 0);
+  const bool is_closed = __ballot_sync(kAllLanes, looks_at_gate && seen != 0);
   const bool worker_waits = __ballot_sync(kAllLanes, worker == kWaiting);
   if (lane() != 0) return worked;
   if (shared.has_backlog && !shared.workers && !worker_waits) store_relaxed(&engine.control->workers_wanted, 1);
@@ -150,13 +153,13 @@ __device__ inline void make_passes(const Parameters& engine, Shared& state) {
   Watch first = Watch::of(warp() < kQueueWarps ? share.queue(state.catalogue.directory, 0) : nullptr);
   const auto is_interrupted = [&] { return __shfl_sync(kAllLanes, shared.interrupt, 0) != kNone; };
   u64 reported = 0;
-  for (;;) {
+  for (u32 pass = 1;; pass++) {
     const int on_board = chunks_left(engine.board->jobs);  // Loads beside the doorbell records.
     Load load{shared.has_backlog};
     bool worked = false;
     if (warp() < kQueueWarps) worked = serve_queues(copier, state.catalogue, share, first, load, is_interrupted);
     else if (engine.block()) supervise_worker(engine, shared, reported);
-    else worked = supervise_engine(copier, state);
+    else worked = supervise_engine(copier, state, pass);
     __syncwarp();
     const bool helped = copier.help_others(on_board);
     if (lane() == 0 && (worked || helped)) {

@@ -46,9 +46,16 @@ __device__ inline void work_on(Jobs<kPlaces>& jobs, u32 place, u32 most) {
   if (claim <= 0) return;
   fence_for(jobs);  // Pairs with the fence in `share`.
   Job& job = jobs.jobs[place];
-  const u64 my_source = load_fresh(&job.sources[lane()]), my_target = load_fresh(&job.targets[lane()]);
-  const u32 my_length = load_fresh(&job.lengths[lane()]), my_first = load_fresh(&job.first_chunks[lane()]);
+  u64 my_source = 0, my_target = 0;
+  u32 my_length = 0, my_first = ~0u;
+  const auto load_mine = [&] {
+    my_source = load_fresh(&job.sources[lane()]), my_target = load_fresh(&job.targets[lane()]);
+    my_length = load_fresh(&job.lengths[lane()]), my_first = load_fresh(&job.first_chunks[lane()]);
+  };
+  // A thousand warps may read the job of one long put at once, so they read no more of it than they must.
+  if (lane() == 0) load_mine();
   const u32 chunks = load_fresh(&job.chunks), other_gpu = load_fresh(&job.other_gpu);
+  if (load_fresh(&job.copies) > 1 && lane() != 0) load_mine();
   u32 copied = 0;
   while (claim > 0) {
     copied++;
@@ -106,7 +113,7 @@ struct Copier {
       Job& job = jobs.jobs[place];
       job.sources[lane()] = source, job.targets[lane()] = target;
       job.lengths[lane()] = length, job.first_chunks[lane()] = end - mine;
-      if (lane() == 0) job.chunks = chunks, job.chunks_done = 0, job.other_gpu = reach != Reach::kThisGpu;
+      if (lane() == 0) job.chunks = chunks, job.chunks_done = 0, job.copies = copies, job.other_gpu = reach != Reach::kThisGpu;
       __syncwarp();
       fence_for(jobs);
       if (lane() == 0) atomicExch(&jobs.chunks_left[place], chunks);

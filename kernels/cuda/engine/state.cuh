@@ -76,7 +76,8 @@ struct Gate {
 struct Job {
   u64 sources[kWarp], targets[kWarp];
   u32 lengths[kWarp], first_chunks[kWarp];
-  u32 chunks, chunks_done, other_gpu, unused;
+  // `copies` has a bit for each lane with a copy.
+  u32 chunks, chunks_done, other_gpu, copies;
 };
 
 // Places for jobs, in a block's shared memory or on the board.

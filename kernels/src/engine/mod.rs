@@ -53,9 +53,7 @@ impl Launcher {
             mover_stream: Stream::reserved(context)?,
             engine: module.kernel(c"genever_engine")?,
             movers: module.kernel(c"genever_movers")?,
-            worker_blocks: std::env::var("X_WORKERS")
-                .map_or(WORKER_BLOCKS, |it| it.parse().unwrap())
-                .min(context.usable_sms()?),
+            worker_blocks: WORKER_BLOCKS.min(context.usable_sms()?),
             mover_blocks: context.usable_sms()?.div_ceil(2),
             parameters: Parameters {
                 control,

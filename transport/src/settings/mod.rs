@@ -161,7 +161,7 @@ impl Linger {
     }
 
     fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        let mut linger = Self { thread: Duration::from_millis(100), kernel: LINGER };
+        let mut linger = Self { thread: Duration::from_millis(50), kernel: LINGER };
         for (name, raw) in variables {
             read(LINGER_VARIABLES, &mut linger, &name, &raw).transpose()?;
         }
@@ -181,9 +181,9 @@ struct Variable<T = Settings> {
 const LINGER_VARIABLES: &[Variable<Linger>] = &[
     Variable {
         name: "GENEVER_LINGER",
-        default: "100 ms",
-        meaning: "How long after the engine's last work a thread spins to launch its kernel at once. Later \
-                  the first operation waits for a sleeping thread. Up to 1 min, or 0.",
+        default: "50 ms",
+        meaning: "While a job's work comes at shorter intervals than this, a thread spins between them to launch \
+                  the engine kernel at once. After a longer one it sleeps. Up to 1 min, or 0.",
         read: |linger, value| {
             short_time(value, Duration::from_secs(60)).map(|time| linger.thread = time)
         },

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use genever_gin_abi::mlx5::{ControlSegment, SLOT_BYTES, opcode, syndrome};
 use genever_kernels::CopyEngines;
@@ -18,6 +19,9 @@ use crate::queue::{QueueStates, Request, Rings, completion, decode};
 const RUNNING: u32 = 0;
 /// How many slots of the queue that was last in use are fetched along with the doorbell records.
 const GUESSED: u64 = 8;
+/// How long the dispatcher has to turn WQEs into commands before another scan would hold those up. NCCL's
+/// device code rings twice, so that scan mostly finds nothing.
+const HEAD_START: Duration = Duration::from_micros(4);
 
 #[derive(Debug)]
 pub(super) struct Set {
@@ -86,6 +90,8 @@ pub(super) struct Relay {
     must_scan: bool,
     /// The set and the place of the queue that last had WQEs.
     latest: Option<(usize, usize)>,
+    /// When the last scan ended, if it found WQEs.
+    announced: Option<Instant>,
 }
 
 impl Relay {
@@ -106,10 +112,13 @@ impl Relay {
     /// Returns whether anything moved.
     pub fn pass(&mut self, copies: &mut CopyEngines, control: &Control) -> Result<bool> {
         let mut moved = false;
-        if std::mem::take(&mut self.must_scan) || control.doorbell.load(Ordering::Acquire) != 0 {
+        let is_rung = control.doorbell.load(Ordering::Acquire) != 0
+            && self.announced.is_none_or(|time| time.elapsed() > HEAD_START);
+        if std::mem::take(&mut self.must_scan) || is_rung {
             // A kernel rings after it has written its record, so the scan sees all that has rung so far.
             control.doorbell.store(0, Ordering::SeqCst);
             moved = self.scan(copies)?;
+            self.announced = moved.then(Instant::now);
         }
         let completed = self.collect(copies)?;
         self.must_scan = completed && self.has_more;

@@ -20,7 +20,10 @@ pub(super) struct Launches {
     index: usize,
     count: u64,
     last_launch: Instant,
+    /// When a launch was last out.
     last_run: Option<Instant>,
+    /// Whether the last launch came soon after the run before it, as in the steps of a busy job.
+    is_busy: bool,
 }
 
 /// Clears a flag of the kernel's, and returns whether it was set.
@@ -42,16 +45,23 @@ impl Launches {
             Launcher::new(context, index, control, board)?.with_gate(shared.gates.address())
         };
         let launcher = launcher.with_linger(shared.linger.kernel);
-        Ok(Self { launcher, index, count: 0, last_launch: Instant::now(), last_run: None })
+        Ok(Self {
+            launcher,
+            index,
+            count: 0,
+            last_launch: Instant::now(),
+            last_run: None,
+            is_busy: false,
+        })
     }
 
     pub fn count(&self) -> u64 {
         self.count
     }
 
-    /// When a launch was last out.
-    pub fn last_run(&self) -> Option<Instant> {
-        self.last_run
+    /// Whether the next launch is worth spinning for.
+    pub fn lingers(&self, shared: &Shared) -> bool {
+        self.is_busy && shared.is_recent(self.last_run)
     }
 
     /// Whether a launch has not ended.
@@ -74,6 +84,7 @@ impl Launches {
             self.launcher.launch_engine()?;
         }
         shared.dispatcher.wake();
+        self.is_busy = shared.is_recent(self.last_run);
         let now = Instant::now();
         (self.count, self.last_launch, self.last_run) = (self.count + 1, now, Some(now));
         Ok(())

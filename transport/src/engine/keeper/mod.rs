@@ -121,7 +121,9 @@ impl Shared {
     /// Asks for a launch or a rescue if one is needed, and has `wake` wake the thread with that index.
     /// Never blocks. Returns whether anything serves the queues, or should.
     fn tend(&self, wake: impl Fn(usize)) -> bool {
-        let Some(mut seen) = self.seen.try_lock() else { return true };
+        let Some(mut seen) = self.seen.try_lock() else {
+            return self.is_rung() || self.kernel_runs() || self.cpu_serves();
+        };
         let control = self.control();
         let wanted = [&control.movers_wanted, &control.workers_wanted];
         let needs_help = wanted.iter().any(|flag| flag.load(Ordering::Relaxed) != 0);
@@ -152,6 +154,14 @@ impl Shared {
         true
     }
 
+    /// One turn of a thread that lingers.
+    fn spin(&self) {
+        if self.is_rung() {
+            self.tend(|_| {});
+        }
+        std::thread::yield_now();
+    }
+
     /// Returns false if a launch in the application's context is out already.
     fn ask_for_launch(&self, seen: &mut Seen) -> bool {
         let ended = self.kernel(PRIMARY).ended;
@@ -171,9 +181,8 @@ impl Shared {
                 self.launched.store(launches.count(), Ordering::Release);
             } else if launches.is_out(self) {
                 launches.attend(self)?;
-            } else if self.is_recent(launches.last_run()) {
-                self.tend(|_| {});
-                std::thread::yield_now();
+            } else if launches.lingers(self) {
+                self.spin();
             } else {
                 std::thread::park();
             }

@@ -123,14 +123,11 @@ impl Rescuer {
         let is_held_up = primary.started < shared.asked.load(Ordering::Relaxed);
         let lingers = is_held_up && shared.is_recent(self.last_rescue) && !shared.kernel_runs();
         match &mut self.launches {
-            _ if lingers => {
-                shared.tend(|_| {});
-                std::thread::yield_now();
-            }
+            _ if lingers => shared.spin(),
             Some(launches) if launches.is_out(shared) => {
                 launches.attend(shared)?;
                 if launches.delay(shared).is_none() {
-                    self.last_rescue = launches.last_run();
+                    self.last_rescue = Some(Instant::now());
                 }
             }
             _ => std::thread::park(),
