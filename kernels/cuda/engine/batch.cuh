@@ -72,23 +72,24 @@ __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
 }
 
 // Executes the lanes' independent operations; `loaded` holds the `lane_bytes` of each. Their effects
-// are then visible as far as `reach` says.
-__device__ inline void execute(const Copier& copier, Operation mine, const LaneCopy& loaded, Reach reach) {
-  const bool other_gpu = reach != Reach::kThisGpu;
+// are then visible as far as `reach` says. Their order shows as far, or with `adds_stay` on this GPU alone.
+__device__ inline void execute(const Copier& copier, Operation mine, const LaneCopy& loaded, Reach reach, bool adds_stay = false) {
+  u32 todo = __ballot_sync(kAllLanes, mine.adds());
+  const auto publish_step = [&] { publish(reach != Reach::kThisGpu && !(todo && adds_stay)); };
   loaded.store(mine.target, mine.lane_bytes());
   copier.copy(mine.source, mine.target, mine.copies() && !mine.lane_bytes() ? mine.amount : 0, reach);
   // Each lane fences the whole warp's copies, so any lane may then add or complete.
-  if (__ballot_sync(kAllLanes, mine.copies())) publish(other_gpu);
+  if (__ballot_sync(kAllLanes, mine.copies())) publish_step();
 
   // Adds keep their order. A run of adds to one address needs no fence within it.
-  for (u32 todo = __ballot_sync(kAllLanes, mine.adds()); todo;) {
+  while (todo) {
     const u64 target = __shfl_sync(kAllLanes, mine.target, __ffs(todo) - 1);
     const bool pending = todo >> lane() & 1;
     const u32 run = leading(!pending || mine.target == target);
     const bool now = pending && lane() < run;
     if (now) add_relaxed(reinterpret_cast<u64*>(target), mine.amount);
     todo &= ~__ballot_sync(kAllLanes, now);
-    publish(other_gpu);
+    publish_step();
   }
 }
 

@@ -46,24 +46,19 @@ __device__ inline void work_on(Jobs<kPlaces>& jobs, u32 place, u32 most) {
   if (claim <= 0) return;
   fence_for(jobs);  // Pairs with the fence in `share`.
   Job& job = jobs.jobs[place];
-  u64 my_source = 0, my_target = 0;
-  u32 my_length = 0, my_first = ~0u;
-  const auto load_mine = [&] {
-    my_source = load_fresh(&job.sources[lane()]), my_target = load_fresh(&job.targets[lane()]);
-    my_length = load_fresh(&job.lengths[lane()]), my_first = load_fresh(&job.first_chunks[lane()]);
-  };
   // A thousand warps may read the job of one long put at once, so they read no more of it than they must.
-  if (lane() == 0) load_mine();
-  const u32 chunks = load_fresh(&job.chunks), other_gpu = load_fresh(&job.other_gpu);
-  if (load_fresh(&job.copies) > 1 && lane() != 0) load_mine();
+  const auto read = [&](u32 lane) { return kPlaces == kWarps ? job.copies[lane] : snapshot(&job.copies[lane]); };
+  Copy mine = read(0);
+  if (mine.has_more_lanes) mine = read(lane());
+  else if (lane() != 0) mine.first_chunk = ~0u;
   u32 copied = 0;
   while (claim > 0) {
     copied++;
     // The next claim travels while this chunk is copied.
     const int next = lane() == 0 && copied < most ? atomicSub(left, 1) : 0;
-    const u32 chunk = chunks - claim, copy = leading(my_first <= chunk) - 1;
-    const u64 source = __shfl_sync(kAllLanes, my_source, copy), target = __shfl_sync(kAllLanes, my_target, copy);
-    const u32 length = __shfl_sync(kAllLanes, my_length, copy), index = chunk - __shfl_sync(kAllLanes, my_first, copy);
+    const u32 chunk = mine.chunks - claim, copy = leading(mine.first_chunk <= chunk) - 1;
+    const u64 source = __shfl_sync(kAllLanes, mine.source, copy), target = __shfl_sync(kAllLanes, mine.target, copy);
+    const u32 length = __shfl_sync(kAllLanes, mine.length, copy), index = chunk - __shfl_sync(kAllLanes, mine.first_chunk, copy);
     const u32 cut = (index + 1) * kChunkBytes - target % sizeof(Segment);
     const u32 start = index ? cut - kChunkBytes : 0, end = cut < length ? cut : length;
     warp_copy(source + start, target + start, end - start);
@@ -71,7 +66,7 @@ __device__ inline void work_on(Jobs<kPlaces>& jobs, u32 place, u32 most) {
   }
   // Within a block, the owner's later fence covers these stores.
   __syncwarp();
-  kPlaces != kWarps && other_gpu ? fence_system() : fence_for(jobs);
+  kPlaces != kWarps && mine.other_gpu ? fence_system() : fence_for(jobs);
   if (lane() == 0) atomicAdd(&job.chunks_done, copied);
 }
 
@@ -92,7 +87,7 @@ struct Copier {
   // In shared memory: 1 while a warp has the block's place on the board.
   u32& is_on_board;
 
-  // Makes each lane's copy, or none for a length of 0. A fence of the calling warp then publishes them.
+  // Makes each lane's copy, or none for a length of 0. The calling warp must then publish them with a fence.
   __device__ void copy(u64 source, u64 target, u32 length, Reach reach) const {
     const u32 copies = __ballot_sync(kAllLanes, length != 0);
     if (!copies) return;
@@ -109,27 +104,25 @@ struct Copier {
       return warp_copy(__shfl_sync(kAllLanes, source, only), __shfl_sync(kAllLanes, target, only),
                        __shfl_sync(kAllLanes, length, only));
     }
-    const auto share = [&](auto& jobs, u32 place) {
+    const auto share = [&](auto& jobs, u32 place, auto once_open) {
       Job& job = jobs.jobs[place];
-      job.sources[lane()] = source, job.targets[lane()] = target;
-      job.lengths[lane()] = length, job.first_chunks[lane()] = end - mine;
-      if (lane() == 0) job.chunks = chunks, job.chunks_done = 0, job.copies = copies, job.other_gpu = reach != Reach::kThisGpu;
+      job.copies[lane()] = {source, target, length, end - mine, chunks, reach != Reach::kThisGpu, copies != 1};
+      if (lane() == 0) job.chunks_done = 0;
       __syncwarp();
       fence_for(jobs);
-      if (lane() == 0) atomicExch(&jobs.chunks_left[place], chunks);
+      if (lane() == 0) atomicExch(&jobs.chunks_left[place], chunks), once_open();
       work_on(jobs, place, chunks);
       while (__shfl_sync(kAllLanes, load_fresh(&job.chunks_done), 0) != chunks) continue;
-      fence_for(jobs);
     };
     const bool is_wide = __ballot_sync(kAllLanes, length > kWideBytes) || (reach != Reach::kHost && chunks > kWideChunks);
-    if (!is_wide) return share(in_block, warp());
+    if (!is_wide) return share(in_block, warp(), [] {});
 
-    Board* board = engine.board;
-    const u32 movers = load_relaxed(&board->movers);
     while (__shfl_sync(kAllLanes, lane() == 0 ? atomicExch(&is_on_board, 1u) : 0, 0)) pause_ns(64);
-    if (lane() == 0 && movers == 0) store_relaxed(&engine.control->movers_wanted, 1);
-    share(board->jobs, engine.block());
-    __syncwarp();
+    share(engine.board->jobs, engine.block(), [&] {
+      if (load_relaxed(&engine.board->movers) == 0) store_relaxed(&engine.control->movers_wanted, 1);
+    });
+    // The next warp on the board must not overwrite the job before this warp has seen it done.
+    fence_block();
     if (lane() == 0) atomicExch(&is_on_board, 0u);
   }
 

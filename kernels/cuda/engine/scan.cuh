@@ -104,11 +104,12 @@ __device__ inline bool serve_commands(const Copier& copier, u64 posted, u64* tak
     const u64 first = taken[ring], end = __shfl_sync(kAllLanes, posted, ring);
     Command command{};
     if (first + lane() < end) command = snapshot(&control->commands[ring][(first + lane()) % kCommandsPerRing]);
-    Operation operation{command.source, command.target, command.amount};
+    const bool adds_stay = !__ballot_sync(kAllLanes, command.source == 0 && command.target != 0);
+    Operation operation{command.source == kAddToOwn ? 0 : command.source, command.target, command.amount};
     const u32 count = independent_prefix(operation, leading(first + lane() < end));
     LaneCopy loaded;
     loaded.load(operation.source, operation.lane_bytes());
-    execute(copier, operation, loaded, Reach::kHost);
+    execute(copier, operation, loaded, Reach::kHost, adds_stay);
     if (lane() == ring) store_relaxed(&control->executed[ring], taken[ring] = first + count);
   }
   return true;

@@ -57,6 +57,9 @@ struct Directory {
   u32 queue_count, window_count;
 };
 
+// The `source` of an add to one of this rank's own windows. That of any other add is 0.
+constexpr u64 kAddToOwn = 1;
+
 struct alignas(16) Command {
   u64 source, target, amount, unused;
 };
@@ -72,12 +75,18 @@ struct Gate {
   u64 holder, executing;
 };
 
-// The copies of one batch, a lane's at each index, cut into chunks that any warp may claim.
+// One lane's part of a job. From `chunks` on it describes the whole job.
+struct alignas(16) Copy {
+  u64 source, target;
+  u32 length, first_chunk;
+  u32 chunks;
+  bool other_gpu, has_more_lanes;
+};
+
+// The copies of one batch, cut into chunks that any warp may claim.
 struct Job {
-  u64 sources[kWarp], targets[kWarp];
-  u32 lengths[kWarp], first_chunks[kWarp];
-  // `copies` has a bit for each lane with a copy.
-  u32 chunks, chunks_done, other_gpu, copies;
+  Copy copies[kWarp];
+  u32 chunks_done, unused[7];
 };
 
 // Places for jobs, in a block's shared memory or on the board.
@@ -108,7 +117,7 @@ struct Parameters {
 };
 
 static_assert(sizeof(Queue) == 128 && sizeof(Directory) == 24 && sizeof(Parameters) == 48, "");
-static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 25472, "");
+static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 34176, "");
 
 __device__ inline u32 lane() { return threadIdx.x % kWarp; }
 __device__ inline u32 warp() { return threadIdx.x / kWarp; }

@@ -17,7 +17,7 @@ pub const SINK_KEY: u32 = 0xffff;
 /// The longest copy that does not make the engine ask for the movers.
 pub const NARROW_COPY_BYTES: usize = 256 << 10;
 /// The size of the kernels' own state in GPU memory, which starts zeroed.
-pub const BOARD_BYTES: usize = 25_472;
+pub const BOARD_BYTES: usize = 34_176;
 
 /// In [`Queue::flags`]: the engine executes WQEs whose memory is mapped, instead of the host.
 pub const MAPPED: u32 = 1;
@@ -130,7 +130,10 @@ pub struct Directory {
     pub window_count: u32,
 }
 
-/// A copy of `amount` bytes or, with source 0, an add of `amount`. The host has checked it.
+/// The source of a [`Command`] that adds to one of this rank's own windows, which needs no fence beyond the GPU.
+pub const ADD_TO_OWN: u64 = 1;
+
+/// A copy of `amount` bytes or, with source 0 or [`ADD_TO_OWN`], an add of `amount`. The host has checked it.
 #[repr(C, align(32))]
 #[derive(Debug)]
 pub struct Command {

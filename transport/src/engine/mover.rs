@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use genever_kernels::engine::COMMANDS_PER_RING;
+use genever_kernels::engine::{ADD_TO_OWN, COMMANDS_PER_RING};
 
 use super::cpu::CommandKind;
 use super::keeper::Keeper;
@@ -81,6 +81,19 @@ impl Mover {
         // SAFETY: the caller vouches for the address.
         unsafe { AtomicU64::from_ptr(target.at as *mut u64) }.fetch_add(addend, Ordering::AcqRel);
         Ok(())
+    }
+
+    /// As [`Mover::add`], in one of this rank's own windows.
+    ///
+    /// # Safety
+    /// As for [`Mover::add`].
+    #[inline]
+    pub unsafe fn add_to_own(&mut self, target: Address, addend: u64) -> Result<()> {
+        match target.kind {
+            MemoryKind::Gpu => self.command(CommandKind::Add, ADD_TO_OWN, target.at, addend),
+            // SAFETY: passed on to the caller.
+            MemoryKind::Host => unsafe { self.add(target, addend) },
+        }
     }
 
     /// Stands for all operations so far.

@@ -272,7 +272,7 @@ impl Reader for Target {
             (Err(miss), _) => self.refuse(span, miss),
             (Ok(address), Frame::Add { addend, .. }) => {
                 // SAFETY: the value is aligned, and its window outlasts the mover's work on it.
-                unsafe { mover.add(address, addend)? };
+                unsafe { mover.add_to_own(address, addend)? };
                 self.applied.handed_over += 1;
             }
             (Ok(_), Frame::Get(_)) => {
