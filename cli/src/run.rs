@@ -14,6 +14,10 @@ use genever_transport::{DropIn, LinkChoice, Settings};
 
 use crate::library;
 
+/// Lets NCCL run collectives on windows with GIN kernels of its own. Their buffers are sized for the latency
+/// of RDMA, so on `tcp` they are many times slower than its rings over the net table.
+const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
+
 #[derive(Args)]
 #[command(after_help = "Examples:
   genever run -- torchrun --nproc-per-node 8 train.py
@@ -83,9 +87,17 @@ impl Options {
         // A bad setting is reported once, here, and not by every rank.
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let inherited = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Settings::from_variables(
-            inherited.filter(|(name, _)| changes.iter().all(|change| change.name != name)),
-        )?;
+        let inherited =
+            inherited.filter(|(name, _)| changes.iter().all(|change| change.name != name));
+        let chosen =
+            changes.iter().map(|change| (change.name.to_owned(), text(change.value.clone())));
+        let settings = Settings::from_variables(inherited.chain(chosen))?;
+        // Ranks that differed in this variable would hang, and only a named link is alike on all of them.
+        if settings.link == LinkChoice::Tcp
+            && std::env::var_os(SYMMETRIC_GIN).is_none_or(|it| it.is_empty())
+        {
+            changes.push(set(SYMMETRIC_GIN, "0".into()));
+        }
 
         let library = library::for_loading(library);
         if self.by_name {

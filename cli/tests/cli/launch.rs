@@ -41,6 +41,25 @@ fn run_and_env_give_a_program_the_same_variables() {
 }
 
 #[test]
+fn a_named_tcp_link_keeps_nccl_from_its_own_gin_kernels_unless_the_user_has_decided() {
+    const NAME: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
+    let (library, _folder) = library();
+    for (options, link, own, expected) in [
+        ("--link tcp", "", "", "0"),
+        ("", " TCP", "", "0"),
+        ("--link tcp", "", "1", "1"),
+        ("--link auto", "tcp", "", ""),
+        ("", "", "", ""),
+    ] {
+        let mut run = genever(&format!("run {options} --library"));
+        run.arg(&library)
+            .args(["--", "printenv", NAME])
+            .envs([("GENEVER_LINK", link), (NAME, own)]);
+        assert_eq!(succeeded(run.output().unwrap()).trim_end(), expected, "{options} {link}");
+    }
+}
+
+#[test]
 fn run_ends_as_its_command_does_or_as_a_shell_would() {
     let (library, _folder) = library();
     for (command, status) in [(&["sh", "-c", "exit 7"][..], 7), (&["/absent"], 127), (&["/"], 126)]

@@ -86,9 +86,11 @@ impl<'a> Site<'a> {
 
     /// A job whose ranks start through `genever run`, on `link`.
     pub fn genever_run(&self, link: &str, ranks: usize) -> Job<'_> {
-        let genever = self.options.build.join("genever").into_os_string();
-        let launcher = [genever, "run".into(), "--".into()];
-        self.stock_job("genever", ranks).with("GENEVER_LINK", link).through(launcher)
+        self.stock_job("genever", ranks).with("GENEVER_LINK", link).through(self.launcher())
+    }
+
+    pub fn launcher(&self) -> [OsString; 3] {
+        [self.options.build.join("genever").into(), "run".into(), "--".into()]
     }
 
     pub fn library(&self) -> PathBuf {

@@ -69,11 +69,18 @@ const THREADED_SOCKETS: Side = Side {
 
 /// Given windows and a plugin with GIN, NCCL chooses its own GIN kernels.
 const QUEUES: Side = Side {
+    name: "the plugin alone",
     verify: |output| output.require_queue_traffic_on_any_path("tcp", 16 * MIB).map(drop),
     ..NET_TABLE
 };
+/// On `tcp`, `genever run` keeps NCCL to its rings.
+const RUN: Side = Side {
+    name: "genever run",
+    prepare: |job, site| job.with("GENEVER_LINK", "tcp").through(site.launcher()),
+    ..NET_TABLE
+};
 /// The GIN kernel of `alltoall_perf`.
-const DEVICE_KERNEL: Side = Side { arguments: "-R 2 -D 3", ..QUEUES };
+const DEVICE_KERNEL: Side = Side { name: "Genever", arguments: "-R 2 -D 3", ..QUEUES };
 
 /// NCCL's own kernels take up to 64 SMs each, and wait for ever if their ranks' blocks do not all fit.
 fn sharing_job<'a>(site: &'a Site, name: &str, ranks: usize) -> Job<'a> {
@@ -195,7 +202,8 @@ fn add_times(record: &mut Record) {
 
 pub fn reduce_scatter(site: &Site) -> Result<String> {
     let arguments = "-R 2 -b 256K -e 64M -f 4 -w 2 -n 8";
-    let mut record = sweep_of("reduce_scatter_perf", site, 2, &[QUEUES, SOCKETS], arguments, 20)?;
+    let mut record =
+        sweep_of("reduce_scatter_perf", site, 2, &[RUN, SOCKETS, QUEUES], arguments, 20)?;
     add_times(&mut record);
     compare(&mut record, "from 256 KiB", 0..=u64::MAX);
     record.keep(site, "reduce-scatter on tcp 2 ranks")
