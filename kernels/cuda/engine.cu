@@ -14,7 +14,8 @@ namespace engine {
 
 // How long the engine waits for a CPU to let it go on. It then leaves, since the CPU may wait for that.
 constexpr u64 kGateTimeoutNs = 1000000;
-constexpr u32 kPassesPerLookAtGate = 8;
+// Every load of a polling warp slows the others down, so most passes look only for work.
+constexpr u32 kPassesPerLookAround = 4;
 
 enum Interrupt : u32 {
   kNone,
@@ -105,23 +106,23 @@ __device__ inline bool supervise_engine(const Copier& copier, Shared& state, u32
   const Parameters& engine = copier.engine;
   volatile Shared& shared = state;
   Board* board = engine.board;
-  // The fences of the application's kernels wait for reads across PCIe, so most passes make only one.
-  const bool looks_at_gate = lane() == kHolderLane && pass % kPassesPerLookAtGate == 0;
-  // One read across PCIe brings all of `posted` and `directory`, which follows it.
+  // One read across PCIe brings all of `posted` and `directory`, which follows it. Most passes make no other.
+  const bool looks_around = pass % kPassesPerLookAround == 1;
   const u64* word = lane() < kCommandRings      ? &engine.control->posted[lane()]
                     : lane() == kDirectoryLane ? &engine.control->directory
-                    : looks_at_gate            ? &engine.gate->holder
+                    : lane() == kHolderLane    ? &engine.gate->holder
                     : lane() == kLastWorkLane  ? &board->last_work
                                                : &board->last_bulk;
-  const u32 worker = load_relaxed(&board->workers[lane()]);
-  const u64 seen = load_relaxed(word);
+  const u32 worker = looks_around ? load_relaxed(&board->workers[lane()]) : kAbsent;
+  const u64 seen = looks_around || lane() < kCommandRings ? load_relaxed(word) : 0;
   const bool worked = serve_commands(copier, seen, state.taken);
+  if (!looks_around) return worked;
 
   const u64 own = lane() == kLastWorkLane ? shared.last_work : shared.last_bulk, now = now_ns();
   const u32 stale = __ballot_sync(kAllLanes, now > (own > seen ? own : seen) + engine.linger_ns);
   const bool needs_workers = shared.has_backlog || !(stale >> kLastBulkLane & 1);
   const bool is_due = __ballot_sync(kAllLanes, lane() == kDirectoryLane && (seen != shared.directory || now > shared.started + engine.lifetime_ns));
-  const bool is_closed = __ballot_sync(kAllLanes, looks_at_gate && seen != 0);
+  const bool is_closed = __ballot_sync(kAllLanes, lane() == kHolderLane && seen != 0);
   const bool worker_waits = __ballot_sync(kAllLanes, worker == kWaiting);
   if (lane() != 0) return worked;
   if (shared.has_backlog && !shared.workers && !worker_waits) store_relaxed(&engine.control->workers_wanted, 1);
@@ -152,22 +153,27 @@ __device__ inline void make_passes(const Parameters& engine, Shared& state) {
   const Share share = state.share;
   Watch first = Watch::of(warp() < kQueueWarps ? share.queue(state.catalogue.directory, 0) : nullptr);
   const auto is_interrupted = [&] { return __shfl_sync(kAllLanes, shared.interrupt, 0) != kNone; };
+  const bool is_spare = warp() < kQueueWarps && share.place(0, 0) >= state.catalogue.directory.queue_count;
   u64 reported = 0;
+  bool helped = false;
   for (u32 pass = 1;; pass++) {
-    const int on_board = chunks_left(engine.board->jobs);  // Loads beside the doorbell records.
+    // This loads beside the doorbell records.
+    const int on_board = is_spare || helped || pass % kPassesPerLookAround == 0 ? chunks_left(engine.board->jobs) : 0;
     Load load{shared.has_backlog};
     bool worked = false;
     if (warp() < kQueueWarps) worked = serve_queues(copier, state.catalogue, share, first, load, is_interrupted);
     else if (engine.block()) supervise_worker(engine, shared, reported);
     else worked = supervise_engine(copier, state, pass);
     __syncwarp();
-    const bool helped = copier.help_others(on_board);
+    helped = copier.help_others(on_board);
     if (lane() == 0 && (worked || helped)) {
       const u64 now = now_ns();
       if (load.bulk || helped) shared.last_bulk = now;
       shared.last_work = now, shared.worked = true;
     }
     if (is_interrupted()) break;
+    // A warp without queues leaves the SM's issue slots to those that have some.
+    if (is_spare && !helped) pause_ns(500);
   }
   while (help(engine.board->jobs, chunks_left(engine.board->jobs), ~0u)) continue;
 }

@@ -145,21 +145,24 @@ __device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Q
     mlx5::Slot wqe{};
     Operation operation{};
     Verdict verdict = Verdict::kWait;
-    if (early || lane() < posted) {
-      wqe = snapshot(slot);
+    const bool looks = early || lane() < posted;
+    if (looks) wqe = snapshot(slot);
+    // The record is read again while the slots are on their way.
+    if (early) posted = load_posted(shared, queue.fetched);
+    if (looks) {
       verdict = queue.flags & kMapped ? decode(catalogue, queue, index, slot, wqe, operation) : Verdict::kAskHost;
     }
     count = leading(verdict == Verdict::kExecute && queue.state == kRunning);
     if (count) {
       const u32 bytes = operation.copies() ? operation.amount : 0;
       count = independent_prefix(operation, count);
+      load.add(count, bytes);
       for (u32 polls = 0; posted == 0 && polls < kPollsForRecord; polls++) posted = load_posted(shared, queue.fetched);
       if (posted < count) return false;
       const mlx5::Slot again = early && lane() < count ? snapshot(slot) : wqe;
       LaneCopy loaded;
       loaded.load(operation.source, operation.lane_bytes());
       if (__ballot_sync(kAllLanes, differ(wqe, again))) return false;
-      load.add(count, bytes);
       execute(copier, operation, loaded, queue.flags & kOtherGpu ? Reach::kOtherGpu : Reach::kThisGpu);
       if (lane() == owner) owed = Completions::of(queue, queue.fetched, count, count);
       if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);

@@ -20,16 +20,12 @@ struct Share {
 
 // What one look shows of a queue.
 struct Glance {
-  u32 posted, state, fetched, flags;
+  u32 posted, state, fetched;
 
   __device__ static Glance at(const Queue* queue) {
     if (!queue) return {};
     const Segment head = load_fresh(reinterpret_cast<const Segment*>(queue));
-    return {announced(head.x, head.z), head.y, head.z, queue->flags};
-  }
-
-  __device__ bool has_few_for_host() const {
-    return posted != 0 && posted <= kRelayedByLane && !(flags & kMapped) && state != kFailed;
+    return {announced(head.x, head.z), head.y, head.z};
   }
 };
 
@@ -73,10 +69,13 @@ __device__ inline bool serve_queues(const Copier& copier, const Catalogue& catal
     // An early look waits for the doorbell, so it is taken only while no queue has real work.
     if (!todo && !with_host) todo = __ballot_sync(kAllLanes, foreseen);
     if (todo) {
-      const u32 relayed = __ballot_sync(kAllLanes, glance.has_few_for_host());
-      if (__popc(relayed) > 1) {
-        worked |= send_each_to_host(glance.has_few_for_host() ? mine : nullptr);
-        todo &= ~relayed;
+      if (todo & todo - 1) {
+        const bool has_few = glance.posted - 1 < kRelayedByLane && glance.state != kFailed && !(mine->flags & kMapped);
+        const u32 relayed = __ballot_sync(kAllLanes, has_few);
+        if (__popc(relayed) > 1) {
+          worked |= send_each_to_host(has_few ? mine : nullptr);
+          todo &= ~relayed;
+        }
       }
       Completions owed{};
       for (; todo; todo &= todo - 1) {

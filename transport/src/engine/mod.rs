@@ -175,7 +175,7 @@ impl Engine {
         let keeper = self.core.keeper.as_ref();
         let met = keeper.map_or(Ok(()), |keeper| keeper.gates().exchange(member, peers, board));
         board.end_round();
-        met
+        met.inspect_err(|error| board.alert().raise(format!("rank {}: {error}", member.rank)))
     }
 
     pub fn add_group(&self, routing: &Arc<Routing>) {
