@@ -92,7 +92,7 @@ __device__ inline Interrupt redirect_engine(const Parameters& engine, Shared& sh
 }
 
 __device__ inline Interrupt redirect_worker(const Parameters& engine, Shared& shared) {
-  const u32 word = __shfl_sync(kAllLanes, lane() == 0 ? await_share(engine.board, engine.block(), shared.workers == kAbsent) : 0, 0);
+  const u32 word = __shfl_sync(kAllLanes, lane() == 0 ? await_share(engine, shared.workers == kAbsent) : 0, 0);
   if (lane() == 0) {
     shared.workers = word, shared.share = {word & 0xff, word >> 8};
     shared.directory = load_relaxed(&engine.board->directory);

@@ -85,6 +85,27 @@ fn time_on_the_cpu_is_counted_and_reported_once_with_its_remedy() {
     });
 }
 
+#[test]
+fn the_kernel_stays_for_as_long_as_it_is_told() {
+    for (linger, stays) in [("0", false), ("250 ms", true)] {
+        on_emulated_gpu(Job::new(1).env("GENEVER_KERNEL_LINGER", linger), |rank| {
+            let group = Group::connect(rank, Table::LATEST);
+            let contexts = Contexts::small(&group);
+            // A busy host can stretch a pause or delay a kernel's leaving, but not every time.
+            wait_until("five steps with one launch, or with one each", || {
+                let [before] = engine(["launches"]);
+                for _ in 0..5 {
+                    contexts.gin(0).queue(0).post(&[Wqe::nop()]);
+                    contexts.gin(0).flush();
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                let launches = engine(["launches"])[0] - before;
+                if stays { launches <= 1 } else { launches >= 5 }
+            });
+        });
+    }
+}
+
 /// As when the application sits in `cudaFree`, and the CPU serves the queues.
 #[test]
 fn blocked_copies_neither_hide_a_stall_nor_make_one() {

@@ -14,9 +14,9 @@ namespace engine {
 // A worker's word. The worker writes the first two, and the engine the others. Anything above is a share.
 enum WorkerState : u32 { kAbsent, kWaiting, kClaimed, kStopped, kDismissed };
 
-// How long a worker waits for an engine to start, and for a running one to claim it. An engine's warps
-// finish their batches first.
-constexpr u64 kStartTimeoutNs = 10000, kClaimTimeoutNs = 500000;
+// How long a worker waits for an engine to start, and beyond its linger for a running one to claim it. An
+// engine's warps finish their batches first.
+constexpr u64 kStartTimeoutNs = 10000, kClaimTimeoutNs = 200000;
 
 // The engine's side. Its supervising warp has a lane for each worker.
 struct Workers {
@@ -45,8 +45,9 @@ struct Workers {
 
 // The worker's side, for one thread: offers the block, unless it has been dismissed or a block of another
 // launch has its word. Returns the word that holds its share, or kAbsent if the block is to leave.
-__device__ inline u32 await_share(Board* board, u32 number, bool is_new) {
-  u32* word = &board->workers[number];
+__device__ inline u32 await_share(const Parameters& engine, bool is_new) {
+  Board* board = engine.board;
+  u32* word = &board->workers[engine.block()];
   fence_gpu();
   if (is_new && atomicCAS(word, u32(kAbsent), u32(kWaiting)) != kAbsent) return kAbsent;
   for (u64 since = now_ns();;) {
@@ -56,7 +57,7 @@ __device__ inline u32 await_share(Board* board, u32 number, bool is_new) {
     if (state == kStopped) {
       store_relaxed(word, kWaiting);
       since = now_ns();
-    } else if (now_ns() > since + (load_relaxed(&board->owner) ? kClaimTimeoutNs : kStartTimeoutNs)) {
+    } else if (now_ns() > since + (load_relaxed(&board->owner) ? kClaimTimeoutNs + engine.linger_ns : kStartTimeoutNs)) {
       if (atomicCAS(word, u32(kWaiting), u32(kAbsent)) == kWaiting) return kAbsent;
     }
   }

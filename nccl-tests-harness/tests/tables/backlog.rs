@@ -1,6 +1,10 @@
 //! Many puts of a token's size, which the engine shares among workers and TCP streams.
 
-use genever_harness::tables::{Contexts, Group, Job, Rank, Shape, Table, Wqe, pattern};
+use std::sync::atomic::Ordering::Acquire;
+
+use genever_harness::tables::{
+    Contexts, Group, Job, Rank, Shape, Table, Wqe, log, pattern, wait_until,
+};
 
 const TOKENS: [usize; 3] = [2048, 7488, 14_400];
 
@@ -26,9 +30,8 @@ pub fn put_tokens(rank: &Rank, group: &Group, contexts: usize, tokens_of_a_run: 
         let (received, theirs) = (target.span(0, bytes) as usize, &theirs);
         scope.spawn(move || {
             for (context, run) in runs() {
-                let has_come =
-                    || signals[context].load(std::sync::atomic::Ordering::Acquire) > run as u64;
-                genever_harness::tables::wait_until("a run", has_come);
+                let has_come = || signals[context].load(Acquire) > run as u64;
+                wait_until("a run", has_come);
                 for (at, length) in tokens(context, run).rev() {
                     // SAFETY: the token lies in the window, and its signal says that it is written.
                     let token =
@@ -63,5 +66,18 @@ fn signals_publish_short_runs_of_tokens_on_many_queues() {
         let group = Group::connect(rank, Table::LATEST);
         // The second time the workers come with the engine.
         (0..2).for_each(|_| put_tokens(rank, &group, 40, 4));
+    });
+}
+
+#[test]
+fn workers_share_a_backlog() {
+    Job::new(1).on_a_gpu().on("local").once().env("GENEVER_KERNEL_LINGER", "100ms").run(|rank| {
+        // An emulated worker is a thread, which may come too late for one backlog.
+        wait_until("workers to make copies", || {
+            put_tokens(rank, &Group::connect(rank, Table::LATEST), 40, 16);
+            let notes = log::take_notes();
+            let summary = notes.iter().find(|note| note.contains("workers joined it")).unwrap();
+            !summary.contains("joined it 0 times")
+        });
     });
 }

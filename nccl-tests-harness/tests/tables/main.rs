@@ -5,6 +5,7 @@ mod backlog;
 mod bad_requests;
 mod edge;
 mod life_cycle;
+mod linger;
 mod net;
 mod operations;
 mod peers;

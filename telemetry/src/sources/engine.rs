@@ -27,7 +27,7 @@ pub struct SlowPaths {
     /// The time in which the CPU served the queues through the copy engines, because the engine
     /// kernel could not start.
     pub cpu: Duration,
-    /// The time in which work waited for, or was run by, an engine kernel in the private context.
+    /// The time in which an engine kernel ran in the private context.
     pub private_kernel: Duration,
 }
 

@@ -72,8 +72,6 @@ struct Known {
 /// An engine's own gate and those of its local peers.
 #[derive(Debug)]
 pub(super) struct Gates {
-    /// First, since it must not outlive the page.
-    for_kernels: MappedRegister,
     own: Arc<Page>,
     file: OwnedFd,
     /// In the order of their ids, and with our own.
@@ -83,23 +81,25 @@ pub(super) struct Gates {
 }
 
 impl Gates {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let file = shared_file::create("genever-gate", rustix::param::page_size());
         let file = file.during("creating the engine's gate")?;
         let (own, mut id) = (Page::map(&file)?, 0u64);
         rustix::rand::getrandom(id.as_mut_bytes(), rustix::rand::GetRandomFlags::empty())
             .during("drawing the engine's id")?;
         own.contents().id.store(id | 1, Ordering::Relaxed);
-        // SAFETY: the page is dropped after the registration.
-        let for_kernels =
-            unsafe { MappedRegister::of_memory(context, own.0.as_ptr() as u64, own.0.len())? };
         let known = Mutex::new(vec![Known { page: own.clone(), groups: Vec::new() }]);
-        Ok(Self { for_kernels, own, file, known, watched: Mutex::new((0, Instant::now())) })
+        Ok(Self { own, file, known, watched: Mutex::new((0, Instant::now())) })
     }
 
-    /// Where this engine's kernels find their gate.
-    pub fn address(&self) -> u64 {
-        self.for_kernels.address()
+    /// Lets this engine's kernels reach their gate.
+    ///
+    /// # Safety
+    /// The result must be dropped before `self`.
+    pub unsafe fn map_for_kernels(&self, context: &Arc<Context>) -> Result<MappedRegister> {
+        let page = &self.own.0;
+        // SAFETY: `self` keeps the page.
+        Ok(unsafe { MappedRegister::of_memory(context, page.as_ptr() as u64, page.len())? })
     }
 
     /// Exchanges gates with `peers`, each of which must do the same.
@@ -109,16 +109,19 @@ impl Gates {
             let passed = handle.pass(hello, self.file.as_fd());
             passed.during(format_args!("passing the engine's gate to rank {rank}"))?;
         }
-        for peer in peers {
-            let page = Page::map(&board.descriptor(peer.rank, 0)?)?;
-            let mut known = self.known.lock();
-            let place = known.binary_search_by_key(&page.id(), |it| it.page.id());
-            let place = place.unwrap_or_else(|place| {
-                known.insert(place, Known { page, groups: Vec::new() });
-                place
-            });
-            known[place].groups.push((member, peer.handle));
-        }
+        peers
+            .iter()
+            .try_for_each(|peer| self.add(member, peer.handle, &board.descriptor(peer.rank, 0)?))
+    }
+
+    fn add(&self, member: Member, listener: Handle, file: &OwnedFd) -> Result<()> {
+        let (page, mut known) = (Page::map(file)?, self.known.lock());
+        let place = known.binary_search_by_key(&page.id(), |it| it.page.id());
+        let place = place.unwrap_or_else(|place| {
+            known.insert(place, Known { page, groups: Vec::new() });
+            place
+        });
+        known[place].groups.push((member, listener));
         Ok(())
     }
 
@@ -181,5 +184,50 @@ impl Gates {
             self.sweep(&mut known);
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzzing::loopback;
+    use crate::rendezvous::Listener;
+
+    /// Two engines of one group, and the listener of the second.
+    fn neighbours() -> (Gates, Gates, Listener) {
+        let (ours, theirs) = (Gates::new().unwrap(), Gates::new().unwrap());
+        let (listener, member) =
+            (Listener::new(&loopback().0).unwrap(), Member { group: 1, rank: 0 });
+        ours.add(member, listener.handle(), &theirs.file).unwrap();
+        theirs.add(member, listener.handle(), &ours.file).unwrap();
+        (ours, theirs, listener)
+    }
+
+    #[test]
+    fn a_peers_kernel_holds_up_an_add_until_that_peer_is_gone() {
+        let (ours, theirs, listener) = neighbours();
+        theirs.own.contents().gate.executing.store(1, Ordering::SeqCst);
+        assert_eq!([(); 2].map(|()| ours.while_closed(|| ())), [None; 2]);
+        assert_eq!(theirs.own.holder().load(Ordering::SeqCst), 0);
+        drop(listener);
+        assert_eq!([(); 2].map(|()| ours.while_closed(|| ())), [None, Some(())]);
+    }
+
+    #[test]
+    fn a_gate_stays_closed_for_a_living_holder_and_opens_after_its_death() {
+        let (ours, theirs, listener) = neighbours();
+        let holder_after_watching = || {
+            ours.watch();
+            std::thread::sleep(PATIENCE + Duration::from_millis(1));
+            ours.watch();
+            ours.own.holder().load(Ordering::SeqCst)
+        };
+        let holders = theirs.while_closed(|| {
+            assert_eq!(ours.while_closed(|| ()), None);
+            let before = holder_after_watching();
+            drop(listener);
+            [before, holder_after_watching()]
+        });
+        assert_eq!(holders, Some([theirs.own.id(), 0]));
     }
 }

@@ -237,7 +237,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_TCP_STREAMS",
         default: "2 for the engine, 4 for the net table",
-        meaning: "TCP connections, 1 to 7, over which a long transfer to one peer is striped. Each has a thread, \
+        meaning: "TCP connections, 1 to 7, among which a long transfer or a backlog to one peer is shared. Each has a thread, \
                   and the defaults keep to four busy cores beside the application's. \
                   If this is unset and a rank may use fewer than 5 cores, the net table takes one fewer than those, and at least 1.",
         read: |settings, value| {

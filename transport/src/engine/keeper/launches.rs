@@ -42,7 +42,7 @@ impl Launches {
         // SAFETY: each launcher is dropped by a thread that holds `shared`. The engine publishes a
         // directory before the doorbell can ring, and frees nothing that a running kernel can see.
         let launcher = unsafe {
-            Launcher::new(context, index, control, board)?.with_gate(shared.gates.address())
+            Launcher::new(context, index, control, board)?.with_gate(shared.gate.address())
         };
         let launcher = launcher.with_linger(shared.linger.kernel);
         Ok(Self {
@@ -110,7 +110,11 @@ impl Launches {
         }
         self.last_run = Some(Instant::now());
         let is_over = !self.is_out(shared);
-        if has_backlog | take(&control.workers_used) | (is_over && take(&control.workers_wanted)) {
+        if take(&control.workers_used) {
+            shared.worker_shifts.fetch_add(1, Ordering::Relaxed);
+            has_backlog = true;
+        }
+        if has_backlog | (is_over && take(&control.workers_wanted)) {
             *shared.last_backlog.lock() = self.last_run;
         }
         Ok(())

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
 use genever_kernels::engine::{BOARD_BYTES, Control};
-use genever_kernels::{Context, GPU_MEMORY, PINNED_MEMORY};
+use genever_kernels::{Context, GPU_MEMORY, MappedRegister, PINNED_MEMORY};
 use launches::Launches;
 use lookout::Clocks;
 pub(super) use lookout::Lookout;
@@ -48,6 +48,8 @@ pub(super) struct Keeper {
 struct Shared {
     control: Buffer,
     board: Buffer,
+    /// The own gate as kernels reach it. It comes before the gates, which it must not outlive.
+    gate: MappedRegister,
     gates: Gates,
     cpu: CpuService,
     linger: Linger,
@@ -61,6 +63,8 @@ struct Shared {
     seen: Mutex<Seen>,
     /// When a kernel last had a backlog.
     last_backlog: Mutex<Option<Instant>>,
+    /// How often workers have been found to have made copies.
+    worker_shifts: AtomicU64,
     clocks: Clocks,
     stop: AtomicBool,
 }
@@ -199,10 +203,12 @@ impl Keeper {
         dispatcher: Arc<Poller>,
         fault: &Arc<Fault>,
     ) -> Result<Self> {
+        let gates = Gates::new()?;
         let shared = Arc::new(Shared {
             control: space.allocate_pinned(size_of::<Control>())?,
             board: space.allocate_private(BOARD_BYTES)?,
-            gates: Gates::new(context)?,
+            // SAFETY: the order of the fields drops it first.
+            gate: unsafe { gates.map_for_kernels(context)? },
             cpu: CpuService::new(space)?,
             linger: Linger::from_environment()?,
             dispatcher,
@@ -212,8 +218,10 @@ impl Keeper {
             has_rescued: AtomicBool::new(false),
             seen: Mutex::new(Seen { asked: Instant::now(), kernels: Default::default() }),
             last_backlog: Mutex::default(),
+            worker_shifts: AtomicU64::new(0),
             clocks: Clocks::default(),
             stop: AtomicBool::new(false),
+            gates,
         });
         let (launches, theirs) = (Launches::new(&shared, context, PRIMARY)?, shared.clone());
         let launch = move || theirs.launch_on_demand(launches);
@@ -284,7 +292,9 @@ impl Drop for Keeper {
         let [primary, private, cpu] = self.lookout().runs();
         log::info!(
             "the engine kernel was launched {primary} times, and {private} times from the private context; \
-             the CPU took its place {cpu} times"
+             workers joined it {} times; the CPU took its place {cpu} times",
+            self.shared.worker_shifts.load(Ordering::Relaxed)
+                + self.control().workers_used.load(Ordering::Relaxed)
         );
         let [gpu, pinned] =
             [&GPU_MEMORY, &PINNED_MEMORY].map(|gauge| gauge.most().div_ceil(1 << 20));
