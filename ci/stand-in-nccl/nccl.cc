@@ -164,11 +164,12 @@ API(ncclCommWindowRegister, Comm* comm, void* buffer, size_t, void** window, int
 }
 
 API(ncclMemAlloc, void** memory, size_t bytes) {
-  const int shareable[] = {1, 1};
+  // Pinned, shareable by a descriptor and on GPU 0; and readable and writable there.
+  const int shareable[] = {1, 1, 1, 0}, access[] = {1, 0, 3};
   void* handle;
   bytes = (bytes + kGranule - 1) / kGranule * kGranule;
   return cuMemCreate(&handle, bytes, shareable, 0) || cuMemAddressReserve(memory, bytes, 0, nullptr, 0) ||
-         cuMemMap(*memory, bytes, 0, handle, 0) || cuMemSetAccess(*memory, bytes, nullptr, 1);
+         cuMemMap(*memory, bytes, 0, handle, 0) || cuMemSetAccess(*memory, bytes, access, 1);
 }
 
 // Bytes only. It fails while STAND_IN_NCCL_REFUSES is set.
