@@ -79,10 +79,10 @@ fn abort(site: &Site, drop_in: bool) -> Result<String> {
     output.require_verdicts()
 }
 
-/// Only closing logs the traffic, so this asks for no more than a log without warnings.
 fn exit(site: &Site, link: &str) -> Result<String> {
     let output = run(site.job(link, 2), "waiting", "exit")?;
     output.require_logged(&format!("GPU memory: {link} to 2"))?;
+    output.require_logged(&format!(" bytes over {link}"))?;
     output.require_queue_traffic(link, 0)?;
     output.require_verdicts()
 }

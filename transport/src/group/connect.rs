@@ -1,7 +1,7 @@
 //! Connecting a group: joining the tree, and agreeing on the links.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use genever_rdma::{OneSided, RemoteRegion, Traffic};
@@ -132,6 +132,7 @@ impl Group {
             fault,
             sets: Mutex::default(),
             parting: Default::default(),
+            has_logged_traffic: Once::new(),
             switchboard: Mutex::new(switchboard),
             _broker: broker,
             card,

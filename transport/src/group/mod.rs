@@ -4,7 +4,7 @@ mod connect;
 mod link;
 mod parting;
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 pub use link::{Link, StepDown};
 pub(crate) use link::{Meter, Peer, Traffic};
@@ -40,6 +40,7 @@ struct Inner {
     fault: Arc<Fault>,
     sets: Mutex<Vec<Arc<QueueStates>>>,
     parting: parting::Parting,
+    has_logged_traffic: Once,
     /// These two come first, so that no connection arrives after the engine has closed the group's.
     switchboard: Mutex<Switchboard>,
     _broker: Option<Broker>,
@@ -176,24 +177,39 @@ impl Group {
         self.drain_set(states);
         self.engine().remove_queues(states);
         self.0.sets.lock().retain(|set| !Arc::ptr_eq(set, states));
+        self.0.count_executed(states);
+    }
+}
+
+impl Inner {
+    /// Counts what the engine kernel has executed of a set by itself.
+    fn count_executed(&self, states: &QueueStates) {
         for queue in states.read().unwrap_or_default() {
-            self.0.routing.meters[Link::Local as usize]
+            self.routing.meters[Link::Local as usize]
                 .add(Traffic { requests: queue.executed, bytes: queue.executed_bytes });
         }
+    }
+
+    /// Logs what each link has carried, once: as the group closes, or as the process exits without that.
+    fn log_traffic(&self) {
+        self.has_logged_traffic.call_once(|| {
+            self.sets.lock().iter().for_each(|states| self.count_executed(states));
+            for link in Link::ALL {
+                let Traffic { requests, bytes } = self.routing.meters[link as usize].read();
+                if requests > 0 {
+                    log::info!(
+                        "rank {} carried {requests} work requests and {bytes} bytes over {link}",
+                        self.routing.member.rank
+                    );
+                }
+            }
+        });
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        for link in Link::ALL {
-            let Traffic { requests, bytes } = self.routing.meters[link as usize].read();
-            if requests > 0 {
-                log::info!(
-                    "rank {} carried {requests} work requests and {bytes} bytes over {link}",
-                    self.routing.member.rank
-                );
-            }
-        }
+        self.log_traffic();
     }
 }
 

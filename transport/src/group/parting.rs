@@ -97,6 +97,7 @@ impl Group {
             let _ = std::thread::Builder::new().name("genever-exit".to_owned()).spawn(move || {
                 group.drain();
                 group.engine().acknowledge(group.0.routing.member);
+                group.0.log_traffic();
                 drop(busy);
             });
             let _ = finished.recv_timeout(EXIT_PATIENCE);
