@@ -68,7 +68,7 @@ void round_trip(const Bench& bench) {
 // Block 0 serves after a pause, in which the engine leaves, and block 1 answers.
 __global__ void time_first_round_trip(Player player, uint64_t round, Results* results) {
   player.side = blockIdx.x;
-  for (const uint64_t due = now_ns() + 100'000'000 + round * 37'000; player.side == 0 && now_ns() < due;) continue;
+  for (const uint64_t due = now_ns() + 80'000'000 + round * 37'000; player.side == 0 && now_ns() < due;) continue;
   const double microseconds = player.play(round, round, &results->wrong);
   if (player.side == 0) results->microseconds = microseconds;
 }
@@ -81,7 +81,7 @@ double cpu_seconds() {
 
 void after_a_pause(const Bench& bench) {
   const Player player{bench.job.device(1, 2, 0, 0), bench.job.window(4096), 0, 0};
-  for (int round = 1; round <= 2 * kRuns + 1; round++) {
+  for (int round = 1; round <= 6 * kRuns + 1; round++) {
     time_first_round_trip<<<2, 1, 0, bench.job.stream>>>(player, round, bench.results);
     bench.print("round trip, us", bench.result());
   }

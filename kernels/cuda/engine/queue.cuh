@@ -13,7 +13,9 @@ namespace engine {
 
 // From this length a copy takes longer than its decoding, so a backlog of them gains from more blocks.
 constexpr u32 kBulkBytes = 2 << 10;
-// A warp that makes this many such copies in one pass has a backlog.
+// A batch of this many WQEs counts as one such copy, however short they are.
+constexpr u32 kLongBatch = 16;
+// A warp that makes this many in one pass has a backlog.
 constexpr u32 kBacklog = 3;
 
 // What a warp has met in one pass.
@@ -23,7 +25,7 @@ struct Load {
   u32 bulk = 0;
 
   __device__ void add(u32 batch, u32 my_bytes) {
-    bulk += __popc(__ballot_sync(kAllLanes, lane() < batch && my_bytes >= kBulkBytes));
+    bulk += __popc(__ballot_sync(kAllLanes, lane() < batch && my_bytes >= kBulkBytes)) + (batch >= kLongBatch);
     if (bulk >= kBacklog) has_backlog = true;
   }
 };
