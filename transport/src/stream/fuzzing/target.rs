@@ -43,7 +43,11 @@ fn model(stream: &[u8], arena: &Arena, memory: Vec<u8>) -> Expected {
             1 => {
                 let padded = places().count().next_multiple_of(16);
                 let payload = input.take(padded);
-                places().zip(payload).for_each(|(at, &byte)| it.memory[at] = byte);
+                // A word of which only a part has come waits for its rest.
+                let last = places().take(payload.len()).last().filter(|_| payload.len() < padded);
+                let has_come =
+                    |&(at, _): &(usize, _)| last.is_none_or(|last| at / 8 != (last + 1) / 8);
+                places().zip(payload).filter(has_come).for_each(|(at, &byte)| it.memory[at] = byte);
                 if payload.len() < padded {
                     break;
                 }
@@ -115,4 +119,16 @@ fn check_replies(replies: &[u8], expected: &Expected) {
         }
     }
     assert_eq!((completed, is_refused), (expected.history.len() - 1, expected.is_refused));
+}
+
+#[test]
+fn a_put_that_breaks_off_within_a_word_leaves_that_word_alone() {
+    use super::super::frame::{Frame, Span};
+
+    for (offset, come) in (0..16).flat_map(|offset| [16, 32].map(|come| (offset, come))) {
+        let place = crate::Place { key: Arena::KEYS[1], offset };
+        let put = Span { place, length: 40, stripes: Stripes::ALL };
+        let header = Frame::Put(put).encode();
+        target_hears_anything(Input(&[&[9; 4], &header[..], &vec![0; come]].concat()));
+    }
 }
