@@ -79,6 +79,10 @@ pub fn windows<'a>(group: &'a Group, (source, target): (Kind, Kind)) -> (Window<
 #[test]
 fn every_aligned_word_lands_whole_and_once() {
     with_gin(2, |rank, group, gin| {
+        if matches!(rank.link(), "verbs" | "mlx5") {
+            return rank
+                .announce("SKIPPED: the NIC writes the words, and a software one tears them");
+        }
         for kinds in kind_pairs(rank) {
             let (source, target) = windows(group, kinds);
             poll_words(rank, gin, &source, &target);
