@@ -88,6 +88,7 @@ impl<'a> Checked<'a> {
     }
 
     /// Whether no stripe would end within a word of the memory that the operation writes.
+    #[inline(always)]
     pub fn can_be_striped(&self) -> bool {
         match (self.operation, self.local) {
             (Operation::Put { .. }, _) => self.part.base.is_multiple_of(8),

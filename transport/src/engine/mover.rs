@@ -38,7 +38,7 @@ impl Mover {
     /// # Safety
     /// Both ranges must stay valid until the mover has reached its next ticket. If either is GPU
     /// memory, the other must be GPU or pinned memory.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(&mut self, source: Address, target: Address, length: u64) -> Result<()> {
         let kind = match (source.kind, target.kind) {
             (MemoryKind::Host, MemoryKind::Host) => {
@@ -57,7 +57,7 @@ impl Mover {
     ///
     /// # Safety
     /// As for [`Mover::copy`], and the ranges must not overlap.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn stage(&mut self, source: Address, block: Address, length: u64) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe {

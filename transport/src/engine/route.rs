@@ -61,6 +61,7 @@ impl Route {
     ///
     /// A long run is striped like one long put. Queues that signal often would wait a round trip for each
     /// signal there, so with a backlog each of them takes one bulk lane's connection instead.
+    #[inline(always)]
     pub fn spread(
         &mut self,
         checked: &Checked,

@@ -10,14 +10,24 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 ///
 /// # Safety
 /// Both ranges must be valid host memory.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn copy(source: u64, target: u64, length: u64) {
     fence(Ordering::Release);
-    // SAFETY: passed on to the caller. Every piece lies in the ranges, and starts aligned to its size.
+    // SAFETY: passed on to the caller.
     unsafe {
         if length == 8 && target.is_multiple_of(8) {
-            return copy_piece(source, target, 8);
+            copy_piece(source, target, 8);
+        } else {
+            copy_pieces(source, target, length);
         }
+    }
+}
+
+/// # Safety
+/// As for [`copy`].
+unsafe fn copy_pieces(source: u64, target: u64, length: u64) {
+    // SAFETY: passed on to the caller. Every piece lies in the ranges, and starts aligned to its size.
+    unsafe {
         if target > source && target - source < length {
             let mut end = length;
             while end > 0 {
