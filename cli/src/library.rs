@@ -18,6 +18,11 @@ const MARK_OF_NCCL: &str = "libnccl";
 /// NCCL cuts off a longer name.
 const MAX_PATH_BYTES: usize = 254;
 
+/// Whether an entry of one of NCCL's lists of plugins stands for this library.
+pub fn is_named(entry: &str) -> bool {
+    entry == "genever" || [NAME, ALIAS, INSTALLED, LINK].iter().any(|file| entry.ends_with(file))
+}
+
 /// The absolute path of the library, or of the `named` one, if NCCL and the loader can be given it.
 pub fn find(named: Option<&Path>) -> Result<PathBuf> {
     let program = std::env::current_exe().context("finding this program's folder")?;

@@ -1,11 +1,12 @@
 //! Logs to standard error: warnings always, and more with `NCCL_DEBUG=INFO`, as under NCCL.
 
+use genever_transport::Variables;
 use log::{LevelFilter, Log, Metadata, Record};
 
 struct StandardError;
 
 pub fn install() {
-    let level = std::env::var("NCCL_DEBUG").unwrap_or_default().trim().to_ascii_uppercase();
+    let level = Variables::read().get("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
     log::set_max_level(if matches!(&*level, "INFO" | "TRACE") {
         LevelFilter::Info
     } else {

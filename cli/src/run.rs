@@ -10,10 +10,12 @@ use std::process::Command;
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use genever_transport::{DropIn, LinkChoice, Settings};
+use genever_transport::{DropIn, LinkChoice, Settings, Variables};
 
 use crate::library;
 
+/// The name by which `NCCL_NET` selects the net table.
+const NETWORK: &str = "Genever";
 /// Lets NCCL run collectives on windows with GIN kernels of its own. Their buffers are sized for the latency
 /// of RDMA, so on `tcp` they are many times slower than its rings over the net table.
 const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
@@ -67,6 +69,22 @@ fn names<T>(choices: &[(&'static str, T)]) -> PossibleValuesParser {
     PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
 }
 
+/// What `NCCL_NET` asks for, unless that is Genever.
+fn other_network(variables: &Variables) -> Option<&str> {
+    variables.get("NCCL_NET").filter(|name| !name.eq_ignore_ascii_case(NETWORK))
+}
+
+/// The assignment that gives NCCL a net plugin of someone else's, if there is one.
+fn site_network(variables: &Variables) -> Option<String> {
+    let is_built_in = |name: &str| ["IB", "Socket"].iter().any(|it| it.eq_ignore_ascii_case(name));
+    let network = other_network(variables).filter(|name| !is_built_in(name));
+    let is_foreign =
+        |list: &&str| !list.eq_ignore_ascii_case("none") && !list.split(',').any(library::is_named);
+    let plugin = variables.get("NCCL_NET_PLUGIN").filter(is_foreign);
+    let plugin = plugin.filter(|_| variables.get("NCCL_NET") == other_network(variables));
+    network.map(|it| format!("NCCL_NET={it}")).or(plugin.map(|it| format!("NCCL_NET_PLUGIN={it}")))
+}
+
 /// What becomes of one variable.
 struct Change {
     name: &'static str,
@@ -85,22 +103,29 @@ impl Options {
         let mut changes: Vec<_> =
             chosen.into_iter().filter_map(|(name, value)| Some(set(name, value?.into()))).collect();
         // A bad setting is reported once, here, and not by every rank.
-        let text = |text: OsString| text.to_string_lossy().into_owned();
-        let inherited = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        let variables = Variables::read();
         let inherited =
-            inherited.filter(|(name, _)| changes.iter().all(|change| change.name != name));
+            variables.pairs().filter(|(name, _)| changes.iter().all(|change| change.name != name));
         let chosen =
-            changes.iter().map(|change| (change.name.to_owned(), text(change.value.clone())));
+            changes.iter().map(|it| (it.name.to_owned(), it.value.to_string_lossy().into_owned()));
         let settings = Settings::from_variables(inherited.chain(chosen))?;
         // Ranks that differed in this variable would hang, and only a named link is alike on all of them.
-        if settings.link == LinkChoice::Tcp
-            && std::env::var_os(SYMMETRIC_GIN).is_none_or(|it| it.is_empty())
-        {
+        if settings.link == LinkChoice::Tcp && variables.get(SYMMETRIC_GIN).is_none() {
             changes.push(set(SYMMETRIC_GIN, "0".into()));
         }
 
         let library = library::for_loading(library);
-        if self.by_name {
+        let site = site_network(&variables).filter(|_| settings.link == LinkChoice::Auto);
+        if settings.link != LinkChoice::Auto && other_network(&variables).is_some() {
+            changes.push(set("NCCL_NET", NETWORK.into()));
+        }
+        if let Some(site) = site {
+            log::warn!(
+                "{site} names the site's own network, which keeps NCCL's traffic. Genever is offered for GIN, \
+                 to NCCL 2.29.7 and later. Name a link with --link or GENEVER_LINK to replace it"
+            );
+            changes.push(set("NCCL_GIN_PLUGIN", library.clone().into()));
+        } else if self.by_name {
             let mut folder = library.with_file_name(library::ALIAS);
             ensure!(
                 folder.is_file(),

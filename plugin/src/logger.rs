@@ -4,6 +4,7 @@ use std::ffi::{CString, c_int, c_ulong};
 use std::io::Write;
 
 use genever_gin_abi::nccl::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_INIT, SUBSYSTEM_NET};
+use genever_transport::Variables;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use parking_lot::RwLock;
 
@@ -23,8 +24,8 @@ pub fn install(logger: Option<Logger>) {
 
 /// For a program that preloads the library or calls its C API, until NCCL brings a logger.
 fn to_standard_error(record: &Record) {
-    let verbose = |level: String| matches!(&*level.to_ascii_uppercase(), "INFO" | "TRACE");
-    if record.level() <= Level::Warn || std::env::var("NCCL_DEBUG").is_ok_and(verbose) {
+    let verbose = |level: &str| matches!(&*level.to_ascii_uppercase(), "INFO" | "TRACE");
+    if record.level() <= Level::Warn || Variables::read().get("NCCL_DEBUG").is_some_and(verbose) {
         // One write, so that the lines of several ranks do not mix.
         let _ = std::io::stderr().write_all(format!("Genever: {}\n", record.args()).as_bytes());
     }

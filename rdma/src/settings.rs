@@ -63,7 +63,7 @@ impl Settings {
             ports: ports.unwrap_or_default(),
             gid: variables.gid_policy()?,
             pkey_index: variables.number("NCCL_IB_PKEY", 0..=u16::MAX)?.unwrap_or(0),
-            timeout: variables.number("NCCL_IB_TIMEOUT", 0..=31)?.unwrap_or(20),
+            timeout: variables.timeout()?,
             retries: retries.min(MAX_RETRIES),
             queue_pairs: variables.number("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)?.unwrap_or(1),
             relaxed_ordering: variables.number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)? != Some(0),
@@ -135,6 +135,13 @@ impl Variables<'_> {
         })
     }
 
+    /// NCCL's manual has 32 and more stand for no deadline, which a NIC spells as 0.
+    fn timeout(&self) -> Result<u8> {
+        let read = |text: &str| integer(text).filter(|&power| power >= 0);
+        let power = self.parsed("NCCL_IB_TIMEOUT", "a number from 0 up", read)?.unwrap_or(20);
+        Ok(if power < 32 { power as u8 } else { 0 })
+    }
+
     /// For the variables whose default NCCL spells as -1.
     fn byte_or_unset(&self, name: &'static str, max: u8) -> Result<Option<u8>> {
         Ok(self.number(name, -1..=i16::from(max))?.and_then(|value| value.try_into().ok()))
@@ -191,6 +198,12 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn a_timeout_beyond_the_field_means_no_deadline() {
+        let timeout = |power: u32| settings(&format!("NCCL_IB_TIMEOUT={power}")).unwrap().timeout;
+        assert_eq!([31, 32, 60, 1000].map(timeout), [31, 0, 0, 0]);
+    }
+
+    #[test]
     fn bad_values_are_refused_by_name() {
         for assignments in [
             "NCCL_IB_HCA=mlx5_0:one",
@@ -201,7 +214,7 @@ pub(crate) mod tests {
             "NCCL_IB_ADDR_RANGE=10.0.0.0/33",
             "NCCL_IB_ADDR_RANGE=fd00::/8 NCCL_IB_ADDR_FAMILY=AF_INET",
             "NCCL_IB_PKEY=65536",
-            "NCCL_IB_TIMEOUT=32",
+            "NCCL_IB_TIMEOUT=-1",
             "NCCL_IB_RETRY_CNT=-1",
             "NCCL_IB_QPS_PER_CONNECTION=0",
             "NCCL_IB_QPS_PER_CONNECTION=129",

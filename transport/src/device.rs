@@ -1,17 +1,23 @@
 //! The network devices that this host offers to NCCL.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use if_addrs::IfAddr;
+use ipnet::IpNet;
+
 use crate::error::{During, Error, Result};
-use crate::settings::Settings;
+use crate::settings::{Settings, Variables};
 use crate::verbs::Port;
 
 /// What NCCL assumes of an interface that states no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
-/// The preference from which an interface leads to no other host.
-const HOST_ONLY: u8 = 2;
+/// Interfaces whose addresses no other host can reach, though they do not look it.
+const HOST_ONLY: &[&str] =
+    &["docker", "virbr", "cni", "podman", "lxcbr", "lxdbr", "kube-", "nodelocaldns", "dummy"];
+/// Interfaces that mostly lead to containers, but may be the way out.
+const VIRTUAL: &[&str] = &["veth", "br-", "flannel", "cali", "cilium"];
 
 /// The index of the interface in use, if its address is a link-local one of IPv6.
 static LINK_SCOPE: AtomicU32 = AtomicU32::new(0);
@@ -81,7 +87,9 @@ pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
         };
         (interface.name.clone(), address)
     });
-    let (interfaces, ports) = (select(candidates.collect(), settings)?, Port::discover(settings)?);
+    let near_root = settings.interfaces.is_none().then(|| near_root(&interfaces));
+    let interfaces = select(candidates.collect(), &near_root.unwrap_or_default(), settings)?;
+    let ports = Port::discover(settings)?;
     if let SocketAddr::V6(address) = interfaces[0].1 {
         LINK_SCOPE.store(address.scope_id(), Ordering::Relaxed);
     }
@@ -97,6 +105,21 @@ pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
         Device { name, pci_path, speed_mbps, address: interfaces[0].1, port: Some(port) }
     };
     Ok(ports.into_iter().map(device).collect())
+}
+
+/// This host's addresses in the subnet of `NCCL_COMM_ID`, where NCCL's ranks meet.
+fn near_root(interfaces: &[if_addrs::Interface]) -> Vec<IpAddr> {
+    let variables = Variables::read();
+    let root = variables.get("NCCL_COMM_ID").and_then(|root| root.to_socket_addrs().ok()?.next());
+    let leads_there = |interface: &&if_addrs::Interface| {
+        let length = match &interface.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        let subnet = IpNet::new(interface.ip(), length).ok();
+        subnet.zip(root).is_some_and(|(subnet, root)| subnet.contains(&root.ip()))
+    };
+    interfaces.iter().filter(leads_there).map(if_addrs::Interface::ip).collect()
 }
 
 fn describe((name, address): (String, SocketAddr)) -> Device {
@@ -116,6 +139,7 @@ fn describe((name, address): (String, SocketAddr)) -> Device {
 /// Picks one address of each interface to use, from those of all interfaces that are up.
 fn select(
     mut found: Vec<(String, SocketAddr)>,
+    near_root: &[IpAddr],
     settings: &Settings,
 ) -> Result<Vec<(String, SocketAddr)>> {
     let all: Vec<_> =
@@ -125,7 +149,10 @@ fn select(
             && settings.interfaces.as_deref().is_none_or(|filter| matches(filter, name))
     });
     found.sort_by_key(|(name, address)| {
-        (preference(name) >= HOST_ONLY, is_link_local(address), preference(name), address.is_ipv6())
+        let is_near = near_root.contains(&address.ip());
+        let has = |prefixes: &[&str]| !is_near && prefixes.iter().any(|it| name.starts_with(it));
+        let reach = (name == "lo" && !is_near, has(HOST_ONLY), is_link_local(address));
+        (reach, !name.starts_with("ib"), !is_near, has(VIRTUAL), address.is_ipv6())
     });
     // Peers must be able to reach every device, so all share the best one's kind of address.
     let Some(best) = found.first().map(|(_, address)| (address.is_ipv6(), is_link_local(address)))
@@ -159,32 +186,6 @@ fn is_link_local(address: &SocketAddr) -> bool {
     }
 }
 
-/// Lower is better.
-fn preference(name: &str) -> u8 {
-    const PREFIXES: [&str; 14] = [
-        "docker",
-        "veth",
-        "virbr",
-        "br-",
-        "cni",
-        "flannel",
-        "podman",
-        "lxcbr",
-        "lxdbr",
-        "cali",
-        "cilium",
-        "kube-",
-        "nodelocaldns",
-        "dummy",
-    ];
-    match name {
-        "lo" => HOST_ONLY + 1,
-        _ if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => HOST_ONLY,
-        _ if name.starts_with("ib") => 0,
-        _ => 1,
-    }
-}
-
 /// Applies `NCCL_SOCKET_IFNAME`.
 fn matches(filter: &str, name: &str) -> bool {
     let (exclude, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
@@ -215,7 +216,7 @@ mod tests {
             host.map(|(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
         let settings =
             Settings { interfaces: filter.map(str::to_owned), ipv6, ..Settings::default() };
-        Ok(select(found.into(), &settings)?
+        Ok(select(found.into(), &[], &settings)?
             .iter()
             .map(|(name, at)| format!("{name} {}", at.ip()))
             .collect())
@@ -224,6 +225,33 @@ mod tests {
     #[test]
     fn the_default_passes_over_container_interfaces() {
         assert_eq!(chosen(None, None).unwrap(), ["eth1 198.51.100.1"]);
+    }
+
+    fn best(host: &[(&str, &str)], near_root: &[&str]) -> String {
+        let found = host
+            .iter()
+            .map(|&(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
+        let near_root: Vec<_> = near_root.iter().map(|ip| ip.parse().unwrap()).collect();
+        select(found.collect(), &near_root, &Settings::default()).unwrap().remove(0).0
+    }
+
+    #[test]
+    fn a_routable_interface_beats_a_link_local_one() {
+        let host = [
+            ("lo", "127.0.0.1"),
+            ("ib0", "fe80::1"),
+            ("eno1", "169.254.3.1"),
+            ("br-ex", "192.0.2.1"),
+        ];
+        assert_eq!(best(&host, &[]), "br-ex");
+        assert_eq!(best(&[host[0], ("docker0", "198.51.100.1"), host[1]], &[]), "ib0");
+    }
+
+    #[test]
+    fn the_subnet_of_the_root_comes_after_infiniband_only() {
+        let host = [("eno1", "192.0.2.1"), ("br-ex", "198.51.100.1"), ("ib0", "203.0.113.1")];
+        assert_eq!(best(&host[..2], &["198.51.100.1"]), "br-ex");
+        assert_eq!(best(&host, &["198.51.100.1"]), "ib0");
     }
 
     #[test]

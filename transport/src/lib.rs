@@ -34,6 +34,6 @@ pub use memory::{Buffer, MemoryKind, Space};
 pub use mlx5::{CardChoice, RingPlace};
 pub use queue::{Layout, Peers, Poster, QueueOptions, Queues, Ticket};
 pub use rendezvous::{Handle, Listener, is_forked};
-pub use settings::{Doorbell, DropIn, LinkChoice, Settings};
+pub use settings::{Assignment, Doorbell, DropIn, LinkChoice, Settings, Variables};
 pub use threads::panic_message;
 pub use window::{Place, Window};

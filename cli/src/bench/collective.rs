@@ -130,6 +130,15 @@ impl Bench {
         };
         let (input, output) = (allocate(inputs)?, allocate(outputs)?);
         let mut communicator = Communicator::new(group, group.settings().timeout)?;
+        // A phase holds a copy of the input, and then one of the output beside what that should be.
+        let copies = inputs.max(2 * outputs) * most;
+        let room = Vec::<f32>::new().try_reserve_exact(copies).map_err(|error| {
+            let bytes = copies * size_of::<f32>();
+            genever_transport::Error::System(format!(
+                "checking the results needs {bytes} more bytes: {error}"
+            ))
+        });
+        group.agree("allocating a vector", room)?;
         for buffer in [&input, &output].into_iter().filter(|_| work.registered) {
             // SAFETY: the buffers are dropped after the communicator.
             unsafe { communicator.register(buffer.address(), buffer.length() as u64)? };

@@ -3,29 +3,22 @@
 //! Ranks need each other's handles. By default rank 0 starts the others and exchanges handles with
 //! them over their standard streams. Ranks that a launcher or a user starts meet at a TCP address instead.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::TypedValueParser;
 use genever_kernels::{Gpu, gpu_count};
 use genever_transport::{Group, Handle, LinkChoice, Listener, Settings, Space};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::launcher::Launch;
+use super::meeting::{Line, accept, collect, dial, join};
 use super::named;
 
 /// The inputs' sums are exact up to here.
 const MAX_RANKS: u64 = 4096;
 /// More processes than this on one host are a slip of the finger.
 const MAX_LOCAL_RANKS: usize = 256;
-/// Far above the handles of the most ranks.
-const MAX_LINE_BYTES: u64 = 4 << 20;
-const RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
 pub struct JobOptions {
@@ -105,34 +98,6 @@ impl Drop for Children {
     }
 }
 
-/// A way to exchange lines of JSON with another rank.
-struct Line(BufReader<Box<dyn Read>>, Box<dyn Write>);
-
-impl Line {
-    fn new(input: impl Read + 'static, output: impl Write + 'static) -> Self {
-        Self(BufReader::new(Box::new(input)), Box::new(output))
-    }
-
-    fn over(stream: TcpStream, timeout: Duration) -> Result<Self> {
-        stream.set_read_timeout(Some(timeout))?;
-        Ok(Self::new(stream.try_clone()?, stream))
-    }
-
-    fn send(&mut self, value: &impl Serialize) -> Result<()> {
-        writeln!(self.1, "{}", serde_json::to_string(value)?)?;
-        Ok(self.1.flush()?)
-    }
-
-    fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut line = String::new();
-        ensure!((&mut self.0).take(MAX_LINE_BYTES).read_line(&mut line)? > 0, "it has ended");
-        Ok(serde_json::from_str(&line)?)
-    }
-}
-
-/// What a rank tells rank 0: its rank, its idea of the number of ranks, and its handle.
-type Greeting = (usize, usize, Vec<u8>);
-
 impl Job {
     pub fn start(options: &JobOptions) -> Result<Self> {
         let JobOptions { link, child, .. } = *options;
@@ -156,7 +121,9 @@ impl Job {
 
         let mut children = Children::default();
         let handles = match (rank, root) {
-            (0, None) => collect(handle, ranks, spawn(ranks, &mut children)?.into_iter().map(Ok))?,
+            (0, None) => {
+                collect(handle, ranks, spawn(ranks, &mut children)?.into_iter().map(Line::greeted))?
+            }
             (0, Some(root)) => collect(
                 handle,
                 ranks,
@@ -216,83 +183,4 @@ fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<Line>> {
         streams.map(|(input, output)| Line::new(input, output)).context("a child has no pipes")
     };
     (1..ranks).map(start).collect()
-}
-
-/// The connections that come to `root`, until the time is up. A launcher's name for this host may mean
-/// loopback here and another address elsewhere, so with `from_afar` any interface will do instead.
-fn accept(
-    root: &str,
-    from_afar: bool,
-    timeout: Duration,
-) -> Result<impl Iterator<Item = Result<Line>>> {
-    let widen = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(ip) if from_afar && ip.is_loopback() => {
-            (Ipv4Addr::UNSPECIFIED, address.port()).into()
-        }
-        _ => address,
-    };
-    let addresses = root.to_socket_addrs().map(|all| all.map(widen).collect::<Vec<_>>());
-    let listener = addresses.and_then(|addresses| TcpListener::bind(&addresses[..]));
-    let listener = listener.with_context(|| format!("listening on --root {root}"))?;
-    listener.set_nonblocking(true)?;
-    let start = Instant::now();
-    Ok(std::iter::from_fn(move || {
-        while start.elapsed() < timeout {
-            match listener.accept() {
-                Ok((stream, _)) => return Some(Line::over(stream, timeout)),
-                Err(_) => std::thread::sleep(RETRY),
-            }
-        }
-        None
-    }))
-}
-
-fn dial(root: &str, timeout: Duration) -> Result<Line> {
-    let start = Instant::now();
-    loop {
-        match TcpStream::connect(root) {
-            Ok(stream) => return Line::over(stream, timeout),
-            Err(error)
-                if error.kind() == std::io::ErrorKind::ConnectionRefused
-                    && start.elapsed() < timeout =>
-            {
-                std::thread::sleep(RETRY);
-            }
-            Err(error) => bail!("rank 0 cannot be reached at --root {root}: {error}"),
-        }
-    }
-}
-
-/// Rank 0's side: gathers all handles, and sends them to everyone.
-fn collect(
-    own: Vec<u8>,
-    ranks: usize,
-    mut arrivals: impl Iterator<Item = Result<Line>>,
-) -> Result<Vec<Vec<u8>>> {
-    let mut handles = vec![Vec::new(); ranks];
-    handles[0] = own;
-    let mut lines = Vec::new();
-    while let Some(missing) = handles.iter().position(Vec::is_empty) {
-        let mut line = arrivals
-            .next()
-            .ok_or_else(|| anyhow!("rank {missing} did not arrive in time (GENEVER_TIMEOUT)"))??;
-        let (rank, their_ranks, handle): Greeting =
-            line.receive().context("a rank did not introduce itself")?;
-        ensure!(
-            their_ranks == ranks,
-            "rank {rank} has --ranks {their_ranks}, and rank 0 has --ranks {ranks}"
-        );
-        *handles
-            .get_mut(rank)
-            .filter(|place| place.is_empty())
-            .ok_or_else(|| anyhow!("rank {rank} came twice"))? = handle;
-        lines.push(line);
-    }
-    lines.iter_mut().try_for_each(|line| line.send(&handles))?;
-    Ok(handles)
-}
-
-fn join(mut line: Line, greeting: Greeting) -> Result<Vec<Vec<u8>>> {
-    line.send(&greeting)?;
-    line.receive().context("rank 0 did not send the other ranks' addresses")
 }

@@ -3,6 +3,7 @@
 mod collective;
 mod job;
 mod launcher;
+mod meeting;
 mod nccl;
 mod report;
 mod transfer;

@@ -1,8 +1,11 @@
 //! The variables that decide whether and how NCCL uses Genever.
 
+use std::path::Path;
 use std::time::Duration;
 
-use genever_transport::Settings;
+use genever_collectives::tuning::Table;
+use genever_transport::{Assignment, Settings, Variables};
+use rustix::fs::Access;
 
 use super::finding::{Finding, State};
 use super::libraries::Loaded;
@@ -12,15 +15,6 @@ use crate::library;
 const GIN_NEEDS: [&str; 4] =
     ["NCCL_GIN_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_WIN_ENABLE", "NCCL_CROSS_NIC"];
 
-fn variables() -> impl Iterator<Item = (String, String)> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 fn is_unknown(name: &str) -> bool {
     name.to_ascii_uppercase().starts_with("GENEVER_")
         && !Settings::reference().contains(&format!("| `{name}` |"))
@@ -28,7 +22,8 @@ fn is_unknown(name: &str) -> bool {
 
 /// The settings without those that [`findings`] rejects, so that the other checks can go on.
 pub fn settings() -> Settings {
-    let known = variables().filter(|(name, _)| !is_unknown(name));
+    let variables = Variables::read();
+    let known = variables.pairs().filter(|(name, _)| !is_unknown(name));
     let valid = known.filter(|variable| Settings::from_variables([variable.clone()]).is_ok());
     Settings::from_variables(valid).unwrap_or_default()
 }
@@ -36,9 +31,11 @@ pub fn settings() -> Settings {
 pub fn findings() -> Vec<Finding> {
     const TOPIC: &str = "settings";
     const LIST: &str = "`genever settings` lists the variables and their values";
-    let mut found = Vec::new();
+    let (variables, mut found) = (Variables::read(), Vec::new());
+    let complain = |text| State::Warning.of(TOPIC, text).remedy("correct the file");
+    found.extend(variables.complaints().iter().map(complain));
     // One at a time, so that every bad one is named.
-    for (name, value) in variables() {
+    for (name, value) in variables.pairs() {
         if is_unknown(&name) {
             let detail = format!("{name} is not a setting and is ignored");
             found.push(State::Warning.of(TOPIC, detail).remedy(LIST));
@@ -53,23 +50,51 @@ pub fn findings() -> Vec<Finding> {
             found.push(State::Failed.of(TOPIC, error).remedy("correct it, or unset it"));
         }
     }
+    let Settings { trace, tuning, .. } = settings();
+    if let Some(cause) = trace.as_deref().and_then(why_unwritable) {
+        found.push(
+            State::Failed.of(TOPIC, format!("GENEVER_TRACE: {cause}")).remedy("name another file"),
+        );
+    }
+    if let Some(Err(error)) = tuning.as_deref().map(Table::load) {
+        found.push(
+            State::Warning
+                .of(TOPIC, error)
+                .remedy("make it with `genever tune`, or unset GENEVER_TUNING"),
+        );
+    }
     if found.is_empty() {
         found.push(State::Ok.of(TOPIC, "all are valid"));
     }
+    let is_setting =
+        |it: &&Assignment| ["GENEVER_", "NCCL_"].iter().any(|start| it.name.starts_with(start));
+    for Assignment { name, value, file, .. } in variables.iter().filter(is_setting) {
+        let source = file.as_ref().map_or("the environment".into(), |file| file.to_string_lossy());
+        found.push(State::Ok.of(TOPIC, format!("{name}={value}, from {source}")));
+    }
     found
+}
+
+/// Looks without creating the file. A folder whose name depends on the process is not looked at.
+fn why_unwritable(file: &Path) -> Option<String> {
+    let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let cause = match file.metadata() {
+        _ if folder.to_string_lossy().contains('%') => return None,
+        Ok(found) if !found.is_file() => "it is not a regular file".to_owned(),
+        Ok(_) => rustix::fs::access(file, Access::WRITE_OK).err()?.to_string(),
+        Err(_) => rustix::fs::access(folder.join(""), Access::WRITE_OK).err()?.to_string(),
+    };
+    Some(format!("{} cannot be written: {cause}", file.display()))
 }
 
 /// Whether NCCL would load Genever in this environment.
 pub fn plugin(limit: Duration) -> Finding {
     const TOPIC: &str = "plugin";
     const REMEDY: &str = "start jobs with `genever run --`, or after `eval \"$(genever env)\"`";
-    let is_ours = |entry: &&str| {
-        let files = [library::NAME, library::ALIAS, library::INSTALLED, library::LINK];
-        *entry == "genever" || files.iter().any(|it| entry.ends_with(it))
-    };
+    let variables = Variables::read();
     for name in ["NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN"] {
-        let value = variable(name).unwrap_or_default();
-        let Some(entry) = value.split(',').find(is_ours) else { continue };
+        let value = variables.get(name).unwrap_or_default();
+        let Some(entry) = value.split(',').find(|entry| library::is_named(entry)) else { continue };
         let file = if entry == "genever" { library::ALIAS } else { entry };
         let (state, problem) = match Loaded::ask(file, limit) {
             Ok(_) => return State::Ok.of(TOPIC, format!("{name}={value}")),
@@ -81,7 +106,7 @@ pub fn plugin(limit: Duration) -> Finding {
         };
         return state.of(TOPIC, format!("{name}={value}, but {problem}")).remedy(REMEDY);
     }
-    let detail = match variable("NCCL_NET_PLUGIN") {
+    let detail = match variables.get("NCCL_NET_PLUGIN") {
         Some(other) => format!("NCCL_NET_PLUGIN={other}, so NCCL does not load Genever here"),
         None => "NCCL_NET_PLUGIN is not set, so NCCL does not load Genever here".to_owned(),
     };

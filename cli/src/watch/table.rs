@@ -135,7 +135,10 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
             let Process { pid, rank, command, seconds, omitted, .. } = process;
             let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
             lines.push((format!(" {rank}pid {pid}, {command}, {seconds:.0} s"), None));
-            let earlier = before.iter().find(|it| it.pid == *pid && it.seconds < *seconds);
+            // Ranks in containers may have equal pids.
+            let is_same =
+                |it: &&Process| (it.pid, it.rank, &it.job) == (*pid, process.rank, &process.job);
+            let earlier = before.iter().filter(is_same).find(|it| it.seconds < *seconds);
             let old: HashMap<_, _> =
                 earlier.into_iter().flat_map(rows).map(|row| (row.label, row.counts)).collect();
             let rows = rows(process);
@@ -209,6 +212,18 @@ mod tests {
         assert_eq!(cells(&at(5.0, 10, 1000)), "broadcast served 20 4.0k 50 9.0k - - - -");
         // It has closed its last communicator meanwhile, and begun to count anew.
         assert_eq!(cells(&at(9.0, 10, 1000)), "broadcast served - - 50 9.0k - - - -");
+    }
+
+    #[test]
+    fn ranks_with_equal_pids_have_rates_of_their_own() {
+        let at = |seconds: f64, rank: u64, served: u64| {
+            let collective = json!({"name": "broadcast", "served": served});
+            survey_of(
+                json!({"pid": 1, "rank": rank, "seconds": seconds, "collectives": [collective]}),
+            )
+        };
+        let before = [at(5.0, 0, 0).processes, at(5.0, 1, 40).processes].concat();
+        assert_eq!(render(&before, &at(7.0, 1, 50))[2].split_whitespace().nth(2), Some("5"));
     }
 
     #[test]

@@ -86,9 +86,27 @@ fn one_run_names_every_bad_variable() {
         ("settings", "warning", "NCCL_CUMEM_ENABLE=0"),
         ("RDMA", "failed", "NCCL_IB_TC"),
         ("plugin", "failed", "/absent"),
-        ("within a host", "failed", "NCCL_IB_TC"),
     ] {
         expect(&report, topic, state, part);
+    }
+}
+
+#[test]
+fn it_says_where_each_value_came_from_and_checks_the_files_that_they_name() {
+    let home = tempfile::tempdir().unwrap();
+    let (file, table) = (home.path().join(".nccl.conf"), home.path().join("table.json"));
+    let text = "NCCL_IB_SL=3\nexport NCCL_IB_TC=106\nGENEVER_TRACE=/absent/trace.json\n";
+    std::fs::write(&file, text).unwrap();
+    std::fs::write(&table, "{oops").unwrap();
+    let report = report(doctor("").env("HOME", home.path()).env("GENEVER_TUNING", &table));
+    for (state, part) in [
+        ("ok", format!("NCCL_IB_SL=3, from {}", file.display())),
+        ("ok", "NCCL_IB_DISABLE=1, from the environment".to_owned()),
+        ("warning", format!("{}, line 2", file.display())),
+        ("warning", format!("{} cannot be used", table.display())),
+        ("failed", "/absent/trace.json cannot be written".to_owned()),
+    ] {
+        expect(&report, "settings", state, &part);
     }
 }
 

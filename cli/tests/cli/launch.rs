@@ -60,6 +60,33 @@ fn a_named_tcp_link_keeps_nccl_from_its_own_gin_kernels_unless_the_user_has_deci
 }
 
 #[test]
+fn a_sites_own_network_stays_unless_a_link_is_named() {
+    const SHOW: &str = r#"echo "$NCCL_NET|$NCCL_NET_PLUGIN|$NCCL_GIN_PLUGIN""#;
+    let (library, _folder) = library();
+    let ours = library.with_file_name("libgenever-link.so").display().to_string();
+    for (options, network, plugin, expected) in [
+        ("", "Site Fabric", "site", "Site Fabric|site|OURS"),
+        ("", "Site Fabric", "", "Site Fabric||OURS"),
+        ("", "", "site", "|site|OURS"),
+        ("", "genever", "site", "genever|OURS|"),
+        ("", "IB", "none", "IB|OURS|"),
+        ("", "", "/old/libnccl_net_genever.so", "|OURS|"),
+        ("--link tcp", "Site Fabric", "site", "Genever|OURS|"),
+    ] {
+        let mut run = genever(&format!("run {options} --library"));
+        run.arg(&library).args(["--", "sh", "-c", SHOW]);
+        let output =
+            run.envs([("NCCL_NET", network), ("NCCL_NET_PLUGIN", plugin)]).output().unwrap();
+        let [shown, said] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        assert_eq!(shown.trim_end(), expected.replace("OURS", &ours));
+        assert_eq!(
+            said.matches("the site's own network").count(),
+            usize::from(expected.ends_with("OURS"))
+        );
+    }
+}
+
+#[test]
 fn run_ends_as_its_command_does_or_as_a_shell_would() {
     let (library, _folder) = library();
     for (command, status) in [(&["sh", "-c", "exit 7"][..], 7), (&["/absent"], 127), (&["/"], 126)]

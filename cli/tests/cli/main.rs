@@ -10,4 +10,5 @@ mod doctor;
 mod hosts;
 mod launch;
 mod manners;
+mod site;
 mod support;

@@ -9,11 +9,14 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use crate::identity::host;
 
 /// About the most that Perfetto's viewer opens.
 const MAX_BYTES: u64 = 1 << 30;
+/// How many processes with one host name and one id can trace to one folder.
+const MAX_NAMESAKES: usize = 1024;
 const END: &str = "\n]\n";
 
 pub struct TraceFile {
@@ -39,9 +42,20 @@ fn expand(pattern: &Path) -> PathBuf {
     OsString::from_vec(path).into()
 }
 
-/// `trace.json` becomes `trace.HOST.PID.json`.
-fn own_name(path: &Path) -> PathBuf {
-    let mut ending = OsString::from(format!("{}.{}", host(), std::process::id()));
+/// A write beyond the process's limit on file sizes would kill it.
+fn check_size(bytes: u64) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        _ if bytes > MAX_BYTES => Err(io::Error::other("it has reached 1 GiB")),
+        Some(limit) if bytes > limit => Err(io::Error::other("it has reached `ulimit -f`")),
+        _ => Ok(()),
+    }
+}
+
+/// `trace.json` becomes `trace.HOST.PID.json`. Ranks in containers may have both in common, so after
+/// `taken` such names it is `trace.HOST.PID-TAKEN.json`.
+fn own_name(path: &Path, taken: usize) -> PathBuf {
+    let number = if taken > 0 { format!("-{taken}") } else { String::new() };
+    let mut ending = OsString::from(format!("{}.{}{number}", host(), std::process::id()));
     if let Some(extension) = path.extension() {
         ending.push(".");
         ending.push(extension);
@@ -64,6 +78,7 @@ fn claim(path: &Path, is_shared_name: bool) -> io::Result<Option<File>> {
         Err(_) if is_shared_name => return Ok(None),
         _ => {}
     }
+    check_size(1 + END.len() as u64)?;
     file.set_len(0)?;
     file.write_all_at(format!("[{END}").as_bytes(), 0)?;
     Ok(Some(file))
@@ -76,7 +91,8 @@ impl TraceFile {
             format!("GENEVER_TRACE: {} cannot be written: {cause}", path.display())
         };
         let has_pid = pattern.as_os_str().as_bytes().windows(2).any(|pair| pair == b"%p");
-        for (path, is_shared_name) in [(wanted.clone(), !has_pid), (own_name(&wanted), false)] {
+        let own_names = (0..MAX_NAMESAKES).map(|taken| (own_name(&wanted, taken), false));
+        for (path, is_shared_name) in std::iter::once((wanted.clone(), !has_pid)).chain(own_names) {
             if let Some(file) = claim(&path, is_shared_name).map_err(|it| refusal(&path, &it))? {
                 log::info!("tracing to {}", path.display());
                 return Ok(Self { file, path, length: Some(1) });
@@ -91,10 +107,8 @@ impl TraceFile {
             events.push_str(END);
             let bytes = &events.as_bytes()[usize::from(length == 1)..];
             let end = length + (bytes.len() - END.len()) as u64;
-            let written = match end {
-                ..=MAX_BYTES => self.file.write_all_at(bytes, length),
-                _ => Err(io::Error::other("it has reached 1 GiB")),
-            };
+            let fits = check_size(end + END.len() as u64);
+            let written = fits.and_then(|()| self.file.write_all_at(bytes, length));
             self.length = written.map(|()| end).inspect_err(|it| self.stop(length, it)).ok();
         }
         events.clear();

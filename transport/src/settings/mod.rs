@@ -1,5 +1,6 @@
-//! Environment variables, read into one typed structure.
+//! Variables, read into one typed structure.
 
+mod sources;
 mod values;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use genever_kernels::engine::{LIFETIME, LINGER};
 use serde::{Deserialize, Serialize};
+pub use sources::{Assignment, Variables};
 use values::{choice, is_wrapping, number, short_time, timeout};
 
 use crate::error::{Error, Result};
@@ -157,7 +159,7 @@ pub(crate) struct Linger {
 
 impl Linger {
     pub fn from_environment() -> Result<Self> {
-        Self::from_variables(environment())
+        Self::from_variables(Variables::read().pairs())
     }
 
     fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
@@ -301,8 +303,7 @@ const VARIABLES: &[Variable] = &[
         name: "NCCL_SOCKET_IFNAME",
         default: "the best one",
         meaning: "Prefixes of the interfaces to use, separated by commas. A leading `^` excludes them and a \
-                  leading `=` asks for exact names. By default one interface that is up is used; bridges \
-                  of containers and virtual machines, veth pairs and loopback come last.",
+                  leading `=` asks for exact names. By default [the best](#choosing-the-interface) interface that is up is used.",
         read: |settings, value| {
             settings.interfaces = Some(value.to_owned());
             Ok(())
@@ -329,9 +330,11 @@ const VARIABLES: &[Variable] = &[
 ];
 
 impl Settings {
-    /// Reads the process's environment.
+    /// Reads the process's environment and NCCL's configuration files.
     pub fn from_environment() -> Result<Self> {
-        Self::from_variables(environment())
+        let variables = Variables::read();
+        variables.complaints().iter().for_each(|text| log::warn!("{text}"));
+        Self::from_variables(variables.pairs())
     }
 
     /// Reads `(name, value)` pairs. An empty value means the default. An unknown `GENEVER_` name is
@@ -375,11 +378,6 @@ impl Settings {
         }
         table
     }
-}
-
-fn environment() -> impl Iterator<Item = (String, String)> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
 }
 
 /// Reads a variable, if `table` has it.

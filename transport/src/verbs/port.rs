@@ -21,6 +21,15 @@ pub(crate) struct Port {
     has_staged: Arc<AtomicBool>,
 }
 
+/// Whether RDMA is absent or switched off, whatever the other variables say.
+fn has_no_ports(settings: &Settings) -> bool {
+    let switch =
+        |name: &str| settings.rdma.get(name).filter(|_| name == "NCCL_IB_DISABLE").cloned();
+    let plain = genever_rdma::Settings::from_lookup(switch);
+    let plain = plain.or_else(|_| genever_rdma::Settings::from_lookup(|_| None));
+    plain.is_ok_and(|plain| genever_rdma::discover(&plain).nics.is_empty())
+}
+
 impl Port {
     /// The ports that the settings allow. Asking for `verbs` or `mlx5` and having none is an error.
     pub fn discover(settings: &Settings) -> Result<Vec<Self>> {
@@ -28,7 +37,13 @@ impl Port {
             return Ok(Vec::new());
         }
         let lookup = |name: &str| settings.rdma.get(name).cloned();
-        let rdma = Arc::new(genever_rdma::Settings::from_lookup(lookup)?);
+        let rdma = match genever_rdma::Settings::from_lookup(lookup) {
+            Err(error) if settings.link == LinkChoice::Auto && has_no_ports(settings) => {
+                log::info!("there is no RDMA port to use, so this does not matter: {error}");
+                return Ok(Vec::new());
+            }
+            rdma => Arc::new(rdma?),
+        };
         let found = genever_rdma::discover(&rdma);
         if found.nics.is_empty() && settings.link != LinkChoice::Auto {
             let link = if settings.link == LinkChoice::Verbs { "verbs" } else { "mlx5" };
