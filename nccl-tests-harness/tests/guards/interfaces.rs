@@ -84,5 +84,6 @@ fn the_family_and_the_name_choose_ipv6() {
 
 #[test]
 fn a_link_local_address_is_enough() {
-    works(&BOTH[..1], ["", ""], "[fe80::");
+    // A veth with a routable address would beat it, and docker0 does not.
+    works(&BOTH[..1], ["^veth", ""], "[fe80::");
 }
