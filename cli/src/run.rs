@@ -76,13 +76,16 @@ fn other_network(variables: &Variables) -> Option<&str> {
 
 /// The assignment that gives NCCL a net plugin of someone else's, if there is one.
 fn site_network(variables: &Variables) -> Option<String> {
-    let is_built_in = |name: &str| ["IB", "Socket"].iter().any(|it| it.eq_ignore_ascii_case(name));
-    let network = other_network(variables).filter(|name| !is_built_in(name));
-    let is_foreign =
-        |list: &&str| !list.eq_ignore_ascii_case("none") && !list.split(',').any(library::is_named);
-    let plugin = variables.get("NCCL_NET_PLUGIN").filter(is_foreign);
-    let plugin = plugin.filter(|_| variables.get("NCCL_NET") == other_network(variables));
-    network.map(|it| format!("NCCL_NET={it}")).or(plugin.map(|it| format!("NCCL_NET_PLUGIN={it}")))
+    let is_any = |name: &str, names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+    match variables.get("NCCL_NET") {
+        Some(network) if is_any(network, &[NETWORK]) => None,
+        Some(network) if !is_any(network, &["IB", "Socket"]) => Some(format!("NCCL_NET={network}")),
+        _ => {
+            let list = variables.get("NCCL_NET_PLUGIN")?;
+            let is_foreign = !is_any(list, &["none"]) && !list.split(',').any(library::is_named);
+            is_foreign.then(|| format!("NCCL_NET_PLUGIN={list}"))
+        }
+    }
 }
 
 /// What becomes of one variable.

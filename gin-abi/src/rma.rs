@@ -36,6 +36,14 @@ pub type Transfer = unsafe extern "C" fn(
     *mut Opaque,
 ) -> Status;
 
+/// The `regMrSym` slot of both versions.
+pub type Register =
+    unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int, u64, *mut Opaque) -> Status;
+
+/// The `regMrSymDmaBuf` slot of both versions.
+pub type RegisterDmaBuf =
+    unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int, u64, c_int, u64, *mut Opaque) -> Status;
+
 /// `ncclRma_v14_t`.
 #[repr(C)]
 pub struct TableV14 {
@@ -48,19 +56,9 @@ pub struct TableV14 {
     /// `(group, config, context)`
     pub create_context: unsafe extern "C" fn(Opaque, *const Config, *mut Opaque) -> Status,
     /// `(group, data, size, type, flags, window)`
-    pub reg_mr_sym:
-        unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int, u64, *mut Opaque) -> Status,
+    pub reg_mr_sym: Register,
     /// `(group, data, size, type, offset, fd, flags, window)`
-    pub reg_mr_sym_dma_buf: unsafe extern "C" fn(
-        Opaque,
-        *mut c_void,
-        usize,
-        c_int,
-        u64,
-        c_int,
-        u64,
-        *mut Opaque,
-    ) -> Status,
+    pub reg_mr_sym_dma_buf: RegisterDmaBuf,
     pub dereg_mr_sym: Deregister,
     pub destroy_context: Call,
     pub close_coll: Call,
@@ -147,18 +145,8 @@ pub struct TableV17 {
     ) -> Status,
     /// `(group, config, context)`
     pub create_context: unsafe extern "C" fn(Opaque, *const ConfigV17, *mut Opaque) -> Status,
-    pub reg_mr_sym:
-        unsafe extern "C" fn(Opaque, *mut c_void, usize, c_int, u64, *mut Opaque) -> Status,
-    pub reg_mr_sym_dma_buf: unsafe extern "C" fn(
-        Opaque,
-        *mut c_void,
-        usize,
-        c_int,
-        u64,
-        c_int,
-        u64,
-        *mut Opaque,
-    ) -> Status,
+    pub reg_mr_sym: Register,
+    pub reg_mr_sym_dma_buf: RegisterDmaBuf,
     pub dereg_mr_sym: Deregister,
     pub destroy_context: Call,
     pub close_coll: Call,

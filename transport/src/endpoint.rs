@@ -91,7 +91,6 @@ pub struct Endpoint {
     queues: Queues,
     status: Buffer,
     handle: DeviceHandle,
-    group: u32,
     needs_engine: bool,
 }
 
@@ -136,7 +135,7 @@ impl Endpoint {
         };
         let is_direct = |peer| group.engine_flags(Some(peer)) & DIRECT == DIRECT;
         let needs_engine = group.card_fabric().is_none() && !(0..group.ranks()).all(is_direct);
-        Ok(Self { queues, status, handle, group: group.id(), needs_engine })
+        Ok(Self { queues, status, handle, needs_engine })
     }
 
     /// Has the engine kernel launched now if some peer can be reached only through it. Call this before
@@ -163,7 +162,7 @@ impl Endpoint {
         let ended =
             self.status().compare_exchange(0, ABORTED, Ordering::Relaxed, Ordering::Relaxed);
         if ended.is_ok() {
-            genever_telemetry::report_abort(self.group);
+            genever_telemetry::report_abort(self.queues.group().id());
         }
     }
 

@@ -21,19 +21,17 @@ fn is_unknown(name: &str) -> bool {
 }
 
 /// The settings without those that [`findings`] rejects, so that the other checks can go on.
-pub fn settings() -> Settings {
-    let variables = Variables::read();
+pub fn settings(variables: &Variables) -> Settings {
     let known = variables.pairs().filter(|(name, _)| !is_unknown(name));
     let valid = known.filter(|variable| Settings::from_variables([variable.clone()]).is_ok());
     Settings::from_variables(valid).unwrap_or_default()
 }
 
-pub fn findings() -> Vec<Finding> {
+pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
     const TOPIC: &str = "settings";
     const LIST: &str = "`genever settings` lists the variables and their values";
-    let (variables, mut found) = (Variables::read(), Vec::new());
     let complain = |text| State::Warning.of(TOPIC, text).remedy("correct the file");
-    found.extend(variables.complaints().iter().map(complain));
+    let mut found: Vec<_> = variables.complaints().iter().map(complain).collect();
     // One at a time, so that every bad one is named.
     for (name, value) in variables.pairs() {
         if is_unknown(&name) {
@@ -50,7 +48,7 @@ pub fn findings() -> Vec<Finding> {
             found.push(State::Failed.of(TOPIC, error).remedy("correct it, or unset it"));
         }
     }
-    let Settings { trace, tuning, .. } = settings();
+    let Settings { trace, tuning, .. } = settings;
     if let Some(cause) = trace.as_deref().and_then(why_unwritable) {
         found.push(
             State::Failed.of(TOPIC, format!("GENEVER_TRACE: {cause}")).remedy("name another file"),
@@ -88,10 +86,9 @@ fn why_unwritable(file: &Path) -> Option<String> {
 }
 
 /// Whether NCCL would load Genever in this environment.
-pub fn plugin(limit: Duration) -> Finding {
+pub fn plugin(variables: &Variables, limit: Duration) -> Finding {
     const TOPIC: &str = "plugin";
     const REMEDY: &str = "start jobs with `genever run --`, or after `eval \"$(genever env)\"`";
-    let variables = Variables::read();
     for name in ["NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN"] {
         let value = variables.get(name).unwrap_or_default();
         let Some(entry) = value.split(',').find(|entry| library::is_named(entry)) else { continue };

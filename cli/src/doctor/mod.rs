@@ -20,7 +20,7 @@ use clap::Args;
 use finding::{Finding, State};
 use genever_kernels::{DriverFacts, GpuFacts};
 use genever_transport::survey::{Network, RdmaPort};
-use genever_transport::{LinkChoice, Settings};
+use genever_transport::{LinkChoice, Settings, Variables};
 use probe::Probe;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
@@ -89,10 +89,11 @@ impl Report {
     }
 
     fn examine(&mut self, limit: Duration) -> Result<()> {
-        let (system, settings) = (System("/".into()), environment::settings());
+        let variables = Variables::read();
+        let (system, settings) = (System("/".into()), environment::settings(&variables));
         self.add([libraries::genever(limit)])?;
-        self.add(environment::findings())?;
-        self.add([environment::plugin(limit)])?;
+        self.add(environment::findings(&variables, &settings))?;
+        self.add([environment::plugin(&variables, limit)])?;
         self.add([libraries::system_nccl(limit), libraries::pytorch_nccl(limit)])?;
 
         let driver = Probe::Gpus.ask::<Option<DriverFacts>>(limit);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use genever_kernels::DriverFacts;
-use genever_transport::survey;
+use genever_transport::{Variables, survey};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,9 +45,11 @@ impl Probe {
     pub fn answer(question: &str) -> Result<()> {
         match serde_json::from_str(question)? {
             Self::Gpus => reply(DriverFacts::read().map_err(Into::into)),
-            Self::Network => reply(survey::Network::read(&settings()).map_err(Into::into)),
+            Self::Network => {
+                reply(survey::Network::read(&settings(&Variables::read())).map_err(Into::into))
+            }
             Self::Library(name) => reply(libraries::Loaded::load(&name)),
-            Self::Transfer(rank) => reply(rank.run(settings())),
+            Self::Transfer(rank) => reply(rank.run(settings(&Variables::read()))),
         }
     }
 }

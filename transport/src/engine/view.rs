@@ -20,7 +20,7 @@ use super::Core;
 use super::keeper::Lookout;
 use crate::error::Result;
 use crate::memory::MemoryKind;
-use crate::queue::{Operation, QueueStates, Request, Rings, Shape, decode, posted};
+use crate::queue::{Operation, QueueStates, Request, Rings, Shape, decode, posted, slot_address};
 use crate::window::Place;
 
 /// The most WQEs that one refresh fetches from GPU memory.
@@ -215,10 +215,6 @@ impl Queues for View {
         let oldest = self.fetch_oldest(gpu, &before, &counts).unwrap_or_default();
         *gpu.copy.lock() = Reading { counts, oldest, taken, at_rest };
     }
-}
-
-fn slot_address(ring: u64, depth: u32, wqe: u64) -> u64 {
-    ring + (wqe & u64::from(depth - 1)) * SLOT_BYTES as u64
 }
 
 /// Says what a slot holds that should be WQE `index` of queue `number`.

@@ -51,7 +51,7 @@ unsafe fn copy_pieces(source: u64, target: u64, length: u64) {
 
 /// The longest piece of at most `left` bytes that is aligned if it starts or ends at `address`.
 #[inline(always)]
-pub(super) fn piece_size(address: u64, left: u64) -> u64 {
+fn piece_size(address: u64, left: u64) -> u64 {
     [8, 4].into_iter().find(|&size| address.is_multiple_of(size) && left >= size).unwrap_or(1)
 }
 

@@ -19,7 +19,7 @@ pub use layout::Layout;
 pub(crate) use layout::{Description, Way};
 pub use peers::Peers;
 pub use poster::{Poster, Ticket};
-pub(crate) use ring::{Ring, completion};
+pub(crate) use ring::{Ring, completion, slot_address};
 pub(crate) use shape::Shape;
 pub(crate) use strays::Strays;
 pub(crate) use wqe::{MAX_INLINE, Operation, Refusal, Request, decode};

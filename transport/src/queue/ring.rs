@@ -97,7 +97,7 @@ impl Ring {
         let Queue { requests, depth, mirror, mirror_depth, .. } = self.queue;
         let (slots, depth) =
             if self.shared.is_some() { (requests, depth) } else { (mirror, mirror_depth) };
-        let slot = slots + (self.fetched & u64::from(depth - 1)) * SLOT_BYTES as u64;
+        let slot = slot_address(slots, depth, self.fetched);
         sync::reads(slot as *const u8, SLOT_BYTES);
         // SAFETY: the slot lies in the ring, which is aligned and outlives `self`.
         transmute!(unsafe { (slot as *const [u64; SLOT_BYTES / 8]).read_volatile() })
@@ -152,6 +152,12 @@ impl Ring {
     }
 }
 
+/// Where entry `index` lies in a ring of `depth` slots, which is a power of two.
+#[inline(always)]
+pub(crate) fn slot_address(ring: u64, depth: u32, index: u64) -> u64 {
+    ring + (index & u64::from(depth - 1)) * SLOT_BYTES as u64
+}
+
 /// The last two words of CQE `index`, which are all that is ever written of it, and their address.
 pub(crate) fn completion(queue: &Queue, index: u64, syndrome: u8) -> (u64, [u64; 2]) {
     let kind = if syndrome == 0 { CQE_SUCCESS } else { CQE_ERROR };
@@ -162,7 +168,7 @@ pub(crate) fn completion(queue: &Queue, index: u64, syndrome: u8) -> (u64, [u64;
         op_own: kind << 4 | u8::from(index & u64::from(queue.depth) != 0),
         ..Completion::new_zeroed()
     });
-    let slot = queue.completions + (index & u64::from(queue.depth - 1)) * SLOT_BYTES as u64;
+    let slot = slot_address(queue.completions, queue.depth, index);
     (slot + SLOT_BYTES as u64 - 16, [body, ownership])
 }
 

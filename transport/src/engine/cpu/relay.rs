@@ -13,7 +13,7 @@ use genever_kernels::engine::{Control, FAILED, HOST_HAS_WORK, Mailbox, Queue};
 
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
-use crate::queue::{QueueStates, Request, Rings, completion, decode};
+use crate::queue::{QueueStates, Request, Rings, completion, decode, slot_address};
 
 /// [`Queue::state`] while the host holds no WQE.
 const RUNNING: u32 = 0;
@@ -267,7 +267,7 @@ fn room(queue: &Queue) -> u64 {
 }
 
 fn mirror_slot(queue: &Queue, index: u64) -> u64 {
-    queue.mirror + index % u64::from(queue.mirror_depth) * SLOT_BYTES as u64
+    slot_address(queue.mirror, queue.mirror_depth, index)
 }
 
 /// Starts to copy WQEs, counted from the next one, to the mirror ring. Its depth divides that of the send ring.
@@ -275,7 +275,7 @@ fn fetch(copies: &mut CopyEngines, queue: &Queue, wqes: Range<u64>) -> Result<()
     let (mut index, end) = (queue.fetched + wqes.start, queue.fetched + wqes.end);
     while index < end {
         let next = end.min((index + 1).next_multiple_of(queue.mirror_depth.into()));
-        let slot = queue.requests + index % u64::from(queue.depth) * SLOT_BYTES as u64;
+        let slot = slot_address(queue.requests, queue.depth, index);
         let length = (next - index) * SLOT_BYTES as u64;
         // SAFETY: the slots lie in the two rings, which the set keeps.
         unsafe { copies.download(slot, mirror_slot(queue, index), length)? };
