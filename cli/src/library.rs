@@ -64,7 +64,7 @@ pub fn for_loading(library: PathBuf) -> PathBuf {
     if path.ends_with(NAME) {
         let link = path.with_file_name(LINK);
         if let Err(error) = keep_linked(&path, &link) {
-            log::warn!(
+            tracing::warn!(
                 "{} is loaded by that name, since the link {LINK} cannot be made beside it: {error}. {REFUSAL}",
                 path.display()
             );
@@ -73,7 +73,7 @@ pub fn for_loading(library: PathBuf) -> PathBuf {
         path = link;
     }
     if path.to_string_lossy().contains(MARK_OF_NCCL) {
-        log::warn!("{} has {MARK_OF_NCCL} in its path. {REFUSAL}", path.display());
+        tracing::warn!("{} has {MARK_OF_NCCL} in its path. {REFUSAL}", path.display());
     }
     path
 }

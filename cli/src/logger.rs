@@ -1,30 +1,29 @@
 //! Logs to standard error: warnings always, and more with `NCCL_DEBUG=INFO`, as under NCCL.
 
-use genever_transport::Variables;
-use log::{LevelFilter, Log, Metadata, Record};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-struct StandardError;
+use genever_telemetry::logging::{self, Line};
+use genever_transport::Variables;
+
+static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
+static IS_SILENCED: AtomicBool = AtomicBool::new(false);
 
 pub fn install() {
     let level = Variables::read().get("NCCL_DEBUG").unwrap_or_default().to_ascii_uppercase();
-    log::set_max_level(if matches!(&*level, "INFO" | "TRACE") {
-        LevelFilter::Info
-    } else {
-        LevelFilter::Warn
-    });
-    let _ = log::set_logger(&StandardError);
+    IS_VERBOSE.store(matches!(&*level, "INFO" | "TRACE"), Ordering::Relaxed);
+    logging::install(print);
 }
 
-impl Log for StandardError {
-    fn enabled(&self, _: &Metadata) -> bool {
-        true
-    }
+/// Drops all further lines.
+pub fn silence() {
+    IS_SILENCED.store(true, Ordering::Relaxed);
+}
 
-    fn log(&self, record: &Record) {
+fn print(line: &Line) {
+    let is_wanted = line.is_warning || IS_VERBOSE.load(Ordering::Relaxed);
+    if is_wanted && !IS_SILENCED.load(Ordering::Relaxed) {
         // One write, so that the lines of several ranks do not mix.
-        let line = format!("genever: {}\n", record.args());
-        eprint!("{line}");
+        let text = format!("genever: {}\n", line.text);
+        eprint!("{text}");
     }
-
-    fn flush(&self) {}
 }

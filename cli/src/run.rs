@@ -123,7 +123,7 @@ impl Options {
             changes.push(set("NCCL_NET", NETWORK.into()));
         }
         if let Some(site) = site {
-            log::warn!(
+            tracing::warn!(
                 "{site} names the site's own network, which keeps NCCL's traffic. Genever is offered for GIN, \
                  to NCCL 2.29.7 and later. Name a link with --link or GENEVER_LINK to replace it"
             );

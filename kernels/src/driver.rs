@@ -51,7 +51,7 @@ pub(crate) use cuda;
 /// Logs a failure to release something, since `Drop` cannot return it.
 pub(crate) fn released(result: Result<()>) {
     if let Err(error) = result {
-        log::info!("while releasing a GPU resource: {error}");
+        tracing::info!("while releasing a GPU resource: {error}");
     }
 }
 

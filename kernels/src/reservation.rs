@@ -122,7 +122,7 @@ fn split(gpu: Gpu, sms: u32) -> Result<[Share; 2]> {
     let queues = if with_queues.is_ok() { "their own" } else { "shared (CUDA 13.1 can part them)" };
     let ours = with_queues.or_else(|_| Share::new(gpu, &mut [ours]))?;
     let rest = Share::new(gpu, &mut [rest])?;
-    log::info!("{} SMs are reserved and {} left; work queues are {queues}", ours.sms, rest.sms);
+    tracing::info!("{} SMs are reserved and {} left; work queues are {queues}", ours.sms, rest.sms);
     Ok([ours, rest])
 }
 
@@ -143,7 +143,7 @@ impl Gpu {
         }
         let context = self.primary_context()?;
         let shares = context.enter(|| split(self, sms as u32)).inspect_err(|error| {
-            log::warn!(
+            tracing::warn!(
                 "GENEVER_SMS={sms} gets a high-priority stream and no SMs of its own: {error}"
             );
         });

@@ -106,7 +106,7 @@ fn may_write(location: CUmemLocation, address: u64) -> bool {
     // SAFETY: the output is a local.
     let asked = unsafe { cuda!(cuMemGetAccess(&mut flags, &location, address)) };
     if let Err(error) = &asked {
-        log::info!("the CPU's access to host memory at {address:#x} is unknown: {error}");
+        tracing::info!("the CPU's access to host memory at {address:#x} is unknown: {error}");
     }
     asked.is_ok() && flags == CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64
 }

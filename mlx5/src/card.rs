@@ -83,7 +83,7 @@ impl Card {
             unsafe { (library.mlx5dv_devx_query_eqn)(card.context(), 0, &mut card.event_queue) };
         check("mlx5dv_devx_query_eqn", status)
             .map_err(|cause| card.driver_error("finding an event queue", cause))?;
-        log::info!("{nic} is a ConnectX with {:?}", card.capabilities);
+        tracing::info!("{nic} is a ConnectX with {:?}", card.capabilities);
         Ok(Arc::new(card))
     }
 

@@ -21,7 +21,7 @@ pub fn entry(slot: &str, body: impl FnOnce() -> Result<()>) -> Status {
         Ok(Err(error)) => error,
         Err(payload) => Error::Internal(format!("panic: {}", panic_message(&*payload))),
     };
-    log::warn!("{slot}: {error}");
+    tracing::warn!("{slot}: {error}");
     match error {
         Error::Usage(_) => Status::INVALID_USAGE,
         Error::System(_) => Status::SYSTEM_ERROR,

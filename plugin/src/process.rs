@@ -37,7 +37,7 @@ impl Process {
         settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage)?;
         let devices = genever_transport::devices(&settings)?;
         let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
-        log::info!("version {}, using {}", env!("CARGO_PKG_VERSION"), names.join(", "));
+        tracing::info!("version {}, using {}", env!("CARGO_PKG_VERSION"), names.join(", "));
         let text = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
         let adapter = |device: Device| Adapter {
             net_name: text(device.name.as_bytes()),

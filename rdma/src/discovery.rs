@@ -38,7 +38,7 @@ pub fn discover(settings: &Settings) -> Discovery {
         (pci_address.is_none(), pci_address, port.name.clone(), port.port)
     });
     for reason in &found.left_out {
-        log::info!("not used for RDMA: {reason}");
+        tracing::info!("not used for RDMA: {reason}");
     }
     found
 }

@@ -193,7 +193,7 @@ impl Attempt {
                 (local, itself),
             )?;
         }
-        log::debug!(
+        tracing::debug!(
             "{}: {} on {} queue pairs, MTU {}, {:?}",
             route.name,
             shape.role,

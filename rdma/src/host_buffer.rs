@@ -26,7 +26,7 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and nothing borrows from it.
         if let Err(error) = unsafe { munmap(self.start.as_ptr().cast(), self.len) } {
-            log::warn!("unmapping a connection's buffers failed: {error}");
+            tracing::warn!("unmapping a connection's buffers failed: {error}");
         }
     }
 }

@@ -87,7 +87,7 @@ impl Nic {
             dma_buf: domain.supports_dma_buf(),
         };
         let label = label(&device.name, number).into();
-        log::info!(
+        tracing::info!(
             "{label}: {} at {} Mb/s, MTU {}, GID {} (index {}, {:?}), atomics {}, dma-buf {}",
             properties.link_layer,
             properties.speed_mbps,

@@ -51,7 +51,7 @@ pub(crate) fn finish(link: &mut Link) -> bool {
     link.memory.read(COUNTER_ECHO, &mut counter);
     let counter = u64::from_ne_bytes(counter);
     if link.peer.atomics && counter != 1 {
-        log::info!("{}: atomics are not used, because 0 + 1 gave {counter:#x}", link.peer.path);
+        tracing::info!("{}: atomics are not used, because 0 + 1 gave {counter:#x}", link.peer.path);
         link.peer.atomics = false;
     }
     echo == pattern()

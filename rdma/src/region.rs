@@ -201,7 +201,7 @@ impl Nic {
         let memory = unsafe { self.domain.register(address, name, len, access) }
             .map_err(|error| self.registration_error(address, len, &dma_buf_error, &error))?;
         if let Some(error) = dma_buf_error {
-            log::info!("{self}: registered {len} bytes by address, because {error}");
+            tracing::info!("{self}: registered {len} bytes by address, because {error}");
         }
         Ok(memory)
     }

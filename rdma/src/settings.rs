@@ -54,7 +54,7 @@ impl Settings {
         // Cluster scripts often ask for more retries than the 3-bit field holds.
         let retries = variables.number("NCCL_IB_RETRY_CNT", 0..=u8::MAX)?.unwrap_or(MAX_RETRIES);
         if retries > MAX_RETRIES {
-            log::warn!("NCCL_IB_RETRY_CNT={retries} is more than a NIC can count: using 7");
+            tracing::warn!("NCCL_IB_RETRY_CNT={retries} is more than a NIC can count: using 7");
         }
         let ports = variables.parsed("NCCL_IB_HCA", "[^][=]name[:port],...", HcaList::parse)?;
         let queue_pairs = 1..=MAX_QUEUE_PAIRS as u8;
@@ -98,7 +98,7 @@ impl Settings {
             (self.service_level, "NCCL_IB_SL"),
             (configured.filter(|&level| level <= MAX_SERVICE_LEVEL), CONFIGURED),
         ]);
-        log::info!(
+        tracing::info!(
             "{traffic:?} traffic: RoCE traffic class {class} (DSCP {}) from {class_source}, \
              service level {service_level} from {level_source}",
             class >> 2

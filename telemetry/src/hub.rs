@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use genever_fork::Process;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::sources::Source;
@@ -32,7 +33,7 @@ pub struct Registry {
 pub struct Hub {
     registry: Arc<Mutex<Registry>>,
     watcher: Option<Watcher>,
-    pid: u32,
+    process: Process,
 }
 
 impl Hub {
@@ -42,8 +43,8 @@ impl Hub {
         let hub = shared.upgrade().filter(|hub| hub.is_ours()).unwrap_or_else(|| {
             let registry = Arc::default();
             let watcher = Watcher::start(Arc::clone(&registry))
-                .inspect_err(|error| log::warn!("stalls will not be reported: {error}"));
-            Arc::new(Self { registry, watcher: watcher.ok(), pid: std::process::id() })
+                .inspect_err(|error| tracing::warn!("stalls will not be reported: {error}"));
+            Arc::new(Self { registry, watcher: watcher.ok(), process: Process::current() })
         });
         *shared = Arc::downgrade(&hub);
         hub
@@ -55,7 +56,7 @@ impl Hub {
 
     /// A forked child has its parent's hub without the thread, and perhaps with the lock held.
     fn is_ours(&self) -> bool {
-        self.pid == std::process::id()
+        self.process.is_current()
     }
 
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
@@ -123,6 +124,6 @@ impl std::fmt::Debug for Watch {
 pub fn log_reports(reports: &[String]) {
     for report in reports {
         trace::mark("stall", report);
-        log::warn!("{report}");
+        tracing::warn!("{report}");
     }
 }

@@ -12,10 +12,12 @@
 //! | A connection of the net table | [`Messages`] |
 //! | Collectives, served or passed on | [`Calls`] |
 //! | Something on the timeline | [`trace`] |
+//! | A line in the log | `tracing`, whose events [`logging`] formats |
 
 mod counter;
 mod hub;
 mod identity;
+pub mod logging;
 mod refresh;
 pub mod snapshot;
 mod socket;

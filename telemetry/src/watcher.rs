@@ -64,7 +64,7 @@ impl Drop for Watcher {
         self.shared.stop.store(true, Ordering::Release);
         self.wake();
         if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
-            log::warn!("internal error: thread genever-watch panicked");
+            tracing::warn!("internal error: thread genever-watch panicked");
         }
     }
 }

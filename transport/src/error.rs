@@ -73,7 +73,7 @@ impl Fault {
     pub fn raise(&self, error: Error) {
         self.0.get_or_init(|| {
             genever_telemetry::trace::mark("fault", &error);
-            log::warn!("{error}");
+            tracing::warn!("{error}");
             (error, None)
         });
     }
@@ -90,7 +90,7 @@ impl Fault {
 
     pub fn check(&self) -> Result<()> {
         let Some((error, postponed)) = self.0.get() else { return Ok(()) };
-        postponed.iter().for_each(|once| once.call_once(|| log::warn!("{error}")));
+        postponed.iter().for_each(|once| once.call_once(|| tracing::warn!("{error}")));
         Err(error.clone())
     }
 }

@@ -67,6 +67,6 @@ pub fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
 /// Reads the status of a destructor. `Drop` can only log a failure.
 pub fn released(call: &'static str, status: c_int) {
     if let Err(error) = check(call, status) {
-        log::warn!("{error}");
+        tracing::warn!("{error}");
     }
 }

@@ -31,7 +31,7 @@ macro_rules! functions {
                     // SAFETY: as above.
                     $($new: unsafe { find(handle, concat!(stringify!($new), "\0"), $version) }
                         .or_else(|| {
-                            log::info!("libibverbs has no {}: {}", stringify!($new), $loss);
+                            tracing::info!("libibverbs has no {}: {}", stringify!($new), $loss);
                             None
                         }),)*
                 })
@@ -97,7 +97,9 @@ impl Library {
         // Data loaders fork. On older kernels that would move registered pages from under the NIC.
         // SAFETY: takes no arguments, and refuses if it is too late.
         if unsafe { (library.ibv_fork_init)() } != 0 {
-            log::info!("ibv_fork_init failed: fork is safe only if the kernel copies pinned pages");
+            tracing::info!(
+                "ibv_fork_init failed: fork is safe only if the kernel copies pinned pages"
+            );
         }
         Ok(library)
     }

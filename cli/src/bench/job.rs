@@ -153,7 +153,7 @@ impl Job {
         let outcome = work(&group);
         if outcome.as_ref().is_err_and(crate::is_closed_pipe) {
             // No rank is to report that another has gone.
-            log::set_max_level(log::LevelFilter::Off);
+            crate::logger::silence();
             drop(std::mem::take(&mut children));
         }
         drop(group);

@@ -83,7 +83,7 @@ pub fn accept(
             let line = Line::over(silent.swap_remove(place), GREETING_TIMEOUT);
             match line.and_then(Line::greeted) {
                 Ok(arrival) => return Some(Ok(arrival)),
-                Err(error) => log::info!("a connection to --root is passed over: {error:#}"),
+                Err(error) => tracing::info!("a connection to --root is passed over: {error:#}"),
             }
         }
         None

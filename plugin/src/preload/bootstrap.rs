@@ -69,13 +69,13 @@ impl<'a> Bootstrap<'a> {
     pub fn connect(&self, rank: usize, ranks: usize) -> Result<Option<(Communicator, Policy)>> {
         match self.attempt(rank, ranks) {
             Ok(Some(served)) => return Ok(Some(served)),
-            Ok(None) => log::info!(
+            Ok(None) => tracing::info!(
                 "rank {rank} of {ranks}: NCCL keeps the collectives, since none was measured faster on such a job \
                  (see `genever tune`)"
             ),
             Err(error) if self.is_awaited.get() => return Err(error),
             Err(error) => {
-                log::warn!("rank {rank} of {ranks} leaves its collectives to NCCL: {error}")
+                tracing::warn!("rank {rank} of {ranks} leaves its collectives to NCCL: {error}")
             }
         }
         Ok(None)

@@ -180,11 +180,11 @@ impl Shadow {
         match registered {
             Ok(registration) => {
                 service.windows.lock().insert(handle, registration);
-                log::info!(
+                tracing::info!(
                     "rank {rank}: collectives in a window of {bytes} bytes skip the staging copies"
                 );
             }
-            Err(error) => log::info!(
+            Err(error) => tracing::info!(
                 "rank {rank}: collectives in a buffer of {bytes} bytes are staged: {error}"
             ),
         }
@@ -207,7 +207,7 @@ impl Drop for Shadow {
         let [served, unsupported, declined] =
             [&mut self.served, &mut self.unsupported, &mut self.declined]
                 .map(|count| *count.get_mut());
-        log::info!(
+        tracing::info!(
             "rank {} of {} served {served} collectives and passed {} to NCCL, {unsupported} for their type or operation",
             self.rank,
             self.ranks,

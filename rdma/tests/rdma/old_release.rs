@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use crate::stand_in::traced;
 use crate::support::*;
 
+/// A program that has a `log` logger and no `tracing` subscriber gets the events there.
 struct Recorder(Mutex<String>);
 
 impl Log for Recorder {

@@ -1,9 +1,8 @@
 //! A process's end: it answers a few clients at once, and waits for none.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Arc, Once};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -20,17 +19,6 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 /// The pause after taking connections, which bounds what a flood of them costs.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-/// The listener, for a forked child to close. Else its name would outlive a killed parent.
-static LISTENER: AtomicI32 = AtomicI32::new(-1);
-
-extern "C" fn close_in_child() {
-    let listener = LISTENER.swap(-1, Ordering::Relaxed);
-    if listener >= 0 {
-        // SAFETY: its owner is on the stack of a thread that the child does not have.
-        unsafe { rustix::io::close(listener) };
-    }
-}
-
 pub struct Server {
     listener: Option<OwnedFd>,
     accept_from: Instant,
@@ -46,19 +34,14 @@ struct Client {
 }
 
 fn listen() -> io::Result<OwnedFd> {
-    static AT_FORK: Once = Once::new();
     // Nobody can take the name beforehand.
     let mut random = [0; 8];
     rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
     let name = format!("{}{}-{:016x}", prefix(), std::process::id(), u64::from_ne_bytes(random));
-    let listener = new_socket()?;
+    // A child that held the listener would keep its name alive after the parent was killed.
+    let listener = genever_fork::keep_from_children(new_socket)?;
     rustix::net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     rustix::net::listen(&listener, 64)?;
-    AT_FORK.call_once(|| {
-        // SAFETY: the handler makes one call, which is safe after a fork.
-        unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
-    });
-    LISTENER.store(listener.as_raw_fd(), Ordering::Relaxed);
     Ok(listener)
 }
 
@@ -66,7 +49,7 @@ impl Server {
     /// A server that cannot listen says so, and then only waits.
     pub fn new() -> Self {
         let listener = listen()
-            .inspect_err(|error| log::warn!("genever top will not see this process: {error}"));
+            .inspect_err(|error| tracing::warn!("genever top will not see this process: {error}"));
         Self { listener: listener.ok(), accept_from: Instant::now(), clients: Vec::new() }
     }
 
@@ -121,15 +104,6 @@ impl Server {
                 }
                 self.clients.push(Client { socket, deadline: now + CLIENT_PATIENCE, answer: None });
             }
-        }
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // The next server may be there already.
-        if let Some(ours) = self.listener.as_ref().map(AsRawFd::as_raw_fd) {
-            let _ = LISTENER.compare_exchange(ours, -1, Ordering::Relaxed, Ordering::Relaxed);
         }
     }
 }

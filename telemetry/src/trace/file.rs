@@ -94,7 +94,7 @@ impl TraceFile {
         let own_names = (0..MAX_NAMESAKES).map(|taken| (own_name(&wanted, taken), false));
         for (path, is_shared_name) in std::iter::once((wanted.clone(), !has_pid)).chain(own_names) {
             if let Some(file) = claim(&path, is_shared_name).map_err(|it| refusal(&path, &it))? {
-                log::info!("tracing to {}", path.display());
+                tracing::info!("tracing to {}", path.display());
                 return Ok(Self { file, path, length: Some(1) });
             }
         }
@@ -118,6 +118,6 @@ impl TraceFile {
     fn stop(&self, length: u64, cause: &io::Error) {
         let _ = self.file.set_len(length + END.len() as u64);
         let _ = self.file.write_all_at(END.as_bytes(), length);
-        log::warn!("GENEVER_TRACE: the trace in {} ends here: {cause}", self.path.display());
+        tracing::warn!("GENEVER_TRACE: the trace in {} ends here: {cause}", self.path.display());
     }
 }

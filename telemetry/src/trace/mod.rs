@@ -10,6 +10,7 @@ mod writer;
 use std::path::Path;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use genever_fork::Process;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
@@ -17,12 +18,14 @@ pub(crate) use tracks::Tracks;
 use writer::{Event, Place, Recorder, Writer};
 
 /// Null until a trace starts. Recorders are never freed.
-static RECORDER: AtomicPtr<Recorder> = AtomicPtr::new(std::ptr::null_mut());
+static RECORDER: AtomicPtr<(Recorder, Process)> = AtomicPtr::new(std::ptr::null_mut());
 
 #[inline]
 fn recorder() -> Option<&'static Recorder> {
     // SAFETY: it is null, or a recorder that `start` has leaked.
-    unsafe { RECORDER.load(Ordering::Acquire).as_ref() }
+    let (recorder, process) = unsafe { RECORDER.load(Ordering::Acquire).as_ref() }?;
+    // A forked child has no writer thread, and may have inherited the recorder with its locks held.
+    process.is_current().then_some(recorder)
 }
 
 /// Starts this process's trace, unless it has one. In `pattern`, `%p` stands for the process id and
@@ -32,19 +35,12 @@ pub fn start(pattern: &Path) -> Result<(), String> {
     extern "C" fn at_exit() {
         recorder().into_iter().for_each(Recorder::flush);
     }
-    /// A child has no writer, and may have its locks held.
-    extern "C" fn in_child() {
-        RECORDER.store(std::ptr::null_mut(), Ordering::Relaxed);
-    }
     let _starting = STARTING.lock();
     if recorder().is_none() {
-        let recorder = Box::new(Recorder::new(file::TraceFile::create(pattern)?));
-        RECORDER.store(Box::into_raw(recorder), Ordering::Release);
-        // SAFETY: the handlers may run at any time, and more than once.
-        unsafe {
-            libc::atexit(at_exit);
-            libc::pthread_atfork(None, None, Some(in_child));
-        }
+        let recorder = Recorder::new(file::TraceFile::create(pattern)?);
+        RECORDER.store(Box::into_raw(Box::new((recorder, Process::current()))), Ordering::Release);
+        // SAFETY: the handler may run at any time, and more than once.
+        unsafe { libc::atexit(at_exit) };
     }
     Ok(())
 }

@@ -186,7 +186,8 @@ impl Writer {
             }
         };
         let thread = std::thread::Builder::new().name("genever-trace".to_owned()).spawn(write);
-        let thread = thread.inspect_err(|error| log::warn!("the trace will have gaps: {error}"));
+        let thread =
+            thread.inspect_err(|error| tracing::warn!("the trace will have gaps: {error}"));
         Self { recorder, thread: thread.ok(), stop }
     }
 

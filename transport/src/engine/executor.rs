@@ -275,7 +275,7 @@ impl Executor {
         );
         // Each queue's failure is logged, not only the set's first.
         trace::mark("fault", &text);
-        log::warn!("{text}");
+        tracing::warn!("{text}");
         turn.fault.note(sort(text.clone()));
         text
     }

@@ -199,7 +199,7 @@ impl Engine {
         let core = self.core.clone();
         move |connection| {
             if let Err(error) = connection.and_then(|connection| core.adopt(connection)) {
-                log::warn!("a peer's connection is lost: {error}");
+                tracing::warn!("a peer's connection is lost: {error}");
             }
         }
     }

@@ -107,7 +107,7 @@ impl Group {
                 (None, None) => "TCP between hosts".to_owned(),
             };
             let causes = StepDown::list(steps.iter().filter(|step| !step.expected));
-            log::warn!("rank {rank} uses {taken}, since {causes}");
+            tracing::warn!("rank {rank} uses {taken}, since {causes}");
         }
         let shares_gpus = |peer: &&Peer| {
             peer.link == Link::Local && peer.rank != rank && introductions[peer.rank].has_gpu()
@@ -145,7 +145,10 @@ impl Group {
             format!("{link} to {}", (0..ranks).filter(|&peer| group.link(peer) == link).count())
         };
         let counts: Vec<_> = group.links().map(count).collect();
-        log::info!("rank {rank} of {ranks} connected on {memory} memory: {}", counts.join(", "));
+        tracing::info!(
+            "rank {rank} of {ranks} connected on {memory} memory: {}",
+            counts.join(", ")
+        );
         Ok(group)
     }
 }
@@ -183,7 +186,7 @@ fn probe(
     let reports = switchboard.all_gather("probing RDMA", report, aborted)?;
     let atomics = reports.iter().all(|&(_, atomics)| atomics);
     if !atomics {
-        log::info!("{}: signals are added by their owners, not by the NICs", dialler.port.nic);
+        tracing::info!("{}: signals are added by their owners, not by the NICs", dialler.port.nic);
     }
     let sinks = reports.into_iter().map(|(sink, _)| transmute!(sink)).collect();
     Ok((Fabric { dialler, sink: mine?.0, sinks }, atomics))

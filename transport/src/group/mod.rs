@@ -197,7 +197,7 @@ impl Inner {
             for link in Link::ALL {
                 let Traffic { requests, bytes } = self.routing.meters[link as usize].read();
                 if requests > 0 {
-                    log::info!(
+                    tracing::info!(
                         "rank {} carried {requests} work requests and {bytes} bytes over {link}",
                         self.routing.member.rank
                     );

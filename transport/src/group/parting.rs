@@ -72,7 +72,7 @@ impl Group {
             } else if left < least_left || pulse != last_pulse {
                 (least_left, last_pulse, since) = (left.min(least_left), pulse, Instant::now());
             } else if self.0.parting.gives_up(since) {
-                return log::warn!(
+                return tracing::warn!(
                     "rank {} closes a window or a queue with {left} work requests incomplete",
                     self.rank()
                 );

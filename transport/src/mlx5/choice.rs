@@ -123,7 +123,7 @@ pub(crate) fn choose(
     let _step = genever_telemetry::trace::step(format_args!("probing mlx5"));
     let fabric = climb(&mut meeting, port, space, settings, steps)?;
     match &fabric {
-        Some(fabric) => log::info!("rank {} uses {}", meeting.rank, fabric.choice()),
+        Some(fabric) => tracing::info!("rank {} uses {}", meeting.rank, fabric.choice()),
         None if settings.link == LinkChoice::Mlx5 => {
             return Err(Error::System(format!(
                 "GENEVER_LINK=mlx5, but {}",

@@ -191,7 +191,7 @@ impl Drop for Fabric {
         // Only the card sees how long a kernel's requests are.
         let requests = *self.carried.get_mut();
         if requests > 0 {
-            log::info!("rank {} carried {requests} work requests over mlx5", self.rank);
+            tracing::info!("rank {} carried {requests} work requests over mlx5", self.rank);
         }
     }
 }

@@ -153,7 +153,7 @@ impl Drop for Connection {
         };
         let (messages, bytes) = (self.watch.completed.get(), self.watch.bytes.get());
         if messages > 0 {
-            log::info!("sent {messages} messages and {bytes} bytes over {link} to {peer}");
+            tracing::info!("sent {messages} messages and {bytes} bytes over {link} to {peer}");
         }
     }
 }

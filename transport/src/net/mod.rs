@@ -130,7 +130,7 @@ impl Network {
         let start = || {
             let (streams, wanted) = (self.streams(), self.settings.net_streams(usize::MAX));
             if streams < wanted {
-                log::info!(
+                tracing::info!(
                     "the net table stripes TCP over {streams} of {wanted} streams, for lack of cores: this rank may use {}",
                     self.cores
                 );

@@ -314,7 +314,10 @@ impl Messages {
         while self.check().is_ok() && self.strands[0].flow.lock().is_undelivered() {
             if !is_patient || start.elapsed() > FAREWELL {
                 *self.minder.gave_up.lock() = Some(Instant::now());
-                return log::warn!("closing before the last messages have reached {}", self.peer());
+                return tracing::warn!(
+                    "closing before the last messages have reached {}",
+                    self.peer()
+                );
             }
             std::thread::sleep(Duration::from_micros(200));
         }

@@ -16,7 +16,7 @@ impl Vigil {
     pub fn keep(&mut self, handle: &Handle, timeout: Duration) {
         if !self.has_warned && self.since.get_or_insert_with(Instant::now).elapsed() > timeout {
             self.has_warned = true;
-            log::warn!(
+            tracing::warn!(
                 "no sender has connected to {} within {timeout:?} (GENEVER_TIMEOUT), and the wait \
                  goes on: a rank is late, or cannot reach that address",
                 handle.address()

@@ -164,7 +164,7 @@ pub(crate) fn notice_silence(socket: &Socket, timeout: Duration) {
     let probes = TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(8);
     let result = socket.set_tcp_keepalive(&probes);
     if let Err(error) = result.and_then(|()| socket.set_tcp_user_timeout(Some(patience))) {
-        log::info!("a silent host may go unnoticed, since TCP keep-alive failed: {error}");
+        tracing::info!("a silent host may go unnoticed, since TCP keep-alive failed: {error}");
     }
 }
 

@@ -39,7 +39,7 @@ impl Recaller {
         let late = notices.iter().filter(|socket| !is_closed_by(socket, due)).count();
         self.is_waiting_in_vain.store(late > 0, Ordering::Relaxed);
         if late > 0 && !brief {
-            log::info!(
+            tracing::info!(
                 "rank {rank}: {late} local peers have not let go of a window within {PATIENCE:?}, \
                  and can write to it until they do"
             );

@@ -333,7 +333,7 @@ impl Settings {
     /// Reads the process's environment and NCCL's configuration files.
     pub fn from_environment() -> Result<Self> {
         let variables = Variables::read();
-        variables.complaints().iter().for_each(|text| log::warn!("{text}"));
+        variables.complaints().iter().for_each(|text| tracing::warn!("{text}"));
         Self::from_variables(variables.pairs())
     }
 
@@ -353,7 +353,7 @@ impl Settings {
                     settings.rdma.insert(name, raw.trim_matches(is_wrapping).to_owned());
                 }
                 None if rows().any(|[known, ..]| known == name) => {}
-                None => misspelling(&name).iter().for_each(|text| log::warn!("{text}")),
+                None => misspelling(&name).iter().for_each(|text| tracing::warn!("{text}")),
             }
         }
         Ok(settings)

@@ -336,7 +336,7 @@ impl Connection {
             }
             // Initiators just close; whether the rank is gone is the control connections' to say.
             Role::Target(_) if matches!(cause, Broken::Wire(_)) => {}
-            Role::Target(_) => log::warn!("rank {}: {error}", self.member.rank),
+            Role::Target(_) => tracing::warn!("rank {}: {error}", self.member.rank),
         }
         Ok(())
     }

@@ -285,9 +285,11 @@ impl Line {
         if let Some((cause, Lead { name, count })) = self.cause.take().zip(self.lead.as_ref()) {
             count();
             // The kernel also times a connection out whose peer has not read for long.
-            let is_routine = cause.kind() == ErrorKind::TimedOut;
-            let level = if is_routine { log::Level::Info } else { log::Level::Warn };
-            log::log!(level, "{name} broke ({cause}), and has resumed after {lasted:.1?}");
+            if cause.kind() == ErrorKind::TimedOut {
+                tracing::info!("{name} broke ({cause}), and has resumed after {lasted:.1?}");
+            } else {
+                tracing::warn!("{name} broke ({cause}), and has resumed after {lasted:.1?}");
+            }
         }
     }
 

@@ -237,7 +237,7 @@ impl Target {
     #[cold]
     fn refuse(&mut self, span: Span, miss: Miss) {
         let Span { place, length, .. } = span;
-        log::warn!(
+        tracing::warn!(
             "rank {} refuses rank {} access to {length} bytes at offset {} of key {:#x}: {miss}",
             self.member.rank,
             self.peer,

@@ -157,7 +157,7 @@ fn answer<T: Role>(exchanges: &mut Vec<(u32, Exchange<T>)>, mut connected: impl 
     exchanges.retain_mut(|(peer, exchange)| match exchange.poll() {
         Ok(end) => end.map(|end| connected(*peer as usize, end)).is_none(),
         Err(error) => {
-            log::info!("an RDMA connection from rank {peer} failed: {error}");
+            tracing::info!("an RDMA connection from rank {peer} failed: {error}");
             false
         }
     });

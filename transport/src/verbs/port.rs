@@ -39,7 +39,7 @@ impl Port {
         let lookup = |name: &str| settings.rdma.get(name).cloned();
         let rdma = match genever_rdma::Settings::from_lookup(lookup) {
             Err(error) if settings.link == LinkChoice::Auto && has_no_ports(settings) => {
-                log::info!("there is no RDMA port to use, so this does not matter: {error}");
+                tracing::info!("there is no RDMA port to use, so this does not matter: {error}");
                 return Ok(Vec::new());
             }
             rdma => Arc::new(rdma?),
@@ -87,9 +87,11 @@ impl Port {
         let region =
             unsafe { self.nic.register(address, length, RegisterOptions { ordering, dma_buf }) };
         let report = |error: &_| {
-            let is_news = !self.has_staged.swap(true, Ordering::Relaxed);
-            let level = if is_news { log::Level::Warn } else { log::Level::Info };
-            log::log!(level, "a window is staged through host memory: {error}");
+            if self.has_staged.swap(true, Ordering::Relaxed) {
+                tracing::info!("a window is staged through host memory: {error}");
+            } else {
+                tracing::warn!("a window is staged through host memory: {error}");
+            }
         };
         region.inspect_err(report).ok()
     }
@@ -100,7 +102,7 @@ pub(crate) fn export_pages(context: &Context, address: u64, length: usize) -> Op
     let page = rustix::param::page_size();
     let within = address as usize % page;
     let pages = context.dma_buf(address - within as u64, (within + length).next_multiple_of(page));
-    pages.inspect_err(|error| log::info!("GPU memory has no dma-buf: {error}")).ok().flatten()
+    pages.inspect_err(|error| tracing::info!("GPU memory has no dma-buf: {error}")).ok().flatten()
 }
 
 impl From<genever_rdma::Error> for Error {

@@ -62,7 +62,7 @@ impl Group {
             && !(users == Users::Kernels && self.all_can_map(&segments));
         let on_host = segments.iter().filter(|segment| segment.on_host).count();
         if segments.len() > 1 || on_host > 0 {
-            log::info!(
+            tracing::info!(
                 "rank {}: a window of {length} bytes has {} segments, {on_host} of them in host memory, \
                  and the {} serves it",
                 self.rank(),

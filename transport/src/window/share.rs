@@ -77,7 +77,7 @@ impl Group {
             match context.export(segment.start, 1) {
                 Ok(export) => exports.extend(export),
                 Err(error) => {
-                    log::info!(
+                    tracing::info!(
                         "rank {}: its local peers cannot map a window: {error}",
                         self.rank()
                     );
@@ -159,7 +159,7 @@ impl Group {
     }
 
     fn note_staging(&self, peer: usize, cause: &dyn std::fmt::Display) {
-        log::info!(
+        tracing::info!(
             "rank {}: a window of rank {peer} is staged through host memory, since it cannot be mapped: {cause}",
             self.rank()
         );

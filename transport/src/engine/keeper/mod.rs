@@ -290,7 +290,7 @@ impl Drop for Keeper {
     fn drop(&mut self) {
         self.shared.stop.store(true, Ordering::Release);
         let [primary, private, cpu] = self.lookout().runs();
-        log::info!(
+        tracing::info!(
             "the engine kernel was launched {primary} times, and {private} times from the private context; \
              workers joined it {} times; the CPU took its place {cpu} times",
             self.shared.worker_shifts.load(Ordering::Relaxed)
@@ -298,7 +298,7 @@ impl Drop for Keeper {
         );
         let [gpu, pinned] =
             [&GPU_MEMORY, &PINNED_MEMORY].map(|gauge| gauge.most().div_ceil(1 << 20));
-        log::info!(
+        tracing::info!(
             "the process has held at most {gpu} MiB of GPU memory and {pinned} MiB of pinned memory"
         );
     }

@@ -47,12 +47,12 @@ pub(super) fn on_demand(shared: &Shared, primary: &Arc<Context>) -> Result<()> {
 
 impl Rescuer {
     fn new(shared: &Shared, primary: &Arc<Context>) -> Self {
-        log::info!(
+        tracing::info!(
             "the engine kernel does not start in the application's CUDA context; creating a private one"
         );
         let _step = trace::step("creating a private CUDA context");
         let private = primary.gpu().private_context().inspect_err(|error| {
-            log::warn!(
+            tracing::warn!(
                 "the engine kernel cannot start, and there is no private context to serve its queues from: {error}. \
                  The application's context is used instead, where cudaFree or a lazy kernel load stalls kernels \
                  that wait for the network. Leave 600 MiB of GPU memory free to avoid that"
@@ -62,7 +62,7 @@ impl Rescuer {
         // SAFETY: the thread that owns the rescuer holds `shared`.
         let copies = unsafe { shared.cpu.open(private.as_ref().unwrap_or(primary)) };
         let copies = copies.inspect_err(|error| {
-            log::warn!("the CPU cannot serve the queues in the engine kernel's place: {error}");
+            tracing::warn!("the CPU cannot serve the queues in the engine kernel's place: {error}");
         });
         let means = Means { private_context: private.is_some(), copy_engines: copies.is_ok() };
         shared.clocks.note_means(means);
@@ -104,7 +104,9 @@ impl Rescuer {
     fn try_kernel(&mut self, shared: &Shared) -> Result<bool> {
         if let Some(context) = self.private.take() {
             let launches = Launches::new(shared, &context, PRIVATE).inspect_err(|error| {
-                log::warn!("the engine kernel cannot be loaded into the private context: {error}");
+                tracing::warn!(
+                    "the engine kernel cannot be loaded into the private context: {error}"
+                );
             });
             self.launches = launches.ok();
         }
@@ -147,7 +149,7 @@ impl Rescuer {
         } else {
             "it has run in a second CUDA context instead, where each step takes milliseconds"
         };
-        log::warn!(
+        tracing::warn!(
             "the engine kernel often cannot start beside the application's kernels. For {:.1?} {way}. \
              Leave half an SM free or set GENEVER_SMS, raise CUDA_DEVICE_MAX_CONNECTIONS if it is set, and keep \
              cudaFree and first launches away from kernels that wait for the network. `genever top` shows the time",
