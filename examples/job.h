@@ -1,7 +1,8 @@
 // What the examples share: checking calls, launching, and connecting the ranks.
 //
-// Each rank is a process with RANK and WORLD_SIZE set, as under torchrun. They meet in an empty folder
-// that all can see; a real application would use MPI_Allgather or its key-value store.
+// Each rank is a process with RANK and WORLD_SIZE set, as under torchrun. The ranks exchange addresses
+// through an empty folder that all can see; a real application would use MPI_Allgather or its key-value
+// store.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -35,7 +36,7 @@ void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, Ar
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-// A window's name in kernels, and this rank's part of it.
+// A window's device-side handle, and the address of this rank's part of the window.
 template <typename T>
 struct Array {
   const genever_device_window* window;
@@ -71,7 +72,7 @@ class Job {
     return array;
   }
 
-  // Waits for the kernels, and quits if one of their verbs failed.
+  // Waits for the kernels, and quits if one of their operations failed.
   void finish() const {
     check(cudaDeviceSynchronize());
     check(genever_check(endpoint));

@@ -11,7 +11,7 @@ constexpr u32 kTokens = 500, kWidth = 256, kThreads = 128;
 constexpr u64 kTokenBytes = kWidth * sizeof(float);
 constexpr u32 kDone = 0;
 
-// Stands for a router: low experts are popular, and the last gets nothing from rank 0.
+// A stand-in for the model's router: low experts are popular, and the last gets nothing from rank 0.
 __host__ __device__ u32 expert_of(u32 rank, u32 token, u32 ranks) {
   const u32 draw = (token * 2654435761u + rank * 40503u) >> 8;
   return draw % (1 + draw / 64 % (rank == 0 && ranks > 1 ? ranks - 1 : ranks));
@@ -32,7 +32,7 @@ __global__ void dispatch(genever_device device, Array<float> tokens, Array<float
     const u32 token = first + threadIdx.x;
     const bool goes = token < kTokens && expert_of(device.rank, token, device.ranks) == expert;
     const u64 place = device.rank * kTokens + (goes ? atomicAdd(&sent, 1u) : 0);
-    // Up to 32 tokens for one reservation and one doorbell.
+    // The warp posts up to 32 tokens with one reservation of queue slots and one doorbell.
     ok = channel.put_each(Warp{}, expert, {inbox.window, place * kTokenBytes}, {tokens.window, token * kTokenBytes},
                           goes ? kTokenBytes : 0);
   }

@@ -9,13 +9,13 @@ using namespace genever;
 
 constexpr u32 kArrived = 0;
 
-// Word 0 of the window receives, and word 1 is sent from.
+// Word 0 of the window is the target of the peer's puts, and word 1 is the source of this rank's.
 __global__ void ping_pong(genever_device device, Array<u64> words, u64 rounds) {
   const Channel channel(device, 0);
   const u32 peer = 1 - device.rank;
   for (u64 round = 1; round <= rounds; round++) {
     if (device.rank == 1 && !channel.wait(Thread{}, kArrived, round)) return;
-    // The peer has answered the last put, so its source is free without a flush.
+    // The peer has answered the last put, so its source may be overwritten without a flush.
     words.data[1] = words.data[0] + 1;
     if (!channel.put_signal(Thread{}, peer, {words.window, 0}, {words.window, 8}, 8, kArrived)) return;
     if (device.rank == 0 && !channel.wait(Thread{}, kArrived, round)) return;
@@ -23,7 +23,7 @@ __global__ void ping_pong(genever_device device, Array<u64> words, u64 rounds) {
   channel.flush(Thread{}, peer);
 }
 
-__global__ void meet(genever_device device) { Channel(device, 0).barrier(Thread{}); }
+__global__ void barrier(genever_device device) { Channel(device, 0).barrier(Thread{}); }
 
 int main(int count, char** arguments) {
   const u64 rounds = count > 2 ? strtoull(arguments[2], nullptr, 10) : 1000;
@@ -31,7 +31,7 @@ int main(int count, char** arguments) {
   const Job job(arguments[1], /*contexts=*/1, /*signals=*/1);
   if (job.ranks != 2) quit("this takes two ranks");
   const Array<u64> words = job.allocate<u64>(2);
-  launch(meet, 1, 1, job.device);
+  launch(barrier, 1, 1, job.device);
   job.finish();
 
   const auto start = std::chrono::steady_clock::now();

@@ -1,12 +1,20 @@
 // Genever's device API: put, get, signal, wait, flush and barrier, from inside a kernel.
 //
-// It writes the mlx5 work requests that NCCL's device code writes, so one binary runs on every link.
-// Only a signal with a few words goes straight to a peer whose memory is mapped.
-// It needs C++17, compute capability 8.0, and no CUDA or NCCL header.
+// It posts the same mlx5 work requests (WQEs) as NCCL's device code, so one binary runs on every link. The
+// one exception is a signal with at most 64 bytes of data, which may be stored directly to a peer whose
+// memory is mapped. This header needs C++17 and compute capability 8.0, and no CUDA or NCCL header.
 //
-// Each verb takes a team: Thread{}, Warp{} or Block{}. All of the team's threads call it with the same
-// arguments, it acts once, and all get the same answer. `false` means that a wait gave up or an
-// argument was out of range; the kernel should return, and genever_check on the host says why.
+// Which threads call: the first argument of every operation is a team, which is Thread{}, Warp{} or Block{}.
+// All threads of the team must make the call, with the same arguments (put_each is the exception). The call
+// synchronises the team and performs the operation once.
+//
+// What is visible: put, put_signal, put_value, put_each, signal and get return once the operation is posted,
+// which may be before it has taken effect. They wait only for room in the queue and for earlier posters.
+// wait, wait_word, flush and barrier are the calls that wait for an effect.
+//
+// Failures: every operation returns the same result to all threads of the team. `false` means that a wait
+// timed out or was aborted, that the queue failed, or that an argument was out of range. The kernel should
+// then return, and genever_check on the host reports the cause.
 #pragma once
 
 #include "genever.h"
@@ -15,13 +23,15 @@
 
 namespace genever {
 
-// A byte of a window, on whichever rank the verb names.
+// A location in registered memory: a window and a byte offset in it. Each operation says whether it means
+// this rank's part of the window or the peer's.
 struct Place {
   const genever_device_window* window;
   u64 offset;
 };
 
-// What to add to which of the peer's 64-bit values: a signal of the context, or a word of a window.
+// A 64-bit counter on the peer, and the amount to add to it. The counter is either the context's signal
+// `index`, or an 8-byte aligned word of a window.
 struct Signal {
   __device__ Signal(u32 index, u64 amount = 1) : place{nullptr, index}, amount(amount) {}
   __device__ Signal(Place word, u64 amount = 1) : place(word), amount(amount) {}
@@ -30,40 +40,47 @@ struct Signal {
   u64 amount;
 };
 
-// One context: a queue to each rank, signals, and a barrier. Operations on one queue take effect in
-// order. Any number of teams may share a context.
+// A kernel's handle to one context, which has a send queue to each rank, its own signals and one barrier.
+// Operations on the same queue take effect in the order in which they were posted. Any number of teams may
+// share a context.
 class Channel {
  public:
-  // Contexts wrap around, so blockIdx.x will do.
+  // Selects context `context % device.contexts`, so blockIdx.x is a valid argument. Any thread may construct
+  // a Channel, and doing so does not synchronise.
   __device__ Channel(const genever_device& device, u32 context)
       : device_(device), context_(static_cast<const detail::Context*>(device.queues) + context % device.contexts) {}
 
-  // Copies `bytes` to the peer, with all that the team has written to them. The source must stay
-  // unchanged until `flush`.
+  // Posts a copy of `bytes` bytes from `from` on this rank to `to` on `peer`. The copy includes everything
+  // that any thread of the team wrote to the source before the call. The source must stay unchanged until
+  // `flush` has returned.
   template <typename Team>
   __device__ bool put(Team team, u32 peer, Place to, Place from, u64 bytes) const {
     return once(team, [&] { return transfer(mlx5::kWrite, peer, to, from, bytes, nullptr); });
   }
 
-  // `put`, then `signal`. Whoever sees the signal sees the bytes.
+  // Posts a `put` followed by a `signal`. A thread on the peer whose wait sees the signal also sees the
+  // bytes. The source must stay unchanged until `flush` has returned.
   template <typename Team>
   __device__ bool put_signal(Team team, u32 peer, Place to, Place from, u64 bytes, Signal signal) const {
     return once(team, [&] { return transfer(mlx5::kWrite, peer, to, from, bytes, &signal); });
   }
 
-  // Adds to a value of the peer. Whoever sees the sum sees this queue's earlier puts.
+  // Posts an atomic add to a counter on `peer`. A thread on the peer whose wait sees the new value also sees
+  // all puts that were posted to that peer on this context before the signal.
   template <typename Team>
   __device__ bool signal(Team team, u32 peer, Signal signal) const {
     return put_signal(team, peer, {}, {}, 0, signal);
   }
 
-  // Copies `bytes` from the peer. They can be read after `flush`.
+  // Posts a copy of `bytes` bytes from `from` on `peer` to `to` on this rank. The bytes may be read once
+  // `flush` has returned.
   template <typename Team>
   __device__ bool get(Team team, u32 peer, Place to, Place from, u64 bytes) const {
     return once(team, [&] { return transfer(mlx5::kRead, peer, from, to, bytes, nullptr); });
   }
 
-  // Stores a value of up to 8 bytes at the peer. It travels in the work request and needs no source.
+  // Posts a store of `value`, which has at most 8 bytes, to `to` on `peer`. The value travels inline in the
+  // work request, so there is no source buffer to register or to keep unchanged.
   template <typename Team, typename T>
   __device__ bool put_value(Team team, u32 peer, Place to, T value) const {
     static_assert(sizeof(T) <= 8, "a value has at most 8 bytes");
@@ -77,8 +94,10 @@ class Channel {
     });
   }
 
-  // One put from each lane of a warp, to one peer: the warp reserves its slots together and rings once.
-  // Each lane names its own places and up to 1 GiB; a lane with nothing to send passes 0 bytes.
+  // Posts one `put` for each lane of a warp. All 32 lanes must call it with the same `peer`. Each lane passes
+  // its own `to`, `from` and `bytes` (up to 1 GiB), and a lane with nothing to send passes 0 bytes. The warp
+  // reserves its queue slots together and rings the doorbell once. The sources must stay unchanged until
+  // `flush` has returned.
   __device__ bool put_each(Warp warp, u32 peer, Place to, Place from, u64 bytes) const {
     if (!warp.all(has_peer(peer) && (bytes <= mlx5::kMaxTransfer || fail(detail::kTooLong, peer)))) return false;
     const u32 senders = __ballot_sync(kAllLanes, bytes > 0), count = __popc(senders);
@@ -91,25 +110,30 @@ class Channel {
     return once(warp, [&] { return queue(peer).ring(first, first + count); });
   }
 
-  // Returns once this rank's signal has reached `least`. Signals only count upward.
+  // Waits until this rank's signal number `signal` of this context is at least `least`. On return, every
+  // thread of the team can read the data of each put that preceded one of those signals on its queue. Signals
+  // only count upward, and waiting does not reset them.
   template <typename Team>
   __device__ bool wait(Team team, u32 signal, u64 least) const {
     return once(team, [&] { return has_signal(signal) && reach(user_signals() + signal, least, signal); });
   }
 
-  // The same for a word in this rank's part of a window. `label` names the wait if it times out.
+  // Like `wait`, for a counter that is a word in this rank's part of a window. If the wait times out,
+  // genever_check reports `label` as the signal's number.
   template <typename Team>
   __device__ bool wait_word(Team team, const u64* word, u64 least, u32 label = 0) const {
     return once(team, [&] { return reach(word, least, label); });
   }
 
-  // Returns once all that was posted to the peer on this context has landed.
+  // Waits until every operation that was posted to `peer` on this context before the call has completed,
+  // whichever team posted it. On return, the sources of puts may be reused and the results of gets may be
+  // read.
   template <typename Team>
   __device__ bool flush(Team team, u32 peer) const {
     return once(team, [&] { return has_peer(peer) && queue(peer).flush(); });
   }
 
-  // The same for every peer.
+  // Like `flush(team, peer)`, for every peer. The team's threads divide the peers among them.
   template <typename Team>
   __device__ bool flush(Team team) const {
     team.sync();
@@ -118,14 +142,16 @@ class Channel {
     return team.all(ok);
   }
 
-  // Returns once one team of every rank has called it on this context, and all that they had posted
-  // there has landed. On each rank, one team at a time may be in a context's barrier.
+  // Flushes this context, then waits until one team of every rank has called `barrier` on it. On return,
+  // everything that any rank posted on this context before its call has completed. On each rank, only one
+  // team at a time may be in a context's barrier.
   template <typename Team>
   __device__ bool barrier(Team team) const {
     return flush(team) && once(team, [&] { return disseminate(); });
   }
 
  private:
+  // Synchronises the team, runs `action` in its first thread, and returns the result to all its threads.
   template <typename Team, typename Action>
   __device__ static bool once(Team team, Action action) {
     team.sync();
@@ -141,14 +167,17 @@ class Channel {
   __device__ static detail::Address local(Place place) { return {place.offset, place.window->local_key}; }
   __device__ static detail::Address remote(Place place, u32 peer) { return {place.offset, place.window->remote_keys[peer]}; }
 
-  // These count the barrier's signals too.
+  // In these two, `index` counts from the context's first word, so the barrier's signals come first.
   __device__ u64 signal_offset(u64 index) const { return sizeof(u64) * (index + context_->signal_offset); }
   __device__ detail::Address remote_signal(u64 index, u32 peer) const { return {signal_offset(index), context_->signal_keys[peer]}; }
 
+  // Polls `word` with acquire loads until it is at least `least`.
   __device__ bool reach(const u64* word, u64 least, u32 label) const {
     return detail::until(device_, [&] { return load_acquire(word) >= least; }, detail::kSignalTimedOut, label);
   }
 
+  // Tries to perform a short put and its signal with plain stores (see direct.cuh). Returns true if it did,
+  // and false if the caller must post them. Here and below, `far` is on the peer and `near` on this rank.
   __device__ bool store_directly(const detail::Poster& poster, Place far, Place near, u32 bytes, Signal signal) const {
     using detail::Views;
     if (poster.queue->way != detail::kDirect) return false;
@@ -164,6 +193,7 @@ class Channel {
     return direct.deliver(poster);
   }
 
+  // Posts a write or a read as WQEs of up to 1 GiB each, followed by the signal's add or by a read's flush.
   __device__ bool transfer(u32 opcode, u32 peer, Place far, Place near, u64 bytes, const Signal* signal) const {
     if (!has_peer(peer) || (signal && !signal->place.window && !has_signal(signal->place.offset))) return false;
     const detail::Poster poster = queue(peer);
@@ -189,7 +219,8 @@ class Channel {
     return poster.ring(first, first + count);
   }
 
-  // In step k each rank tells the rank 2^k after it. The last of the barrier's words counts barriers.
+  // A dissemination barrier: in step k, each rank signals the rank 2^k after it and waits for the rank 2^k
+  // before it. The last of the barrier's words counts the barriers that this rank has passed.
   __device__ bool disseminate() const {
     u64* passed = user_signals() - 1;
     const u64 epoch = load_relaxed(passed) + 1;

@@ -2,12 +2,14 @@
  * genever.cuh. It needs no NCCL. Link with -lnccl_net_genever.
  *
  * A call marked "collective" must be made by every rank, in the same order. If it fails on one rank
- * it fails on all. Only that rank notices a null argument and, in genever_connect, a bad rank, a bad
- * setting or a GPU that it cannot use. */
+ * it fails on all. The exceptions are errors that are found before the ranks communicate, which only
+ * the rank at fault reports: a null argument and, in genever_connect, a bad rank, a bad setting or a
+ * GPU that cannot be used. */
 #ifndef GENEVER_H
 #define GENEVER_H
 
-/* What a kernel receives by value. It may read `contexts`, `signals`, `rank` and `ranks`. */
+/* The handle that a kernel receives by value, and from which it constructs a genever::Channel. A kernel
+ * may read `contexts`, `signals`, `rank` and `ranks`. The other fields are private. */
 typedef struct genever_device {
   const void* queues;
   unsigned long long* status;
@@ -15,7 +17,8 @@ typedef struct genever_device {
   unsigned contexts, signals, rank, ranks;
 } genever_device;
 
-/* A window as kernels name it. The pointer is opaque to the host. */
+/* The device-side handle of a window, which is a buffer that every rank has registered. Kernels put a
+ * pointer to it in a genever::Place. Host code must not dereference that pointer. */
 typedef struct genever_device_window genever_device_window;
 
 #ifndef __CUDACC_RTC__
@@ -25,7 +28,7 @@ typedef struct genever_device_window genever_device_window;
 extern "C" {
 #endif
 
-/* The values are those of ncclResult_t. genever_last_error says more. */
+/* The values are those of ncclResult_t. After a failure, genever_last_error returns a message. */
 typedef enum genever_result {
   GENEVER_SUCCESS = 0,
   GENEVER_CUDA_ERROR = 1,
@@ -38,9 +41,10 @@ typedef enum genever_result {
 typedef struct genever_endpoint genever_endpoint;
 typedef struct genever_window genever_window;
 
-/* Gives every rank every rank's `bytes` at `mine`, in the order of the ranks, by any means that the
- * application has (MPI_Allgather, a key-value store). Returns 0 on success. The bytes grant access to
- * the windows, so they should travel only between the ranks. */
+/* The all-gather with which the ranks bootstrap. The application implements it by any means that it has
+ * (MPI_Allgather, a key-value store). It takes `bytes` bytes at `mine` from each rank, stores them all
+ * at `all` in the order of the ranks, and returns 0 on success. The bytes grant access to the windows,
+ * so they should travel only between the ranks. */
 typedef int (*genever_all_gather)(void* user, const void* mine, void* all, size_t bytes);
 
 /* Collective. Connects the calling thread's current GPU to the other ranks. Each of the `contexts` has
@@ -48,38 +52,43 @@ typedef int (*genever_all_gather)(void* user, const void* mine, void* all, size_
 genever_result genever_connect(unsigned rank, unsigned ranks, unsigned contexts, unsigned signals,
                                genever_all_gather all_gather, void* user, genever_endpoint** endpoint);
 
-/* The handle for kernels. It is valid until the endpoint is closed. */
+/* Gets the handle to pass to kernels. It is valid until the endpoint is closed. */
 genever_result genever_get_device(genever_endpoint* endpoint, genever_device* device);
 
-/* Fails if a peer has died, a work request was refused, or a kernel's wait has given up. */
+/* Returns an error if a peer has died, a work request has failed, or an operation of a kernel has
+ * returned false. It does not wait for kernels. */
 genever_result genever_check(genever_endpoint* endpoint);
 
-/* Ends every wait of every kernel, now and later. Any thread may call it. */
+/* Aborts the current and future waits of all kernels that use this endpoint: those operations return
+ * false. Any thread may call it. */
 genever_result genever_abort(genever_endpoint* endpoint);
 
 /* Closes the endpoint and its windows, which no kernel may still use. Null is allowed. */
 genever_result genever_close(genever_endpoint* endpoint);
 
-/* Collective. Allocates `bytes` of zeroed GPU memory and registers them. Sizes may differ. */
+/* Collective. Allocates `bytes` of zeroed GPU memory and registers them as a window. Each rank
+ * may ask for a different size. */
 genever_result genever_window_allocate(genever_endpoint* endpoint, size_t bytes, void** memory,
                                        genever_window** window);
 
-/* Collective. Registers memory from cuMemCreate or ncclMemAlloc, which must outlive the window. On mlx5
- * it must start on a page of the host. */
+/* Collective. Registers memory from cuMemCreate or ncclMemAlloc, which must outlive the window. On the
+ * mlx5 link, its address must be a multiple of the host's page size. */
 genever_result genever_window_register(genever_endpoint* endpoint, void* memory, size_t bytes,
                                        genever_window** window);
 
-/* The window's name in kernels. */
+/* Gets the window's device-side handle, to pass to kernels. */
 genever_result genever_window_get_device(genever_window* window, const genever_device_window** device);
 
-/* Ends all access to this rank's part, and frees it if Genever allocated it. Null is allowed. */
+/* Revokes all access to this rank's part of the window, and frees the memory if Genever allocated it.
+ * Null is allowed. */
 genever_result genever_window_close(genever_window* window);
 
-/* A CUstream on the current GPU whose kernels keep off the SMs that GENEVER_SMS reserves; an ordinary
- * non-blocking stream if none are reserved. The caller destroys it with cudaStreamDestroy. */
+/* Creates a CUstream on the current GPU whose kernels do not run on the SMs that GENEVER_SMS reserves.
+ * If none are reserved, it is an ordinary non-blocking stream. The caller destroys it with
+ * cudaStreamDestroy. */
 genever_result genever_compute_stream_create(void** stream);
 
-/* Why this thread's last failing call failed. Valid until its next failing call. */
+/* Returns the message of this thread's last failed call. It is valid until the thread's next failure. */
 const char* genever_last_error(void);
 
 #ifdef __cplusplus

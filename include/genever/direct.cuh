@@ -1,7 +1,9 @@
-// The short cut of genever.cuh: a signal with a few words, stored straight to a mapped peer.
+// The fast path of genever.cuh: the calling thread stores a signal, and up to 64 bytes of data, directly to a
+// peer whose memory is mapped. Nothing in `detail` is API.
 //
-// It is taken only while the queue is empty, so the order of a queue's operations holds. Whatever it
-// cannot do goes to the queue, bad arguments too: the host explains those.
+// The fast path is taken only while the send queue is empty, so it cannot overtake a posted operation.
+// Everything else is posted to the queue. That includes operations with bad arguments, because the host can
+// explain what is wrong with them.
 #pragma once
 
 #include "queue.cuh"
@@ -9,8 +11,9 @@
 namespace genever {
 namespace detail {
 
-// A window's description holds its keys, and from the next cache line on a base and a length for each
-// rank. The base is 0 if this GPU cannot reach that rank's part, and the length once it is taken back.
+// The table of where each rank's part of a window is mapped for this GPU. It starts on the first cache line
+// after the window's remote keys, and has a base and a length for each rank. The base is 0 if this GPU cannot
+// reach that rank's part. The length becomes 0 when the rank revokes its part.
 struct Views {
   const Segment* all;
 
@@ -19,7 +22,8 @@ struct Views {
 
   __device__ Views(const genever_device_window* window, u32 ranks) : Views(static_cast<const void*>(window + 1), ranks) {}
 
-  // Null unless all the bytes are there, in whole words.
+  // Returns the address of `bytes` bytes at `offset` in the part of `rank`. Returns null unless the range is
+  // mapped, lies within the part and consists of aligned 8-byte words.
   __device__ u64* words(u32 rank, u64 offset, u64 bytes) const {
     const Segment view = load_fresh(all + rank);
     const u64 base = u64(view.y) << 32 | view.x, length = u64(view.w) << 32 | view.z;
@@ -28,6 +32,7 @@ struct Views {
   }
 };
 
+// A put and its signal, with their addresses resolved. A null address means that it cannot be reached.
 struct Direct {
   static constexpr u32 kWords = 8;
 
@@ -37,7 +42,8 @@ struct Direct {
   u64* signal;
   u64 amount;
 
-  // Returns whether it has.
+  // Stores the data, fences at system scope and adds to the signal. Returns true if it did. Returns false,
+  // with nothing stored, if an address is null or the queue is not empty. One thread calls it.
   __device__ bool deliver(const Poster& poster) const {
     if (!signal || (bytes && !(target && source)) || !poster.is_empty()) return false;
     u64 words[kWords];

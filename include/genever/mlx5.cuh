@@ -6,6 +6,7 @@
 namespace genever {
 namespace mlx5 {
 
+// WQE opcodes: NOP, RDMA_WRITE, WAIT, RDMA_READ, ATOMIC_FA and DUMP.
 constexpr u32 kNop = 0x00, kWrite = 0x08, kWait = 0x0f, kRead = 0x10, kAdd = 0x12, kDump = 0x23;
 constexpr u32 kInline = 0x80000000;
 constexpr u32 kMaxInline = 28;
@@ -14,11 +15,12 @@ constexpr u64 kMaxTransfer = 1ull << 30;
 constexpr u32 kCqeSuccess = 0, kCqeError = 13;
 constexpr u32 kSyndromeFlushed = 0x05;
 
-// A slot of the send ring or the completion ring. Fields are big-endian.
+// One 64-byte entry of the send ring (a WQE) or of the completion ring (a CQE). Fields are big-endian.
 struct Slot {
   Segment segments[4];
 };
 
+// Converts between a 64-bit value and the two big-endian words that hold it in a WQE.
 __device__ inline u64 from_big_endian(u32 first, u32 second) {
   return u64(swap_bytes(first)) << 32 | swap_bytes(second);
 }

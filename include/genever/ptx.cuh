@@ -39,7 +39,8 @@ __device__ inline void store_relaxed(u64* at, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
 }
 
-// Stores to a device's register: once, and never merged with another. Toolkits before 12.2 cannot say so.
+// Stores to a device's register (MMIO), exactly once and never merged with another store. Toolkits before
+// 12.2 have no such instruction, and get a relaxed store.
 __device__ inline void store_register(u64* at, u64 value) {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
   asm volatile("st.mmio.relaxed.sys.global.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
@@ -61,7 +62,7 @@ __device__ inline void add_relaxed(u64* at, u64 value) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
 }
 
-// Loads past every cache that could hold an older value.
+// A volatile load, which bypasses every cache that could hold an older value. It orders nothing.
 __device__ inline Segment load_fresh(const Segment* at) {
   Segment value;
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -1,14 +1,15 @@
 // Posting to one send queue, for genever.cuh. Nothing in `detail` is API.
 //
-// A writer reserves slots by adding to `reserved_index`, fills them, and publishes them when
-// `ready_index` reaches its first slot: doorbell record first, then the doorbell. Whoever executes the
-// queue writes one completion for each slot.
+// A thread that posts first reserves slots by adding to `reserved_index`, and writes its work requests (WQEs)
+// into them. It then waits until `ready_index` reaches its first slot, updates the doorbell record, rings the
+// doorbell and advances `ready_index`. The queue's executor, which is Genever's engine or a ConnectX, writes
+// one completion (CQE) for each slot.
 #pragma once
 
 #include "../genever.h"
 #include "mlx5.cuh"
 
-// Keys are big-endian, as work requests carry them.
+// A window's memory keys: an rkey for each rank, and this rank's lkey. They are big-endian, as in a WQE.
 struct genever_device_window {
   const genever::u32* remote_keys;
   genever::u32 local_key;
@@ -17,13 +18,13 @@ struct genever_device_window {
 namespace genever {
 namespace detail {
 
-// Who executes a queue, and how it learns of new work requests.
+// The doorbell mode: who executes a queue, and how a kernel tells it of new WQEs.
 enum Way : u32 {
-  kEngine,      // Genever's engine: the record, and a word that wakes it.
-  kRecord,      // A ConnectX: the record, then its register.
-  kRecordless,  // A ConnectX that needs no record.
-  kBlueFlame,   // As kRecord, but a lone work request goes to the register whole.
-  kAssisted,    // A ConnectX that a CPU thread rings: the doorbell is a word of host memory.
+  kEngine,      // Genever's engine. Write the doorbell record, then a word that wakes the engine.
+  kRecord,      // A ConnectX. Write the doorbell record, then the doorbell register (UAR).
+  kRecordless,  // A ConnectX that needs no doorbell record. Write only the UAR.
+  kBlueFlame,   // As kRecord, but a single WQE is copied whole to the UAR's BlueFlame register.
+  kAssisted,    // A ConnectX that the doorbell proxy, a CPU thread, rings. Write a word of host memory.
   kDirect,      // As kEngine, toward a peer whose memory this GPU can also store and add to.
 };
 
@@ -39,7 +40,7 @@ struct SendQueue {
   Way way;
   u32 half_bytes;
   u32* register_state;
-  u64* tally;  // For kDirect: operations and bytes so far.
+  u64* tally;  // For kDirect: two counters, of the operations and the bytes that were stored directly.
   u64 unused2[6];
   mlx5::Slot* completions;
   u64 unused3[2], seen_index, unused4[13];
@@ -55,10 +56,12 @@ struct Context {
 
 static_assert(sizeof(SendQueue) == 296 && sizeof(Context) == 88 && sizeof(genever_device) == 40, "");
 
-// Each context's signals begin with the barrier's: one for each doubling of the ranks, and a count.
+// The barrier uses the first words of each context's signals: one for each of up to 16 steps, and one that
+// counts the barriers passed.
 constexpr u32 kBarrierSignals = 17;
 
-// The low byte of the status word. The signal or the peer stands above it.
+// Why an operation failed. This is the low byte of the status word, and the bits above it hold the number of
+// the signal or the peer concerned.
 enum Failure : u32 {
   kSignalTimedOut = 1,
   kQueueTimedOut,
@@ -69,19 +72,22 @@ enum Failure : u32 {
   kTooLong,
 };
 
-// Keeps an earlier cause, which the later ones usually follow from.
+// Records a failure in the status word and returns false. An earlier failure is kept, because later ones
+// usually follow from it.
 __device__ inline bool fail(const genever_device& device, Failure failure, u32 subject) {
   if (load_relaxed(device.status) == 0) store_relaxed(device.status, u64(subject) << 8 | failure);
   return false;
 }
 
+// Spins until `condition()` holds, and returns true. Returns false if the status word is set, or after the
+// timeout, which it records as `failure`.
 template <typename Condition>
 __device__ inline bool until(const genever_device& device, Condition condition, Failure failure, u32 subject) {
   u64 since = 0;
 #pragma unroll 1
   for (u32 spins = 1; !condition(); spins++) {
     if (spins % 1024) continue;
-    // The status lies across PCIe, so it is read rarely. The host sets it too, to end all waits.
+    // The status word is in host memory, so it is read rarely. The host also sets it, to abort all waits.
     if (load_relaxed(device.status)) return false;
     const u64 now = now_ns();
     if (since == 0) since = now;
@@ -90,35 +96,43 @@ __device__ inline bool until(const genever_device& device, Condition condition, 
   return true;
 }
 
+// An offset in a window, with the big-endian lkey or rkey of that window.
 struct Address {
   u64 offset;
   u32 key;
 };
 
+// Posts WQEs to the send queue toward `peer`. Each method is called by one thread, and does not synchronise
+// with others. A method that returns a bool returns false on failure, unless it says otherwise.
 struct Poster {
   const genever_device& device;
   SendQueue* queue;
   u32 peer;
 
-  // Takes `count` slots from `first` on, and waits until their last users have completed.
+  // Reserves `count` consecutive slots and sets `first` to the index of the first. Waits until the WQEs that
+  // last used those slots have completed.
   __device__ bool reserve(u64 count, u64& first) const {
     if (count > queue->depth) return fail(device, kTooLong, peer);
     first = atomicAdd(&queue->reserved_index, count);
     return first + count <= queue->depth || wait_completion(first + count - 1 - queue->depth);
   }
 
+  // Writes an RDMA write or read into the reserved slot `index`. `far` is on the peer, and `near` on this
+  // rank.
   __device__ void transfer(u64 index, u32 opcode, Address far, Address near, u32 bytes) const {
     Segment* wqe = begin(index, opcode, 3);
     wqe[1] = remote_segment(far);
     wqe[2] = data_segment(near, bytes);
   }
 
+  // Writes an RDMA write into slot `index` that carries the low `bytes` bytes of `bits` inline.
   __device__ void write_inline(u64 index, Address far, u64 bits, u32 bytes) const {
     Segment* wqe = begin(index, mlx5::kWrite, 3);
     wqe[1] = remote_segment(far);
     wqe[2] = {swap_bytes(bytes | mlx5::kInline), u32(bits), u32(bits >> 32), 0};
   }
 
+  // Writes an atomic fetch-and-add into slot `index`. The old value goes to the sink, which nobody reads.
   __device__ void add(u64 index, Address far, u64 amount, u32 sink_key) const {
     Segment* wqe = begin(index, mlx5::kAdd, 4);
     wqe[1] = remote_segment(far);
@@ -126,13 +140,15 @@ struct Poster {
     wqe[3] = data_segment({0, sink_key}, 8);
   }
 
-  // Makes a NIC read GPU memory, which pushes its earlier writes there ahead of this completion. The
-  // fence keeps this and all later requests behind the gets, which they could otherwise pass.
+  // Writes a DUMP WQE into slot `index`, to follow a get. It makes the NIC read GPU memory, which flushes the
+  // get's PCIe writes to the GPU before this WQE completes. Its fence flag keeps it, and all later WQEs, from
+  // starting before the earlier gets have finished.
   __device__ void settle(u64 index, u32 sink_key) const {
     begin(index, mlx5::kDump, 2, kFence)[1] = data_segment({0, sink_key}, 1);
   }
 
-  // Writers ring in the order of their slots, so the record only rises and needs no lock.
+  // Hands the slots from `first` up to `end` to the executor. Threads ring in the order of their slots, so
+  // the doorbell record only rises and needs no lock.
   __device__ bool ring(u64 first, u64 end) const {
     const Way way = queue->way;
     if (!until(device, [&] { return load_relaxed(&queue->ready_index) == first; }, kQueueTimedOut, peer)) return false;
@@ -145,13 +161,14 @@ struct Poster {
     return true;
   }
 
+  // Waits until every WQE that has been reserved so far has completed.
   __device__ bool flush() const {
     const u64 end = load_relaxed(&queue->reserved_index);
     if (queue->way == kDirect) fence_system();
     return end == 0 || wait_completion(end - 1);
   }
 
-  // Whether all that was posted has succeeded.
+  // Returns true if every WQE that has been reserved so far has completed successfully. It does not wait.
   __device__ bool is_empty() const {
     const u64 end = load_relaxed(&queue->reserved_index);
     u32 kind = mlx5::kCqeSuccess;
@@ -160,15 +177,16 @@ struct Poster {
 
  private:
   static constexpr u32 kFence = 0x80;
-  // In `register_state`, beside the offset of the half to write next.
+  // The lock bit of `register_state`. The other bits are the offset of the BlueFlame half to write next.
   static constexpr u32 kTaken = 1;
 
+  // The value to write to the doorbell: the index `end` and the queue's number, as a control segment starts.
   __device__ u64 announcement(u64 end) const {
     return u64(swap_bytes(queue->number << 8)) << 32 | swap_bytes(u32(end & 0xffff) << 8);
   }
 
-  // The reader is beyond this GPU, so fences have system scope. The next writer is let in only after
-  // the doorbell, which therefore never goes back.
+  // Rings a ConnectX. The NIC or the doorbell proxy reads what is written, so the fences have system scope.
+  // `ready_index` advances only after the doorbell has been rung, so doorbell values never go backward.
   __device__ bool ring_card(Way way, u64 first, u64 end) const {
     fence_system();
     if (way == kRecord || way == kBlueFlame) {
@@ -183,7 +201,8 @@ struct Poster {
     return true;
   }
 
-  // Queues share the register. One writer at a time has it, and they use its two halves in turn.
+  // Rings through the BlueFlame register, which several queues share. A thread locks it, and successive
+  // threads use its two halves in turn.
   __device__ bool blue_flame(u64 first, u64 end) const {
     u32 half;
     const auto take = [&] {
@@ -214,6 +233,7 @@ struct Poster {
     return {swap_bytes(bytes), at.key, mlx5::high_word(at.offset), mlx5::low_word(at.offset)};
   }
 
+  // Writes the control segment of the WQE in slot `index`, and returns the slot's segments.
   __device__ Segment* begin(u64 index, u32 opcode, u32 segments, u32 flags = 0) const {
     Segment* wqe = queue->requests[index & queue->mask].segments;
     wqe[0] = {swap_bytes(u32(index & 0xffff) << 8 | opcode), swap_bytes(queue->number << 8 | segments),
@@ -221,11 +241,13 @@ struct Poster {
     return wqe;
   }
 
-  // Leaves `kind` alone for a WQE that is known to have succeeded.
+  // Returns true if WQE `index` has completed, and sets `kind` to the opcode of its CQE. `kind` is left
+  // unchanged if `seen_index` already shows that the WQE succeeded.
   __device__ bool has_ended(u64 index, u32& kind) const {
     const u64 seen = load_acquire(&queue->seen_index);
     if (index < seen) return true;
-    // The ownership bit tells only two laps apart.
+    // The ownership bit distinguishes only two consecutive laps of the ring, so a later index cannot be
+    // tested.
     const u32 op_own = load_acquire(&queue->completions[index & queue->mask].segments[3].w) >> 24;
     if (index >= seen + queue->depth || (op_own & 1) != ((index & queue->depth) != 0)) return false;
     kind = op_own >> 4;
@@ -233,6 +255,7 @@ struct Poster {
     return true;
   }
 
+  // Waits for WQE `index` to complete. An error CQE is a failure.
   __device__ bool wait_completion(u64 index) const {
     u32 kind = mlx5::kCqeSuccess;
     if (!until(device, [&] { return has_ended(index, kind); }, kQueueTimedOut, peer)) return false;

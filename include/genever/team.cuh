@@ -1,4 +1,8 @@
-// The threads that make one call of genever.cuh together.
+// Teams: the sets of threads that make one call of genever.cuh together.
+//
+// `rank()` is the calling thread's index in the team, and `size()` the number of its threads. Every thread of
+// the team must call `sync()` and `all()`. Both wait for the whole team and make its earlier writes visible
+// to it, and `all()` returns true if every thread passed true.
 #pragma once
 
 #include "types.cuh"
