@@ -7,7 +7,7 @@ use std::sync::Arc;
 use genever_verbs::{self as verbs, check, created, released};
 
 use crate::layout::{Field, Operation, nop_in, nop_out};
-use crate::{Card, Error, Result};
+use crate::{Error, Hca, Result};
 
 /// A command or an answer, as big-endian words.
 pub(crate) struct Message(Vec<u32>);
@@ -43,7 +43,8 @@ impl Command {
     }
 
     pub fn set(&mut self, field: Field, value: impl Into<u32>) -> &mut Self {
-        let ((shift, mask), value) = (position(field), value.into());
+        let (shift, mask) = position(field);
+        let value = value.into();
         assert!(value <= mask, "{value} does not fit {field:?} of {}", self.operation.name);
         self.input.0[field.offset / 32] |= (value << shift).to_be();
         self
@@ -58,18 +59,18 @@ impl Command {
     }
 
     /// Sends a command that concerns no object.
-    pub fn ask(&self, card: &Card) -> Result<Message> {
+    pub fn execute(&self, hca: &Hca) -> Result<Message> {
         self.call(
-            card,
+            hca,
             "mlx5dv_devx_general_cmd",
-            card.library.mlx5dv_devx_general_cmd,
-            card.context(),
+            hca.library.mlx5dv_devx_general_cmd,
+            hca.context(),
         )
     }
 
     fn call(
         &self,
-        card: &Card,
+        hca: &Hca,
         name: &'static str,
         call: Call,
         subject: *mut c_void,
@@ -78,12 +79,12 @@ impl Command {
             // SAFETY: the subject is alive, and both buffers have the given lengths.
             check(name, unsafe { call(subject, input, input_bytes, output, output_bytes) })
         };
-        self.exchange(card, send).map(|((), answer)| answer)
+        self.exchange(hca, send).map(|((), answer)| answer)
     }
 
     fn exchange<T>(
         &self,
-        card: &Card,
+        hca: &Hca,
         send: impl FnOnce(*const u32, usize, *mut u32, usize) -> verbs::Result<T>,
     ) -> Result<(T, Message)> {
         let Operation { name: command, input, output, .. } = self.operation;
@@ -93,9 +94,9 @@ impl Command {
             answer.get(nop_out::status),
         ) {
             (Ok(value), _) => Ok((value, answer)),
-            (Err(cause), 0) => Err(card.driver_error(command, cause)),
+            (Err(cause), 0) => Err(hca.driver_error(command, cause)),
             (Err(_), status) => Err(Error::Refused {
-                nic: card.nic.to_string(),
+                nic: hca.nic.to_string(),
                 command,
                 status: status as u8,
                 syndrome: answer.get(nop_out::syndrome),
@@ -104,38 +105,36 @@ impl Command {
     }
 }
 
-/// Something that the firmware has made (`mlx5dv_devx_obj`).
+/// A firmware object, such as a queue pair or a completion queue (`mlx5dv_devx_obj`).
 pub(crate) struct Object {
     raw: NonNull<c_void>,
-    pub card: Arc<Card>,
+    pub hca: Arc<Hca>,
 }
 
-// SAFETY: every call on an object is a system call, which the kernel serialises.
+// SAFETY: every call on an object is a system call, which Linux serialises.
 unsafe impl Send for Object {}
 // SAFETY: as above.
 unsafe impl Sync for Object {}
 
 impl Object {
-    pub fn create(card: &Arc<Card>, command: &Command) -> Result<(Self, Message)> {
-        let create = card.library.mlx5dv_devx_obj_create;
-        let (raw, answer) =
-            command.exchange(card, |input, input_bytes, output, output_bytes| {
-                // SAFETY: the context is open, and both buffers have the given lengths.
-                let raw =
-                    unsafe { create(card.context(), input, input_bytes, output, output_bytes) };
-                created("mlx5dv_devx_obj_create", raw)
-            })?;
-        Ok((Self { raw, card: card.clone() }, answer))
+    pub fn create(hca: &Arc<Hca>, command: &Command) -> Result<(Self, Message)> {
+        let create = hca.library.mlx5dv_devx_obj_create;
+        let (raw, answer) = command.exchange(hca, |input, input_bytes, output, output_bytes| {
+            // SAFETY: the context is open, and both buffers have the given lengths.
+            let raw = unsafe { create(hca.context(), input, input_bytes, output, output_bytes) };
+            created("mlx5dv_devx_obj_create", raw)
+        })?;
+        Ok((Self { raw, hca: hca.clone() }, answer))
     }
 
     pub fn modify(&self, command: &Command) -> Result<()> {
-        let modify = self.card.library.mlx5dv_devx_obj_modify;
-        command.call(&self.card, "mlx5dv_devx_obj_modify", modify, self.raw.as_ptr()).map(drop)
+        let modify = self.hca.library.mlx5dv_devx_obj_modify;
+        command.call(&self.hca, "mlx5dv_devx_obj_modify", modify, self.raw.as_ptr()).map(drop)
     }
 
     pub fn query(&self, command: &Command) -> Result<Message> {
-        let query = self.card.library.mlx5dv_devx_obj_query;
-        command.call(&self.card, "mlx5dv_devx_obj_query", query, self.raw.as_ptr())
+        let query = self.hca.library.mlx5dv_devx_obj_query;
+        command.call(&self.hca, "mlx5dv_devx_obj_query", query, self.raw.as_ptr())
     }
 }
 
@@ -143,7 +142,7 @@ impl Drop for Object {
     fn drop(&mut self) {
         // SAFETY: we own the object.
         released("mlx5dv_devx_obj_destroy", unsafe {
-            (self.card.library.mlx5dv_devx_obj_destroy)(self.raw.as_ptr())
+            (self.hca.library.mlx5dv_devx_obj_destroy)(self.raw.as_ptr())
         });
     }
 }

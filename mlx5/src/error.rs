@@ -2,7 +2,7 @@
 
 use genever_verbs as verbs;
 
-/// The result of a call to the card.
+/// The result of a call to the HCA.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure. `nic` names a device and a port, or both ends of a path.
@@ -17,11 +17,11 @@ pub enum Error {
     #[error("{nic} is not a ConnectX")]
     OtherNic { nic: String },
 
-    /// The card lacks something that is needed.
+    /// The HCA lacks something that is needed.
     #[error("{nic}: {problem}")]
     Unsupported { nic: String, problem: String },
 
-    /// The library or the kernel refused a call.
+    /// The library or Linux refused a call.
     #[error("{nic}: {action}: {cause} ({advice})")]
     Driver { nic: String, action: &'static str, cause: verbs::Error, advice: &'static str },
 

@@ -1,7 +1,8 @@
 //! The firmware's commands: where each field lies, in bits from the start of a command or an answer.
 //!
-//! Names are those of the kernel's `mlx5_ifc.h`. Each module names the structure whose fields it lists, and
-//! how far into the message that structure starts. Every command and answer begins as those of `NOP` do.
+//! Names are those of Linux's `mlx5_ifc.h`. Each module names the structure whose fields it lists,
+//! and how far into the message that structure starts. Every command and answer begins as those of
+//! `NOP` do.
 
 /// A big-endian field. One of up to 32 bits lies within a word; a longer one is whole bytes.
 #[derive(Clone, Copy, Debug)]
@@ -161,7 +162,7 @@ pub(crate) const MORE_CAPABILITIES: u16 = 0x20 << 1 | 1;
 pub(crate) const STATE_READY_TO_SEND: u32 = 3;
 pub(crate) const PATH_MIGRATED: u32 = 3;
 pub(crate) const NO_RECEIVE_QUEUE: u32 = 3;
-/// The bit of `opt_param_mask` that makes `rae` count.
+/// The bit of `opt_param_mask` without which the firmware ignores `rae` (remote atomic enable).
 pub(crate) const CHANGES_ATOMIC_ACCESS: u32 = 1 << 2;
 /// Atomics as InfiniBand defines them, on 8 bytes.
 pub(crate) const STANDARD_ATOMICS: u32 = 1;

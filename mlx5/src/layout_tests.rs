@@ -1,4 +1,4 @@
-//! Compares `layout` with the kernel's `mlx5_ifc.h` and `sys` with rdma-core's `mlx5dv.h`, each as a C
+//! Compares `layout` with Linux's `mlx5_ifc.h` and `sys` with rdma-core's `mlx5dv.h`, each as a C
 //! compiler reads it.
 
 use std::fmt::Write;

@@ -1,4 +1,4 @@
-//! Finds libmlx5's functions. The library is never closed: libibverbs has it as a provider.
+//! Finds libmlx5's functions. The library is never closed: libibverbs also uses it, as a provider.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;

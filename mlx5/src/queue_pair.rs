@@ -6,45 +6,49 @@ use genever_verbs::GidType;
 
 use crate::command::{Command, Object};
 use crate::layout::*;
-use crate::{Card, Error, Path, Register, Result, Spot};
+use crate::{Error, Hca, Path, Result, Uar, UmemOffset};
 
-/// Rings start on a page of the card.
+/// The alignment of a ring, which is the HCA's page size.
 pub const RING_ALIGNMENT: usize = 4096;
 /// The room for a doorbell record, which has a cache line to itself.
 pub const RECORD_BYTES: usize = 64;
-/// Where in a queue pair's record the send queue's word lies.
+/// The offset of the send queue's counter in a queue pair's doorbell record (`MLX5_SND_DBR`).
 pub const SEND_RECORD: usize = 4;
 
 /// One work request moves up to 1 GiB.
 const LOG_MAX_MESSAGE: u32 = 30;
 /// Within a message, every 256th packet asks for an acknowledgement, as in NCCL 2.32.
 const LOG_PACKETS_PER_ACK: u32 = 8;
-/// Neither matters without receives, but both are set as everyone sets them.
+/// The RNR timer and retry count. Neither matters without receives, but both get their customary
+/// values.
 const RECEIVER_NOT_READY_DELAY: u32 = 12;
 const RETRY_FOREVER: u32 = 7;
 
-/// Where a queue pair lives. Both rings have `depth` slots of 64 bytes.
+/// The memory and the UAR of a queue pair. Both rings have `depth` slots of 64 bytes.
 #[derive(Clone)]
 pub struct Rings {
-    /// A power of two.
+    /// The number of slots in each ring, which must be a power of two.
     pub depth: usize,
     /// The send ring.
-    pub requests: Spot,
-    /// Its record, which must be zero.
-    pub record: Spot,
+    pub requests: UmemOffset,
+    /// The send ring's doorbell record, which must be zeroed.
+    pub record: UmemOffset,
     /// The completion ring, whose slots must be marked as empty.
-    pub completions: Spot,
-    /// Its record, which nobody needs to keep: the card writes on regardless.
-    pub completion_record: Spot,
-    /// Where the queue is rung.
-    pub register: Arc<Register>,
-    /// Whether it is rung at the register's recordless address.
+    pub completions: UmemOffset,
+    /// The completion ring's doorbell record. It need not be updated, because the HCA ignores
+    /// overruns.
+    pub completion_record: UmemOffset,
+    /// The UAR whose doorbell register is rung for this queue.
+    pub register: Arc<Uar>,
+    /// Whether the queue does without its doorbell record, and is rung at
+    /// [`Uar::recordless_address`].
     pub recordless: bool,
 }
 
-/// One end of a connection. Dropping it ends the card's use of its rings.
+/// One end of a connection. Dropping it ends the HCA's use of its rings.
 pub struct QueuePair {
-    /// The firmware destroys nothing that is still referred to, so the order of these matters.
+    /// The firmware refuses to destroy an object that is still referred to, so these three fields
+    /// must be dropped in this order.
     pair: Object,
     _completions: Object,
     _rings: Rings,
@@ -54,21 +58,22 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// Creates a queue pair in the state RESET.
-    pub fn new(card: &Arc<Card>, rings: Rings) -> Result<Self> {
-        let (depth, most) = (rings.depth, card.capabilities().max_depth);
+    pub fn new(hca: &Arc<Hca>, rings: Rings) -> Result<Self> {
+        let depth = rings.depth;
+        let most = hca.capabilities().max_depth;
         if depth > most {
             return Err(
-                card.unsupported(format!("its queues have at most {most} slots, not {depth}"))
+                hca.unsupported(format!("its queues have at most {most} slots, not {depth}"))
             );
         }
-        let offset = |spot: &Spot| (spot.offset as u64).to_be_bytes();
+        let offset = |location: &UmemOffset| (location.offset as u64).to_be_bytes();
         let (completions, answer) = Object::create(
-            card,
+            hca,
             Command::new(CREATE_CQ)
                 .set(cqc::log_cq_size, depth.ilog2())
                 .set(cqc::oi, true)
                 .set(cqc::uar_page, rings.register.page())
-                .set(cqc::c_eqn_or_apu_element, card.event_queue)
+                .set(cqc::c_eqn_or_apu_element, hca.event_queue)
                 .set(create_cq_in::cq_umem_valid, true)
                 .set(create_cq_in::cq_umem_id, rings.completions.memory.id())
                 .set_bytes(create_cq_in::cq_umem_offset, &offset(&rings.completions))
@@ -79,9 +84,9 @@ impl QueuePair {
         let completion_number = answer.get(create_cq_out::cqn);
         // The service type of a reliable connection is 0.
         let (pair, answer) = Object::create(
-            card,
+            hca,
             Command::new(CREATE_QP)
-                .set(qpc::pd, card.domain_number)
+                .set(qpc::pd, hca.domain_number)
                 .set(qpc::uar_page, rings.register.page())
                 .set(qpc::cqn_snd, completion_number)
                 .set(qpc::log_sq_size, depth.ilog2())
@@ -98,22 +103,22 @@ impl QueuePair {
         Ok(Self { pair, _completions: completions, _rings: rings, number, completion_number })
     }
 
-    /// The number by which work requests and the peer name it.
+    /// The queue pair's number (QPN), by which work requests and the peer name it.
     pub fn number(&self) -> u32 {
         self.number
     }
 
-    /// The number by which a WAIT names its completion queue.
+    /// The completion queue's number (CQN), by which a WAIT request names it.
     pub fn completion_number(&self) -> u32 {
         self.completion_number
     }
 
-    /// Takes it to the state RTS, facing the queue pair `peer_number`, which may be itself. Queues
-    /// with consecutive values of `turn` leave by different ports of a bond. One that stays within
-    /// the card has no turn, as in NCCL.
-    pub fn connect(&self, path: &Path, peer_number: u32, turn: Option<u32>) -> Result<()> {
+    /// Takes the queue pair to the state RTS, connected to the queue pair `peer_number`, which may
+    /// be itself. Queue pairs with consecutive values of `bond_index` send through different ports
+    /// of a bond. Pass `None` for a loopback queue pair, as NCCL does.
+    pub fn connect(&self, path: &Path, peer_number: u32, bond_index: Option<u32>) -> Result<()> {
         let steps = [
-            self.initialize(path, turn),
+            self.initialize(path, bond_index),
             self.ready_to_receive(path, peer_number),
             self.ready_to_send(path),
         ];
@@ -125,35 +130,38 @@ impl QueuePair {
         })
     }
 
-    /// Whether it still executes work requests. This asks the firmware, and touches no ring.
+    /// Returns true if the queue pair is still in the state RTS. This asks the firmware, and
+    /// touches no ring.
     pub fn is_working(&self) -> Result<bool> {
         let answer = self.pair.query(Command::new(QUERY_QP).set(query_qp_in::qpn, self.number))?;
         Ok(answer.get(qpc::state) == STATE_READY_TO_SEND)
     }
 
-    /// What every change of state repeats. All have the queue pair's number where a query has it.
+    /// Starts a command with the fields that every state transition sets. In all of them, the queue
+    /// pair's number is at the same offset as in `QUERY_QP`.
     fn transition(&self, operation: Operation) -> Command {
         let mut command = Command::new(operation);
         command.set(query_qp_in::qpn, self.number).set(qpc::rwe, true);
         command
     }
 
-    fn initialize(&self, Path { route, .. }: &Path, turn: Option<u32>) -> Command {
+    fn initialize(&self, Path { route, .. }: &Path, bond_index: Option<u32>) -> Command {
         let mut command = self.transition(RST2INIT_QP);
         command
             .set(qpc::rre, true)
             .set(qpc::pm_state, PATH_MIGRATED)
             .set(ads::vhca_port_num, route.path.port)
             .set(ads::pkey_index, route.pkey_index);
-        let ports = self.pair.card.capabilities().bond_ports;
-        if let Some(turn) = turn.filter(|_| ports > 1) {
-            command.set(qpc::lag_tx_port_affinity, 1 + turn % ports);
+        let ports = self.pair.hca.capabilities().bond_ports;
+        if let Some(bond_index) = bond_index.filter(|_| ports > 1) {
+            command.set(qpc::lag_tx_port_affinity, 1 + bond_index % ports);
         }
         command
     }
 
     fn ready_to_receive(&self, Path { route, mac }: &Path, peer_number: u32) -> Command {
-        let (path, mut command) = (&route.path, self.transition(INIT2RTR_QP));
+        let path = &route.path;
+        let mut command = self.transition(INIT2RTR_QP);
         command
             .set(init2rtr_qp_in::opt_param_mask, CHANGES_ATOMIC_ACCESS)
             .set(qpc::rae, true)
@@ -164,7 +172,7 @@ impl QueuePair {
             .set(qpc::min_rnr_nak, RECEIVER_NOT_READY_DELAY)
             .set(qpc::log_rra_max, path.read_depth.ilog2())
             .set(ads::pkey_index, route.pkey_index);
-        // NCCL leaves this 0, on the only port that it uses.
+        // NCCL uses only port 1 and leaves this field 0, so it is set only for other ports.
         if path.port != 1 {
             command.set(ads::vhca_port_num, path.port);
         }
@@ -193,7 +201,7 @@ impl QueuePair {
 
     /// Switches choose among their paths by the source port, so each connection has its own.
     fn source_port(&self, peer_number: u32) -> u32 {
-        let ports = &self.pair.card.capabilities().source_ports;
+        let ports = &self.pair.hca.capabilities().source_ports;
         let mixed = (self.number ^ peer_number.rotate_left(12)).wrapping_mul(0x9e37_79b1) >> 8;
         u32::from(*ports.start()) + mixed % ports.len() as u32
     }

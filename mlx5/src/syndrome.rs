@@ -1,11 +1,11 @@
-//! Why a card failed a work request.
+//! Why an HCA failed a work request.
 
 /// The two syndromes of an error completion. It prints with its meaning and what to try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syndrome {
     /// `MLX5_CQE_SYNDROME_*`.
     pub code: u8,
-    /// Tells the card's maker more.
+    /// The vendor syndrome, which only the HCA's vendor can interpret.
     pub vendor: u8,
 }
 
@@ -15,7 +15,7 @@ impl Syndrome {
         matches!(self.code, 0x01 | 0x02 | 0x04 | 0x12 | 0x13)
     }
 
-    /// Whether the request failed only because its queue already had.
+    /// Whether the request was flushed, because its queue pair had already failed.
     pub fn is_flushed(self) -> bool {
         self.code == 0x05
     }

@@ -13,7 +13,8 @@ pub const MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED: u32 = 1 << 31;
 pub const MLX5DV_UMEM_MASK_DMABUF: u64 = 1;
 pub const IBV_ACCESS_LOCAL_WRITE: u32 = 1;
 
-/// A verbs object, and where to describe it. The C names are `in` and `out`.
+/// A verbs object, and the structure that `mlx5dv_init_obj` fills in for it. The C names are `in`
+/// and `out`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct described {

@@ -4,13 +4,14 @@ use genever_verbs::{GidType, LinkLayer, Mtu, RemoteAddress};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::lane::SMALLEST_MAX_MESSAGE;
-use crate::link::Shape;
+use crate::connection::ConnectionSpec;
 use crate::port::Port;
+use crate::send_queue::SMALLEST_MAX_MESSAGE;
 use crate::settings::{MAX_QUEUE_PAIRS, MAX_SERVICE_LEVEL};
-use crate::{Nic, RemoteRegion, Site, TrafficClass};
+use crate::{Nic, PortAddress, RemoteRegion, TrafficClass};
 
-/// Its last byte changes with any change to what the two ends exchange.
+/// Starts every address. Its last byte is the protocol's version, and changes with anything that
+/// the two ends exchange.
 const MAGIC: [u8; 8] = *b"GNVRDMA1";
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const NUMBERS: u32 = 1 << 24;
@@ -26,7 +27,7 @@ const ATOMICS: u8 = 1 << 3;
 pub struct Address {
     magic: [u8; 8],
     role: [u8; 8],
-    /// For messages only.
+    /// The port's name, which is used only in messages.
     label: [u8; 48],
     gid: [u8; 16],
     memory: RemoteRegion,
@@ -44,8 +45,8 @@ pub struct Address {
 
 /// The contents of an [`Address`], known to be in range.
 #[derive(Clone)]
-pub(crate) struct End {
-    pub site: Site,
+pub(crate) struct EndInfo {
+    pub site: PortAddress,
     pub atomics: bool,
     pub max_message: u32,
     pub sequence: u32,
@@ -67,7 +68,7 @@ impl Address {
     pub(crate) fn new(
         nic: &Nic,
         port: &Port,
-        shape: &Shape,
+        spec: &ConnectionSpec,
         traffic_class: TrafficClass,
         queue_pairs: impl Iterator<Item = u32>,
         memory: RemoteRegion,
@@ -80,7 +81,7 @@ impl Address {
         ];
         let mut address = Self {
             magic: MAGIC,
-            role: padded(shape.role),
+            role: padded(spec.role),
             label: padded(&nic.label),
             gid: port.gid.gid.octets(),
             memory,
@@ -101,15 +102,15 @@ impl Address {
         address
     }
 
-    /// Checks an address that should belong to an end of this shape.
-    pub(crate) fn parse(&self, shape: &Shape) -> Result<End, String> {
+    /// Checks an address that should belong to an end of the kind that `spec` describes.
+    pub(crate) fn parse(&self, spec: &ConnectionSpec) -> Result<EndInfo, String> {
         if self.magic != MAGIC {
             return Err("the peer's address is damaged or comes from another release".into());
         }
         let label = unpadded(&self.label);
-        if self.role != padded(shape.role) {
+        if self.role != padded(spec.role) {
             let role = unpadded(&self.role);
-            return Err(format!("{label} offers a {role} where a {} is needed", shape.role));
+            return Err(format!("{label} offers a {role} where a {} is needed", spec.role));
         }
         let bad = |field: &str, value: u64| format!("the address of {label} has {field} {value}");
         let within = |field: &str, value: u32, range: std::ops::RangeInclusive<u32>| {
@@ -119,13 +120,13 @@ impl Address {
         let queue_pairs = numbers
             .map(|number| within("queue pair number", number, 1..=NUMBERS - 1))
             .collect::<Result<Vec<_>, _>>()?;
-        let most = if shape.striped { MAX_QUEUE_PAIRS as u32 } else { 1 };
+        let most = if spec.striped { MAX_QUEUE_PAIRS as u32 } else { 1 };
         within("queue pair count", queue_pairs.len() as u32, 1..=most)?;
         within("read depth", self.read_depth.into(), 1..=u8::MAX.into())?;
         within("service level", self.service_level.into(), 0..=MAX_SERVICE_LEVEL.into())?;
         let has = |flag| self.flags & flag != 0;
-        let memory = self.memory.at(0, shape.memory_len());
-        let site = Site {
+        let memory = self.memory.at(0, spec.memory_len());
+        let site = PortAddress {
             link_layer: if has(ETHERNET) { LinkLayer::Ethernet } else { LinkLayer::Infiniband },
             gid: self.gid.into(),
             gid_type: if has(ROCE_V2) { GidType::RoceV2 } else { GidType::InfinibandOrRoceV1 },
@@ -136,7 +137,7 @@ impl Address {
             read_depth: self.read_depth,
             label: label.clone(),
         };
-        Ok(End {
+        Ok(EndInfo {
             site,
             atomics: has(ATOMICS),
             max_message: within(

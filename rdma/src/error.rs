@@ -21,7 +21,7 @@ pub enum Error {
     Request { nic: Arc<str>, problem: String },
 
     /// The driver refused a call.
-    #[error("{nic}: {cause} (the kernel log may say more)")]
+    #[error("{nic}: {cause} (dmesg may say more)")]
     Driver { nic: Arc<str>, cause: verbs::Error },
 
     /// The process may not pin enough memory.
@@ -79,7 +79,7 @@ fn advice(status: Status) -> &'static str {
     } else if status.is_flushed() {
         "the peer's log may have the first cause"
     } else {
-        "the kernel log may say more"
+        "dmesg may say more"
     }
 }
 

@@ -17,7 +17,7 @@ impl Family {
     }
 }
 
-/// The user's wishes for RoCE ports.
+/// The user's settings for choosing the GID of a RoCE port.
 #[derive(Clone, Debug)]
 pub(crate) struct GidPolicy {
     pub index: Option<u8>,
@@ -48,7 +48,8 @@ impl GidPolicy {
         })
     }
 
-    /// Every interface has a link-local address, configured or not, so one must be asked for.
+    /// Returns true if `address` passes the settings. Every interface has a link-local address,
+    /// configured or not, so one is accepted only if `NCCL_IB_ADDR_RANGE` covers it.
     fn accepts(&self, address: IpAddr) -> bool {
         let link_local = match address {
             IpAddr::V4(address) => address.is_link_local(),

@@ -9,9 +9,9 @@
 //! ```
 //!
 //! A packet for a queue pair that is not ready is dropped, and sent again only after
-//! `NCCL_IB_TIMEOUT`, seconds later. So the listener keeps quiet until the dialer's hello proves it
-//! ready. An end is connected once it has the peer's hello and its own has been acknowledged; by
-//! then neither probe needs it any more.
+//! `NCCL_IB_TIMEOUT`, seconds later. So the listener sends nothing until the dialer's hello shows
+//! that the dialer is ready. An end is connected once it has the peer's hello and its own has been
+//! acknowledged; by then both probes have finished.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -19,25 +19,25 @@ use std::time::{Duration, Instant};
 
 use genever_verbs::{LocalSpan, Operation};
 
-use crate::address::End;
-use crate::lane::Lane;
-use crate::link::{Link, Peer, Shape};
+use crate::address::EndInfo;
+use crate::connection::{Connection, ConnectionSpec, Peer};
 use crate::route::{Origin, Route};
+use crate::send_queue::SendQueue;
 use crate::{Address, Error, Nic, Result, TrafficClass, probe};
 
 /// A kind of connection that a [`Handshake`] can make. [`OneSided`](crate::OneSided) and
-/// [`Pipe`](crate::Pipe) meet their own kind, and a [`Sender`](crate::Sender) meets a
-/// [`Receiver`](crate::Receiver). Either may dial.
+/// [`RdmaStream`](crate::Pipe) connect to their own kind, and a [`Sender`](crate::Sender) connects
+/// to a [`Receiver`](crate::Receiver). Either may dial.
 pub trait Endpoint: Role + Send {}
 
 impl<T: Role + Send> Endpoint for T {}
 
 /// The private half of [`Endpoint`].
 pub trait Role: Sized {
-    const SHAPE: &'static Shape;
+    const SPEC: &'static ConnectionSpec;
     type Peer: Role;
 
-    fn from_link(link: Link) -> Self;
+    fn from_connection(connection: Connection) -> Self;
 }
 
 /// How to connect.
@@ -59,18 +59,18 @@ impl Default for ConnectOptions {
 /// One end of a connection that is being made.
 pub struct Handshake<T: Endpoint> {
     nic: Arc<Nic>,
-    /// Gone once it has been handed out.
+    /// `None` once [`poll`](Self::poll) has returned the connection.
     attempt: Option<Attempt>,
     address: Address,
     kind: PhantomData<T>,
 }
 
 struct Attempt {
-    link: Link,
-    local: End,
+    connection: Connection,
+    local: EndInfo,
     gid_index: u8,
     stage: Stage,
-    heard_hello: bool,
+    has_peer_hello: bool,
     /// When the stage began.
     since: Instant,
     deadline: Duration,
@@ -81,48 +81,49 @@ enum Stage {
     AwaitingAddress,
     AwaitingDialer,
     Probing,
-    Greeting,
+    SendingHello,
 }
 
 impl<T: Endpoint> Handshake<T> {
     /// Starts the dialer's end. Send its [`address`](Self::address), and [`meet`](Self::meet) the
     /// reply.
     pub fn dial(nic: &Arc<Nic>, options: ConnectOptions) -> Result<Self> {
-        Self::new(nic, options, if T::SHAPE.striped { nic.settings.queue_pairs.into() } else { 1 })
+        Self::new(nic, options, if T::SPEC.striped { nic.settings.queue_pairs.into() } else { 1 })
     }
 
     /// Starts the listener's end from the dialer's address, which is not trusted. Reply with this
     /// end's [`address`](Self::address).
     pub fn answer(nic: &Arc<Nic>, options: ConnectOptions, dialer: &Address) -> Result<Self> {
-        let peer = parse(nic, dialer, T::Peer::SHAPE)?;
+        let peer = parse(nic, dialer, T::Peer::SPEC)?;
         let options = ConnectOptions { traffic_class: peer.traffic_class, ..options };
         let mut handshake = Self::new(nic, options, peer.queue_pairs.len())?;
         let attempt = handshake.attempt()?;
-        attempt.connect(&peer, T::SHAPE)?;
+        attempt.connect(&peer, T::SPEC)?;
         attempt.stage = Stage::AwaitingDialer;
         Ok(handshake)
     }
 
-    fn new(nic: &Arc<Nic>, options: ConnectOptions, width: usize) -> Result<Self> {
-        const { assert!(T::SHAPE.send_depth >= probe::REQUESTS && T::SHAPE.receive_depth > 0) };
-        let link = Link::new(nic, T::SHAPE, width)?;
+    fn new(nic: &Arc<Nic>, options: ConnectOptions, peer_queue_count: usize) -> Result<Self> {
+        const { assert!(T::SPEC.send_depth >= probe::REQUESTS && T::SPEC.receive_depth > 0) };
+        let connection = Connection::new(nic, T::SPEC, peer_queue_count)?;
         let port = nic.current_port()?;
-        let numbers = link.lanes[..width].iter().map(|lane| lane.queue_pair.number());
-        let memory = link.memory.remote();
-        let address = Address::new(nic, &port, T::SHAPE, options.traffic_class, numbers, memory);
+        let numbers =
+            connection.queues[..peer_queue_count].iter().map(|queue| queue.queue_pair.number());
+        let memory = connection.memory.remote();
+        let address = Address::new(nic, &port, T::SPEC, options.traffic_class, numbers, memory);
         let attempt = Attempt {
-            link,
-            local: parse(nic, &address, T::SHAPE)?,
+            connection,
+            local: parse(nic, &address, T::SPEC)?,
             gid_index: port.gid.index,
             stage: Stage::AwaitingAddress,
-            heard_hello: false,
+            has_peer_hello: false,
             since: Instant::now(),
             deadline: options.deadline,
         };
         Ok(Self { nic: nic.clone(), attempt: Some(attempt), address, kind: PhantomData })
     }
 
-    /// What the peer needs to know.
+    /// This end's address, which must be sent to the peer.
     pub fn address(&self) -> &Address {
         &self.address
     }
@@ -133,36 +134,39 @@ impl<T: Endpoint> Handshake<T> {
         if attempt.stage != Stage::AwaitingAddress {
             return Err(self.nic.bad_request("this handshake has already met its peer".into()));
         }
-        parse(&attempt.link.nic, listener, T::Peer::SHAPE)
-            .and_then(|peer| attempt.connect(&peer, T::SHAPE))
+        parse(&attempt.connection.nic, listener, T::Peer::SPEC)
+            .and_then(|peer| attempt.connect(&peer, T::SPEC))
             .and_then(|()| attempt.start_probe())
-            .map_err(|error| attempt.link.fail(error))
+            .map_err(|error| attempt.connection.fail(error))
     }
 
     /// Returns the connection once data has crossed it both ways. Both ends must be polled.
     pub fn poll(&mut self) -> Result<Option<T>> {
         let attempt = self.attempt()?;
-        let connected = attempt.poll().map_err(|error| attempt.link.fail(error))?;
-        attempt.link.peer.proven = connected;
-        Ok(self.attempt.take_if(|_| connected).map(|attempt| T::from_link(attempt.link)))
+        let connected = attempt.poll().map_err(|error| attempt.connection.fail(error))?;
+        attempt.connection.peer.is_established = connected;
+        Ok(self
+            .attempt
+            .take_if(|_| connected)
+            .map(|attempt| T::from_connection(attempt.connection)))
     }
 
     fn attempt(&mut self) -> Result<&mut Attempt> {
         let over = || self.nic.bad_request("this handshake has yielded its connection".into());
         let attempt = self.attempt.as_mut().ok_or_else(over)?;
-        attempt.link.check()?;
+        attempt.connection.check()?;
         Ok(attempt)
     }
 }
 
-fn parse(nic: &Nic, address: &Address, shape: &Shape) -> Result<End> {
-    address.parse(shape).map_err(|problem| Error::Incompatible { nic: nic.label.clone(), problem })
+fn parse(nic: &Nic, address: &Address, spec: &ConnectionSpec) -> Result<EndInfo> {
+    address.parse(spec).map_err(|problem| Error::Incompatible { nic: nic.label.clone(), problem })
 }
 
 impl Attempt {
-    fn connect(&mut self, peer: &End, shape: &Shape) -> Result<()> {
-        let Self { link, local, .. } = self;
-        let nic = link.nic.clone();
+    fn connect(&mut self, peer: &EndInfo, spec: &ConnectionSpec) -> Result<()> {
+        let Self { connection, local, .. } = self;
+        let nic = connection.nic.clone();
         let origin = Origin { site: local.site.clone(), gid_index: self.gid_index };
         let route = Route::new(&nic, &origin, &peer.site, local.traffic_class)?;
         let (ours, theirs) = (local.queue_pairs.len(), peer.queue_pairs.len());
@@ -174,18 +178,20 @@ impl Attempt {
             );
             return Err(Error::Incompatible { nic: nic.label.clone(), problem });
         }
-        link.peer = Peer {
+        connection.peer = Peer {
             path: route.name.clone(),
             memory: peer.memory,
             max_message: local.max_message.min(peer.max_message),
             atomics: local.atomics && peer.atomics,
-            proven: false,
+            is_established: false,
         };
         for (index, &number) in peer.queue_pairs.iter().enumerate() {
-            route.connect(&mut link.lanes[index].queue_pair, local, (peer, number))?;
-            (0..shape.receive_depth).try_for_each(|slot| link.repost(index, slot))?;
+            route.connect(&mut connection.queues[index].queue_pair, local, (peer, number))?;
+            (0..spec.receive_depth).try_for_each(|slot| connection.post_receive(index, slot))?;
         }
-        if let Some(Lane { queue_pair, .. }) = link.lanes.get_mut(link.width) {
+        if let Some(SendQueue { queue_pair, .. }) =
+            connection.queues.get_mut(connection.peer_queue_count)
+        {
             let itself = queue_pair.number();
             Route::new(&nic, &origin, &local.site, local.traffic_class)?.connect(
                 queue_pair,
@@ -196,8 +202,8 @@ impl Attempt {
         tracing::debug!(
             "{}: {} on {} queue pairs, MTU {}, {:?}",
             route.name,
-            shape.role,
-            link.width,
+            spec.role,
+            connection.peer_queue_count,
             route.path.mtu.bytes(),
             local.traffic_class,
         );
@@ -207,18 +213,19 @@ impl Attempt {
 
     fn start_probe(&mut self) -> Result<()> {
         self.stage = Stage::Probing;
-        probe::start(&mut self.link)
+        probe::start(&mut self.connection)
     }
 
     /// Returns whether this end is connected.
     fn poll(&mut self) -> Result<bool> {
         let stage = self.stage;
-        // Read before the queues are, so that being polled late is never taken for a dead path.
-        let overdue = self.since.elapsed() > self.deadline;
+        // Read the clock before polling the queues, so that a late call is never mistaken for a
+        // timeout.
+        let timed_out = self.since.elapsed() > self.deadline;
         let connected = self.advance()?;
         if self.stage != stage {
             self.since = Instant::now();
-        } else if overdue && !connected && stage != Stage::AwaitingAddress {
+        } else if timed_out && !connected && stage != Stage::AwaitingAddress {
             let problem = match stage {
                 Stage::Probing => "the probe was not acknowledged",
                 _ => "the peer's probe did not arrive",
@@ -229,32 +236,32 @@ impl Attempt {
     }
 
     fn advance(&mut self) -> Result<bool> {
-        self.link.progress()?;
+        self.connection.progress()?;
         // Whatever follows the hello belongs to the connection, and stays in the queue.
-        if !self.heard_hello
-            && let Some(hello) = self.link.next_arrival()?
+        if !self.has_peer_hello
+            && let Some(hello) = self.connection.poll_receive()?
         {
-            self.link.repost(hello.lane, hello.slot)?;
-            self.heard_hello = true;
+            self.connection.post_receive(hello.queue, hello.slot)?;
+            self.has_peer_hello = true;
         }
-        let idle = self.link.lanes.iter().all(Lane::is_idle);
+        let idle = self.connection.queues.iter().all(SendQueue::is_idle);
         match self.stage {
-            Stage::AwaitingDialer if self.heard_hello => self.start_probe()?,
+            Stage::AwaitingDialer if self.has_peer_hello => self.start_probe()?,
             Stage::Probing if idle => {
-                if !probe::finish(&mut self.link) {
+                if !probe::finish(&mut self.connection) {
                     return Err(self.probe_error("the probe came back changed".into()));
                 }
-                self.link.lanes[0].push(Operation::Send, LocalSpan::default());
-                self.link.post(0)?;
-                self.stage = Stage::Greeting;
+                self.connection.queues[0].push(Operation::Send, LocalSpan::default());
+                self.connection.post(0)?;
+                self.stage = Stage::SendingHello;
             }
-            Stage::Greeting => return Ok(idle && self.heard_hello),
+            Stage::SendingHello => return Ok(idle && self.has_peer_hello),
             _ => {}
         }
         Ok(false)
     }
 
     fn probe_error(&self, problem: String) -> Error {
-        Error::Probe { path: self.link.peer.path.clone(), problem }
+        Error::Probe { path: self.connection.peer.path.clone(), problem }
     }
 }

@@ -1,7 +1,8 @@
 //! A device's asynchronous events, turned into state that any number of pollers can read.
 //!
-//! An event can be taken only once, and taking it is a system call. So whichever poller comes
-//! first after [`INTERVAL`] takes them for everyone. The atomics publish nothing but themselves.
+//! An event can be taken only once, and taking it is a system call. So whichever poller comes first
+//! after [`INTERVAL`] takes them for everyone. No other data depends on the atomics, so they are
+//! relaxed.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,7 +17,7 @@ const INTERVAL: Duration = Duration::from_millis(10);
 pub(crate) struct Health {
     context: Arc<Context>,
     opened: Instant,
-    /// Microseconds after `opened`.
+    /// When the events are next due to be read, in microseconds after `opened`.
     next_reading: AtomicU64,
     /// Held while taking events, so that they are applied in order.
     reading: Mutex<()>,

@@ -13,7 +13,8 @@ pub(crate) struct HostBuffer {
     pages: Pages,
 }
 
-/// Whole pages, because registering may keep them from a forked child.
+/// An anonymous mapping. The buffer has whole pages to itself, because registering a page may make
+/// it unavailable to a forked child.
 struct Pages {
     start: NonNull<u8>,
     len: usize,
@@ -35,13 +36,13 @@ impl HostBuffer {
     /// `len` zero bytes, strictly ordered.
     pub fn new(nic: &Arc<Nic>, len: usize) -> Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        // SAFETY: Linux chooses the address, so nothing is replaced.
         let mapped = unsafe { mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
         let start = mapped.ok().and_then(|start| NonNull::new(start.cast::<u8>()));
         let start = start.ok_or_else(|| Error::OutOfMemory { nic: nic.label.clone(), len })?;
         let pages = Pages { start, len };
         // SAFETY: the pages outlive the region, which is never cloned, and are only copied to and
-        // from. A `Link` destroys its queue pairs before its buffer.
+        // from. A `Connection` destroys its queue pairs before its buffer.
         let region =
             unsafe { nic.register(start.as_ptr() as u64, len, RegisterOptions::default()) }?;
         Ok(Self { region, pages })

@@ -4,13 +4,15 @@
 //! two [`Address`]es, and yields one of three kinds of connection:
 //!
 //! - [`OneSided`]: writes, reads and adds on the peer's registered memory;
-//! - [`Pipe`]: a byte stream, for memory that cannot be registered;
+//! - [`RdmaStream`]: a byte stream, for memory that cannot be registered;
 //! - [`Sender`] and [`Receiver`]: tagged zero-copy messages, as NCCL's net table wants them.
 //!
 //! There are no threads or sockets here, and no call waits for the peer, so one thread may drive
-//! both ends. Once connected, only errors allocate. A failed connection repeats its first error.
+//! both ends. Once connected, nothing allocates except to report an error. After a connection has
+//! failed, every call returns its first error.
 
 mod address;
+mod connection;
 mod discovery;
 mod error;
 mod gid;
@@ -18,17 +20,16 @@ mod handshake;
 mod hca_list;
 mod health;
 mod host_buffer;
-mod lane;
-mod link;
 mod net;
 mod nic;
 mod one_sided;
-mod pipe;
 mod port;
 mod probe;
 mod region;
 mod route;
+mod send_queue;
 mod settings;
+mod stream;
 
 pub use address::Address;
 pub use discovery::{Discovery, discover};
@@ -38,10 +39,13 @@ pub use handshake::{ConnectOptions, Endpoint, Handshake};
 pub use net::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId, Sender};
 pub use nic::{Nic, Properties};
 pub use one_sided::OneSided;
-pub use pipe::Pipe;
 pub use region::{DmaBuf, MemoryOrdering, Region, RegisterOptions, RemoteRegion, ZeroBasedRegion};
-pub use route::{Origin, Route, Site};
+pub use route::{Origin, PortAddress, Route};
 pub use settings::{Settings, Traffic, TrafficClass};
+pub use stream::RdmaStream;
+
+// The names that these types had in release 0.1.0, which programs may still use.
+pub use {PortAddress as Site, RdmaStream as Pipe};
 
 /// The most bytes that one write, read or send may move.
 pub const MAX_TRANSFER: usize = 1 << 30;

@@ -109,7 +109,7 @@ impl Nic {
         })
     }
 
-    /// What the port is like.
+    /// The port's properties, as they were at discovery.
     pub fn properties(&self) -> &Properties {
         &self.properties
     }
@@ -120,7 +120,8 @@ impl Nic {
     }
 
     /// Why the port cannot carry traffic now, if it cannot. Cheap enough for a polling loop, and at
-    /// most 10 ms out of date. It clears when the port returns; connections that were open do not.
+    /// most 10 ms out of date. The fault clears when the port comes back up, but connections that
+    /// were open stay failed.
     pub fn fault(&self) -> Option<Error> {
         let health = &self.device.health;
         health.refresh_if_due(Instant::now());
@@ -133,14 +134,15 @@ impl Nic {
         self.device.health.port(self.properties.port).outages.load(Relaxed)
     }
 
-    /// What has happened since [`outages`](Self::outages) returned this number.
+    /// Returns an error if the device has failed, or if the port has gone down since
+    /// [`outages`](Self::outages) returned `outages`.
     pub(crate) fn fault_since(&self, outages: u64) -> Option<Error> {
         const LOST: &str = "the port went down (check its cable, its switch port and `rdma link`)";
         self.device_fault().or_else(|| (self.outages() != outages).then(|| self.port_error(LOST)))
     }
 
     fn device_fault(&self) -> Option<Error> {
-        const FAILED: &str = "the device failed or was removed (the kernel log may say why)";
+        const FAILED: &str = "the device failed or was removed (dmesg may say why)";
         self.device.health.has_failed().then(|| self.port_error(FAILED))
     }
 
@@ -162,7 +164,8 @@ impl Nic {
         Error::Driver { nic: self.label.clone(), cause }
     }
 
-    /// Blames the locked-memory limit where it may be the cause. Queues count against it too.
+    /// Returns an error that names the locked-memory limit, if that limit may explain `cause`.
+    /// Queues count against it as well as regions.
     pub fn locked_memory_error(&self, action: &str, cause: &verbs::Error) -> Option<Error> {
         let limit = getrlimit(Resource::Memlock).current?;
         let errno = Errno::from_raw_os_error(cause.errno().filter(|&errno| errno != 0)?);

@@ -14,9 +14,9 @@ use std::collections::VecDeque;
 
 use genever_verbs::{LocalSpan, MAX_INLINE, Operation, RemoteAddress};
 
+use crate::connection::{Connection, ConnectionSpec};
 use crate::handshake::Role;
-use crate::lane::{DEEP, Lane};
-use crate::link::{Link, Shape};
+use crate::send_queue::{DATA_QUEUE_DEPTH, SendQueue};
 use crate::{Region, RemoteRegion, Result, probe};
 
 /// One end of a connection for one-sided operations. Either end may start them; the other needs
@@ -25,30 +25,31 @@ use crate::{Region, RemoteRegion, Result, probe};
 /// Each operation returns a ticket, counting from 1, or `None` if the queue is full: then
 /// [`flush`](Self::flush), [`poll`](Self::poll) and try again. Nothing is sent before `flush`.
 pub struct OneSided {
-    link: Link,
-    /// The last mark of each operation that has not completed.
+    connection: Connection,
+    /// For each operation that has not completed, the index of its last work request.
     pending: VecDeque<u64>,
     completed: u64,
     last_read: u64,
-    /// Whether any write has not been followed by the read of step 3.
+    /// True if there has been a write since the last flushing read (step 3 in the module's
+    /// documentation).
     written: bool,
 }
 
 impl Role for OneSided {
-    const SHAPE: &'static Shape = &Shape {
+    const SPEC: &'static ConnectionSpec = &ConnectionSpec {
         role: "OneSided",
         striped: false,
         loopback: false,
-        send_depth: DEEP,
+        send_depth: DATA_QUEUE_DEPTH,
         receive_depth: 1,
         receive_len: 0,
         own_len: 0,
     };
     type Peer = Self;
 
-    fn from_link(link: Link) -> Self {
-        let pending = VecDeque::with_capacity(DEEP);
-        Self { link, pending, completed: 0, last_read: 0, written: false }
+    fn from_connection(connection: Connection) -> Self {
+        let pending = VecDeque::with_capacity(DATA_QUEUE_DEPTH);
+        Self { connection, pending, completed: 0, last_read: 0, written: false }
     }
 }
 
@@ -56,11 +57,11 @@ impl OneSided {
     /// Whether [`fetch_add`](Self::fetch_add) works: both NICs have atomics, and the probe saw the
     /// peer's count in this host's byte order.
     pub fn has_atomics(&self) -> bool {
-        self.link.peer.atomics
+        self.connection.peer.atomics
     }
 
-    /// Copies up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) bytes to the peer. Each place is a region
-    /// and an offset in it.
+    /// Copies up to [`MAX_TRANSFER`](crate::MAX_TRANSFER) bytes to the peer. `from` and `to` are
+    /// each a region and an offset in it.
     pub fn write(
         &mut self,
         from: (&Region, u64),
@@ -89,31 +90,31 @@ impl OneSided {
         let to = self.target(to, bytes.len())?;
         if bytes.len() > MAX_INLINE {
             let problem = format!("an inline write of {} bytes exceeds {MAX_INLINE}", bytes.len());
-            return Err(self.link.nic.bad_request(problem));
+            return Err(self.connection.nic.bad_request(problem));
         }
         self.written = true;
-        Ok(self.enqueue(1, |lane| lane.push_inline_write(bytes, to)))
+        Ok(self.enqueue(1, |queue| queue.push_inline_write(bytes, to)))
     }
 
     /// Adds to an aligned 64-bit word of the peer's, after all earlier writes and reads.
     pub fn fetch_add(&mut self, to: (&RemoteRegion, u64), value: u64) -> Result<Option<u64>> {
         let word = self.target(to, 8)?;
         if !self.has_atomics() {
-            return Err(self.link.nic.bad_request("this connection has no atomics".into()));
+            return Err(self.connection.nic.bad_request("this connection has no atomics".into()));
         }
         if !word.address.is_multiple_of(8) {
             let problem = format!("an add at {:#x} is not aligned to 8 bytes", word.address);
-            return Err(self.link.nic.bad_request(problem));
+            return Err(self.connection.nic.bad_request(problem));
         }
         let drain = self.written && to.0.is_relaxed();
         let fence = drain || self.last_read > self.completed;
-        let sink = self.link.memory.span(probe::SINK, 8);
-        let ticket = self.enqueue(1 + usize::from(drain), |lane| {
+        let sink = self.connection.memory.span(probe::SINK, 8);
+        let ticket = self.enqueue(1 + usize::from(drain), |queue| {
             if drain {
-                lane.push(Operation::Read(word), sink);
+                queue.push(Operation::Read(word), sink);
             }
-            let push = if fence { Lane::push_fenced } else { Lane::push };
-            push(lane, Operation::FetchAdd(word, value), sink);
+            let push = if fence { SendQueue::push_fenced } else { SendQueue::push };
+            push(queue, Operation::FetchAdd(word, value), sink);
         });
         if drain && ticket.is_some() {
             self.written = false;
@@ -123,28 +124,29 @@ impl OneSided {
 
     /// Posts the operations since the last flush, with one call to the driver.
     pub fn flush(&mut self) -> Result<()> {
-        self.link.check()?;
-        self.link.post(0)
+        self.connection.check()?;
+        self.connection.post(0)
     }
 
     /// How many operations have completed: those whose tickets are at most this. A completed write
     /// has been acknowledged by the peer's NIC. An end with nothing in flight learns here that its
     /// port has gone down.
     pub fn poll(&mut self) -> Result<u64> {
-        let mut health = self.link.progress();
-        let oldest_is_done = |mark: &u64| self.link.lanes[0].has_completed(*mark);
+        let mut health = self.connection.progress();
+        let oldest_is_done = |wr_index: &u64| self.connection.queues[0].has_completed(*wr_index);
         // The one posted receive completes only if the queue pair fails. Looking at it can collect
         // more completions, so they are counted afterwards.
         if health.is_ok() && !self.pending.front().is_some_and(oldest_is_done) {
-            health = match self.link.next_arrival() {
-                Ok(Some(_)) => {
-                    Err(self.link.protocol_error("a message on a one-sided connection".into()))
-                }
+            health = match self.connection.poll_receive() {
+                Ok(Some(_)) => Err(self
+                    .connection
+                    .protocol_error("a message on a one-sided connection".into())),
                 other => other.map(drop),
             };
         }
-        let lane = &self.link.lanes[0];
-        let done = self.pending.iter().take_while(|&&mark| lane.has_completed(mark)).count();
+        let queue = &self.connection.queues[0];
+        let done =
+            self.pending.iter().take_while(|&&wr_index| queue.has_completed(wr_index)).count();
         self.pending.drain(..done);
         self.completed += done as u64;
         health?;
@@ -164,36 +166,38 @@ impl OneSided {
         len: usize,
     ) -> Result<Option<u64>> {
         let remote = self.target(remote, len)?;
-        let local = region.span(&self.link.nic, offset, len)?;
-        let max_message = self.link.peer.max_message;
+        let local = region.span(&self.connection.nic, offset, len)?;
+        let max_message = self.connection.peer.max_message;
         Ok(match local.len.div_ceil(max_message) {
             0 => {
-                let anywhere = self.link.peer_at(0);
-                self.enqueue(1, |lane| lane.push(Operation::Write(anywhere), LocalSpan::default()))
+                let peer_buffer = self.connection.peer_at(0);
+                self.enqueue(1, |queue| {
+                    queue.push(Operation::Write(peer_buffer), LocalSpan::default())
+                })
             }
-            pieces => self.enqueue(pieces as usize, |lane| {
-                lane.push_pieces(operation, (local, remote), max_message);
+            pieces => self.enqueue(pieces as usize, |queue| {
+                queue.push_pieces(operation, (local, remote), max_message);
             }),
         })
     }
 
     fn target(&self, (region, offset): (&RemoteRegion, u64), len: usize) -> Result<RemoteAddress> {
-        self.link.check()?;
+        self.connection.check()?;
         region.at(offset, len).ok_or_else(|| {
-            self.link.nic.bad_request(format!(
+            self.connection.nic.bad_request(format!(
                 "{len} bytes at offset {offset} overrun a remote region of {} bytes",
                 region.size()
             ))
         })
     }
 
-    fn enqueue(&mut self, requests: usize, push: impl FnOnce(&mut Lane)) -> Option<u64> {
-        let lane = &mut self.link.lanes[0];
-        if lane.room() < requests {
+    fn enqueue(&mut self, requests: usize, push: impl FnOnce(&mut SendQueue)) -> Option<u64> {
+        let queue = &mut self.connection.queues[0];
+        if queue.room() < requests {
             return None;
         }
-        push(lane);
-        self.pending.push_back(lane.mark());
+        push(queue);
+        self.pending.push_back(queue.last_index());
         Some(self.completed + self.pending.len() as u64)
     }
 }

@@ -3,7 +3,7 @@
 use genever_verbs::{Context, GidEntry, LinkLayer, PortAttributes, PortState};
 
 use crate::gid::{GidPolicy, floating_lid};
-use crate::lane::SMALLEST_MAX_MESSAGE;
+use crate::send_queue::SMALLEST_MAX_MESSAGE;
 
 pub(crate) const DOWN: &str = "the port is down (check its cable, its switch port and `rdma link`)";
 

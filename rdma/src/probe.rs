@@ -7,52 +7,57 @@
 use genever_verbs::Operation;
 
 use crate::Result;
-use crate::link::Link;
+use crate::connection::Connection;
 
 const PATTERN_LEN: usize = 4096;
 
 // The probe's area, at the start of each end's buffer.
 const SOURCE: usize = 0;
-const LANDING: usize = SOURCE + PATTERN_LEN;
-const ECHO: usize = LANDING + PATTERN_LEN;
+const TARGET: usize = SOURCE + PATTERN_LEN;
+const ECHO: usize = TARGET + PATTERN_LEN;
 const COUNTER: usize = ECHO + PATTERN_LEN;
 const COUNTER_ECHO: usize = COUNTER + 8;
 /// Eight bytes for results that nobody reads, during the probe and after it.
 pub(crate) const SINK: usize = COUNTER_ECHO + 8;
 pub(crate) const AREA: usize = SINK.next_multiple_of(4096);
 
-/// The most work requests that the probe puts on one lane.
+/// The most work requests that the probe puts on one queue.
 pub(crate) const REQUESTS: usize = 4;
 
 fn pattern() -> [u8; PATTERN_LEN] {
     std::array::from_fn(|index| (index % 251) as u8 + 1)
 }
 
-pub(crate) fn start(link: &mut Link) -> Result<()> {
-    link.memory.write(SOURCE, &pattern());
-    let (landing, counter) = (link.peer_at(LANDING), link.peer_at(COUNTER));
-    for index in 0..link.width {
-        let (lane, memory) = (&mut link.lanes[index], &link.memory);
-        lane.push(Operation::Write(landing), memory.span(SOURCE, PATTERN_LEN));
-        lane.push(Operation::Read(landing), memory.span(ECHO, PATTERN_LEN));
-        if index == 0 && link.peer.atomics {
-            lane.push(Operation::FetchAdd(counter, 1), memory.span(SINK, 8));
-            lane.push_fenced(Operation::Read(counter), memory.span(COUNTER_ECHO, 8));
+pub(crate) fn start(connection: &mut Connection) -> Result<()> {
+    connection.memory.write(SOURCE, &pattern());
+    let (target, counter) = (connection.peer_at(TARGET), connection.peer_at(COUNTER));
+    for index in 0..connection.peer_queue_count {
+        let queue = &mut connection.queues[index];
+        let memory = &connection.memory;
+        queue.push(Operation::Write(target), memory.span(SOURCE, PATTERN_LEN));
+        queue.push(Operation::Read(target), memory.span(ECHO, PATTERN_LEN));
+        if index == 0 && connection.peer.atomics {
+            queue.push(Operation::FetchAdd(counter, 1), memory.span(SINK, 8));
+            queue.push_fenced(Operation::Read(counter), memory.span(COUNTER_ECHO, 8));
         }
-        link.post(index)?;
+        connection.post(index)?;
     }
     Ok(())
 }
 
-/// Judges a probe whose requests have completed. Returns whether the data came back intact.
-pub(crate) fn finish(link: &mut Link) -> bool {
+/// Checks the results of a probe whose requests have completed. Returns true if the data came back
+/// intact.
+pub(crate) fn finish(connection: &mut Connection) -> bool {
     let (mut echo, mut counter) = ([0; PATTERN_LEN], [0; 8]);
-    link.memory.read(ECHO, &mut echo);
-    link.memory.read(COUNTER_ECHO, &mut counter);
+    connection.memory.read(ECHO, &mut echo);
+    connection.memory.read(COUNTER_ECHO, &mut counter);
     let counter = u64::from_ne_bytes(counter);
-    if link.peer.atomics && counter != 1 {
-        tracing::info!("{}: atomics are not used, because 0 + 1 gave {counter:#x}", link.peer.path);
-        link.peer.atomics = false;
+    if connection.peer.atomics && counter != 1 {
+        tracing::info!(
+            "{}: atomics are not used, because 0 + 1 gave {counter:#x}",
+            connection.peer.path
+        );
+        connection.peer.atomics = false;
     }
     echo == pattern()
 }

@@ -14,10 +14,11 @@ use crate::{Error, MAX_TRANSFER, Nic, Result};
 /// How the NIC's PCIe writes to a region are ordered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemoryOrdering {
-    /// None passes an earlier one. Best for signals: an add to it needs no extra round trip.
+    /// No write passes an earlier one. Best for signals: an add to such a region needs no extra
+    /// round trip.
     #[default]
     Strict,
-    /// They may pass each other, which is faster on many hosts. Best for data.
+    /// Writes may pass each other, which is faster on many hosts. Best for data.
     Relaxed,
 }
 
@@ -42,13 +43,13 @@ pub struct RegisterOptions<'a> {
 /// Memory that one NIC, and any peer that is told [`remote`](Self::remote), can reach.
 /// Clones share the registration.
 #[derive(Clone)]
-pub struct Region(Arc<Lease>);
+pub struct Region(Arc<RegionRef>);
 
-/// One caller's part of a registration.
-struct Lease {
+/// One caller's reference to a registration, which may cover more than the caller's range.
+struct RegionRef {
     range: Range<u64>,
     ordering: MemoryOrdering,
-    /// An empty region needs none.
+    /// The registration, or `None` for an empty region.
     memory: Option<Arc<MemoryRegion>>,
     nic: Arc<Nic>,
 }
@@ -98,21 +99,22 @@ impl ZeroBasedRegion {
         self.ordering
     }
 
-    /// What work requests call the first byte: how far it lies into its page.
+    /// The address of the first byte in work requests, which is its offset within its page.
     pub fn start(&self) -> u64 {
         self.start
     }
 }
 
-/// The leases that are alive. Only a live lease vouches that its addresses still mean the pages
-/// that were pinned, so a request must lie within a lease, not merely within its registration.
+/// The regions that are alive. Only a live region guarantees that its addresses still map the pages
+/// that were pinned. So a request reuses a registration only if it lies within a live region, and
+/// not merely within the registration.
 #[derive(Default)]
-pub(crate) struct RegionCache(Mutex<Vec<Weak<Lease>>>);
+pub(crate) struct RegionCache(Mutex<Vec<Weak<RegionRef>>>);
 
 impl Nic {
     /// Registers `len` bytes at `address`: through the dma-buf if there is one, and otherwise by
-    /// address, which for GPU memory is what nvidia-peermem serves. Memory within a live region of
-    /// the same ordering shares its registration. Data calls on other threads are not held up.
+    /// address, which for GPU memory needs nvidia-peermem. Memory within a live region of the same
+    /// ordering shares its registration. Data calls on other threads are not held up.
     ///
     /// # Safety
     /// The NIC may read and write the memory at any time, so it must stay allocated, and be touched
@@ -129,23 +131,26 @@ impl Nic {
         })?;
         let ordering = self.allowed(options.ordering);
 
-        let mut leases = self.regions.0.lock();
-        leases.retain(|lease| lease.strong_count() != 0);
-        let covering = leases.iter().filter_map(Weak::upgrade).find(|lease| {
-            lease.ordering == ordering && lease.range.start <= address && end <= lease.range.end
+        let mut region_refs = self.regions.0.lock();
+        region_refs.retain(|region_ref| region_ref.strong_count() != 0);
+        let covering = region_refs.iter().filter_map(Weak::upgrade).find(|region_ref| {
+            region_ref.ordering == ordering
+                && region_ref.range.start <= address
+                && end <= region_ref.range.end
         });
         let memory = match covering {
-            Some(lease) => lease.memory.clone(),
+            Some(region_ref) => region_ref.memory.clone(),
             None if len == 0 => None,
             None => {
                 let options = RegisterOptions { ordering, ..options };
-                // SAFETY: the caller's promise.
+                // SAFETY: passed on to the caller.
                 Some(Arc::new(unsafe { self.pin(address, address, len, options) }?))
             }
         };
-        let lease = Arc::new(Lease { range: address..end, ordering, memory, nic: self.clone() });
-        leases.push(Arc::downgrade(&lease));
-        Ok(Region(lease))
+        let region_ref =
+            Arc::new(RegionRef { range: address..end, ordering, memory, nic: self.clone() });
+        region_refs.push(Arc::downgrade(&region_ref));
+        Ok(Region(region_ref))
     }
 
     /// As [`register`](Self::register), but work requests count from the start of the page that holds
@@ -161,7 +166,7 @@ impl Nic {
     ) -> Result<ZeroBasedRegion> {
         let start = address % rustix::param::page_size() as u64;
         let options = RegisterOptions { ordering: self.allowed(options.ordering), ..options };
-        // SAFETY: the caller's promise.
+        // SAFETY: passed on to the caller.
         let memory = unsafe { self.pin(address, start, len, options) }?;
         Ok(ZeroBasedRegion { memory, start, ordering: options.ordering })
     }
@@ -170,14 +175,14 @@ impl Nic {
         if self.settings.relaxed_ordering { ordering } else { MemoryOrdering::Strict }
     }
 
-    /// Work requests will call the first byte `name`.
+    /// Registers the memory. Work requests will address its first byte as `iova`.
     ///
     /// # Safety
     /// As for [`register`](Self::register).
     unsafe fn pin(
         &self,
         address: u64,
-        name: u64,
+        iova: u64,
         len: usize,
         options: RegisterOptions<'_>,
     ) -> Result<MemoryRegion> {
@@ -189,16 +194,16 @@ impl Nic {
             let page = rustix::param::page_size() as u64;
             let lead = address % page;
             let (offset, len) = (offset - offset % page, len + lead as usize);
-            // SAFETY: the caller's promise.
-            unsafe { self.domain.register_dma_buf(fd, offset, name - lead, len, access) }
+            // SAFETY: passed on to the caller.
+            unsafe { self.domain.register_dma_buf(fd, offset, iova - lead, len, access) }
         });
         let dma_buf_error = match by_dma_buf {
             Some(Ok(memory)) => return Ok(memory),
             Some(Err(error)) => Some(error),
             None => None,
         };
-        // SAFETY: the caller's promise.
-        let memory = unsafe { self.domain.register(address, name, len, access) }
+        // SAFETY: passed on to the caller.
+        let memory = unsafe { self.domain.register(address, iova, len, access) }
             .map_err(|error| self.registration_error(address, len, &dma_buf_error, &error))?;
         if let Some(error) = dma_buf_error {
             tracing::info!("{self}: registered {len} bytes by address, because {error}");
@@ -227,7 +232,7 @@ impl Nic {
 impl Region {
     /// The region as a peer names it.
     pub fn remote(&self) -> RemoteRegion {
-        let Lease { range, ordering, .. } = &*self.0;
+        let RegionRef { range, ordering, .. } = &*self.0;
         RemoteRegion {
             address: range.start.into(),
             len: (range.end - range.start).into(),
@@ -246,7 +251,7 @@ impl Region {
 
     /// Checks that `nic` may move these bytes in one operation.
     pub(crate) fn span(&self, nic: &Nic, offset: u64, len: usize) -> Result<LocalSpan> {
-        let Lease { range, nic: owner, .. } = &*self.0;
+        let RegionRef { range, nic: owner, .. } = &*self.0;
         let size = range.end - range.start;
         let problem = if !std::ptr::eq(nic, &**owner) {
             format!("the region was registered with {owner}")

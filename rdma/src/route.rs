@@ -1,4 +1,4 @@
-//! The path between two ends: whether there is one, and taking queue pairs onto it.
+//! Routes between two ports: checking that one exists, and connecting queue pairs over it.
 
 use std::sync::Arc;
 
@@ -7,17 +7,18 @@ use genever_verbs::{AddressHandle, Gid, Mtu, ReceivePath, SendPolicy};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::address::End;
+use crate::address::EndInfo;
 use crate::gid::{Family, floating_lid, subnet};
 use crate::port::Port;
 use crate::{Error, Nic, Result, Settings, TrafficClass};
 
-/// The kernel gives up on resolving a MAC address after a second, which a busy start can exceed.
+/// Linux gives up on resolving a MAC address after a second, which a busy start can exceed.
 const RESOLUTION_ATTEMPTS: usize = 3;
 
-/// What a peer must know of a port to address it.
+/// A port's address: its GID, its LID and whatever else a peer needs to connect to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
+#[doc(alias = "Site")]
+pub struct PortAddress {
     pub(crate) label: String,
     pub(crate) link_layer: LinkLayer,
     pub(crate) gid: Gid,
@@ -28,11 +29,11 @@ pub struct Site {
     pub(crate) read_depth: u8,
 }
 
-/// A port as it was when it was read, ready to be routed from.
+/// A snapshot of a local port, from which a [`Route`] starts.
 #[derive(Clone, Debug)]
 pub struct Origin {
-    /// What to tell peers.
-    pub site: Site,
+    /// The port's address, to send to peers.
+    pub site: PortAddress,
     pub(crate) gid_index: u8,
 }
 
@@ -40,7 +41,7 @@ impl Nic {
     /// Reads the port's present addresses.
     pub fn origin(&self) -> Result<Origin> {
         let Port { attributes, gid } = self.current_port()?;
-        let site = Site {
+        let site = PortAddress {
             label: self.label.to_string(),
             link_layer: attributes.link_layer,
             gid: gid.gid,
@@ -54,26 +55,32 @@ impl Nic {
     }
 }
 
-/// All that a queue pair is told of the way to a peer. Queue pair and sequence numbers are left 0.
+/// The attributes that connect a queue pair to a peer. Queue pair and sequence numbers are left 0.
 #[derive(Clone, Debug)]
 pub struct Route {
-    /// Both ends, for messages.
+    /// The names of both ends, for messages.
     pub name: Arc<str>,
-    /// Where the peer is.
+    /// The attributes of the transition to RTR.
     pub path: ReceivePath,
-    /// How to send.
+    /// The attributes of the transition to RTS.
     pub policy: SendPolicy,
-    /// The partition, as an index.
+    /// The index of the partition key.
     pub pkey_index: u16,
     /// What both ports are plugged into.
     pub link_layer: LinkLayer,
-    /// The packet format of both.
+    /// The packet format of both ports.
     pub gid_type: GidType,
 }
 
 impl Route {
-    /// The way from `origin`, which is `nic`'s, to `peer`, or why there is none.
-    pub fn new(nic: &Nic, origin: &Origin, peer: &Site, class: TrafficClass) -> Result<Self> {
+    /// Returns the route from `origin`, which is a snapshot of `nic`, to `peer`. Fails if the two
+    /// ports are incompatible.
+    pub fn new(
+        nic: &Nic,
+        origin: &Origin,
+        peer: &PortAddress,
+        class: TrafficClass,
+    ) -> Result<Self> {
         let Origin { site: local, gid_index } = origin;
         if let Some(problem) = mismatch(local, peer) {
             return Err(Error::Incompatible { nic: nic.label.clone(), problem });
@@ -110,7 +117,7 @@ impl Route {
         })
     }
 
-    /// Has the kernel resolve the path.
+    /// Has Linux resolve the path.
     pub fn resolve(&self, nic: &Nic) -> Result<AddressHandle> {
         retry_on_timeout(|| AddressHandle::new(&nic.domain, &self.path))
             .map_err(self.failed("finding the peer", self.remedy()))
@@ -120,8 +127,8 @@ impl Route {
     pub(crate) fn connect(
         &self,
         queue_pair: &mut QueuePair,
-        local: &End,
-        (peer, peer_number): (&End, u32),
+        local: &EndInfo,
+        (peer, peer_number): (&EndInfo, u32),
     ) -> Result<()> {
         queue_pair
             .initialize(self.path.port, self.pkey_index, local.atomics)
@@ -160,15 +167,16 @@ fn retry_on_timeout<T>(mut step: impl FnMut() -> verbs::Result<T>) -> verbs::Res
     step()
 }
 
-fn mismatch(local: &Site, peer: &Site) -> Option<String> {
-    let version = |end: &Site| if end.gid_type == GidType::RoceV2 { "RoCE v2" } else { "RoCE v1" };
+fn mismatch(local: &PortAddress, peer: &PortAddress) -> Option<String> {
+    let version =
+        |end: &PortAddress| if end.gid_type == GidType::RoceV2 { "RoCE v2" } else { "RoCE v1" };
     let (ours, theirs, remedy) = if local.link_layer != peer.link_layer {
         let remedy = "choose ports of one kind with NCCL_IB_HCA";
         (local.link_layer.to_string(), peer.link_layer.to_string(), remedy)
     } else if local.gid_type != peer.gid_type {
         (version(local).into(), version(peer).into(), "unset or correct NCCL_IB_GID_INDEX")
     } else if Family::of(local.gid.into()) != Family::of(peer.gid.into()) {
-        let address = |end: &Site| end.gid.to_canonical().to_string();
+        let address = |end: &PortAddress| end.gid.to_canonical().to_string();
         (address(local), address(peer), "choose IPv4 or IPv6 with NCCL_IB_ADDR_FAMILY")
     } else {
         return None;

@@ -135,14 +135,15 @@ impl Variables<'_> {
         })
     }
 
-    /// NCCL's manual has 32 and more stand for no deadline, which a NIC spells as 0.
+    /// Reads `NCCL_IB_TIMEOUT`. NCCL's manual says that 32 and above mean no timeout, which a NIC
+    /// encodes as 0.
     fn timeout(&self) -> Result<u8> {
         let read = |text: &str| integer(text).filter(|&power| power >= 0);
         let power = self.parsed("NCCL_IB_TIMEOUT", "a number from 0 up", read)?.unwrap_or(20);
         Ok(if power < 32 { power as u8 } else { 0 })
     }
 
-    /// For the variables whose default NCCL spells as -1.
+    /// Reads a variable in which -1 means unset, as in NCCL.
     fn byte_or_unset(&self, name: &'static str, max: u8) -> Result<Option<u8>> {
         Ok(self.number(name, -1..=i16::from(max))?.and_then(|value| value.try_into().ok()))
     }

@@ -1,4 +1,4 @@
-//! Address handles. Making one has the kernel find a RoCE peer's MAC address.
+//! Address handles. Making one has Linux find a RoCE peer's MAC address.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;

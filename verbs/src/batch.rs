@@ -92,7 +92,7 @@ impl Batch {
         self.entries.push(Entry { request, span: local.into(), inline });
     }
 
-    /// Asks for a completion of the last request, which also stands for all before it.
+    /// Marks the last request as signalled. Its completion implies that of all earlier requests.
     pub fn signal_last(&mut self) {
         if let Some(entry) = self.entries.last_mut() {
             entry.request.send_flags |= IBV_SEND_SIGNALED;

@@ -20,7 +20,7 @@ pub fn devices() -> Result<Vec<Device>> {
     let raw = created("ibv_get_device_list", unsafe { (library.ibv_get_device_list)(&mut count) });
     let list = match raw {
         Ok(raw) => Rc::new(DeviceList { library, raw }),
-        // The kernel has no RDMA modules loaded.
+        // Linux has no RDMA modules loaded.
         Err(error) if error.errno() == Some(libc::ENOSYS) => return Ok(Vec::new()),
         Err(error) => return Err(error),
     };
@@ -55,7 +55,7 @@ impl Device {
         unsafe { &*self.raw }
     }
 
-    /// The kernel's name, such as `mlx5_0`.
+    /// The device's name in Linux, such as `mlx5_0`.
     pub fn name(&self) -> String {
         text(&self.fields().name).to_string_lossy().into_owned()
     }

@@ -1,4 +1,4 @@
-//! What can go wrong in libibverbs, and its two ways of saying so.
+//! libibverbs' errors, and the two ways in which it reports them: a status, or a null pointer.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;

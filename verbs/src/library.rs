@@ -94,12 +94,11 @@ impl Library {
         }
         // SAFETY: just opened, and never closed.
         let library = unsafe { Self::resolve(handle) }?;
-        // Data loaders fork. On older kernels that would move registered pages from under the NIC.
+        // Applications fork, for example to start data loaders. On older Linux, copy-on-write would
+        // then move registered pages from under the NIC.
         // SAFETY: takes no arguments, and refuses if it is too late.
         if unsafe { (library.ibv_fork_init)() } != 0 {
-            tracing::info!(
-                "ibv_fork_init failed: fork is safe only if the kernel copies pinned pages"
-            );
+            tracing::info!("ibv_fork_init failed: fork is safe only if Linux copies pinned pages");
         }
         Ok(library)
     }
@@ -109,7 +108,7 @@ impl Library {
 /// `handle` is open, `name` ends with NUL and `F` is the symbol's function pointer type.
 unsafe fn find<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
     const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-    // SAFETY: the caller's promise.
+    // SAFETY: passed on to the caller.
     unsafe {
         let symbol = libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr());
         (!symbol.is_null()).then(|| std::mem::transmute_copy(&symbol))

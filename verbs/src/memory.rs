@@ -60,25 +60,26 @@ impl ProtectionDomain {
         &self.context
     }
 
-    /// Registers memory by address. Work requests name its first byte by `name`; the two must lie
-    /// equally far into a page.
+    /// Registers memory by address. Work requests address its first byte as `iova`, which must have
+    /// the same offset within a page as `address`.
     ///
     /// # Safety
     /// Until the region is dropped, the NIC may read and write these bytes at any time.
     pub unsafe fn register(
         self: &Arc<Self>,
         address: u64,
-        name: u64,
+        iova: u64,
         len: usize,
         access: Access,
     ) -> Result<MemoryRegion> {
-        let (library, domain) = (self.context.library, self.raw.as_ptr());
+        let library = self.context.library;
+        let domain = self.raw.as_ptr();
         let start = std::ptr::without_provenance_mut(address as usize);
         let raw =
-            match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering || name != address) {
-                // SAFETY: the domain is alive, and the kernel checks the range.
-                Some(register) => unsafe { register(domain, start, len, name, access.flags()) },
-                None if name != address => return Err(Error::Missing("ibv_reg_mr_iova2")),
+            match library.ibv_reg_mr_iova2.filter(|_| access.relaxed_ordering || iova != address) {
+                // SAFETY: the domain is alive, and Linux checks the range.
+                Some(register) => unsafe { register(domain, start, len, iova, access.flags()) },
+                None if iova != address => return Err(Error::Missing("ibv_reg_mr_iova2")),
                 None => {
                     let strict = Access { relaxed_ordering: false, ..access };
                     // SAFETY: as above.
@@ -88,8 +89,8 @@ impl ProtectionDomain {
         Ok(MemoryRegion { raw: created("ibv_reg_mr", raw)?, domain: self.clone() })
     }
 
-    /// Registers part of a dma-buf. Work requests name the byte at `offset` by `address`; the two
-    /// must lie equally far into a page. The descriptor may be closed afterwards.
+    /// Registers part of a dma-buf. Work requests address the byte at `offset` as `address`, and
+    /// both must have the same offset within a page. The descriptor may be closed afterwards.
     ///
     /// # Safety
     /// As for [`register`](Self::register).
@@ -103,13 +104,14 @@ impl ProtectionDomain {
     ) -> Result<MemoryRegion> {
         const CALL: &str = "ibv_reg_dmabuf_mr";
         let register = self.context.library.ibv_reg_dmabuf_mr.ok_or(Error::Missing(CALL))?;
-        let (domain, fd) = (self.raw.as_ptr(), fd.as_raw_fd());
-        // SAFETY: the domain is alive, and the kernel checks the descriptor and the range.
+        let domain = self.raw.as_ptr();
+        let fd = fd.as_raw_fd();
+        // SAFETY: the domain is alive, and Linux checks the descriptor and the range.
         let raw = unsafe { register(domain, offset, len, address, fd, access.flags()) };
         Ok(MemoryRegion { raw: created(CALL, raw)?, domain: self.clone() })
     }
 
-    /// Whether library, kernel and driver all know dma-buf registration.
+    /// Whether libibverbs, Linux and the driver all support dma-buf registration.
     pub fn supports_dma_buf(&self) -> bool {
         const CALL: &str = "ibv_reg_dmabuf_mr";
         self.context.library.ibv_reg_dmabuf_mr.is_some_and(|register| {

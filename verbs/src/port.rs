@@ -184,7 +184,7 @@ impl Context {
         let path = self.sysfs_path().join(format!("ports/{port}/gid_attrs/types/{index}"));
         match fs::read_to_string(path) {
             Ok(kind) => Ok(kind.trim() == "RoCE v2"),
-            // Kernels without this file have no RoCE v2.
+            // Linux releases without this file have no RoCE v2.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(false),
             Err(error) => Err(Error::Call {
                 call: "reading a GID's type from sysfs",

@@ -38,7 +38,7 @@ pub struct GlobalRoute {
     pub traffic_class: u8,
 }
 
-/// Where the peer is.
+/// The path to the peer, and the other attributes of the transition to RTR.
 #[derive(Clone, Copy, Debug)]
 pub struct ReceivePath {
     /// Our port.
@@ -49,11 +49,12 @@ pub struct ReceivePath {
     pub peer_sequence: u32,
     /// The peer's InfiniBand local identifier.
     pub peer_lid: u16,
-    /// Required on Ethernet, between subnets and by some ports.
+    /// The global route header (GRH). It is required on Ethernet, between subnets and by some
+    /// ports.
     pub global: Option<GlobalRoute>,
     /// The InfiniBand service level.
     pub service_level: u8,
-    /// Must be the same at both ends.
+    /// The path MTU, which must be the same at both ends.
     pub mtu: Mtu,
     /// How many reads and atomics the peer may have in flight.
     pub read_depth: u8,
@@ -76,7 +77,7 @@ impl ReceivePath {
     }
 }
 
-/// How to send.
+/// The attributes of the transition to RTS.
 #[derive(Clone, Copy, Debug)]
 pub struct SendPolicy {
     /// Our first packet sequence number, of 24 bits.
@@ -133,7 +134,7 @@ impl QueuePair {
         self.modify(next, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
     }
 
-    /// INIT to RTR. On RoCE the kernel resolves the peer's MAC address during this call.
+    /// INIT to RTR. On RoCE Linux resolves the peer's MAC address during this call.
     pub fn ready_to_receive(&mut self, path: &ReceivePath) -> Result<()> {
         let mut next = ibv_qp_attr::default();
         next.qp_state = IBV_QPS_RTR;

@@ -1,9 +1,10 @@
 //! Tagged zero-copy messages, with the rules of NCCL's net table.
 //!
-//! The receiver sends an *offer* for each group of buffers that it posts. The sender matches its
-//! messages to the oldest offer by tag and writes straight into the buffers, one *stripe* on each
-//! queue pair. A stripe ends with an immediate value, whose completion publishes all of it. Nobody
-//! polls memory, so neither relaxed ordering nor adaptive routing can show data early.
+//! The receiver sends a clear-to-send (CTS) message for each group of buffers that it posts. The
+//! sender matches its messages to the oldest CTS by tag and writes straight into the buffers, one
+//! *stripe* on each queue pair. A stripe ends with an immediate value, whose completion publishes
+//! all of it. Nobody polls memory, so neither relaxed ordering nor adaptive routing can show data
+//! early.
 
 mod receiver;
 mod sender;

@@ -3,18 +3,19 @@
 use genever_verbs::{Operation, RemoteAddress};
 use zerocopy::IntoBytes;
 
-use super::wire::{BLOCK, Offer, StripeEnd, Target};
+use super::wire::{BLOCK, ClearToSend, StripeEnd, Target};
 use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, RequestId, Sender};
+use crate::connection::{Connection, ConnectionSpec, RecvCompletion};
 use crate::handshake::Role;
-use crate::link::{Arrival, Link, Shape};
 use crate::{MAX_TRANSFER, Region, Result, probe};
 
 /// The receiving end of a connection for tagged messages.
 pub struct Receiver {
-    link: Link,
-    /// By id.
+    connection: Connection,
+    /// The receives, by request id.
     receives: [Receive; MAX_RECEIVES],
-    /// The mark of each outstanding flush on the loopback lane. Their ids follow the receives'.
+    /// For each outstanding flush, the index of its read on the loopback queue. The flushes'
+    /// request ids follow those of the receives.
     flushes: [Option<u64>; MAX_RECEIVES],
 }
 
@@ -31,21 +32,25 @@ struct Receive {
 }
 
 impl Role for Receiver {
-    const SHAPE: &'static Shape = &Shape {
+    const SPEC: &'static ConnectionSpec = &ConnectionSpec {
         role: "Receiver",
         striped: true,
         loopback: true,
-        // An offer's completion may trail the data that answers it.
+        // The completion of a CTS may come later than the data that answers it.
         send_depth: 2 * MAX_RECEIVES,
         // Every outstanding message may have a stripe on the same queue pair.
         receive_depth: MAX_REQUESTS,
         receive_len: 0,
-        own_len: MAX_RECEIVES * size_of::<Offer>(),
+        own_len: MAX_RECEIVES * size_of::<ClearToSend>(),
     };
     type Peer = Sender;
 
-    fn from_link(link: Link) -> Self {
-        Self { link, receives: [Receive::default(); MAX_RECEIVES], flushes: [None; MAX_RECEIVES] }
+    fn from_connection(connection: Connection) -> Self {
+        Self {
+            connection,
+            receives: [Receive::default(); MAX_RECEIVES],
+            flushes: [None; MAX_RECEIVES],
+        }
     }
 }
 
@@ -53,35 +58,40 @@ impl Receiver {
     /// Posts a group of 1 to [`MAX_GROUP`] buffers as one request. Groups are filled in order.
     /// `None` means "not now": [`MAX_RECEIVES`] are outstanding, or the queue is full.
     pub fn receive(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
-        self.link.progress()?;
+        self.connection.progress()?;
         let count = buffers.len();
         if !(1..=MAX_GROUP).contains(&count) {
             let problem = format!("a receive takes 1 to {MAX_GROUP} buffers, not {count}");
-            return Err(self.link.nic.bad_request(problem));
+            return Err(self.connection.nic.bad_request(problem));
         }
         let free = self.receives.iter().position(|receive| receive.count == 0);
-        let Some(slot) = free.filter(|_| self.link.lanes[0].room() > 0) else {
+        let Some(slot) = free.filter(|_| self.connection.queues[0].room() > 0) else {
             return Ok(None);
         };
         let mut receive = Receive { count, ..Receive::default() };
-        let mut offer =
-            Offer { slot: (slot as u16).into(), count: (count as u16).into(), ..Offer::default() };
+        let mut cts = ClearToSend {
+            slot: (slot as u16).into(),
+            count: (count as u16).into(),
+            ..ClearToSend::default()
+        };
         for (index, buffer) in buffers.iter().enumerate() {
             let buffer = Buffer { len: buffer.len.min(MAX_TRANSFER), ..*buffer };
-            let span = buffer.span(&self.link.nic)?;
+            let span = buffer.span(&self.connection.nic)?;
             receive.capacities[index] = buffer.len;
-            offer.targets[index] = Target {
+            cts.targets[index] = Target {
                 address: span.address.into(),
                 len: span.len.into(),
                 rkey: buffer.region.map_or(0, Region::rkey).into(),
                 tag: buffer.tag.into(),
             };
         }
-        // The slot's last offer was answered, so the peer has it and it may be overwritten.
-        let offset = Self::SHAPE.own_offset() + slot * size_of::<Offer>();
-        self.link.memory.write(offset, offer.as_bytes());
-        self.link.lanes[0].push(Operation::Send, self.link.memory.span(offset, offer.wire_len()));
-        self.link.post(0)?;
+        // The slot's previous CTS was answered, so the peer has received it and it may be
+        // overwritten.
+        let offset = Self::SPEC.own_offset() + slot * size_of::<ClearToSend>();
+        self.connection.memory.write(offset, cts.as_bytes());
+        self.connection.queues[0]
+            .push(Operation::Send, self.connection.memory.span(offset, cts.wire_len()));
+        self.connection.post(0)?;
         self.receives[slot] = receive;
         Ok(Some(RequestId(slot)))
     }
@@ -89,57 +99,65 @@ impl Receiver {
     /// Makes data that has been received into these buffers of one GPU visible to it, by reading a
     /// byte back over the same PCIe path. `None` means that all are empty, so nothing is needed.
     pub fn flush(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
-        self.link.check()?;
+        self.connection.check()?;
         let Some(last) = buffers.iter().rfind(|buffer| buffer.len != 0) else {
             return Ok(None);
         };
-        let address = Buffer { len: 1, ..*last }.span(&self.link.nic)?.address;
+        let address = Buffer { len: 1, ..*last }.span(&self.connection.nic)?.address;
         let byte = RemoteAddress { address, rkey: last.region.map_or(0, Region::rkey) };
         let Some(slot) = self.flushes.iter().position(Option::is_none) else {
             let problem = format!("more than {MAX_RECEIVES} flushes are outstanding");
-            return Err(self.link.nic.bad_request(problem));
+            return Err(self.connection.nic.bad_request(problem));
         };
-        let loopback = self.link.width;
-        self.link.lanes[loopback]
-            .push(Operation::Read(byte), self.link.memory.span(probe::SINK, 1));
-        self.link.post(loopback)?;
-        self.flushes[slot] = Some(self.link.lanes[loopback].mark());
+        let loopback = self.connection.peer_queue_count;
+        self.connection.queues[loopback]
+            .push(Operation::Read(byte), self.connection.memory.span(probe::SINK, 1));
+        self.connection.post(loopback)?;
+        self.flushes[slot] = Some(self.connection.queues[loopback].last_index());
         Ok(Some(RequestId(MAX_RECEIVES + slot)))
     }
 
     /// Once a request is done, the size of each message in it; a flush has none. The id is free
     /// from then on.
     pub fn test(&mut self, RequestId(id): RequestId) -> Result<Option<&[usize]>> {
-        self.link.progress()?;
+        self.connection.progress()?;
         let flush = id.checked_sub(MAX_RECEIVES).and_then(|slot| self.flushes.get_mut(slot));
         if let Some(flush @ Some(_)) = flush {
-            let loopback = &self.link.lanes[self.link.width];
-            return Ok(flush.take_if(|mark| loopback.has_completed(*mark)).map(|_| &[][..]));
+            let loopback = &self.connection.queues[self.connection.peer_queue_count];
+            return Ok(flush
+                .take_if(|wr_index| loopback.has_completed(*wr_index))
+                .map(|_| &[][..]));
         }
         if self.receives.get(id).is_none_or(|receive| receive.count == 0) {
-            return Err(self.link.nic.bad_request(format!("request {id} is not outstanding")));
+            return Err(self
+                .connection
+                .nic
+                .bad_request(format!("request {id} is not outstanding")));
         }
-        while let Some(arrival) = self.link.next_arrival()? {
-            self.accept_stripe(&arrival)?;
+        while let Some(received) = self.connection.poll_receive()? {
+            self.accept_stripe(&received)?;
         }
         let receive = &mut self.receives[id];
         if receive.filled < receive.count {
-            return self.link.heartbeat().map(|()| None);
+            return self.connection.heartbeat().map(|()| None);
         }
         Ok(Some(&receive.sizes[..std::mem::take(&mut receive.count)]))
     }
 
-    fn accept_stripe(&mut self, arrival: &Arrival) -> Result<()> {
-        let end = arrival.immediate.map(StripeEnd::from);
-        if end.and_then(|end| self.receives[end.slot].record(end, arrival.len)).is_none() {
-            return Err(self.link.protocol_error(format!("data that fits no receive: {end:?}")));
+    fn accept_stripe(&mut self, received: &RecvCompletion) -> Result<()> {
+        let end = received.immediate.map(StripeEnd::from);
+        if end.and_then(|end| self.receives[end.slot].record(end, received.len)).is_none() {
+            return Err(self
+                .connection
+                .protocol_error(format!("data that fits no receive: {end:?}")));
         }
-        self.link.repost(arrival.lane, arrival.slot)
+        self.connection.post_receive(received.queue, received.slot)
     }
 }
 
 impl Receive {
-    /// `None` if this stripe cannot belong here.
+    /// Counts a stripe that has arrived. Returns `None` if the stripe cannot belong to this
+    /// receive.
     fn record(&mut self, end: StripeEnd, tail: usize) -> Option<()> {
         let capacity = *self.capacities[..self.count].get(end.buffer)?;
         let size = self.sizes[end.buffer] + end.blocks as usize * BLOCK as usize + tail;

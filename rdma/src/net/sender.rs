@@ -5,53 +5,53 @@ use std::collections::VecDeque;
 use genever_verbs::{LocalSpan, Operation, RemoteAddress};
 use zerocopy::IntoBytes;
 
-use super::wire::{BLOCK, Offer, StripeEnd};
+use super::wire::{BLOCK, ClearToSend, StripeEnd};
 use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId};
 use crate::Result;
+use crate::connection::{Connection, ConnectionSpec, RecvCompletion};
 use crate::handshake::Role;
-use crate::lane::{DEEP, part};
-use crate::link::{Arrival, Link, Shape};
+use crate::send_queue::{DATA_QUEUE_DEPTH, part};
 
 /// Messages are not split finer than this: small ones take turns on the queue pairs instead.
 const MIN_STRIPE: u32 = 8 * BLOCK;
 
 /// The sending end of a connection for tagged messages.
 pub struct Sender {
-    link: Link,
-    /// Oldest first.
-    offers: VecDeque<Offer>,
-    /// Which buffers of the oldest offer have been sent to.
+    connection: Connection,
+    /// The CTS messages that still have unfilled buffers, oldest first.
+    pending_cts: VecDeque<ClearToSend>,
+    /// Which buffers of the oldest CTS have been sent to.
     matched: [bool; MAX_GROUP],
     /// The size of each outstanding send, by id.
     sizes: [Option<usize>; MAX_REQUESTS],
     free: Vec<usize>,
-    /// For each id and lane, the mark that the send waits for.
-    marks: Vec<u64>,
-    next_lane: usize,
+    /// For each request id and queue, the index of the work request that the send waits for.
+    wr_indices: Vec<u64>,
+    next_queue: usize,
 }
 
 impl Role for Sender {
-    const SHAPE: &'static Shape = &Shape {
+    const SPEC: &'static ConnectionSpec = &ConnectionSpec {
         role: "Sender",
         striped: true,
         loopback: false,
         // Two requests for every send, and the heartbeat.
-        send_depth: DEEP + 1,
+        send_depth: DATA_QUEUE_DEPTH + 1,
         receive_depth: MAX_RECEIVES,
-        receive_len: size_of::<Offer>(),
+        receive_len: size_of::<ClearToSend>(),
         own_len: 0,
     };
     type Peer = Receiver;
 
-    fn from_link(link: Link) -> Self {
+    fn from_connection(connection: Connection) -> Self {
         Self {
-            offers: VecDeque::with_capacity(MAX_RECEIVES),
+            pending_cts: VecDeque::with_capacity(MAX_RECEIVES),
             matched: [false; MAX_GROUP],
             sizes: [None; MAX_REQUESTS],
             free: (0..MAX_REQUESTS).rev().collect(),
-            marks: vec![0; MAX_REQUESTS * link.width],
-            next_lane: 0,
-            link,
+            wr_indices: vec![0; MAX_REQUESTS * connection.peer_queue_count],
+            next_queue: 0,
+            connection,
         }
     }
 }
@@ -60,34 +60,34 @@ impl Sender {
     /// Sends a message into the buffer with its tag in the receiver's oldest unfilled group.
     /// `None` means "not now": there is no such buffer yet, or no room.
     pub fn send(&mut self, message: Buffer<'_>) -> Result<Option<RequestId>> {
-        self.link.progress()?;
-        let local = message.span(&self.link.nic)?;
-        while let Some(arrival) = self.link.next_arrival()? {
-            self.accept_offer(&arrival)?;
+        self.connection.progress()?;
+        let local = message.span(&self.connection.nic)?;
+        while let Some(received) = self.connection.poll_receive()? {
+            self.accept_cts(&received)?;
         }
-        let (Some((offer, buffer)), Some(&id)) = (self.find(message.tag), self.free.last()) else {
-            return self.link.heartbeat().map(|()| None);
+        let (Some((cts, buffer)), Some(&id)) = (self.find(message.tag), self.free.last()) else {
+            return self.connection.heartbeat().map(|()| None);
         };
-        let (target, count) = (offer.targets[buffer], usize::from(offer.count.get()));
+        let (target, count) = (cts.targets[buffer], usize::from(cts.count.get()));
         if local.len > target.len.get() {
-            return Err(self.link.nic.bad_request(format!(
+            return Err(self.connection.nic.bad_request(format!(
                 "a message of {} bytes with tag {} exceeds its receive buffer of {} bytes \
                  (do all ranks call the same collective with the same size?)",
                 local.len, message.tag, target.len
             )));
         }
         let remote = match local.len {
-            0 => self.link.peer_at(0),
+            0 => self.connection.peer_at(0),
             _ => RemoteAddress { address: target.address.get(), rkey: target.rkey.get() },
         };
-        if !self.post_stripes(id, (local, remote), offer.slot.get().into(), buffer)? {
+        if !self.post_stripes(id, (local, remote), cts.slot.get().into(), buffer)? {
             return Ok(None);
         }
         self.free.pop();
         self.sizes[id] = Some(message.len);
         self.matched[buffer] = true;
         if !self.matched[..count].contains(&false) {
-            self.offers.pop_front();
+            self.pending_cts.pop_front();
             self.matched = [false; MAX_GROUP];
         }
         Ok(Some(RequestId(id)))
@@ -95,12 +95,18 @@ impl Sender {
 
     /// The message's size once it has been delivered. The id is free from then on.
     pub fn test(&mut self, RequestId(id): RequestId) -> Result<Option<usize>> {
-        self.link.progress()?;
+        self.connection.progress()?;
         let Some(Some(size)) = self.sizes.get(id).copied() else {
-            return Err(self.link.nic.bad_request(format!("send {id} is not outstanding")));
+            return Err(self.connection.nic.bad_request(format!("send {id} is not outstanding")));
         };
-        let marks = &self.marks[id * self.link.width..];
-        if !self.link.lanes.iter().zip(marks).all(|(lane, &mark)| lane.has_completed(mark)) {
+        let wr_indices = &self.wr_indices[id * self.connection.peer_queue_count..];
+        if !self
+            .connection
+            .queues
+            .iter()
+            .zip(wr_indices)
+            .all(|(queue, &wr_index)| queue.has_completed(wr_index))
+        {
             return Ok(None);
         }
         self.sizes[id] = None;
@@ -108,30 +114,31 @@ impl Sender {
         Ok(Some(size))
     }
 
-    fn accept_offer(&mut self, arrival: &Arrival) -> Result<()> {
-        let mut offer = Offer::default();
-        self.link.memory.read(Self::SHAPE.slot_offset(arrival.slot), offer.as_mut_bytes());
-        let count = usize::from(offer.count.get());
-        let valid = arrival.lane == 0
+    fn accept_cts(&mut self, received: &RecvCompletion) -> Result<()> {
+        let mut cts = ClearToSend::default();
+        self.connection.memory.read(Self::SPEC.slot_offset(received.slot), cts.as_mut_bytes());
+        let count = usize::from(cts.count.get());
+        let valid = received.queue == 0
             && (1..=MAX_GROUP).contains(&count)
-            && arrival.len == offer.wire_len()
-            && usize::from(offer.slot.get()) < MAX_RECEIVES
-            && self.offers.len() < MAX_RECEIVES
-            && offer.targets[..count]
+            && received.len == cts.wire_len()
+            && usize::from(cts.slot.get()) < MAX_RECEIVES
+            && self.pending_cts.len() < MAX_RECEIVES
+            && cts.targets[..count]
                 .iter()
                 .all(|target| target.address.get().checked_add(target.len.get().into()).is_some());
         if !valid {
-            let problem = format!("a bad offer of {count} buffers for receive {}", offer.slot);
-            return Err(self.link.protocol_error(problem));
+            let problem =
+                format!("a bad clear-to-send message of {count} buffers for receive {}", cts.slot);
+            return Err(self.connection.protocol_error(problem));
         }
-        self.offers.push_back(offer);
-        self.link.repost(arrival.lane, arrival.slot)
+        self.pending_cts.push_back(cts);
+        self.connection.post_receive(received.queue, received.slot)
     }
 
-    fn find(&self, tag: i32) -> Option<(&Offer, usize)> {
-        let offer = self.offers.front()?;
-        let mut buffers = 0..usize::from(offer.count.get());
-        Some((offer, buffers.find(|&at| !self.matched[at] && offer.targets[at].tag == tag)?))
+    fn find(&self, tag: i32) -> Option<(&ClearToSend, usize)> {
+        let cts = self.pending_cts.front()?;
+        let mut buffers = 0..usize::from(cts.count.get());
+        Some((cts, buffers.find(|&at| !self.matched[at] && cts.targets[at].tag == tag)?))
     }
 
     /// Posts all of a message, or returns false if there is no room for all of it.
@@ -142,33 +149,36 @@ impl Sender {
         slot: usize,
         buffer: usize,
     ) -> Result<bool> {
-        let (len, width, max_message) = (whole.0.len, self.link.width, self.link.peer.max_message);
-        let stripe_len = len.div_ceil(width as u32).max(MIN_STRIPE).next_multiple_of(BLOCK);
+        let len = whole.0.len;
+        let queue_count = self.connection.peer_queue_count;
+        let max_message = self.connection.peer.max_message;
+        let stripe_len = len.div_ceil(queue_count as u32).max(MIN_STRIPE).next_multiple_of(BLOCK);
         let stripes = len.div_ceil(stripe_len).max(1) as usize;
-        let first_lane = self.next_lane;
+        let first_queue = self.next_queue;
         let plan = (0..stripes).map(|stripe| {
             let start = stripe as u32 * stripe_len;
             let len = stripe_len.min(len - start);
             let bulk = len.saturating_sub(1) / BLOCK * BLOCK;
             let (bulk, tail) = (part(whole, start, bulk), part(whole, start + bulk, len - bulk));
-            ((first_lane + stripe) % width, bulk, tail)
+            ((first_queue + stripe) % queue_count, bulk, tail)
         });
-        let lanes = &self.link.lanes;
-        if plan.clone().any(|(lane, (bulk, _), _)| {
-            lanes[lane].room() <= bulk.len.div_ceil(max_message) as usize
+        let queues = &self.connection.queues;
+        if plan.clone().any(|(queue, (bulk, _), _)| {
+            queues[queue].room() <= bulk.len.div_ceil(max_message) as usize
         }) {
             return Ok(false);
         }
-        // A lane that this send skips keeps the mark of the id's last send, long since completed.
+        // For a queue that this send skips, the index stays that of the id's previous send, which
+        // has completed.
         for (index, bulk, (tail, tail_target)) in plan {
             let end = StripeEnd { slot, buffer, stripes, blocks: bulk.0.len / BLOCK };
-            let lane = &mut self.link.lanes[index];
-            lane.push_pieces(Operation::Write, bulk, max_message);
-            lane.push(Operation::WriteWithImmediate(tail_target, end.into()), tail);
-            self.marks[id * width + index] = lane.mark();
-            self.link.post(index)?;
+            let queue = &mut self.connection.queues[index];
+            queue.push_pieces(Operation::Write, bulk, max_message);
+            queue.push(Operation::WriteWithImmediate(tail_target, end.into()), tail);
+            self.wr_indices[id * queue_count + index] = queue.last_index();
+            self.connection.post(index)?;
         }
-        self.next_lane = (first_lane + stripes) % width;
+        self.next_queue = (first_queue + stripes) % queue_count;
         Ok(true)
     }
 }

@@ -1,4 +1,5 @@
-//! The two things that cross a net connection besides data.
+//! The two kinds of control data on a net connection: the clear-to-send message and the end of a
+//! stripe.
 
 use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -7,10 +8,11 @@ use super::{MAX_GROUP, MAX_RECEIVES};
 use crate::MAX_TRANSFER;
 use crate::settings::MAX_QUEUE_PAIRS;
 
-/// A posted receive. Only the header and the first `count` targets are sent.
+/// A clear-to-send (CTS) message, which describes a posted receive to the sender. Only the header
+/// and the first `count` targets are sent.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Offer {
+pub(super) struct ClearToSend {
     pub slot: U16,
     pub count: U16,
     pub targets: [Target; MAX_GROUP],
@@ -25,7 +27,7 @@ pub(super) struct Target {
     pub tag: I32,
 }
 
-impl Offer {
+impl ClearToSend {
     pub fn wire_len(&self) -> usize {
         std::mem::offset_of!(Self, targets) + usize::from(self.count.get()) * size_of::<Target>()
     }

@@ -86,7 +86,7 @@ pub fn connect<A: Endpoint, B: Endpoint>(dialer: &Arc<Nic>, listener: &Arc<Nic>)
 
 /// The error that ends an exchange of addresses.
 pub fn refusal(dialer: &Arc<Nic>, listener: &Arc<Nic>) -> Error {
-    exchange::<Pipe, Pipe>(dialer, listener, ConnectOptions::default()).err().unwrap()
+    exchange::<RdmaStream, RdmaStream>(dialer, listener, ConnectOptions::default()).err().unwrap()
 }
 
 /// `None` for `WouldBlock`.

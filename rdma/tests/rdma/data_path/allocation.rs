@@ -34,7 +34,7 @@ fn the_data_path_allocates_nothing() {
     let (a, b) = nics("");
     let (from, to) = (Memory::relaxed(&a, &[1; 64]), Memory::relaxed(&b, &[0; 64]));
     let (mut end, _peer): (OneSided, OneSided) = connect(&a, &b);
-    let (mut writer, mut reader): (Pipe, Pipe) = connect(&a, &b);
+    let (mut writer, mut reader): (RdmaStream, RdmaStream) = connect(&a, &b);
     let (mut sender, mut receiver): (Sender, Receiver) = connect(&a, &b);
     let before = ALLOCATIONS.get();
     assert!(before > 0);

@@ -18,9 +18,9 @@ fn a_rank_connects_to_itself() {
 fn a_slow_dialer_costs_no_retransmission() {
     // With this timeout, one lost packet would stall the handshake for more than two hours.
     let (a, b) = nics("NCCL_IB_TIMEOUT=31");
-    let mut dialer = Handshake::<Pipe>::dial(&a, ConnectOptions::default()).unwrap();
+    let mut dialer = Handshake::<RdmaStream>::dial(&a, ConnectOptions::default()).unwrap();
     let mut listener =
-        Handshake::<Pipe>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
+        Handshake::<RdmaStream>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
     let start = Instant::now();
     while start.elapsed() < Duration::from_millis(200) {
         assert!(listener.poll().unwrap().is_none() && dialer.poll().unwrap().is_none());
@@ -33,7 +33,7 @@ fn a_slow_dialer_costs_no_retransmission() {
 #[ignore = "needs Soft-RoCE or the stand-in libibverbs: run ci/test-rdma"]
 fn ends_of_different_kinds_are_refused() {
     let (a, b) = nics("");
-    let error = exchange::<Sender, Pipe>(&a, &b, ConnectOptions::default()).err().unwrap();
+    let error = exchange::<Sender, RdmaStream>(&a, &b, ConnectOptions::default()).err().unwrap();
     assert_mentions(error, &[&a.to_string(), &b.to_string(), "Sender", "Pipe"]);
 }
 
@@ -41,8 +41,9 @@ fn ends_of_different_kinds_are_refused() {
 #[ignore = "needs Soft-RoCE or the stand-in libibverbs: run ci/test-rdma"]
 fn a_bad_reply_is_the_cause_that_later_calls_repeat() {
     let (a, b) = nics("");
-    let mut dialer = Handshake::<Pipe>::dial(&a, ConnectOptions::default()).unwrap();
-    let good = Handshake::<Pipe>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
+    let mut dialer = Handshake::<RdmaStream>::dial(&a, ConnectOptions::default()).unwrap();
+    let good =
+        Handshake::<RdmaStream>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
     let first = dialer.meet(&Address::new_zeroed()).unwrap_err().to_string();
     assert_mentions(&first, &[&a.to_string(), "damaged"]);
     assert_eq!(dialer.meet(good.address()).unwrap_err().to_string(), first);
@@ -50,6 +51,7 @@ fn a_bad_reply_is_the_cause_that_later_calls_repeat() {
 
     let mut garbled = dialer.address().clone();
     garbled.as_mut_bytes()[16..].fill(0xff);
-    let error = Handshake::<Pipe>::answer(&b, ConnectOptions::default(), &garbled).err().unwrap();
+    let error =
+        Handshake::<RdmaStream>::answer(&b, ConnectOptions::default(), &garbled).err().unwrap();
     assert!(matches!(error, Error::Incompatible { .. }), "{error}");
 }

@@ -5,13 +5,13 @@ use genever_rdma::*;
 use super::nics;
 use crate::support::*;
 
-fn pipes() -> (Pipe, Pipe) {
+fn pipes() -> (RdmaStream, RdmaStream) {
     let (a, b) = nics("");
     connect(&a, &b)
 }
 
 /// Reads up to `len` bytes, if any are there.
-fn take(pipe: &mut Pipe, len: usize, into: &mut Vec<u8>) {
+fn take(pipe: &mut RdmaStream, len: usize, into: &mut Vec<u8>) {
     let start = into.len();
     into.resize(start + len, 0);
     let count = ready(pipe.read(&mut into[start..])).unwrap().unwrap_or(0);
@@ -22,7 +22,7 @@ fn take(pipe: &mut Pipe, len: usize, into: &mut Vec<u8>) {
 #[ignore = "needs Soft-RoCE or the stand-in libibverbs: run ci/test-rdma"]
 fn both_directions_carry_streams_longer_than_the_ring() {
     const LEN: usize = 3_500_001;
-    let mut ends = <[Pipe; 2]>::from(pipes());
+    let mut ends = <[RdmaStream; 2]>::from(pipes());
     let streams = [noise(LEN, 1), noise(LEN, 2)];
     let (mut sent, mut received) = ([0; 2], [Vec::new(), Vec::new()]);
     let mut random = fastrand::Rng::with_seed(3);
@@ -85,7 +85,7 @@ fn delivered_bytes_outlive_the_writer() {
 #[ignore = "needs Soft-RoCE or the stand-in libibverbs: run ci/test-rdma"]
 fn a_reader_notices_that_its_peer_has_gone() {
     let (a, b) = nics("NCCL_IB_TIMEOUT=15 NCCL_IB_RETRY_CNT=3");
-    let (mut reader, writer): (Pipe, Pipe) = connect(&a, &b);
+    let (mut reader, writer): (RdmaStream, RdmaStream) = connect(&a, &b);
     drop(writer);
     let error = wait(|| ready(reader.read(&mut [0; 8])).err());
     assert_mentions(error, &[&a.to_string(), &b.to_string(), "the peer has gone"]);

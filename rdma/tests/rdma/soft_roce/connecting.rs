@@ -81,9 +81,9 @@ fn a_port_without_a_usable_gid_is_left_out_with_the_reason() {
 fn a_failed_transition_is_explained_and_repeated() {
     let _network = Network::new();
     let (a, b) = nics("");
-    let mut dialer = Handshake::<Pipe>::dial(&a, ConnectOptions::default()).unwrap();
+    let mut dialer = Handshake::<RdmaStream>::dial(&a, ConnectOptions::default()).unwrap();
     let listener =
-        Handshake::<Pipe>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
+        Handshake::<RdmaStream>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
     // Nobody on the veth pair answers ARP for this address.
     let mut absent = listener.address().clone();
     let bytes = absent.as_mut_bytes();
@@ -107,7 +107,8 @@ fn the_probe_finds_a_path_that_drops_all_data() {
     let impatient = "NCCL_IB_TIMEOUT=8 NCCL_IB_RETRY_CNT=3";
     for (assignment, problem) in [("", "not acknowledged"), (impatient, "probe failed")] {
         let (a, b) = nics(assignment);
-        let (mut dialer, mut listener) = exchange::<Pipe, Pipe>(&a, &b, options).unwrap();
+        let (mut dialer, mut listener) =
+            exchange::<RdmaStream, RdmaStream>(&a, &b, options).unwrap();
         let error = wait(|| dialer.poll().transpose()).err().unwrap();
         assert_mentions(error, &[problem, "rxe0 port 1", "rxe1 port 1", "UDP port 4791"]);
         let error = wait(|| listener.poll().transpose()).err().unwrap();

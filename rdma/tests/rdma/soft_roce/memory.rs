@@ -23,7 +23,7 @@ fn a_low_locked_memory_limit_is_reported_with_the_remedy() {
         // SAFETY: the memory outlives the attempt, and no operation names it.
         let region =
             unsafe { nic.register(memory.as_ptr() as u64, memory.len(), Default::default()) };
-        [region.err(), Handshake::<Pipe>::dial(&nic, ConnectOptions::default()).err()]
+        [region.err(), Handshake::<RdmaStream>::dial(&nic, ConnectOptions::default()).err()]
     };
     let errors = std::thread::scope(|scope| scope.spawn(unprivileged).join());
     setrlimit(Resource::Memlock, usual).unwrap();

@@ -13,7 +13,7 @@ fn a_link_that_goes_down_in_mid_transfer_fails_every_end_by_port() {
     let (a, b) = nics("");
     let (from, to) = (Memory::relaxed(&a, &vec![1; LEN]), Memory::relaxed(&b, &vec![0; LEN]));
     let (mut active, mut passive): (OneSided, OneSided) = connect(&a, &b);
-    let (mut left, mut right): (Pipe, Pipe) = connect(&a, &b);
+    let (mut left, mut right): (RdmaStream, RdmaStream) = connect(&a, &b);
     let (mut sender, mut receiver): (Sender, Receiver) = connect(&a, &b);
     let receive = receiver.receive(&[to.buffer(0, 8, 0)]).unwrap().unwrap();
     // Two gigabytes: far more than can cross before the link goes.

@@ -53,7 +53,7 @@ fn a_nic_without_usable_atomics_still_carries_data() {
 #[ignore = "needs the stand-in libibverbs: run ci/test-rdma"]
 fn a_failed_device_fails_its_idle_connections() {
     let nic = nic("roce", "");
-    let (mut pipe, _peer): (Pipe, Pipe) = connect(&nic, &nic);
+    let (mut pipe, _peer): (RdmaStream, RdmaStream) = connect(&nic, &nic);
     fs::write(root().join("roce/fail"), "").unwrap();
     assert_mentions(wait(|| ready(pipe.read(&mut [0])).err()), &["roce port 1", "device failed"]);
     assert!(nic.fault().is_some());

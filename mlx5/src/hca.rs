@@ -1,4 +1,4 @@
-//! A port of a ConnectX: what it can do, and the paths from it.
+//! A port of a ConnectX HCA: its capabilities, and the paths from it.
 
 use std::ffi::c_void;
 use std::ops::RangeInclusive;
@@ -16,22 +16,23 @@ use crate::{Error, Result};
 /// The source ports that RoCE v2 allows, for firmware that names none.
 const ROCE_PORTS: RangeInclusive<u16> = 0xc000..=0xffff;
 
-/// What a card can do.
+/// The capabilities of an HCA.
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     /// The most slots in a queue.
     pub max_depth: usize,
     /// Whether a queue can do without its doorbell record.
     pub recordless: bool,
-    /// The size of each half of a BlueFlame register, if it has any.
+    /// The size of each half of a BlueFlame register, if the HCA has BlueFlame.
     pub blue_flame_bytes: Option<usize>,
-    /// The ports among which a bond lets queues choose, or 1.
+    /// The number of ports in the bond (LAG) among which a queue may choose, or 1 without a bond.
     pub bond_ports: u32,
     pub(crate) source_ports: RangeInclusive<u16>,
 }
 
-/// A port whose driver takes firmware commands.
-pub struct Card {
+/// A port of a ConnectX whose driver accepts firmware commands (DEVX).
+#[doc(alias = "Card")]
+pub struct Hca {
     pub(crate) library: &'static Library,
     pub(crate) nic: Arc<Nic>,
     pub(crate) domain_number: u32,
@@ -46,11 +47,12 @@ pub struct Path {
     pub(crate) mac: Option<[u8; 6]>,
 }
 
-impl Card {
+impl Hca {
     /// Checks that `nic` is a ConnectX that can execute GIN's queues.
     pub fn open(nic: &Arc<Nic>) -> Result<Arc<Self>> {
         let other = || Error::OtherNic { nic: nic.to_string() };
-        // Without its provider libibverbs lists no ConnectX, so a port that is listed is something else.
+        // libibverbs lists a ConnectX only if libmlx5 is installed. So without libmlx5, a port that
+        // is listed is another kind of NIC.
         let library = Library::get().map_err(|error| {
             if nic.properties().name.starts_with("mlx5") { error } else { other() }
         })?;
@@ -65,33 +67,34 @@ impl Card {
             bond_ports: 1,
             source_ports: ROCE_PORTS,
         };
-        let mut card =
+        let mut hca =
             Self { library, nic: nic.clone(), domain_number: 0, event_queue: 0, capabilities };
-        card.read_capabilities()?;
+        hca.read_capabilities()?;
 
-        let (mut domain, mut objects) = (mlx5dv_pd::default(), mlx5dv_obj::default());
+        let mut domain = mlx5dv_pd::default();
+        let mut objects = mlx5dv_obj::default();
         objects.pd =
             described { object: nic.domain().as_ptr(), description: (&raw mut domain).cast() };
         // SAFETY: the domain is alive, and its description is writable.
         check("mlx5dv_init_obj", unsafe { (library.mlx5dv_init_obj)(&mut objects, MLX5DV_OBJ_PD) })
-            .map_err(|cause| card.driver_error("reading the protection domain", cause))?;
-        card.domain_number = domain.pdn;
+            .map_err(|cause| hca.driver_error("reading the protection domain", cause))?;
+        hca.domain_number = domain.pdn;
 
-        // No event is ever asked for, but a completion queue must name a queue for them.
+        // No event is ever asked for, but a completion queue must name an event queue.
         // SAFETY: the context is open and the output is writable.
         let status =
-            unsafe { (library.mlx5dv_devx_query_eqn)(card.context(), 0, &mut card.event_queue) };
+            unsafe { (library.mlx5dv_devx_query_eqn)(hca.context(), 0, &mut hca.event_queue) };
         check("mlx5dv_devx_query_eqn", status)
-            .map_err(|cause| card.driver_error("finding an event queue", cause))?;
-        tracing::info!("{nic} is a ConnectX with {:?}", card.capabilities);
-        Ok(Arc::new(card))
+            .map_err(|cause| hca.driver_error("finding an event queue", cause))?;
+        tracing::info!("{nic} is a ConnectX with {:?}", hca.capabilities);
+        Ok(Arc::new(hca))
     }
 
     fn read_capabilities(&mut self) -> Result<()> {
         let general = self.query(GENERAL_CAPABILITIES).map_err(|error| match error {
             Error::Driver { nic, action, cause, .. } => {
                 let advice =
-                    "DEVX needs a ConnectX-5 or later, and a kernel and firmware that allow it";
+                    "DEVX needs a ConnectX-5 or later, and a Linux driver and firmware that allow it";
                 Error::Driver { nic, action, cause, advice }
             }
             error => error,
@@ -100,7 +103,7 @@ impl Card {
         if !has(cmd_hca_cap::rc) {
             return Err(self.unsupported("it has no reliable connections".into()));
         }
-        // The kernel reports atomics only if the card's are of 8 bytes and in the host's byte order.
+        // Linux reports atomics only if the HCA's are of 8 bytes and in the host's byte order.
         if !self.nic.properties().atomics {
             return Err(self.unsupported(
                 "it has no 64-bit atomics in the host's byte order, which signals need".into(),
@@ -130,21 +133,23 @@ impl Card {
     }
 
     fn query(&self, kind: u16) -> Result<Message> {
-        Command::new(QUERY_HCA_CAP).set(nop_in::op_mod, kind).ask(self)
+        Command::new(QUERY_HCA_CAP).set(nop_in::op_mod, kind).execute(self)
     }
 
-    /// What it can do.
+    /// The HCA's capabilities.
     pub fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
-    /// Completes a route. On RoCE the kernel looks for the next hop, which can take seconds.
+    /// Resolves a route into a path. On RoCE, Linux looks up the next hop's MAC address, which can
+    /// take seconds.
     pub fn path(&self, route: Route) -> Result<Path> {
         if route.link_layer == LinkLayer::Infiniband {
             return Ok(Path { route, mac: None });
         }
         let handle = route.resolve(&self.nic)?;
-        let (mut address, mut objects) = (mlx5dv_ah::default(), mlx5dv_obj::default());
+        let mut address = mlx5dv_ah::default();
+        let mut objects = mlx5dv_obj::default();
         objects.ah = described { object: handle.as_ptr(), description: (&raw mut address).cast() };
         // SAFETY: the handle is alive, and its description is writable.
         check("mlx5dv_init_obj", unsafe {
@@ -167,16 +172,11 @@ impl Card {
     }
 
     pub(crate) fn driver_error(&self, action: &'static str, cause: verbs::Error) -> Error {
-        Error::Driver {
-            nic: self.nic.to_string(),
-            action,
-            cause,
-            advice: "the kernel log may say more",
-        }
+        Error::Driver { nic: self.nic.to_string(), action, cause, advice: "dmesg may say more" }
     }
 }
 
-impl std::fmt::Display for Card {
+impl std::fmt::Display for Hca {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.nic.fmt(formatter)
     }

@@ -11,22 +11,24 @@ use std::io::{self, IoSlice};
 use genever_verbs::{LocalSpan, Operation};
 
 use crate::Result;
+use crate::connection::{Connection, ConnectionSpec};
 use crate::handshake::Role;
-use crate::link::{Link, Shape};
 
 const RING: usize = 1 << 20;
 /// How many chunks may be uncredited.
 const CHUNKS: usize = 256;
 /// Small enough that copying one chunk overlaps with sending the one before.
 const MAX_CHUNK: usize = RING / 8;
-/// A credit is due when this share of either allowance can be handed back.
+/// A credit is sent once `1 / CREDIT_SHARE` of the ring's bytes, or of the chunks, can be handed
+/// back.
 const CREDIT_SHARE: usize = 4;
-/// So no more credits than this are ever on their way.
+/// The most credits that can be in flight, which follows from [`CREDIT_SHARE`].
 const CREDITS: usize = 2 * CREDIT_SHARE;
-/// A credit's immediate value is its chunks above this many bits of bytes.
+/// A credit's immediate value holds a count of bytes in this many low bits, and a count of chunks
+/// above them.
 const CHUNK_SHIFT: u32 = RING.ilog2() + 1;
 
-const INCOMING: usize = Pipe::SHAPE.own_offset();
+const INCOMING: usize = RdmaStream::SPEC.own_offset();
 const OUTGOING: usize = INCOMING + RING;
 
 /// One end of a reliable, full-duplex byte stream, with 1 MiB of buffer each way.
@@ -35,8 +37,9 @@ const OUTGOING: usize = INCOMING + RING;
 /// posted, and arrives with no further call. The stream has no end: if the peer goes away, a
 /// waiting call fails once the NIC's retries have run out. Bytes that had been collected can still
 /// be read after a failure. Other errors wrap an [`Error`](crate::Error).
-pub struct Pipe {
-    link: Link,
+#[doc(alias = "Pipe")]
+pub struct RdmaStream {
+    connection: Connection,
     /// Stream positions, in bytes: `credited <= written`, and `returned <= read <= arrived`.
     written: u64,
     credited: u64,
@@ -48,8 +51,8 @@ pub struct Pipe {
     last_chunk: u64,
 }
 
-impl Role for Pipe {
-    const SHAPE: &'static Shape = &Shape {
+impl Role for RdmaStream {
+    const SPEC: &'static ConnectionSpec = &ConnectionSpec {
         role: "Pipe",
         striped: false,
         loopback: false,
@@ -60,9 +63,9 @@ impl Role for Pipe {
     };
     type Peer = Self;
 
-    fn from_link(link: Link) -> Self {
+    fn from_connection(connection: Connection) -> Self {
         Self {
-            link,
+            connection,
             written: 0,
             credited: 0,
             arrived: 0,
@@ -81,11 +84,11 @@ fn locate(position: u64) -> (usize, usize) {
     (offset, RING - offset)
 }
 
-impl Pipe {
+impl RdmaStream {
     /// Whether everything written has reached the peer's buffer, so that this end may be dropped.
     pub fn is_delivered(&mut self) -> io::Result<bool> {
         let progress = self.progress();
-        if self.link.lanes[0].has_completed(self.last_chunk) {
+        if self.connection.queues[0].has_completed(self.last_chunk) {
             return Ok(true);
         }
         progress?;
@@ -94,22 +97,25 @@ impl Pipe {
 
     /// Collects arrivals first, so that a failure does not hide bytes that came before it.
     fn progress(&mut self) -> Result<()> {
-        self.link.check()?;
-        while let Some(arrival) = self.link.next_arrival()? {
-            match arrival.immediate {
-                Some(0) => self.accept_chunk(arrival.len)?,
+        self.connection.check()?;
+        while let Some(received) = self.connection.poll_receive()? {
+            match received.immediate {
+                Some(0) => self.accept_chunk(received.len)?,
                 Some(credit) => self.accept_credit(credit)?,
-                None => return Err(self.link.protocol_error("a message on a pipe".into())),
+                None => {
+                    let problem = "a message on a byte stream".into();
+                    return Err(self.connection.protocol_error(problem));
+                }
             }
-            self.link.repost(arrival.lane, arrival.slot)?;
+            self.connection.post_receive(received.queue, received.slot)?;
         }
-        self.link.progress()?;
+        self.connection.progress()?;
         self.give_credit()
     }
 
     fn accept_chunk(&mut self, len: usize) -> Result<()> {
         if self.arrived + len as u64 - self.returned > RING as u64 || self.owed_chunks == CHUNKS {
-            return Err(self.link.protocol_error(format!("{len} bytes beyond its credit")));
+            return Err(self.connection.protocol_error(format!("{len} bytes beyond its credit")));
         }
         self.arrived += len as u64;
         self.owed_chunks += 1;
@@ -121,7 +127,7 @@ impl Pipe {
         let bytes = u64::from(credit & ((1 << CHUNK_SHIFT) - 1));
         if chunks > self.uncredited_chunks || self.credited + bytes > self.written {
             let problem = format!("credit for {bytes} bytes in {chunks} chunks that were not sent");
-            return Err(self.link.protocol_error(problem));
+            return Err(self.connection.protocol_error(problem));
         }
         self.uncredited_chunks -= chunks;
         self.credited += bytes;
@@ -131,19 +137,19 @@ impl Pipe {
     fn give_credit(&mut self) -> Result<()> {
         let bytes = (self.read - self.returned) as usize;
         let due = bytes >= RING / CREDIT_SHARE || self.owed_chunks >= CHUNKS / CREDIT_SHARE;
-        if !due || self.link.lanes[0].room() == 0 {
+        if !due || self.connection.queues[0].room() == 0 {
             return Ok(());
         }
         let credit = (self.owed_chunks << CHUNK_SHIFT | bytes) as u32;
-        let operation = Operation::WriteWithImmediate(self.link.peer_at(INCOMING), credit);
-        self.link.lanes[0].push(operation, LocalSpan::default());
+        let operation = Operation::WriteWithImmediate(self.connection.peer_at(INCOMING), credit);
+        self.connection.queues[0].push(operation, LocalSpan::default());
         (self.returned, self.owed_chunks) = (self.read, 0);
-        self.link.post(0)
+        self.connection.post(0)
     }
 
     /// The most bytes that the next chunk may hold.
     fn chunk_room(&self) -> usize {
-        if self.uncredited_chunks == CHUNKS || self.link.lanes[0].room() <= CREDITS {
+        if self.uncredited_chunks == CHUNKS || self.connection.queues[0].room() <= CREDITS {
             return 0;
         }
         let credit = RING - (self.written - self.credited) as usize;
@@ -152,21 +158,23 @@ impl Pipe {
 
     fn send_chunk(&mut self, len: usize) -> Result<()> {
         let offset = locate(self.written).0;
-        let operation = Operation::WriteWithImmediate(self.link.peer_at(INCOMING + offset), 0);
-        self.link.lanes[0].push(operation, self.link.memory.span(OUTGOING + offset, len));
-        self.last_chunk = self.link.lanes[0].mark();
+        let operation =
+            Operation::WriteWithImmediate(self.connection.peer_at(INCOMING + offset), 0);
+        self.connection.queues[0]
+            .push(operation, self.connection.memory.span(OUTGOING + offset, len));
+        self.last_chunk = self.connection.queues[0].last_index();
         self.written += len as u64;
         self.uncredited_chunks += 1;
-        self.link.post(0)
+        self.connection.post(0)
     }
 
     fn would_block(&mut self) -> io::Result<usize> {
-        self.link.heartbeat()?;
+        self.connection.heartbeat()?;
         Err(io::ErrorKind::WouldBlock.into())
     }
 }
 
-impl io::Read for Pipe {
+impl io::Read for RdmaStream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let progress = self.progress();
         let unread = (self.arrived - self.read) as usize;
@@ -176,15 +184,15 @@ impl io::Read for Pipe {
         }
         let (offset, contiguous) = locate(self.read);
         let len = into.len().min(unread).min(contiguous);
-        self.link.memory.read(INCOMING + offset, &mut into[..len]);
+        self.connection.memory.read(INCOMING + offset, &mut into[..len]);
         self.read += len as u64;
-        // The link keeps a failure for the next call; these bytes are good.
+        // These bytes are valid even after a failure, which the connection keeps for the next call.
         let _ = progress.and_then(|()| self.give_credit());
         Ok(len)
     }
 }
 
-impl io::Write for Pipe {
+impl io::Write for RdmaStream {
     fn write(&mut self, from: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(from)])
     }
@@ -203,15 +211,16 @@ impl io::Write for Pipe {
         let mut len = 0;
         for slice in slices {
             let taken = &slice[..slice.len().min(room - len)];
-            self.link.memory.write(start + len, taken);
+            self.connection.memory.write(start + len, taken);
             len += taken.len();
         }
         self.send_chunk(len)?;
         Ok(len)
     }
 
-    /// Nothing is ever held back; see [`Pipe::is_delivered`].
+    /// Only checks for a failure, because `write` buffers nothing. See
+    /// [`RdmaStream::is_delivered`].
     fn flush(&mut self) -> io::Result<()> {
-        Ok(self.link.check()?)
+        Ok(self.connection.check()?)
     }
 }

@@ -1,7 +1,7 @@
 //! What every kind of connection is made of: queue pairs, buffers and a first error.
 //!
-//! A link's buffer holds the probe's area, then one slot for each posted receive, then whatever its
-//! kind of connection needs.
+//! A connection's buffer holds the probe's area, then one slot for each posted receive, then
+//! whatever its kind of connection needs.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,31 +10,32 @@ use genever_verbs::{self as verbs, Completion, CompletionQueue, LocalSpan, Opera
 use genever_verbs::{QueuePair, RemoteAddress};
 
 use crate::host_buffer::HostBuffer;
-use crate::lane::{Lane, split_id};
+use crate::send_queue::{SendQueue, split_id};
 use crate::{Error, Nic, Result, probe};
 
 /// How long a waiting end stays silent before it checks that the peer is still there.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What one kind of end needs.
-pub struct Shape {
-    /// Its name, of at most 8 bytes.
+/// The queues and buffers that one kind of connection end needs.
+pub struct ConnectionSpec {
+    /// The kind's name, of at most 8 bytes. It is sent in the handshake, so changing it breaks the
+    /// protocol.
     pub role: &'static str,
     /// Whether it uses `NCCL_IB_QPS_PER_CONNECTION` queue pairs rather than one.
     pub striped: bool,
     /// Whether it has one more queue pair, connected to itself.
     pub loopback: bool,
-    /// For each queue pair.
+    /// The depth of each send queue.
     pub send_depth: usize,
-    /// For each queue pair. All are kept posted.
+    /// The depth of each receive queue. All receives are kept posted.
     pub receive_depth: usize,
     /// The size of a receive's slot. Only the first queue pair may be sent bytes.
     pub receive_len: usize,
-    /// Bytes for its own use.
+    /// The size of the buffer's last part, which belongs to this kind of connection.
     pub own_len: usize,
 }
 
-impl Shape {
+impl ConnectionSpec {
     pub const fn own_offset(&self) -> usize {
         self.slot_offset(self.receive_depth)
     }
@@ -49,21 +50,23 @@ impl Shape {
 }
 
 /// The queues and buffers of one end.
-pub struct Link {
-    /// Those that face the peer, then the loopback one if any. Before `memory`, which they use.
-    pub(crate) lanes: Vec<Lane>,
+pub struct Connection {
+    /// The queues to the peer, then the loopback queue if there is one. Declared before `memory`,
+    /// which they use, so that they are dropped first.
+    pub(crate) queues: Vec<SendQueue>,
     pub(crate) memory: HostBuffer,
     pub(crate) nic: Arc<Nic>,
-    /// How many lanes face the peer.
-    pub(crate) width: usize,
+    /// How many of `queues` lead to the peer.
+    pub(crate) peer_queue_count: usize,
     pub(crate) peer: Peer,
-    shape: &'static Shape,
+    spec: &'static ConnectionSpec,
     sends: Arc<CompletionQueue>,
     receives: Arc<CompletionQueue>,
     outages: u64,
-    /// When `progress` last ran, and when the peer was last known to be there.
+    /// When `progress` last ran.
     now: Instant,
-    heard: Instant,
+    /// When a successful completion last showed that the peer is alive.
+    last_ack: Instant,
     failure: Option<Error>,
 }
 
@@ -74,62 +77,66 @@ pub(crate) struct Peer {
     pub memory: RemoteAddress,
     /// The smaller of the two ports' limits.
     pub max_message: u32,
-    /// Whether adds on its native-order counters work.
+    /// Whether atomic adds work on the peer's counters, in this host's byte order.
     pub atomics: bool,
-    /// Whether the handshake is over.
-    pub proven: bool,
+    /// Whether the handshake has finished.
+    pub is_established: bool,
 }
 
-/// A completed receive. Its slot is the caller's until [`Link::repost`].
-pub(crate) struct Arrival {
-    pub lane: usize,
+/// A completed receive. Its slot is the caller's until [`Connection::post_receive`].
+pub(crate) struct RecvCompletion {
+    pub queue: usize,
     pub slot: usize,
     pub len: usize,
     pub immediate: Option<u32>,
 }
 
-impl Link {
-    pub(crate) fn new(nic: &Arc<Nic>, shape: &'static Shape, width: usize) -> Result<Self> {
-        // Outages from before this connection are not its concern.
+impl Connection {
+    pub(crate) fn new(
+        nic: &Arc<Nic>,
+        spec: &'static ConnectionSpec,
+        peer_queue_count: usize,
+    ) -> Result<Self> {
+        // Read the pending events now, so that an earlier outage does not fail this connection.
         nic.device.health.refresh();
-        let count = width + usize::from(shape.loopback);
-        let queue = |depth| {
+        let count = peer_queue_count + usize::from(spec.loopback);
+        let new_cq = |depth| {
             CompletionQueue::new(&nic.device.context, count * depth).map_err(|e| nic.queue_error(e))
         };
-        let (sends, receives) = (queue(shape.send_depth)?, queue(shape.receive_depth)?);
-        let lane = |index| {
-            let (sends, receives) = ((&sends, shape.send_depth), (&receives, shape.receive_depth));
+        let (sends, receives) = (new_cq(spec.send_depth)?, new_cq(spec.receive_depth)?);
+        let queue = |index| {
+            let (sends, receives) = ((&sends, spec.send_depth), (&receives, spec.receive_depth));
             let queue_pair = QueuePair::new(&nic.domain, sends, receives);
-            Ok(Lane::new(queue_pair.map_err(|e| nic.queue_error(e))?, index, shape.send_depth))
+            Ok(SendQueue::new(queue_pair.map_err(|e| nic.queue_error(e))?, index, spec.send_depth))
         };
         let now = Instant::now();
         Ok(Self {
-            lanes: (0..count).map(lane).collect::<Result<_>>()?,
-            memory: HostBuffer::new(nic, shape.memory_len())?,
+            queues: (0..count).map(queue).collect::<Result<_>>()?,
+            memory: HostBuffer::new(nic, spec.memory_len())?,
             nic: nic.clone(),
-            width,
+            peer_queue_count,
             peer: Peer::default(),
-            shape,
+            spec,
             sends,
             receives,
             outages: nic.outages(),
             now,
-            heard: now,
+            last_ack: now,
             failure: None,
         })
     }
 
-    /// A place in the peer's buffer, whose size the handshake checked.
+    /// The address of `offset` in the peer's buffer, whose size the handshake has checked.
     pub(crate) fn peer_at(&self, offset: usize) -> RemoteAddress {
         RemoteAddress { address: self.peer.memory.address + offset as u64, ..self.peer.memory }
     }
 
-    /// Repeats the first error, if there has been one.
+    /// Returns the connection's first error, if it has failed.
     pub(crate) fn check(&self) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Fails the link for good, and returns its first error.
+    /// Fails the connection permanently, and returns its first error.
     pub(crate) fn fail(&mut self, error: Error) -> Error {
         self.failure.get_or_insert(error).clone()
     }
@@ -138,12 +145,12 @@ impl Link {
         self.fail(Error::Protocol { path: self.peer.path.clone(), problem })
     }
 
-    /// Posts what has been pushed on a lane.
-    pub(crate) fn post(&mut self, lane: usize) -> Result<()> {
-        self.lanes[lane].post().map_err(|cause| self.refused(cause))
+    /// Posts what has been pushed on a queue.
+    pub(crate) fn post(&mut self, queue: usize) -> Result<()> {
+        self.queues[queue].post().map_err(|cause| self.driver_failure(cause))
     }
 
-    /// Collects send completions and looks for trouble with the port.
+    /// Collects send completions and checks that the port has not gone down.
     pub(crate) fn progress(&mut self) -> Result<()> {
         self.check()?;
         self.now = Instant::now();
@@ -155,15 +162,16 @@ impl Link {
     fn collect_sends(&mut self) -> Result<()> {
         let mut room = [Completion::default(); 16];
         loop {
-            let completions = self.sends.poll(&mut room).map_err(|cause| self.refused(cause))?;
+            let completions =
+                self.sends.poll(&mut room).map_err(|cause| self.driver_failure(cause))?;
             for completion in completions {
                 // The requests before the first that fails have succeeded, signalled or not.
                 if completion.failure().is_some_and(|status| !status.is_flushed()) {
-                    let (lane, mark) = split_id(completion.id());
-                    self.lanes[lane].complete(mark - 1);
+                    let (queue, wr_index) = split_id(completion.id());
+                    self.queues[queue].complete(wr_index - 1);
                 }
-                let (lane, mark) = self.accept(completion)?;
-                self.lanes[lane].complete(mark);
+                let (queue, wr_index) = self.check_completion(completion)?;
+                self.queues[queue].complete(wr_index);
             }
             if completions.len() < room.len() {
                 return Ok(());
@@ -174,17 +182,18 @@ impl Link {
     /// To be called after `progress` by an end that waits for its peer. With nothing of ours in
     /// flight, only this empty write can tell that the peer or its link has gone.
     pub(crate) fn heartbeat(&mut self) -> Result<()> {
-        if self.now - self.heard < HEARTBEAT_INTERVAL || !self.lanes[0].is_idle() {
+        if self.now - self.last_ack < HEARTBEAT_INTERVAL || !self.queues[0].is_idle() {
             return Ok(());
         }
-        let anywhere = self.peer_at(0);
-        self.lanes[0].push(Operation::Write(anywhere), LocalSpan::default());
+        let peer_buffer = self.peer_at(0);
+        self.queues[0].push(Operation::Write(peer_buffer), LocalSpan::default());
         self.post(0)
     }
 
-    pub(crate) fn next_arrival(&mut self) -> Result<Option<Arrival>> {
+    pub(crate) fn poll_receive(&mut self) -> Result<Option<RecvCompletion>> {
         let mut room = [Completion::default()];
-        let [completion] = self.receives.poll(&mut room).map_err(|cause| self.refused(cause))?
+        let [completion] =
+            self.receives.poll(&mut room).map_err(|cause| self.driver_failure(cause))?
         else {
             return Ok(None);
         };
@@ -192,36 +201,39 @@ impl Link {
             // A send that fails flushes the receives, and only its own completion says why.
             self.collect_sends()?;
         }
-        let (lane, slot) = self.accept(completion)?;
+        let (queue, slot) = self.check_completion(completion)?;
         let (len, immediate) = (completion.byte_len(), completion.immediate());
-        Ok(Some(Arrival { lane, slot: slot as usize, len, immediate }))
+        Ok(Some(RecvCompletion { queue, slot: slot as usize, len, immediate }))
     }
 
-    pub(crate) fn repost(&mut self, lane: usize, slot: usize) -> Result<()> {
-        let len = if lane == 0 { self.shape.receive_len } else { 0 };
-        let into = self.memory.span(self.shape.slot_offset(slot), len);
-        self.lanes[lane].post_receive(slot, into).map_err(|cause| self.refused(cause))
+    pub(crate) fn post_receive(&mut self, queue: usize, slot: usize) -> Result<()> {
+        let len = if queue == 0 { self.spec.receive_len } else { 0 };
+        let into = self.memory.span(self.spec.slot_offset(slot), len);
+        self.queues[queue].post_receive(slot, into).map_err(|cause| self.driver_failure(cause))
     }
 
-    /// The lane and the mark or slot of a completion that succeeded.
-    fn accept(&mut self, completion: &Completion) -> Result<(usize, u64)> {
+    /// Returns the queue and the request's index or slot if the completion is a success. Otherwise
+    /// it fails the connection.
+    fn check_completion(&mut self, completion: &Completion) -> Result<(usize, u64)> {
         if let Some(status) = completion.failure() {
-            let (path, queue_pair) = (self.peer.path.clone(), completion.queue_pair());
-            return Err(self.fail_or_blame_port(if self.peer.proven {
+            let path = self.peer.path.clone();
+            let queue_pair = completion.queue_pair();
+            return Err(self.fail_or_blame_port(if self.peer.is_established {
                 Error::Transfer { path, queue_pair, status }
             } else {
                 Error::Probe { path, problem: format!("the probe failed: {status}") }
             }));
         }
-        self.heard = self.now;
+        self.last_ack = self.now;
         Ok(split_id(completion.id()))
     }
 
-    fn refused(&mut self, cause: verbs::Error) -> Error {
+    fn driver_failure(&mut self, cause: verbs::Error) -> Error {
         self.fail_or_blame_port(self.nic.driver_error(cause))
     }
 
-    /// A port that has gone down is the better explanation, and its event may not have been read.
+    /// Fails the connection. If the port has gone down, that is reported in place of `error`. The
+    /// events are read first, because the port's may still be pending.
     fn fail_or_blame_port(&mut self, error: Error) -> Error {
         self.nic.device.health.refresh();
         self.fail(self.nic.fault_since(self.outages).unwrap_or(error))

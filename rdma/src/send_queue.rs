@@ -1,24 +1,26 @@
 //! One queue pair's send queue: batching, room and completion.
 //!
-//! Work requests are numbered from 1 as they are pushed, and a request's number is its *mark*. They
-//! complete in order, so one counter says which are done, and only some need to be signalled.
+//! Work requests get consecutive indices from 1 as they are pushed (`wr_index`). They complete in
+//! order, so one counter says which are done, and only some need to be signalled.
 
 use genever_verbs::{self as verbs, Batch, LocalSpan, Operation, QueuePair, RemoteAddress};
 
 use crate::MAX_TRANSFER;
 
-/// With messages of this size, the largest transfer still fits a [`DEEP`] queue.
+/// The least that a port's maximum message size may be. The largest transfer, split into messages
+/// of this size, still fits a queue of [`DATA_QUEUE_DEPTH`].
 pub(crate) const SMALLEST_MAX_MESSAGE: u32 = 4 << 20;
 /// The depth of a send queue that carries users' transfers.
-pub(crate) const DEEP: usize = 512;
-const _: () = assert!(MAX_TRANSFER / (SMALLEST_MAX_MESSAGE as usize) < DEEP);
+pub(crate) const DATA_QUEUE_DEPTH: usize = 512;
+const _: () = assert!(MAX_TRANSFER / (SMALLEST_MAX_MESSAGE as usize) < DATA_QUEUE_DEPTH);
 
-/// Room comes back in steps of this many requests even while a long batch runs.
+/// Every so many requests one is signalled, so that slots are freed even while a long batch runs.
 const SIGNAL_EVERY: u64 = 64;
-/// A work request's id is its lane's index above this many bits of mark or receive slot.
+/// A work request's id holds its queue's index above this many bits. They hold the request's index,
+/// or a receive's slot.
 const INDEX_SHIFT: u32 = 56;
 
-pub(crate) struct Lane {
+pub(crate) struct SendQueue {
     pub queue_pair: QueuePair,
     batch: Batch,
     index: usize,
@@ -27,37 +29,38 @@ pub(crate) struct Lane {
     completed: u64,
 }
 
-/// The lane index and the mark or slot in a work request's id.
+/// Splits a work request's id into its queue's index, and the request's index or the receive's
+/// slot.
 pub(crate) fn split_id(id: u64) -> (usize, u64) {
     ((id >> INDEX_SHIFT) as usize, id & ((1 << INDEX_SHIFT) - 1))
 }
 
-impl Lane {
+impl SendQueue {
     pub fn new(queue_pair: QueuePair, index: usize, depth: usize) -> Self {
         let batch = Batch::with_capacity(depth);
         Self { queue_pair, batch, index, depth, pushed: 0, completed: 0 }
     }
 
-    /// How many more requests may be pushed. Callers ask first.
+    /// How many more requests may be pushed. Callers must check this before they push.
     pub fn room(&self) -> usize {
         self.depth - (self.pushed - self.completed) as usize
     }
 
-    /// The mark of the last request pushed.
-    pub fn mark(&self) -> u64 {
+    /// The index of the last request that was pushed.
+    pub fn last_index(&self) -> u64 {
         self.pushed
     }
 
-    pub fn has_completed(&self, mark: u64) -> bool {
-        self.completed >= mark
+    pub fn has_completed(&self, wr_index: u64) -> bool {
+        self.completed >= wr_index
     }
 
     pub fn is_idle(&self) -> bool {
         self.has_completed(self.pushed)
     }
 
-    pub fn complete(&mut self, mark: u64) {
-        self.completed = mark;
+    pub fn complete(&mut self, wr_index: u64) {
+        self.completed = wr_index;
     }
 
     pub fn push(&mut self, operation: Operation, local: LocalSpan) {
@@ -111,7 +114,7 @@ impl Lane {
     }
 }
 
-/// `len` bytes of a transfer, from `offset` on.
+/// Returns the part of a transfer that starts at `offset` and has `len` bytes.
 pub(crate) fn part(
     (local, remote): (LocalSpan, RemoteAddress),
     offset: u32,
