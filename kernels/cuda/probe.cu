@@ -1,4 +1,4 @@
-// Tries a ConnectX queue as kernels will use it, with the device header's own code.
+// Tests a ConnectX queue in the way that kernels will use it, with the device header's own code.
 #include "queue.cuh"
 
 using namespace genever;

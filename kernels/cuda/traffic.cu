@@ -12,7 +12,7 @@ struct Traffic {
 
 static_assert(sizeof(Traffic) == 96, "");
 
-// One thread.
+// Runs round trips of a put with a signal. It is launched with one thread.
 extern "C" __global__ void genever_ping_pong(const Traffic traffic) {
   const Channel channel(traffic.device, 0);
   const Place to{traffic.window, traffic.target}, from{traffic.window, 0};
@@ -24,7 +24,8 @@ extern "C" __global__ void genever_ping_pong(const Traffic traffic) {
   channel.flush(Thread{}, traffic.peer);
 }
 
-// One warp for each context. No two puts in a row of 32 have the same target, so none is redundant.
+// Streams puts, with one warp for each context. No two of 32 consecutive puts have the same target, so the
+// engine cannot skip any as overwritten.
 extern "C" __global__ void genever_stream(const Traffic traffic) {
   const Channel channel(traffic.device, blockIdx.x);
   const u64 slot = (blockIdx.x * traffic.width + threadIdx.x) * traffic.bytes;

@@ -11,7 +11,7 @@ pub const BARRIER_SIGNALS: usize = 17;
 pub struct Handle {
     /// Points to NCCL's context array, in the layout of backend version 2.
     pub queues: u64,
-    /// Points to a pinned word that is 0 until a verb fails. Any other value ends all waits.
+    /// Points to a pinned word that is 0 until an operation fails. Any other value ends all waits.
     pub status: u64,
     /// How long a wait may take.
     pub timeout_ns: u64,
@@ -30,7 +30,7 @@ const _: () = assert!(size_of::<Handle>() == 40);
 /// The status with which the host ends all waits.
 pub const ABORTED: u64 = 0xff;
 
-/// Why a kernel's verb returned false.
+/// Why an operation of a kernel returned false.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Failure {

@@ -6,16 +6,17 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::channel::Handle;
 use crate::launch::{Kernel, Module, ptx};
-use crate::order::Order;
+use crate::launch_order::LaunchOrder;
 use crate::{Context, RawStream, Result};
 
 const THREADS: u32 = 512;
 
-/// A copy, a term, a send or a wait. A span is an area in the top four bits and an index below them.
+/// One step of a schedule: a copy, a term of a reduction, a send or a wait. A span is encoded with
+/// its area in the top four bits, and its index below them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 pub struct Step {
-    /// Who is sent to, fetched from or waited for.
+    /// The rank that is sent to, fetched from or waited for.
     pub peer: u32,
     /// The part whose length applies.
     pub part: u32,
@@ -43,7 +44,7 @@ pub struct Phase {
     pub sharing: Sharing,
 }
 
-/// What is read only once for all mapped peers of a phase.
+/// What all sends of a phase have in common, so that it is read only once for all mapped peers.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 pub enum Sharing {
@@ -89,7 +90,8 @@ pub struct Job {
     pub slot_bytes: u64,
     /// The length of one round's slots.
     pub half_bytes: u64,
-    /// The distance between the blocks' scratch memories: two halves and [`counter_bytes`].
+    /// The size of each channel's scratch memory: two halves and [`counter_bytes`]. A channel is
+    /// one block.
     pub lane_bytes: u64,
     /// The number of phases.
     pub phase_count: u32,
@@ -101,14 +103,15 @@ pub struct Job {
     pub datatype: u32,
     /// An `ncclRedOp_t`.
     pub operation: u32,
-    /// Whether peers and queues reach the application's buffers. Only then are there fetches, and a flush.
+    /// Not zero if the application's buffers are registered. Only then does the kernel fetch from
+    /// peers, and flush before it ends.
     pub registered: u32,
 }
 
 const _: () =
     assert!(size_of::<Step>() == 20 && size_of::<Phase>() == 20 && size_of::<Job>() == 216);
 
-/// What each block needs for counting rounds and messages.
+/// The bytes of scratch memory in which each channel counts its rounds and messages.
 pub fn counter_bytes(ranks: usize) -> usize {
     size_of::<u64>() * (1 + 2 * ranks)
 }
@@ -116,8 +119,8 @@ pub fn counter_bytes(ranks: usize) -> usize {
 /// Launches the kernel, one launch after the other. Dropping it waits for them.
 #[derive(Debug)]
 pub struct Launcher {
-    /// First: it waits for the launches before the module is unloaded.
-    order: Order,
+    /// Declared first, so that dropping it waits for the launches before the module is unloaded.
+    launch_order: LaunchOrder,
     kernel: Kernel,
 }
 
@@ -126,7 +129,7 @@ impl Launcher {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let kernel =
             Module::load(context, ptx!("collective.ptx"))?.kernel(c"genever_collective")?;
-        Ok(Self { order: Order::new(context)?, kernel })
+        Ok(Self { launch_order: LaunchOrder::new(context)?, kernel })
     }
 
     /// Queues a job on `stream`, which may be capturing a graph.
@@ -136,12 +139,13 @@ impl Launcher {
     pub unsafe fn launch(&mut self, stream: RawStream, blocks: u32, job: &Job) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe {
-            self.order.enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, job))
+            self.launch_order
+                .enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, job))
         }
     }
 
     /// Whether every launch has ended.
     pub fn is_idle(&self) -> Result<bool> {
-        self.order.is_idle()
+        self.launch_order.is_idle()
     }
 }

@@ -1,9 +1,9 @@
 //! Reading and writing GPU memory through the copy engines, which work while kernels hold every SM.
 //!
-//! The driver sends a short upload through the compute channel, where it waits for a time slice or behind
-//! a kernel that cannot start. Two habits of the driver avoid that: a copy of two rows takes a copy engine,
-//! and a stream memory operation takes the channel that its stream used last. They are no promises, so
-//! [`CopyEngines::new`] tries them.
+//! The driver sends a short upload through the compute channel, where it waits for a time slice or
+//! behind a kernel that cannot start. Two observed behaviours of the driver avoid that: a 2D copy
+//! of two rows uses a copy engine, and a stream memory operation uses the channel that its stream
+//! used last. Neither is guaranteed, so [`CopyEngines::new`] tests them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,16 +19,17 @@ use crate::{Context, Stream};
 pub const SCRATCH_BYTES: usize = 64;
 /// The driver takes fewer than 256 memory operations in a call.
 const WORDS_PER_CALL: usize = 255;
-/// A time slice is longer than this.
-const PROMPT: Duration = Duration::from_millis(1);
-/// An upload that takes this long waits for the application's kernels.
-const STUCK: Duration = Duration::from_secs(2);
+/// An upload that is faster than this has not waited for a time slice, which is longer.
+const MAX_PROMPT_UPLOAD: Duration = Duration::from_millis(1);
+/// An upload that takes this long is assumed to be waiting for the application's kernels.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One thread's use of the copy engines. Uploads take effect in order, and so do downloads.
 pub struct CopyEngines {
     up: Stream,
     down: Stream,
-    /// Words that follow everything that `up` has been given.
+    /// Writes of words that have not been submitted yet. They come after everything that is queued
+    /// on `up`.
     words: Vec<CUstreamBatchMemOpParams>,
     gpu_scratch: u64,
     pinned_scratch: u64,
@@ -56,7 +57,7 @@ impl CopyEngines {
             context: context.clone(),
         };
         for attempt in 1..=8 {
-            if engines.time_uploads(attempt)? < PROMPT {
+            if engines.time_uploads(attempt)? < MAX_PROMPT_UPLOAD {
                 engines.are_prompt = true;
                 break;
             }
@@ -71,7 +72,9 @@ impl CopyEngines {
 
     /// Uploads two rows and then a word, and checks that they have arrived.
     fn time_uploads(&mut self, value: u64) -> Result<Duration> {
-        let (gpu, pinned, start) = (self.gpu_scratch, self.pinned_scratch, Instant::now());
+        let gpu = self.gpu_scratch;
+        let pinned = self.pinned_scratch;
+        let start = Instant::now();
         // SAFETY: all of this stays within the scratch memory.
         unsafe {
             (pinned as *mut [u64; 6]).write_volatile([value, value, value, 0, 0, 0]);
@@ -79,7 +82,7 @@ impl CopyEngines {
                 self.upload(pinned + offset, gpu + offset, length)?;
                 self.send_words()?;
                 while !self.up.is_idle()? {
-                    if start.elapsed() > STUCK {
+                    if start.elapsed() > UPLOAD_TIMEOUT {
                         return Err(Error::Unsupported(
                             "uploads wait for running kernels".to_owned(),
                         ));
@@ -119,7 +122,9 @@ impl CopyEngines {
     pub unsafe fn upload(&mut self, source: u64, target: u64, length: u64) -> Result<()> {
         let mut at = 0;
         while at < length {
-            let (from, to, piece) = (source + at, target + at, Piece::at(target + at, length - at));
+            let from = source + at;
+            let to = target + at;
+            let piece = Piece::at(target + at, length - at);
             // SAFETY: the piece lies in the caller's ranges.
             unsafe {
                 match piece {
@@ -129,7 +134,8 @@ impl CopyEngines {
                     Piece::Byte => {
                         self.send_words()?;
                         self.copy(&self.up, from, to, 1)?;
-                        // This takes the stream back from the compute channel.
+                        // This dummy 2D copy moves the stream from the compute channel back to a
+                        // copy engine.
                         self.upload_rows(self.pinned_scratch, self.gpu_scratch, 8, 2)?;
                     }
                 }
@@ -147,7 +153,7 @@ impl CopyEngines {
         self.push_word(CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_64, target, value)
     }
 
-    /// The same for 4 bytes.
+    /// Like [`CopyEngines::write`], for a word of 4 bytes.
     ///
     /// # Safety
     /// As for [`CopyEngines::write`].
@@ -159,13 +165,14 @@ impl CopyEngines {
         )
     }
 
-    /// Starts the writes that have gathered.
+    /// Submits the pending writes of words to the driver.
     pub fn send_words(&mut self) -> Result<()> {
         if self.words.is_empty() {
             return Ok(());
         }
-        let (stream, count, list) =
-            (self.up.raw().raw(), self.words.len(), self.words.as_mut_ptr());
+        let stream = self.up.raw().raw();
+        let count = self.words.len();
+        let list = self.words.as_mut_ptr();
         // SAFETY: the driver copies the list, and those who filled it vouch for its addresses.
         let sent = self
             .context
@@ -200,7 +207,8 @@ impl CopyEngines {
     /// # Safety
     /// Both ranges must be valid until the stream has passed the copy.
     unsafe fn copy(&self, stream: &Stream, source: u64, target: u64, length: u64) -> Result<()> {
-        let (stream, length) = (stream.raw().raw(), length as usize);
+        let stream = stream.raw().raw();
+        let length = length as usize;
         // SAFETY: passed on to the caller.
         self.context.enter(|| unsafe { cuda!(cuMemcpyAsync(target, source, length, stream)) })
     }
@@ -238,8 +246,8 @@ impl CopyEngines {
     }
 }
 
-/// A part of an upload that one operation of the driver writes. Two rows do not land at once, so no row
-/// ends within a whole word.
+/// A part of an upload that one operation of the driver writes. The rows of a 2D copy arrive
+/// separately, so a row never ends inside an aligned word that the upload covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Piece {
     Rows {

@@ -9,9 +9,9 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::driver::{Result, check, cuda, released};
 use crate::gpu::Context;
-use crate::reservation::Share;
+use crate::reservation::SmPartition;
 
-/// Anyone's `CUstream`, or `cudaStream_t`.
+/// A `CUstream` or `cudaStream_t` that this type does not own.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RawStream(pub usize);
@@ -23,15 +23,17 @@ impl RawStream {
 }
 
 impl Context {
-    fn create_stream(&self, share: Option<&Share>, urgent: bool) -> Result<CUstream> {
-        let (mut raw, mut lowest, mut highest) = (null_mut(), 0, 0);
+    fn create_stream(&self, partition: Option<&SmPartition>, urgent: bool) -> Result<CUstream> {
+        let mut raw = null_mut();
+        let mut lowest = 0;
+        let mut highest = 0;
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the outputs are locals.
         self.enter(|| unsafe {
             cuda!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
             let priority = if urgent { highest } else { lowest };
-            match share {
-                Some(share) => share.stream(flags, priority),
+            match partition {
+                Some(partition) => partition.stream(flags, priority),
                 None => cuda!(cuStreamCreateWithPriority(&mut raw, flags, priority)).map(|()| raw),
             }
         })
@@ -39,7 +41,7 @@ impl Context {
 
     /// A stream for the application, whose kernels keep off the reserved SMs. The caller destroys it.
     pub fn create_compute_stream(&self) -> Result<RawStream> {
-        let raw = self.create_stream(self.shares().map(|[_, rest]| rest), false)?;
+        let raw = self.create_stream(self.partitions().map(|[_, rest]| rest), false)?;
         Ok(RawStream(raw as usize))
     }
 }
@@ -64,7 +66,7 @@ impl Stream {
 
     /// Creates a stream on the reserved SMs, if the context has any.
     pub(crate) fn reserved(context: &Arc<Context>) -> Result<Self> {
-        let raw = context.create_stream(context.shares().map(|[ours, _]| ours), true)?;
+        let raw = context.create_stream(context.partitions().map(|[ours, _]| ours), true)?;
         Ok(Self { raw, context: context.clone() })
     }
 
@@ -210,7 +212,8 @@ impl Kernel {
         parameters: &P,
     ) -> Result<()> {
         let mut arguments = [parameters.as_bytes().as_ptr().cast_mut().cast::<c_void>()];
-        let (kernel, list) = (self.raw, arguments.as_mut_ptr());
+        let kernel = self.raw;
+        let list = arguments.as_mut_ptr();
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for them.
         self.module.context.enter(|| unsafe {
             cuda!(cuLaunchKernel(

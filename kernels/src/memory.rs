@@ -51,7 +51,7 @@ pub struct DeviceMemory {
     length: usize,
     /// The lengths of the segments that are mapped, one after the other from the start.
     mapped: Vec<usize>,
-    /// Unless it is another process's.
+    /// Counts the memory in [`GPU_MEMORY`]. `None` if it belongs to another process.
     held: Option<Held>,
     context: Arc<Context>,
 }
@@ -69,7 +69,8 @@ impl DeviceMemory {
         properties.location = location(gpu);
         properties.allocFlags.gpuDirectRDMACapable = u8::from(gpu.attribute(for_nics)? != 0);
         context.enter(|| {
-            let (mut granule, mut handle) = (0, 0);
+            let mut granule = 0;
+            let mut handle = 0;
             let smallest = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             // SAFETY: the output is a local.
             unsafe { cuda!(cuMemGetAllocationGranularity(&mut granule, &properties, smallest))? };
@@ -156,7 +157,7 @@ impl Drop for DeviceMemory {
 /// What another process needs to map a range of GPU memory.
 #[derive(Debug)]
 pub struct Export {
-    /// Stands for the whole allocation.
+    /// A file descriptor for the whole allocation.
     pub descriptor: OwnedFd,
     /// The allocation's length.
     pub length: usize,
@@ -178,7 +179,8 @@ impl Context {
             if address + length > start + whole as u64 {
                 return Ok(None);
             }
-            let (allocation, mut descriptor) = (Allocation::at(address)?, -1);
+            let allocation = Allocation::at(address)?;
+            let mut descriptor = -1;
             // SAFETY: for this handle type the output is one `int`: a new descriptor that we own.
             let descriptor = unsafe {
                 let output = (&raw mut descriptor).cast();

@@ -10,7 +10,7 @@ use crate::driver::cuda;
 use crate::launch::{Kernel, Module, ptx};
 use crate::{Context, Result, Stream};
 
-/// The kernel's argument. Places are offsets in regions.
+/// The kernel's argument. `source`, `landing` and `counter` are offsets in memory regions.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 pub struct Probe {
@@ -20,7 +20,7 @@ pub struct Probe {
     pub queue: u64,
     /// Where the write reads, on this rank.
     pub source: u64,
-    /// Where it lands, on the peer.
+    /// The target of the write, on the peer.
     pub landing: u64,
     /// The peer's word that is added to.
     pub counter: u64,

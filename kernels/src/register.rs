@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_IOMEMORY, CU_MEMHOSTREGISTER_PORTABLE,
 };
+use parking_lot::Mutex;
 
 use crate::driver::{Result, cuda, released};
 use crate::gpu::Context;
@@ -14,7 +15,7 @@ use crate::gpu::Context;
 /// How many mappings each register has. The driver registers an address once for the whole process.
 static USERS: Mutex<BTreeMap<u64, usize>> = Mutex::new(BTreeMap::new());
 
-/// A register as kernels reach it.
+/// A device's register, or a range of host memory, mapped so that kernels can access it.
 #[derive(Debug)]
 pub struct MappedRegister {
     host: u64,
@@ -25,8 +26,9 @@ pub struct MappedRegister {
 impl MappedRegister {
     /// Maps the `length` bytes that the CPU has at `host`.
     ///
-    /// A register that is not I/O memory, as a software model's is not, is mapped as ordinary memory.
-    /// That cannot succeed on a real one, since the kernel pins no I/O pages.
+    /// If the range is not I/O memory, as with a software model of a NIC, it is mapped as ordinary
+    /// memory. That fallback cannot succeed for a real register, because Linux does not pin I/O
+    /// pages.
     ///
     /// # Safety
     /// The bytes must stay mapped for the CPU until the result is dropped.
@@ -35,7 +37,7 @@ impl MappedRegister {
         unsafe { Self::map(context, host, length, CU_MEMHOSTREGISTER_IOMEMORY) }
     }
 
-    /// The same for ordinary memory.
+    /// Like [`MappedRegister::new`], for ordinary memory.
     ///
     /// # Safety
     /// As for [`MappedRegister::new`].
@@ -48,7 +50,7 @@ impl MappedRegister {
     /// As for [`MappedRegister::new`].
     unsafe fn map(context: &Arc<Context>, host: u64, length: usize, kind: u32) -> Result<Self> {
         let start = host as *mut c_void;
-        let mut all = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = USERS.lock();
         if !all.contains_key(&host) {
             let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
             // SAFETY: the caller vouches for the range.
@@ -67,7 +69,7 @@ impl MappedRegister {
         Ok(mapped)
     }
 
-    /// Where kernels find it.
+    /// The address at which kernels access it.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -75,7 +77,7 @@ impl MappedRegister {
 
 impl Drop for MappedRegister {
     fn drop(&mut self) {
-        let mut all = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = USERS.lock();
         let users = all.entry(self.host).or_insert(1);
         *users -= 1;
         if *users == 0 {

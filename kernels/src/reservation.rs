@@ -5,12 +5,13 @@
 
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{
     self, CUdevResource, CUdevResourceType, CUdevice, CUdevice_attribute, CUgreenCtx,
     CUgreenCtxCreate_flags, CUresult, CUstream,
 };
+use parking_lot::Mutex;
 
 use crate::driver::{Error, Result, check, cuda};
 use crate::{Context, Gpu};
@@ -21,7 +22,7 @@ type CreateStream = unsafe extern "C" fn(*mut CUstream, CUgreenCtx, c_uint, c_in
 /// `CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG` and `CU_WORKQUEUE_SCOPE_GREEN_CTX_BALANCED`, from CUDA 13.1.
 const WORK_QUEUE_CONFIG: c_uint = 1000;
 const SCOPE_BALANCED: c_uint = 1;
-/// The engine, its movers, and two communicators' collectives.
+/// One work queue each for the engine kernel, the copy kernel and two communicators' collectives.
 const WORK_QUEUES: c_uint = 4;
 
 /// `CUdevResource`, with a type that cudarc's enum for CUDA 12.4 could not hold. The details begin with
@@ -59,21 +60,21 @@ unsafe fn symbol<F: Copy>(name: &str) -> Result<F> {
     })
 }
 
-/// One side of the split.
+/// One of the two parts into which a GPU's SMs are split, as a green context.
 #[derive(Debug)]
-pub(crate) struct Share {
+pub(crate) struct SmPartition {
     green: CUgreenCtx,
     create_stream: CreateStream,
     pub sms: u32,
 }
 
 // SAFETY: creating streams in a green context does not make it current, and any thread may do so.
-unsafe impl Send for Share {}
+unsafe impl Send for SmPartition {}
 // SAFETY: as above.
-unsafe impl Sync for Share {}
+unsafe impl Sync for SmPartition {}
 
-impl Share {
-    /// The first resource holds the SMs.
+impl SmPartition {
+    /// Creates a green context from `resources`, of which the first must be the SMs.
     fn new(gpu: Gpu, resources: &mut [Resource]) -> Result<Self> {
         let (mut description, mut green) = (null_mut(), null_mut());
         let flags = CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as c_uint;
@@ -96,32 +97,34 @@ impl Share {
     }
 }
 
-/// What `GENEVER_SMS` led to on one GPU.
+/// The outcome of `GENEVER_SMS` on one GPU.
 #[derive(Debug)]
 pub(crate) struct Reservation {
     context: Arc<Context>,
-    /// Ours and the application's. `None` if the driver cannot split the GPU.
-    pub shares: Option<[Share; 2]>,
+    /// Genever's partition and the application's. `None` if the driver cannot split the GPU.
+    pub partitions: Option<[SmPartition; 2]>,
 }
 
 static RESERVATIONS: Mutex<Vec<&Reservation>> = Mutex::new(Vec::new());
 
-fn split(gpu: Gpu, sms: u32) -> Result<[Share; 2]> {
+fn split(gpu: Gpu, sms: u32) -> Result<[SmPartition; 2]> {
     // SAFETY: the type is the function's.
     unsafe { symbol::<CreateStream>("cuGreenCtxStreamCreate")? };
     let all = Resource::of(gpu, CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM as c_uint)?;
-    let (mut ours, mut rest, mut groups) = (Resource::EMPTY, Resource::EMPTY, 1);
+    let mut ours = Resource::EMPTY;
+    let mut rest = Resource::EMPTY;
+    let mut groups = 1;
     let (to, from, left) =
         ((&raw mut ours).cast(), (&raw const all).cast(), (&raw mut rest).cast());
     // SAFETY: all are locals, with room for one group.
     unsafe { cuda!(cuDevSmResourceSplitByCount(to, &mut groups, from, left, 0, sms))? };
     let with_queues = Resource::of(gpu, WORK_QUEUE_CONFIG).and_then(|mut queues| {
         queues.details[1..3].copy_from_slice(&[WORK_QUEUES, SCOPE_BALANCED]);
-        Share::new(gpu, &mut [ours, queues])
+        SmPartition::new(gpu, &mut [ours, queues])
     });
     let queues = if with_queues.is_ok() { "their own" } else { "shared (CUDA 13.1 can part them)" };
-    let ours = with_queues.or_else(|_| Share::new(gpu, &mut [ours]))?;
-    let rest = Share::new(gpu, &mut [rest])?;
+    let ours = with_queues.or_else(|_| SmPartition::new(gpu, &mut [ours]))?;
+    let rest = SmPartition::new(gpu, &mut [rest])?;
     tracing::info!("{} SMs are reserved and {} left; work queues are {queues}", ours.sms, rest.sms);
     Ok([ours, rest])
 }
@@ -130,7 +133,7 @@ impl Gpu {
     /// Sets at least `sms` SMs aside for the engines and collectives that start after this. The first
     /// call for a GPU decides. If the driver cannot, they run on high-priority streams instead.
     pub fn reserve(self, sms: usize) -> Result<()> {
-        let mut reservations = RESERVATIONS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reservations = RESERVATIONS.lock();
         if sms == 0 || reservations.iter().any(|made| made.context.gpu() == self) {
             return Ok(());
         }
@@ -142,12 +145,13 @@ impl Gpu {
             )));
         }
         let context = self.primary_context()?;
-        let shares = context.enter(|| split(self, sms as u32)).inspect_err(|error| {
+        let partitions = context.enter(|| split(self, sms as u32)).inspect_err(|error| {
             tracing::warn!(
                 "GENEVER_SMS={sms} gets a high-priority stream and no SMs of its own: {error}"
             );
         });
-        reservations.push(Box::leak(Box::new(Reservation { context, shares: shares.ok() })));
+        reservations
+            .push(Box::leak(Box::new(Reservation { context, partitions: partitions.ok() })));
         Ok(())
     }
 
@@ -157,18 +161,19 @@ impl Gpu {
 }
 
 impl Context {
-    /// A private context has none: green contexts derive from the primary one.
+    /// Returns the reservation on this context's GPU. A private context has none, because green
+    /// contexts derive from the primary one.
     pub(crate) fn reservation(&self) -> Option<&'static Reservation> {
-        let reservations = RESERVATIONS.lock().unwrap_or_else(PoisonError::into_inner);
+        let reservations = RESERVATIONS.lock();
         reservations.iter().copied().find(|made| self.primary && made.context.gpu() == self.gpu())
     }
 
-    pub(crate) fn shares(&self) -> Option<&'static [Share; 2]> {
-        self.reservation()?.shares.as_ref()
+    pub(crate) fn partitions(&self) -> Option<&'static [SmPartition; 2]> {
+        self.reservation()?.partitions.as_ref()
     }
 
     /// How many SMs Genever's kernels can run on.
     pub fn usable_sms(&self) -> Result<u32> {
-        self.shares().map_or_else(|| self.gpu().sms(), |[ours, _]| Ok(ours.sms))
+        self.partitions().map_or_else(|| self.gpu().sms(), |[ours, _]| Ok(ours.sms))
     }
 }

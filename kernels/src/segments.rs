@@ -20,7 +20,8 @@ pub struct Segment {
     pub length: usize,
     /// Whether it lies in host memory.
     pub on_host: bool,
-    /// Whether the CPU may read and write it here. In host memory that too must have been granted.
+    /// Whether the CPU may read and write it here. Even for host memory, that access must have been
+    /// granted.
     pub cpu_has_access: bool,
     /// Whether it was made to be exported as a file descriptor.
     pub is_shareable: bool,
@@ -31,7 +32,8 @@ impl Context {
     /// mapped VMM memory.
     pub fn segments(&self, address: u64, length: u64) -> Result<Vec<Segment>> {
         self.enter(|| {
-            let (mut segments, mut next) = (Vec::new(), address);
+            let mut segments = Vec::new();
+            let mut next = address;
             while next - address < length {
                 let segment = Segment::at(next)?;
                 next = segment.start + segment.length as u64;
@@ -100,7 +102,8 @@ fn find_start(allocation: &Allocation, address: u64, length: u64) -> u64 {
     inside
 }
 
-/// Returns false if the driver cannot tell.
+/// Returns true if `location` may read and write `address`, and false if not or if the driver
+/// cannot tell.
 fn may_write(location: CUmemLocation, address: u64) -> bool {
     let mut flags = 0;
     // SAFETY: the output is a local.

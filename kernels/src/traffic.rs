@@ -42,7 +42,7 @@ const _: () = assert!(size_of::<Traffic>() == 96);
 /// Launches the kernels. Dropping it waits for them.
 #[derive(Debug)]
 pub struct Launcher {
-    /// First: it waits for the launches before the module is unloaded.
+    /// Declared first, so that dropping it waits for the launches before the module is unloaded.
     stream: Stream,
     ping_pong: Kernel,
     puts: Kernel,

@@ -7,7 +7,7 @@ namespace genever {
 namespace collective {
 
 constexpr u32 kRow = kThreads * sizeof(Segment);
-// Eight 16-byte loads a thread keep 64 KiB a block in flight.
+// With eight 16-byte loads in each thread, a block keeps 64 KiB in flight.
 constexpr u32 kUnroll = 8;
 
 template <typename T>
@@ -15,7 +15,7 @@ __device__ inline bool is_aligned(const void* at) {
   return reinterpret_cast<u64>(at) % sizeof(T) == 0;
 }
 
-__device__ __noinline__ inline Segment load_ragged(const u8* at, u32 bytes) {
+__device__ __noinline__ inline Segment load_unaligned(const u8* at, u32 bytes) {
   if (bytes >= sizeof(Segment) && is_aligned<u32>(at)) {
     const u32* words = reinterpret_cast<const u32*>(at);
     return {load_fresh(words), load_fresh(words + 1), load_fresh(words + 2), load_fresh(words + 3)};
@@ -26,7 +26,7 @@ __device__ __noinline__ inline Segment load_ragged(const u8* at, u32 bytes) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-__device__ __noinline__ inline void store_ragged(u8* at, u32 bytes, Segment value) {
+__device__ __noinline__ inline void store_unaligned(u8* at, u32 bytes, Segment value) {
   const u32 words[4] = {value.x, value.y, value.z, value.w};
   if (bytes >= sizeof(Segment) && is_aligned<u32>(at)) {
 #pragma unroll
@@ -38,14 +38,14 @@ __device__ __noinline__ inline void store_ragged(u8* at, u32 bytes, Segment valu
     if (i < bytes) at[i] = words[i / 4] >> i % 4 * 8;
 }
 
-// The next 16 bytes, of which only the first `bytes` may be touched. The others read as 0.
+// Loads 16 bytes at any alignment. Only the first `bytes` of them are accessed, and the others read as 0.
 __device__ inline Segment load(const u8* at, u32 bytes) {
-  if (bytes < sizeof(Segment) || !is_aligned<Segment>(at)) return load_ragged(at, bytes);
+  if (bytes < sizeof(Segment) || !is_aligned<Segment>(at)) return load_unaligned(at, bytes);
   return load_fresh(reinterpret_cast<const Segment*>(at));
 }
 
 __device__ inline void store(u8* at, u32 bytes, Segment value) {
-  if (bytes < sizeof(Segment) || !is_aligned<Segment>(at)) return store_ragged(at, bytes, value);
+  if (bytes < sizeof(Segment) || !is_aligned<Segment>(at)) return store_unaligned(at, bytes, value);
   *reinterpret_cast<Segment*>(at) = value;
 }
 
@@ -71,15 +71,15 @@ struct Rows {
   }
 };
 
-// Where the same bytes go. It lies in shared memory, and a null entry is passed over.
+// The addresses to which the same bytes are stored. It lies in shared memory, and null entries are skipped.
 struct Targets {
-  static constexpr u32 kMost = 64;
+  static constexpr u32 kMaxCount = 64;
 
-  u8* starts[kMost];
+  u8* starts[kMaxCount];
   u32 count;
 
-  // Each of the first `total` threads names one, and the block synchronises before it uses them.
-  // Returns whether this thread's is misaligned.
+  // Each of the first `total` threads sets one target. The block must synchronise before it uses them.
+  // Returns true if this thread's target is misaligned.
   __device__ bool set(u32 total, u8* mine) {
     if (threadIdx.x < total) starts[threadIdx.x] = mine;
     if (threadIdx.x == 0) count = total;
@@ -94,10 +94,11 @@ struct Targets {
   }
 };
 
-// The whole block sees the copies when this returns.
+// Copies `bytes` bytes to `count` targets, of which each of the first `count` threads passes one. The whole
+// block calls this, and sees the copies when it returns.
 __device__ __noinline__ inline void copy(Targets& targets, u32 count, u8* my_target, const u8* from, u32 bytes) {
-  const bool ragged = __syncthreads_or(targets.set(count, my_target) || !is_aligned<Segment>(from));
-  const u32 whole = ragged ? 0 : bytes / sizeof(Segment) * sizeof(Segment), mine = threadIdx.x * sizeof(Segment);
+  const bool unaligned = __syncthreads_or(targets.set(count, my_target) || !is_aligned<Segment>(from));
+  const u32 whole = unaligned ? 0 : bytes / sizeof(Segment) * sizeof(Segment), mine = threadIdx.x * sizeof(Segment);
 #pragma unroll 1
   for (u32 at = mine; at < whole; at += Rows<kUnroll>::kBytes) {
     Rows<kUnroll> rows;

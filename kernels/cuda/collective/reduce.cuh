@@ -7,7 +7,7 @@
 namespace genever {
 namespace collective {
 
-// A term as the reduction's inner loop wants it.
+// One operand of a reduction, with its address resolved.
 struct Term {
   const u8* start;
   bool partial;
@@ -16,8 +16,9 @@ struct Term {
 // The first terms are looked up once, in shared memory. A longer list looks the rest up as it goes.
 constexpr u32 kListedTerms = 64;
 
-// The short path for what training does most: sums of floats in aligned memory, with the loads of two
-// terms in flight. `count` is from 2 to kListedTerms, and nothing is partial. With `ranks`, it averages.
+// The fast path for the commonest case in training: sums of floats in aligned memory, with the loads of two
+// terms in flight. `count` is from 2 to kListedTerms, and no term is partial. If `ranks` is not 0, the sum is
+// divided by it.
 template <typename Format>
 __device__ __noinline__ void sum(const Term* terms, u32 count, const Targets& targets, u32 bytes, u32 ranks) {
   constexpr u32 kDepth = 16 / Vector<Format>::kCount;
@@ -52,7 +53,8 @@ struct Reduction {
   u32 count;
   const Targets& targets;
 
-  // A fetched term is read where it lies, or else in the slot to which the queue has brought it.
+  // A fetched term is read from the peer's memory if that is mapped, and otherwise from the slot that the get
+  // filled.
   __device__ Term look_up(u32 index) const {
     const Step& step = steps[index];
     if (step.via.area() == kNothing) return {round.address(step.from), step.from.area() == kPartial};
@@ -78,7 +80,7 @@ struct Reduction {
     }
   }
 
-  // The same for all bytes, of which the first `plain` may take the short path.
+  // Reduces all bytes. The first `plain` of them take the fast path.
   template <typename Format>
   __device__ void run_floats(u32 plain, u32 bytes, bool partial) const {
     if (plain) sum<Format>(listed, count, targets, plain, round.job.operation == kAverage ? round.job.device.ranks : 0);
@@ -86,8 +88,8 @@ struct Reduction {
   }
 };
 
-// Stores the result to `target_count` places, of which each of the first threads names one. The whole
-// block sees it when this returns.
+// Reduces `count` terms and stores the result to `target_count` targets, of which each of the first threads
+// passes one. The whole block calls this, and sees the result when it returns.
 __device__ inline void reduce(const Round& round, const Step* terms, u32 count, Targets& targets, u32 target_count,
                               u8* my_target) {
   __shared__ Term listed[kListedTerms];
@@ -112,7 +114,7 @@ __device__ inline void reduce(const Round& round, const Step* terms, u32 count, 
     case kF16: reduction.run_floats<Half>(plain, bytes, partial); break;
     case kF32: reduction.run_floats<Plain<float>>(plain, bytes, partial); break;
     case kF64: reduction.run<Plain<double>>(0, bytes, partial); break;
-    case kBF16: reduction.run_floats<Brain>(plain, bytes, partial); break;
+    case kBF16: reduction.run_floats<BFloat16>(plain, bytes, partial); break;
   }
   __syncthreads();
 }

@@ -12,8 +12,8 @@ struct Round {
   u64 start;  // of this round's piece, within each part
   u64 half;   // of this round's slots, within the scratch memory
 
-  __device__ static Area home(Span span) { return span.area() < kSlot ? span.area() : kSlot; }
-  __device__ const Region& region(Span span) const { return job.regions[home(span)]; }
+  __device__ static Area region_index(Span span) { return span.area() < kSlot ? span.area() : kSlot; }
+  __device__ const Region& region(Span span) const { return job.regions[region_index(span)]; }
 
   __device__ u64 offset(Span span) const {
     return span.area() < kSlot ? span.index() * job.part_bytes + start : half + span.index() * job.slot_bytes;
@@ -24,7 +24,7 @@ struct Round {
 
   // Whether this GPU reaches a peer's memory by itself, and if so where a span lies there.
   __device__ bool is_mapped(u32 peer) const { return tables.mapped[kSlot][peer]; }
-  __device__ u8* mapped(Span span, u32 peer) const { return tables.mapped[home(span)][peer] + place(span).offset; }
+  __device__ u8* mapped(Span span, u32 peer) const { return tables.mapped[region_index(span)][peer] + place(span).offset; }
 
   // Bytes of `part` in this round. The last parts of an all-reduce may be short or empty.
   __device__ u32 length(u32 part) const {

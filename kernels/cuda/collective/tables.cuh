@@ -1,7 +1,7 @@
 // The program and the peers' addresses, in shared memory where they fit.
 //
-// Every wait empties the L1 cache, and a short call would spend most of its time on loads that depend
-// on each other. This makes them all at once.
+// Every wait empties the L1 cache, so a short call would spend most of its time on loads from global memory
+// that depend on each other. `load` issues them all at once, at the start.
 #pragma once
 
 #include "collective/job.cuh"

@@ -22,7 +22,7 @@ struct Half : Plain<float> {
   __device__ static u16 narrow(float value) { return to_f16(value); }
 };
 
-struct Brain : Plain<float> {
+struct BFloat16 : Plain<float> {
   using Stored = u16;
   __device__ static u16 narrow(float value) { return to_bf16(value); }
 
@@ -34,7 +34,7 @@ struct Brain : Plain<float> {
   }
 };
 
-// As in NCCL, a NaN loses against a number.
+// The maximum if `most`, and otherwise the minimum. As in NCCL, a NaN is ignored if the other is a number.
 template <typename T>
 __device__ inline T extreme(T a, T b, bool most) {
   return (b > a) == most ? b : a;

@@ -12,7 +12,8 @@ namespace engine {
 // A signal does not wait for a later put that is longer than this.
 constexpr u32 kShortBytes = 32 << 10;
 
-// A copy of `amount` bytes, or without a source an add of `amount`. Without a target, nothing.
+// A copy of `amount` bytes. If `source` is 0 it is an atomic add of `amount`, and if `target` is 0 too it is
+// a no-op.
 struct Operation {
   u64 source, target, amount;
 
@@ -20,7 +21,7 @@ struct Operation {
   __device__ bool adds() const { return source == 0 && target != 0; }
   __device__ u32 length() const { return copies() ? amount : adds() ? 8 : 0; }
 
-  // How many bytes its own lane copies; 0 if it is not a copy, or one for the whole warp.
+  // How many bytes the operation's own lane copies. 0 if it is not a copy, or if it needs the whole warp.
   __device__ u32 lane_bytes() const { return copies() && LaneCopy::fits(source, target, amount) ? amount : 0; }
 
   __device__ Operation of_lane(u32 other) const {
@@ -33,9 +34,10 @@ __device__ inline bool overlap(u64 a, u32 a_length, u64 b, u32 b_length) {
   return a < b + b_length && b < a + a_length;
 }
 
-// Whether the first `count` lanes hold copies to rising, separate targets, and none reads between the
-// first and the last of those. Most long batches do, and need no comparison of every pair.
-__device__ inline bool is_a_sweep(const Operation& mine, u32 count) {
+// Returns true if the first `count` lanes hold copies to ascending, disjoint targets, and no source lies
+// within the range that the targets span. Most long batches are like that, and need no comparison of every
+// pair.
+__device__ inline bool is_disjoint_ascending(const Operation& mine, u32 count) {
   const u64 my_end = mine.target + mine.amount;
   const u64 start = __shfl_sync(kAllLanes, mine.target, 0), end = __shfl_sync(kAllLanes, my_end, count - 1);
   const u64 earlier_end = __shfl_sync(kAllLanes, my_end, (lane() + kWarp - 1) % kWarp);
@@ -44,12 +46,12 @@ __device__ inline bool is_a_sweep(const Operation& mine, u32 count) {
   return leading(fits) >= count;
 }
 
-// Shortens `count` to the operations that can run together, and blanks those among them whose
-// bytes a later one writes again, and all beyond. The prefix is never empty.
+// Returns how many of the first `count` operations can run together, which is at least one. Turns the others
+// into no-ops, and also any copy whose bytes a later copy of the prefix overwrites.
 __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
   if (lane() >= count) mine = Operation{};
   // Only a copy after the first operation can meet a hazard, and a put with its signal has none.
-  if (__ballot_sync(kAllLanes, mine.copies()) <= 1 || is_a_sweep(mine, count)) return count;
+  if (__ballot_sync(kAllLanes, mine.copies()) <= 1 || is_disjoint_ascending(mine, count)) return count;
   bool must_wait = false;
   u32 replaced_by = kWarp;
   const u32 length = mine.length();
@@ -71,13 +73,15 @@ __device__ inline u32 independent_prefix(Operation& mine, u32 count) {
   return count;
 }
 
-// Executes the lanes' independent operations; `loaded` holds the `lane_bytes` of each. Their effects
-// are then visible as far as `reach` says. Their order shows as far, or with `adds_stay` on this GPU alone.
-__device__ inline void execute(const Copier& copier, Operation mine, const LaneCopy& loaded, Reach reach, bool adds_stay = false) {
+// Executes the lanes' independent operations. `loaded` holds the `lane_bytes` that each lane has already
+// loaded. On return the effects are visible within `scope`. They also become visible in order within `scope`,
+// or with `adds_are_local` only on this GPU.
+__device__ inline void execute(const Copier& copier, Operation mine, const LaneCopy& loaded, Scope scope,
+                               bool adds_are_local = false) {
   u32 todo = __ballot_sync(kAllLanes, mine.adds());
-  const auto publish_step = [&] { publish(reach != Reach::kThisGpu && !(todo && adds_stay)); };
+  const auto publish_step = [&] { publish(scope != Scope::kThisGpu && !(todo && adds_are_local)); };
   loaded.store(mine.target, mine.lane_bytes());
-  copier.copy(mine.source, mine.target, mine.copies() && !mine.lane_bytes() ? mine.amount : 0, reach);
+  copier.copy(mine.source, mine.target, mine.copies() && !mine.lane_bytes() ? mine.amount : 0, scope);
   // Each lane fences the whole warp's copies, so any lane may then add or complete.
   if (__ballot_sync(kAllLanes, mine.copies())) publish_step();
 

@@ -1,8 +1,9 @@
 // Writing completions.
 //
-// A queue's CQEs must appear in order. A kernel that sees one takes all before it as written, and the
-// CQE of a slot's last lap then reads as that of its next, which would let the kernel overrun the send
-// ring. So there is a fence before each, and the lanes of a warp share it, each with a queue of its own.
+// A queue's CQEs must become visible in order. A kernel that sees one CQE assumes that all earlier ones are
+// written. If one is not, the CQE from that slot's previous lap passes for the one from its next lap, and the
+// kernel can overrun the send ring. So a fence precedes each CQE. To share the cost of the fences, each lane
+// of a warp writes the CQEs of a different queue.
 #pragma once
 
 #include "engine/state.cuh"
@@ -10,8 +11,8 @@
 namespace genever {
 namespace engine {
 
-// What one lane owes to one queue: `count` CQEs from `first` on. After `successes` of them, one has
-// `syndrome` and the rest are flushed.
+// The CQEs that one lane must write to one queue: `count` of them, from index `first` on. The first
+// `successes` report success, the next one reports `syndrome`, and the rest are flush errors.
 struct Completions {
   mlx5::Slot* ring;
   u64* seen;
@@ -36,12 +37,12 @@ struct Completions {
       // One store carries both body and ownership.
       ring[index & (depth - 1)].segments[3] =
           Segment{0, swap_bytes(its_syndrome), swap_bytes(number), swap_bytes(u32(index) << 16 | op_own)};
-      // A kernel that needs a free slot then learns of it with one load, and polls no CQE.
+      // Advance `seen`, so that a kernel that needs a free slot learns of it with one load and polls no CQE.
       if (at == 0 && successes) atomicMax(seen, first);
     }
   }
 
-  // Writes them now, when all lanes hold the same.
+  // Writes the CQEs once, when all lanes hold the same ones. The whole warp calls this.
   __device__ void write_once() {
     if (lane() != 0) count = 0;
     write();

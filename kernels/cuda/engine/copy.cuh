@@ -43,7 +43,7 @@ __device__ inline T gather(const u8* source) {
   }
 }
 
-// Stores `count` values of type T, and keeps kUnroll of them a lane in flight.
+// Stores `count` values of type T, with kUnroll loads in flight in each lane.
 template <typename T, typename Part, u32 kUnroll>
 __device__ inline void copy_body(const u8* source, u8* target, u32 count) {
 #pragma unroll 1

@@ -1,9 +1,9 @@
-// Sharing the copies of a batch among all warps that have time.
+// Sharing the copies of a batch among all warps that are free.
 //
-// The copies become one job, in the block's shared memory or, if they are long together, on the board,
-// where the movers and the other blocks find it too. A warp claims a chunk by decrementing
-// `chunks_left`; a positive old value is its chunk. The job's owner claims too, so no job depends on
-// another warp. A job stays in place until every claimed chunk is counted in `chunks_done`.
+// The copies become one job. A short job goes in the block's shared memory. A long one goes on the board in
+// GPU memory, where the copy kernel and the other blocks find it too. A warp claims a chunk by decrementing
+// `chunks_left`; a positive old value is its chunk. The job's owner claims too, so no job depends on another
+// warp. A job stays in place until every claimed chunk is counted in `chunks_done`.
 #pragma once
 
 #include "engine/copy.cuh"
@@ -12,22 +12,24 @@ namespace genever {
 namespace engine {
 
 constexpr u32 kChunkBytes = 8 << 10;
-// A longer copy goes to the board. The host's staging copies, which PCIe limits, are no longer.
+// A batch with a copy longer than this goes on the board. The host's staging copies, which PCIe limits, never
+// exceed it.
 constexpr u32 kWideBytes = 256 << 10;
-// So does a queue's batch of more chunks than this, which would take one block over 25 us.
+// A queue's batch of more chunks than this also goes on the board. It would take one block over 25 us.
 constexpr u32 kWideChunks = 128;
-// A warp returns to its own work after this many chunks of a job on the board, and a supervisor of any job.
+// A warp that helps with a job on the board returns to its own work after this many chunks. A supervisor does
+// so for any job.
 constexpr u32 kChunksPerVisit = 2;
 
 // Who must see the effects of a batch.
-enum class Reach { kThisGpu, kOtherGpu, kHost };
+enum class Scope { kThisGpu, kOtherGpu, kHost };
 
 // Chunks are counted from the segment that holds the target's first byte, so that none ends within a word.
 __device__ inline u32 count_chunks(u64 target, u32 length) {
   return length ? (length + target % sizeof(Segment) + kChunkBytes - 1) / kChunkBytes : 0;
 }
 
-// Each lane looks at one place.
+// Returns to lane i the number of unclaimed chunks of the job in place i.
 template <u32 kPlaces>
 __device__ inline int chunks_left(const Jobs<kPlaces>& jobs) {
   return lane() < kPlaces ? load_fresh(&jobs.chunks_left[lane()]) : 0;
@@ -54,7 +56,7 @@ __device__ inline void work_on(Jobs<kPlaces>& jobs, u32 place, u32 most) {
   u32 copied = 0;
   while (claim > 0) {
     copied++;
-    // The next claim travels while this chunk is copied.
+    // Claim the next chunk now, so that the atomic overlaps with this chunk's copy.
     const int next = lane() == 0 && copied < most ? atomicSub(left, 1) : 0;
     const u32 chunk = mine.chunks - claim, copy = leading(mine.first_chunk <= chunk) - 1;
     const u64 source = __shfl_sync(kAllLanes, mine.source, copy), target = __shfl_sync(kAllLanes, mine.target, copy);
@@ -80,7 +82,7 @@ __device__ inline bool help(Jobs<kPlaces>& jobs, int left, u32 most) {
   return true;
 }
 
-// What a block's warps copy with.
+// A block's access to the jobs, through which its warps make their copies.
 struct Copier {
   const Parameters& engine;
   Jobs<kWarps>& in_block;
@@ -88,7 +90,7 @@ struct Copier {
   u32& is_on_board;
 
   // Makes each lane's copy, or none for a length of 0. The calling warp must then publish them with a fence.
-  __device__ void copy(u64 source, u64 target, u32 length, Reach reach) const {
+  __device__ void copy(u64 source, u64 target, u32 length, Scope scope) const {
     const u32 copies = __ballot_sync(kAllLanes, length != 0);
     if (!copies) return;
     const u32 mine = count_chunks(target, length);
@@ -106,7 +108,7 @@ struct Copier {
     }
     const auto share = [&](auto& jobs, u32 place, auto once_open) {
       Job& job = jobs.jobs[place];
-      job.copies[lane()] = {source, target, length, end - mine, chunks, reach != Reach::kThisGpu, copies != 1};
+      job.copies[lane()] = {source, target, length, end - mine, chunks, scope != Scope::kThisGpu, copies != 1};
       if (lane() == 0) job.chunks_done = 0;
       __syncwarp();
       fence_for(jobs);
@@ -114,12 +116,12 @@ struct Copier {
       work_on(jobs, place, chunks);
       while (__shfl_sync(kAllLanes, load_fresh(&job.chunks_done), 0) != chunks) continue;
     };
-    const bool is_wide = __ballot_sync(kAllLanes, length > kWideBytes) || (reach != Reach::kHost && chunks > kWideChunks);
+    const bool is_wide = __ballot_sync(kAllLanes, length > kWideBytes) || (scope != Scope::kHost && chunks > kWideChunks);
     if (!is_wide) return share(in_block, warp(), [] {});
 
     while (__shfl_sync(kAllLanes, lane() == 0 ? atomicExch(&is_on_board, 1u) : 0, 0)) pause_ns(64);
     share(engine.board->jobs, engine.block(), [&] {
-      if (load_relaxed(&engine.board->movers) == 0) store_relaxed(&engine.control->movers_wanted, 1);
+      if (load_relaxed(&engine.board->copy_blocks) == 0) store_relaxed(&engine.control->movers_wanted, 1);
     });
     // The next warp on the board must not overwrite the job before this warp has seen it done.
     fence_block();

@@ -18,9 +18,9 @@ constexpr u32 kLongBatch = 16;
 // A warp that makes this many in one pass has a backlog.
 constexpr u32 kBacklog = 3;
 
-// What a warp has met in one pass.
-struct Load {
-  // In shared memory, for the supervisor.
+// Counts the bulk copies that a warp makes in one pass, to detect a backlog.
+struct BacklogMeter {
+  // A flag in shared memory, which the supervisor reads.
   volatile u32& has_backlog;
   u32 bulk = 0;
 
@@ -30,11 +30,11 @@ struct Load {
   }
 };
 
-enum class Verdict { kExecute, kWait, kAskHost };
+enum class Action { kExecute, kWait, kRelayToHost };
 
-// The directory as the warps use it. The first windows, which are all that most processes have, are
-// in shared memory: the engine's fences keep emptying the L1 cache.
-struct Catalogue {
+// The directory, with its first windows cached in shared memory, because the engine's fences keep emptying
+// the L1 cache. Most processes have no more windows than that.
+struct CachedDirectory {
   static constexpr u32 kCached = 256;
   Directory directory;
   WindowEntry cached[kCached];
@@ -59,12 +59,12 @@ __device__ inline bool is_sink(Segment data, u32 least) {
   return swap_bytes(data.y) == kSinkKey && (data.z | data.w) == 0 && least <= length && length <= 8;
 }
 
-__device__ inline Verdict check_wait(const Queue& queue, Segment wait) {
-  if (!queue.awaited || swap_bytes(wait.w) != queue.awaited->number) return Verdict::kAskHost;
+__device__ inline Action check_wait(const Queue& queue, Segment wait) {
+  if (!queue.awaited || swap_bytes(wait.w) != queue.awaited->number) return Action::kRelayToHost;
   // `completed` counts successes only, so a counter never reports a failed put.
   const u32 state = load_acquire(&queue.awaited->state);
-  if (int(u32(load_acquire(&queue.awaited->completed)) - swap_bytes(wait.z)) > 0) return Verdict::kExecute;
-  return state == kFailed ? Verdict::kAskHost : Verdict::kWait;
+  if (int(u32(load_acquire(&queue.awaited->completed)) - swap_bytes(wait.z)) > 0) return Action::kExecute;
+  return state == kFailed ? Action::kRelayToHost : Action::kWait;
 }
 
 // Whether a control segment is that of WQE `index` of queue `number`.
@@ -73,12 +73,12 @@ __device__ inline bool has_header(Segment control, u32 index, u32 number) {
 }
 
 // Decodes `wqe`, a copy of the ring's `slot`, into `operation`.
-__device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue, u64 index,
+__device__ inline Action decode(const CachedDirectory& cache, const Queue& queue, u64 index,
                                  const mlx5::Slot* slot, const mlx5::Slot& wqe, Operation& operation) {
   const u32 opcode = swap_bytes(wqe.segments[0].x) & 0xff, segments = swap_bytes(wqe.segments[0].y) & 0xff;
-  if (!has_header(wqe.segments[0], index, queue.number)) return Verdict::kAskHost;
-  if (opcode == mlx5::kNop && segments == 1) return Verdict::kExecute;
-  if (opcode == mlx5::kDump && segments == 2 && is_sink(wqe.segments[1], 1)) return Verdict::kExecute;
+  if (!has_header(wqe.segments[0], index, queue.number)) return Action::kRelayToHost;
+  if (opcode == mlx5::kNop && segments == 1) return Action::kExecute;
+  if (opcode == mlx5::kDump && segments == 2 && is_sink(wqe.segments[1], 1)) return Action::kExecute;
   if (opcode == mlx5::kWait && segments == 2) return check_wait(queue, wqe.segments[1]);
 
   const Segment remote = wqe.segments[1], data = wqe.segments[2];
@@ -86,25 +86,26 @@ __device__ inline Verdict decode(const Catalogue& catalogue, const Queue& queue,
   const bool is_add = opcode == mlx5::kAdd;
   const bool is_inline = opcode == mlx5::kWrite && length_field & mlx5::kInline;
   const u64 length = is_add ? 8 : is_inline ? length_field & ~mlx5::kInline : length_field;
-  const View theirs = catalogue.find(remote.z, queue.group, queue.peer);
-  const View ours = catalogue.find(data.y, queue.group, queue.rank);
-  const u64 far = resolve(theirs, mlx5::from_big_endian(remote.x, remote.y), length);
-  const u64 near = resolve(ours, mlx5::from_big_endian(data.z, data.w), length);
-  if (!far || length == 0 || length > mlx5::kMaxTransfer) return Verdict::kAskHost;
+  const View theirs = cache.find(remote.z, queue.group, queue.peer);
+  const View ours = cache.find(data.y, queue.group, queue.rank);
+  const u64 remote_address = resolve(theirs, mlx5::from_big_endian(remote.x, remote.y), length);
+  const u64 local_address = resolve(ours, mlx5::from_big_endian(data.z, data.w), length);
+  if (!remote_address || length == 0 || length > mlx5::kMaxTransfer) return Action::kRelayToHost;
 
   if (is_add) {
-    if (segments != 4 || far % 8 || !is_sink(wqe.segments[3], 8) || !(queue.flags & kAddsDirectly))
-      return Verdict::kAskHost;
-    operation = {0, far, mlx5::from_big_endian(data.x, data.y)};
+    if (segments != 4 || remote_address % 8 || !is_sink(wqe.segments[3], 8) || !(queue.flags & kAddsDirectly))
+      return Action::kRelayToHost;
+    operation = {0, remote_address, mlx5::from_big_endian(data.x, data.y)};
   } else if (is_inline) {
-    if (length > mlx5::kMaxInline || segments != 2 + (4 + length + 15) / 16) return Verdict::kAskHost;
-    operation = {reinterpret_cast<u64>(&slot->segments[2].y), far, length};
-  } else if (near && segments == 3 && (opcode == mlx5::kWrite || opcode == mlx5::kRead)) {
-    operation = opcode == mlx5::kWrite ? Operation{near, far, length} : Operation{far, near, length};
+    if (length > mlx5::kMaxInline || segments != 2 + (4 + length + 15) / 16) return Action::kRelayToHost;
+    operation = {reinterpret_cast<u64>(&slot->segments[2].y), remote_address, length};
+  } else if (local_address && segments == 3 && (opcode == mlx5::kWrite || opcode == mlx5::kRead)) {
+    operation = opcode == mlx5::kWrite ? Operation{local_address, remote_address, length}
+                                       : Operation{remote_address, local_address, length};
   } else {
-    return Verdict::kAskHost;
+    return Action::kRelayToHost;
   }
-  return Verdict::kExecute;
+  return Action::kExecute;
 }
 
 // Pairs with the release fence that device code puts between its WQEs and the doorbell record.
@@ -124,14 +125,14 @@ __device__ inline bool differ(const mlx5::Slot& a, const mlx5::Slot& b) {
   return difference != 0;
 }
 
-// Takes one batch of WQEs from the queue. Returns whether anything moved. If it executes them, lane
-// `owner` is left with their completions in `owed`.
+// Takes one batch of WQEs from the queue. Returns true if it took any. If it executes them, lane `owner` is
+// left with their CQEs in `completions`, and must write them.
 //
-// Device code takes over a microsecond from writing WQEs to announcing them, about as long as decoding
-// them takes. So if none is announced, the warp decodes what it finds in the next slots meanwhile. That
-// may be half written: it is executed only once the record announces it and the slots read the same again.
-__device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Queue* shared, u32 owner,
-                             Completions& owed, Load& load) {
+// Device code takes over a microsecond from writing WQEs to announcing them, about as long as decoding them
+// takes. So if none is announced, the warp decodes what it finds in the next slots meanwhile. Those slots may
+// be half written, so they are executed only once the record announces it and the slots read the same again.
+__device__ inline bool serve(const Copier& copier, const CachedDirectory& cache, Queue* shared, u32 owner,
+                             Completions& completions, BacklogMeter& load) {
   constexpr u32 kPollsForRecord = 16;
   const Queue queue = snapshot(shared);
   u32 posted = load_posted(shared, queue.fetched);
@@ -146,15 +147,15 @@ __device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Q
     const mlx5::Slot* slot = &queue.requests[index & (queue.depth - 1)];
     mlx5::Slot wqe{};
     Operation operation{};
-    Verdict verdict = Verdict::kWait;
-    const bool looks = early || lane() < posted;
-    if (looks) wqe = snapshot(slot);
-    // The record is read again while the slots are on their way.
+    Action action = Action::kWait;
+    const bool reads_slot = early || lane() < posted;
+    if (reads_slot) wqe = snapshot(slot);
+    // Read the doorbell record again while the loads of the slots are in flight.
     if (early) posted = load_posted(shared, queue.fetched);
-    if (looks) {
-      verdict = queue.flags & kMapped ? decode(catalogue, queue, index, slot, wqe, operation) : Verdict::kAskHost;
+    if (reads_slot) {
+      action = queue.flags & kMapped ? decode(cache, queue, index, slot, wqe, operation) : Action::kRelayToHost;
     }
-    count = leading(verdict == Verdict::kExecute && queue.state == kRunning);
+    count = leading(action == Action::kExecute && queue.state == kRunning);
     if (count) {
       const u32 bytes = operation.copies() ? operation.amount : 0;
       count = independent_prefix(operation, count);
@@ -165,15 +166,15 @@ __device__ inline bool serve(const Copier& copier, const Catalogue& catalogue, Q
       LaneCopy loaded;
       loaded.load(operation.source, operation.lane_bytes());
       if (__ballot_sync(kAllLanes, differ(wqe, again))) return false;
-      execute(copier, operation, loaded, queue.flags & kOtherGpu ? Reach::kOtherGpu : Reach::kThisGpu);
-      if (lane() == owner) owed = Completions::of(queue, queue.fetched, count, count);
+      execute(copier, operation, loaded, queue.flags & kOtherGpu ? Scope::kOtherGpu : Scope::kThisGpu);
+      if (lane() == owner) completions = Completions::of(queue, queue.fetched, count, count);
       if (lane() < count && bytes) add_relaxed(&shared->executed_bytes, bytes);
       if (lane() == 0) {
         add_relaxed(&shared->executed, count);
         store_relaxed(&shared->completed, queue.fetched + count);
       }
     } else {
-      count = leading(!early && verdict == Verdict::kAskHost && index < queue.completed + queue.mirror_depth);
+      count = leading(!early && action == Action::kRelayToHost && index < queue.completed + queue.mirror_depth);
       if (count) send_to_host(shared, queue, wqe, count);
     }
   }

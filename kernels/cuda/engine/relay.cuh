@@ -15,7 +15,8 @@ constexpr u32 kRelayedByLane = 4;
 // How many WQEs a doorbell record announces beyond those fetched.
 __device__ inline u32 announced(u32 record, u64 fetched) { return (swap_bytes(record) - u32(fetched)) & 0xffff; }
 
-// Tells the host of `count` WQEs that the warp has put into the mirror ring. A lane with 0 only takes part.
+// Tells the host of `count` WQEs that the warp has put into the mirror ring. The whole warp calls this, and a
+// lane with no WQEs passes 0.
 __device__ inline void announce_to_host(Queue* shared, const Queue& queue, u32 count) {
   if (count && queue.state == kRunning) store_relaxed(&queue.mailbox->first, queue.fetched);
   publish(true);
@@ -58,13 +59,13 @@ __device__ inline bool collect_from_host(Queue* shared) {
   const Queue queue = shared ? snapshot(shared) : Queue{};
   const u64 word = shared ? load_acquire(&queue.mailbox->done) : 0, done = word >> 8;
   const u32 syndrome = word & 0xff;
-  const bool has_news = done > queue.completed || syndrome;
-  if (!__ballot_sync(kAllLanes, has_news)) return false;
-  const u32 count = has_news ? (syndrome ? queue.fetched : done) - queue.completed : 0;
+  const bool has_progress = done > queue.completed || syndrome;
+  if (!__ballot_sync(kAllLanes, has_progress)) return false;
+  const u32 count = has_progress ? (syndrome ? queue.fetched : done) - queue.completed : 0;
   Completions::of(queue, queue.completed, count, done - queue.completed, syndrome).write();
-  if (has_news) store_relaxed(&shared->completed, done);
+  if (has_progress) store_relaxed(&shared->completed, done);
   publish(false);
-  if (has_news) store_relaxed(&shared->state, syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork);
+  if (has_progress) store_relaxed(&shared->state, syndrome ? kFailed : done == queue.fetched ? kRunning : kHostHasWork);
   __syncwarp();
   return true;
 }

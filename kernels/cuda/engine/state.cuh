@@ -11,7 +11,7 @@ namespace engine {
 constexpr u32 kWarps = 8;
 // The last warp of a block supervises. The others share the block's queues.
 constexpr u32 kQueueWarps = kWarps - 1;
-constexpr u32 kMoverWarps = 16;
+constexpr u32 kCopyKernelWarps = 16;
 constexpr u32 kCommandRings = 8;
 constexpr u32 kCommandsPerRing = 256;
 constexpr u32 kSinkKey = 0xffff;
@@ -57,7 +57,7 @@ struct Directory {
   u32 queue_count, window_count;
 };
 
-// The `source` of an add to one of this rank's own windows. That of any other add is 0.
+// The `source` of a command that adds to one of this rank's own windows. Any other add has the source 0.
 constexpr u64 kAddToOwn = 1;
 
 struct alignas(16) Command {
@@ -96,10 +96,10 @@ struct Jobs {
   Job jobs[kPlaces];
 };
 
-// What the kernels share in GPU memory. The engine's block has the first place for a job, and each
-// worker one of the others.
+// The board: the state in GPU memory that the engine, its workers and the copy kernel share. The engine has
+// the first place for a job, and each worker has one of the others.
 struct Board {
-  u32 owner, movers;
+  u32 owner, copy_blocks;
   u64 directory, last_work, last_bulk, unused[12];
   u32 workers[kWarp];
   Jobs<kWarp> jobs;
@@ -122,13 +122,13 @@ static_assert(sizeof(Control) == 384 + 65536 && sizeof(Board) == 34176, "");
 __device__ inline u32 lane() { return threadIdx.x % kWarp; }
 __device__ inline u32 warp() { return threadIdx.x / kWarp; }
 
-// How many lanes, counted from lane 0, pass `true`.
+// Returns how many consecutive lanes, starting at lane 0, pass `true`.
 __device__ inline u32 leading(bool holds) {
   const u32 others = ~__ballot_sync(kAllLanes, holds);
   return others ? __ffs(others) - 1 : kWarp;
 }
 
-// Loads a structure of whole segments past the caches.
+// Loads a structure of whole segments with volatile loads, which bypass stale caches.
 template <typename T>
 __device__ inline T snapshot(const T* at) {
   constexpr u32 kSegments = sizeof(T) / sizeof(Segment);

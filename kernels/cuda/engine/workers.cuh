@@ -1,9 +1,9 @@
-// Workers: more blocks of the engine kernel. They come in the engine's own grid if the last run had a
-// backlog, and else in a launch of their own when one builds up.
+// Workers: the extra blocks of the engine kernel. If the last run had a backlog, they are launched in the
+// engine's own grid. Otherwise they are launched separately when a backlog builds up.
 //
-// No block can count on another's being resident. So a worker offers itself in its word on the board, and
-// the engine shares the queues among those that it has claimed there. A queue has one block at a time:
-// the engine changes the shares only while its own warps and all workers stand still.
+// No block can rely on another being resident. So a worker marks itself as waiting in its word on the board,
+// and the engine divides the queues among the workers that it has claimed there. Only one block serves a
+// queue at a time, because the engine changes the shares only while its own warps and all workers are paused.
 #pragma once
 
 #include "engine/scan.cuh"
@@ -11,21 +11,22 @@
 namespace genever {
 namespace engine {
 
-// A worker's word. The worker writes the first two, and the engine the others. Anything above is a share.
-enum WorkerState : u32 { kAbsent, kWaiting, kClaimed, kStopped, kDismissed };
+// The values of a worker's word. The worker writes the first two, and the engine the others. Any higher value
+// is a share of the queues: `count << 8 | index`.
+enum WorkerState : u32 { kAbsent, kWaiting, kClaimed, kPause, kExit };
 
-// How long a worker waits for an engine to start, and beyond its linger for a running one to claim it. An
-// engine's warps finish their batches first.
+// How long a worker waits for an engine to start, and how long beyond `linger_ns` it waits for a running
+// engine to claim it. The second is longer because the engine's warps finish their batches first.
 constexpr u64 kStartTimeoutNs = 10000, kClaimTimeoutNs = 200000;
 
-// The engine's side. Its supervising warp has a lane for each worker.
+// The engine's side of the protocol. The supervisor calls it, with one lane for each worker.
 struct Workers {
   Board* board;
 
   __device__ u32* word() const { return &board->workers[lane()]; }
 
   // Claims the workers that wait, and gives each a share. Returns a mask of them.
-  __device__ u32 enlist() const {
+  __device__ u32 add_waiting() const {
     const bool claimed = atomicCAS(word(), u32(kWaiting), u32(kClaimed)) == kWaiting;
     const u32 all = __ballot_sync(kAllLanes, claimed), index = 1 + __popc(all & ((1u << lane()) - 1));
     fence_gpu();
@@ -33,18 +34,20 @@ struct Workers {
     return all;
   }
 
-  // Returns when the `enlisted` workers have let go of their queues, to wait again or to leave.
-  __device__ void release(u32 enlisted, WorkerState order) const {
-    if (!enlisted) return;
-    const bool is_enlisted = enlisted >> lane() & 1;
-    if (is_enlisted) store_relaxed(word(), order);
-    while (__ballot_sync(kAllLanes, is_enlisted && load_acquire(word()) == order)) continue;
+  // Gives `order` (kPause or kExit) to the `active` workers, and waits until they have stopped serving their
+  // queues.
+  __device__ void release(u32 active, WorkerState order) const {
+    if (!active) return;
+    const bool is_active = active >> lane() & 1;
+    if (is_active) store_relaxed(word(), order);
+    while (__ballot_sync(kAllLanes, is_active && load_acquire(word()) == order)) continue;
     fence_gpu();
   }
 };
 
-// The worker's side, for one thread: offers the block, unless it has been dismissed or a block of another
-// launch has its word. Returns the word that holds its share, or kAbsent if the block is to leave.
+// The worker's side of the protocol, which one thread calls. Waits for the engine to give this block a share,
+// and returns the word that holds it. Returns kAbsent if the block must exit: the engine has told it to, a
+// block of another launch has its word, or the wait has timed out.
 __device__ inline u32 await_share(const Parameters& engine, bool is_new) {
   Board* board = engine.board;
   u32* word = &board->workers[engine.block()];
@@ -52,9 +55,9 @@ __device__ inline u32 await_share(const Parameters& engine, bool is_new) {
   if (is_new && atomicCAS(word, u32(kAbsent), u32(kWaiting)) != kAbsent) return kAbsent;
   for (u64 since = now_ns();;) {
     const u32 state = load_acquire(word);
-    if (state > kDismissed) return state;
-    if (state == kDismissed) return store_relaxed(word, kAbsent), kAbsent;
-    if (state == kStopped) {
+    if (state > kExit) return state;
+    if (state == kExit) return store_relaxed(word, kAbsent), kAbsent;
+    if (state == kPause) {
       store_relaxed(word, kWaiting);
       since = now_ns();
     } else if (now_ns() > since + (load_relaxed(&board->owner) ? kClaimTimeoutNs + engine.linger_ns : kStartTimeoutNs)) {

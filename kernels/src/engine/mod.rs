@@ -1,4 +1,6 @@
-//! The engine kernel, which executes send queues and the host's copies, its workers and its movers.
+//! The engine kernel, which executes send queues and the host's copies, and the copy kernel, which
+//! helps it with long copies. The engine kernel's extra blocks are its workers. The copy kernel is
+//! called "movers" in its entry point and in the public names here.
 
 mod state;
 
@@ -11,12 +13,15 @@ use crate::launch::{Kernel, Module, ptx};
 use crate::{Context, Result, Stream};
 
 const ENGINE_THREADS: u32 = 256;
-const MOVER_THREADS: u32 = 512;
-/// Each takes an SM from kernels that need a whole one, and copies about 30 GB/s.
+const COPY_KERNEL_THREADS: u32 = 512;
+/// The most workers. Each copies about 30 GB/s, and takes an SM away from kernels that need a whole
+/// one.
 const WORKER_BLOCKS: u32 = 24;
-/// How long a kernel stays without work by default. `cudaDeviceSynchronize` waits this much longer.
+/// The default for how long a kernel keeps running without work. `cudaDeviceSynchronize` waits this
+/// much longer.
 pub const LINGER: Duration = Duration::from_micros(300);
-/// How long a busy engine stays, so that a peer's traffic cannot hold `cudaFree` for ever.
+/// How long a busy engine kernel runs before it exits, so that a peer's traffic cannot block
+/// `cudaFree` for ever.
 pub const LIFETIME: Duration = Duration::from_millis(250);
 
 /// Launches the engine's kernels in one context. Dropping it waits for them.
@@ -25,11 +30,11 @@ pub struct Launcher {
     // The streams come first: they wait for the kernels before the module is unloaded.
     engine_stream: Stream,
     worker_stream: Stream,
-    mover_stream: Stream,
+    copy_stream: Stream,
     engine: Kernel,
-    movers: Kernel,
+    copy_kernel: Kernel,
     worker_blocks: u32,
-    mover_blocks: u32,
+    copy_blocks: u32,
     parameters: Parameters,
 }
 
@@ -50,11 +55,11 @@ impl Launcher {
         Ok(Self {
             engine_stream: Stream::reserved(context)?,
             worker_stream: Stream::reserved(context)?,
-            mover_stream: Stream::reserved(context)?,
+            copy_stream: Stream::reserved(context)?,
             engine: module.kernel(c"genever_engine")?,
-            movers: module.kernel(c"genever_movers")?,
+            copy_kernel: module.kernel(c"genever_movers")?,
             worker_blocks: WORKER_BLOCKS.min(context.usable_sms()?),
-            mover_blocks: context.usable_sms()?.div_ceil(2),
+            copy_blocks: context.usable_sms()?.div_ceil(2),
             parameters: Parameters {
                 control,
                 board,
@@ -67,7 +72,7 @@ impl Launcher {
         })
     }
 
-    /// Has the engine heed the [`Gate`] at `gate`.
+    /// Makes the engine obey the [`Gate`] at the address `gate`.
     ///
     /// # Safety
     /// The gate must be in memory that kernels can reach, and outlive the launcher.
@@ -76,7 +81,7 @@ impl Launcher {
         self
     }
 
-    /// Sets how long the kernels stay without work.
+    /// Sets how long the kernels keep running without work.
     pub fn with_linger(mut self, linger: Duration) -> Self {
         self.parameters.linger_ns = linger.min(LIFETIME).as_nanos() as u64;
         self
@@ -91,7 +96,8 @@ impl Launcher {
     /// Launches the engine and its workers as one grid. Unlike a second launch, which may share a hardware
     /// queue with kernels of the application, the workers then cannot be held up behind those.
     pub fn launch_engine_with_workers(&self) -> Result<()> {
-        let (stream, blocks) = (self.engine_stream.raw(), 1 + self.worker_blocks);
+        let stream = self.engine_stream.raw();
+        let blocks = 1 + self.worker_blocks;
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe { self.engine.launch(stream, blocks, ENGINE_THREADS, &self.parameters) }
     }
@@ -101,23 +107,24 @@ impl Launcher {
         if !self.worker_stream.is_idle()? {
             return Ok(());
         }
-        let (stream, parameters) =
-            (self.worker_stream.raw(), Parameters { first_block: 1, ..self.parameters });
+        let stream = self.worker_stream.raw();
+        let parameters = Parameters { first_block: 1, ..self.parameters };
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe { self.engine.launch(stream, self.worker_blocks, ENGINE_THREADS, &parameters) }
     }
 
-    /// Launches the movers, unless an earlier launch has not ended.
+    /// Launches the copy kernel, unless an earlier launch has not ended.
+    #[doc(alias = "launch_copy_kernel")]
     pub fn launch_movers(&self) -> Result<()> {
-        if !self.mover_stream.is_idle()? {
+        if !self.copy_stream.is_idle()? {
             return Ok(());
         }
         // SAFETY: the caller of `new` vouches for the parameters.
         unsafe {
-            self.movers.launch(
-                self.mover_stream.raw(),
-                self.mover_blocks,
-                MOVER_THREADS,
+            self.copy_kernel.launch(
+                self.copy_stream.raw(),
+                self.copy_blocks,
+                COPY_KERNEL_THREADS,
                 &self.parameters,
             )
         }

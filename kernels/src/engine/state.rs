@@ -14,16 +14,18 @@ pub const COMMAND_RINGS: usize = 8;
 pub const COMMANDS_PER_RING: usize = 256;
 /// The local key of the 8 bytes that take results which nobody reads. No window has this key.
 pub const SINK_KEY: u32 = 0xffff;
-/// The longest copy that does not make the engine ask for the movers.
+/// The longest copy that does not make the engine ask for the copy kernel.
 pub const NARROW_COPY_BYTES: usize = 256 << 10;
-/// The size of the kernels' own state in GPU memory, which starts zeroed.
+/// The size of the board, which is the state that the kernels share in GPU memory. It must start
+/// zeroed.
 pub const BOARD_BYTES: usize = 34_176;
 
 /// In [`Queue::flags`]: the engine executes WQEs whose memory is mapped, instead of the host.
 pub const MAPPED: u32 = 1;
 /// In [`Queue::flags`]: this GPU's atomics are valid on the peer's memory.
 pub const ADDS_DIRECTLY: u32 = 2;
-/// Both of those: kernels can do by themselves what the engine would.
+/// Both [`MAPPED`] and [`ADDS_DIRECTLY`]: the application's kernels can store to the peer and
+/// signal it directly.
 pub const DIRECT: u32 = MAPPED | ADDS_DIRECTLY;
 /// In [`Queue::flags`]: the peer's memory is on another GPU, so fences need system scope.
 pub const OTHER_GPU: u32 = 4;
@@ -71,11 +73,13 @@ pub struct Queue {
     pub mirror_depth: u32,
     /// Zero.
     pub unused: u32,
-    /// WQEs that the engine kernel executed itself, or that a kernel had no need to post.
+    /// The number of WQEs that the engine kernel executed itself, plus the operations that kernels
+    /// stored directly.
     pub executed: u64,
     /// Their payload.
     pub executed_bytes: u64,
-    /// Points to the index before which the kernels take WQEs as complete without reading a CQE.
+    /// Points to the kernels' `seen_index`. They take the WQEs before that index as complete
+    /// without reading a CQE.
     pub seen: u64,
     /// Zero.
     pub padding: u64,
@@ -149,12 +153,12 @@ pub struct Command {
 #[repr(C)]
 #[derive(Debug)]
 pub struct Control {
-    /// Not zero if there may be work. All queues ring here; the engine clears it as it leaves.
+    /// Not zero if there may be work. All queues ring here; the engine clears it as it exits.
     pub doorbell: AtomicU64,
     unused0: [u64; 15],
     /// From the host: how many commands each ring has been given.
     pub posted: [AtomicU64; COMMAND_RINGS],
-    /// From the host: points to the [`Directory`]. A running engine leaves when it changes.
+    /// From the host: points to the [`Directory`]. A running engine exits when it changes.
     pub directory: AtomicU64,
     /// From the host: not zero while the CPU serves the queues. An engine that starts waits for zero.
     pub cpu_serves: AtomicU64,
@@ -167,9 +171,11 @@ pub struct Control {
     pub started: [AtomicU64; 2],
     /// From the engine: how many have ended.
     pub ended: [AtomicU64; 2],
-    /// Set by the engine when a long copy finds no movers, cleared by the host as it launches them.
+    /// Set by the engine when it has a long copy and the copy kernel is not running. The host
+    /// clears it as it launches that kernel.
     pub movers_wanted: AtomicU64,
-    /// The same for the workers, when the engine has a backlog.
+    /// Set by the engine when it has a backlog and no workers. The host clears it as it launches
+    /// them.
     pub workers_wanted: AtomicU64,
     /// Set by the engine when it releases workers that have made bulk copies, cleared by the host.
     pub workers_used: AtomicU64,
@@ -186,7 +192,8 @@ pub struct Control {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Gate {
-    /// From CPUs, with their atomics: names the one that has closed the gate, or is zero.
+    /// From the CPUs, which use atomics among themselves: identifies the one that has closed the
+    /// gate, or is zero.
     pub holder: AtomicU64,
     /// From the engine: not zero while it or its workers may execute anything.
     pub executing: AtomicU64,
@@ -205,7 +212,8 @@ pub(crate) struct Parameters {
     pub first_block: u32,
 }
 
-/// Where a launcher that has been given no gate finds one that nobody closes.
+/// The offset in [`Control`] of unused words, which serve as an always open gate for a launcher
+/// that is given none.
 pub(crate) const OPEN_GATE: u64 = std::mem::offset_of!(Control, unused0) as u64;
 
 const _: () = {

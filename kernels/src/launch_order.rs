@@ -1,8 +1,8 @@
 //! Keeping launches in the order of their calls, whichever streams and graphs they go to.
 //!
 //! Each launch waits for an event that the one before it records. A graph does both in nodes of its
-//! own, so its replays take their turn too. Where SMs are reserved, the launch leaves the application's
-//! stream for one of ours and joins it again.
+//! own, so its replays are ordered too. Where SMs are reserved, the launch runs on a stream of
+//! ours, which forks from the application's stream and joins it again.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -31,7 +31,8 @@ unsafe impl Sync for Event {}
 
 impl Event {
     fn new(context: &Arc<Context>) -> Result<Self> {
-        let (mut raw, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut raw = null_mut();
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the output is a local.
         context.enter(|| unsafe { cuda!(cuEventCreate(&mut raw, flags)) })?;
         Ok(Self { raw, context: context.clone() })
@@ -44,15 +45,15 @@ impl Event {
         unsafe { cuda!(cuEventRecordWithFlags(self.raw, stream.raw(), flags)) }
     }
 
-    unsafe fn hold(&self, stream: RawStream, flags: u32) -> Result<()> {
+    unsafe fn wait_on(&self, stream: RawStream, flags: u32) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { cuda!(cuStreamWaitEvent(stream.raw(), self.raw, flags)) }
     }
 
-    /// Makes `later` wait for what `earlier` holds now.
-    unsafe fn link(&self, earlier: RawStream, later: RawStream) -> Result<()> {
+    /// Makes `later` wait for the work that is queued on `earlier` now.
+    unsafe fn chain(&self, earlier: RawStream, later: RawStream) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.record(earlier, 0).and_then(|()| self.hold(later, 0)) }
+        unsafe { self.record(earlier, 0).and_then(|()| self.wait_on(later, 0)) }
     }
 }
 
@@ -65,26 +66,27 @@ impl Drop for Event {
 
 /// The order of one communicator's launches. Dropping it waits for them.
 #[derive(Debug)]
-pub(crate) struct Order {
-    /// Follows the latest launch that was queued or replayed.
+pub(crate) struct LaunchOrder {
+    /// Recorded after the latest launch that was queued or replayed.
     latest: Event,
-    /// Follows the latest launch of the capture whose id is `capture`.
+    /// Recorded after the latest launch of the capture whose id is `capture`.
     captured: Event,
     capture: Option<u64>,
-    /// Streams on the reserved SMs: one for plain launches, and one that joins captures.
-    detours: Option<([Stream; 2], Event)>,
+    /// Two streams on the reserved SMs, one for plain launches and one that joins captures, and the
+    /// event that chains them to the application's stream.
+    reserved_streams: Option<([Stream; 2], Event)>,
 }
 
-impl Order {
+impl LaunchOrder {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let detours = || -> Result<_> {
+        let reserved_streams = || -> Result<_> {
             Ok(([Stream::reserved(context)?, Stream::reserved(context)?], Event::new(context)?))
         };
         Ok(Self {
             latest: Event::new(context)?,
             captured: Event::new(context)?,
             capture: None,
-            detours: context.reservation().map(|_| detours()).transpose()?,
+            reserved_streams: context.reservation().map(|_| reserved_streams()).transpose()?,
         })
     }
 
@@ -101,17 +103,17 @@ impl Order {
         self.latest.context.enter(|| unsafe {
             let capture = capture_of(stream)?;
             match capture {
-                None => self.latest.hold(stream, 0)?,
-                Some(_) if capture == self.capture => self.captured.hold(stream, 0)?,
-                Some(_) => self.latest.hold(stream, WAIT_IN_A_NODE)?,
+                None => self.latest.wait_on(stream, 0)?,
+                Some(_) if capture == self.capture => self.captured.wait_on(stream, 0)?,
+                Some(_) => self.latest.wait_on(stream, WAIT_IN_A_NODE)?,
             }
-            match &self.detours {
+            match &self.reserved_streams {
                 None => launch(stream)?,
-                Some((streams, turn)) => {
-                    let detour = streams[usize::from(capture.is_some())].raw();
-                    turn.link(stream, detour)?;
-                    launch(detour)?;
-                    turn.link(detour, stream)?;
+                Some((streams, handoff)) => {
+                    let reserved = streams[usize::from(capture.is_some())].raw();
+                    handoff.chain(stream, reserved)?;
+                    launch(reserved)?;
+                    handoff.chain(reserved, stream)?;
                 }
             }
             if capture.is_none() {
@@ -132,7 +134,7 @@ impl Order {
     }
 }
 
-impl Drop for Order {
+impl Drop for LaunchOrder {
     fn drop(&mut self) {
         let Event { raw, context } = &self.latest;
         // SAFETY: the event lives as long as `self`.
