@@ -40,7 +40,7 @@ impl Collective {
         }
     }
 
-    /// The greater of those.
+    /// The greater of the two [`multiples`](Self::multiples).
     pub fn parts(self, ranks: usize) -> usize {
         let (inputs, outputs) = self.multiples(ranks);
         inputs.max(outputs)
@@ -170,7 +170,7 @@ impl Call {
 
     /// Checks what is the same on all ranks, and this rank's pointers.
     pub fn check(&self, rank: usize, ranks: usize) -> Result<()> {
-        /// More than any address space holds.
+        /// A bound on a call's size, which is more than any address space holds.
         const MAX_BYTES: usize = 1 << 57;
         let Self { collective, count, root, .. } = *self;
         let reads = collective != Collective::Broadcast || rank == root;

@@ -1,38 +1,43 @@
-//! Choosing a schedule. Only what all ranks know alike may decide.
+//! Choosing a schedule. The choice may depend only on what is the same on all ranks.
 
 use crate::{Algorithm, Call, Collective};
 
-/// Up to here every rank may talk to every other.
+/// The largest job in which every rank may talk to every other.
 const MAX_MESH_RANKS: usize = 32;
-/// Up to here a root sends to every rank itself.
+/// The largest job in which the root of a long broadcast sends to every rank itself.
 const MAX_STAR_RANKS: usize = 8;
 
 /// How the ranks reach one another.
 #[derive(Clone, Copy, Debug)]
-pub struct Fabric {
+pub struct Topology {
     pub ranks: usize,
     /// Whether every rank's kernels can store to every other rank's memory.
     pub mapped: bool,
 }
 
-impl Fabric {
-    /// Stores need many blocks to fill the link. A queue needs few, and prefers long messages.
-    pub fn most_lanes(&self) -> usize {
+impl Topology {
+    /// The most channels. Direct stores need many blocks to fill the link, while a queue needs few
+    /// and is faster with long messages.
+    pub fn max_channels(&self) -> usize {
         if self.mapped { 32 } else { 8 }
     }
 
-    /// One load for each thread of a block, or a message that outweighs its cost on a queue.
-    pub fn least_piece(&self) -> usize {
+    /// The shortest piece that is worth a channel. For direct stores it is one load for each thread
+    /// of a block. For a queue it is a message that is long enough to outweigh the cost of posting
+    /// it.
+    pub fn min_piece_bytes(&self) -> usize {
         if self.mapped { 8 << 10 } else { 128 << 10 }
     }
 
-    /// Below this, staging costs less than asking whether a peer's output is free.
-    pub fn least_registered_bytes(&self) -> usize {
-        4 * self.least_piece()
+    /// The shortest call that uses registered buffers directly. Below this, staging costs less than
+    /// waiting for a peer to signal that its output is free.
+    pub fn min_registered_bytes(&self) -> usize {
+        4 * self.min_piece_bytes()
     }
 
     pub fn algorithm(&self, call: &Call) -> Algorithm {
-        // What a rank sends in one shot. Up to the limit that costs less than a second hop.
+        // The bytes that a rank would send with the one-shot algorithm. Up to the limit, sending
+        // them costs less than a second hop.
         let sent = call.bytes().saturating_mul(self.ranks - 1);
         let short = sent <= if self.mapped { 1 << 20 } else { 128 << 10 };
         call.algorithm.unwrap_or(match call.collective {

@@ -8,12 +8,13 @@ use genever_telemetry::{Calls, Outcome, trace};
 use genever_transport::{Buffer, Endpoint, Error, Group, MemoryKind, OwnedWindow, Result, Window};
 use zerocopy::IntoBytes;
 
-use crate::choice::Fabric;
+use crate::choice::Topology;
 use crate::geometry::{Geometry, Scratch};
-use crate::schedule::Shape;
+use crate::schedule::ScheduleSpec;
 use crate::{Call, Collective, cpu, gpu};
 
-/// One thread has no use for more than fits its caches.
+/// The most scratch memory without a GPU. One CPU thread gains nothing from more than fits its
+/// caches.
 const MAX_HOST_SCRATCH: usize = 8 << 20;
 
 /// Runs collectives on a group. Calls take effect in the order in which they are made, whichever streams
@@ -22,13 +23,13 @@ const MAX_HOST_SCRATCH: usize = 8 << 20;
 /// Dropping it waits for the calls that are still running.
 #[derive(Debug)]
 pub struct Communicator {
-    /// First: nothing may run when the windows go.
+    /// Declared first, so that all calls have ended before the windows are dropped.
     runner: Runner,
     registered: Vec<Registered>,
     mapped: Mapping,
     memory: OwnedWindow,
     scratch: Scratch,
-    fabric: Fabric,
+    topology: Topology,
     registrations: u64,
     served: Calls,
     group: Group,
@@ -54,7 +55,8 @@ struct Registered {
     length: u64,
 }
 
-/// Each rank's address of a window in this process, or 0, and the same for kernels.
+/// The address at which this process has mapped each rank's part of a window, or 0. `table` is a
+/// copy for kernels.
 #[derive(Debug)]
 struct Mapping {
     addresses: Vec<u64>,
@@ -70,7 +72,7 @@ impl Mapping {
         Ok(Self { addresses, table })
     }
 
-    fn reach(&self) -> impl Iterator<Item = bool> {
+    fn is_mapped_by_rank(&self) -> impl Iterator<Item = bool> {
         self.addresses.iter().map(|&address| address != 0)
     }
 }
@@ -86,7 +88,7 @@ pub(crate) struct Region<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct InWindow<'a> {
     pub window: &'a Window,
-    /// Of `base`. It wraps below 0.
+    /// The offset of `base` in the window. It wraps around if `base` lies before the window.
     pub offset: u64,
     /// Points to the addresses of a [`Mapping`].
     pub mapped: u64,
@@ -95,7 +97,7 @@ pub(crate) struct InWindow<'a> {
 /// All that a runner needs for one call.
 pub(crate) struct Plan<'a> {
     pub call: &'a Call,
-    pub shape: Shape,
+    pub spec: ScheduleSpec,
     pub geometry: Geometry,
     pub scratch: Scratch,
     /// The input, the output and the scratch memory.
@@ -107,7 +109,8 @@ impl Communicator {
     /// peer after `timeout`.
     pub fn new(group: &Group, timeout: Duration) -> Result<Self> {
         let _step = trace::step("preparing collectives");
-        let (ranks, context) = (group.ranks(), group.space().context());
+        let ranks = group.ranks();
+        let context = group.space().context();
         let most_bytes = if context.is_some() { usize::MAX } else { MAX_HOST_SCRATCH };
         let sms = context.map(|context| context.usable_sms()).transpose().map_err(Error::from);
         let mine =
@@ -123,30 +126,29 @@ impl Communicator {
         let memory = group.allocate_window(bytes)?;
         let mapped =
             group.agree("mapping the scratch memory", Mapping::new(group, memory.window()))?;
-        let reaches_all = group.all_gather("comparing mappings", mapped.reach().all(|it| it))?;
-        let fabric = Fabric { ranks, mapped: reaches_all.into_iter().all(|it| it) };
+        let reaches_all =
+            group.all_gather("comparing mappings", mapped.is_mapped_by_rank().all(|it| it))?;
+        let topology = Topology { ranks, mapped: reaches_all.into_iter().all(|it| it) };
         // A block takes half an SM, and the engine needs room beside them.
-        let lanes = sms.map_or(1, |sms| fabric.most_lanes().min(sms as usize));
-        let scratch = Scratch::new(bytes, lanes, ranks)?;
+        let channels = sms.map_or(1, |sms| topology.max_channels().min(sms as usize));
+        let scratch = Scratch::new(bytes, channels, ranks)?;
         let runner = match group.space().kind() {
             MemoryKind::Host => Runner::Cpu(cpu::Runner::new(group)?),
             MemoryKind::Gpu => {
-                let contexts = if fabric.mapped { 1 } else { scratch.lanes };
+                let contexts = if topology.mapped { 1 } else { scratch.channels };
                 Runner::Gpu(gpu::Runner::new(group, contexts, timeout)?)
             }
         };
-        let (registered, group) = (Vec::new(), group.clone());
-        let (registrations, served) = (0, Calls::new(Outcome::Served, &Collective::NAMES));
         Ok(Self {
             runner,
-            registered,
+            registered: Vec::new(),
             mapped,
             memory,
             scratch,
-            fabric,
-            registrations,
-            served,
-            group,
+            topology,
+            registrations: 0,
+            served: Calls::new(Outcome::Served, &Collective::NAMES),
+            group: group.clone(),
         })
     }
 
@@ -157,12 +159,13 @@ impl Communicator {
 
     /// Whether every rank's kernels store straight to every other rank's memory.
     pub fn is_mapped(&self) -> bool {
-        self.fabric.mapped
+        self.topology.mapped
     }
 
-    /// How many blocks a call can use.
+    /// The number of channels, which is how many blocks a call can use.
+    #[doc(alias = "channels")]
     pub fn lanes(&self) -> usize {
-        self.scratch.lanes
+        self.scratch.channels
     }
 
     /// How much scratch memory the calls use.
@@ -180,8 +183,13 @@ impl Communicator {
         // SAFETY: passed on to the caller.
         let window = unsafe { group.register(address, length, group.space().kind())? };
         let mapped = Mapping::new(group, &window).and_then(|mapped| {
-            // Data and its signal must take the same way to a peer.
-            let covers = self.mapped.reach().zip(mapped.reach()).all(|(needed, is)| is || !needed);
+            // The buffer must be mapped wherever the scratch memory is. Otherwise data would go
+            // through a queue, and its signal, which is stored directly, could overtake it.
+            let covers = self
+                .mapped
+                .is_mapped_by_rank()
+                .zip(mapped.is_mapped_by_rank())
+                .all(|(needed, is)| is || !needed);
             covers.then_some(mapped).ok_or_else(|| {
                 Error::Usage(format!(
                     "peers cannot map the buffer at {address:#x}: allocate it with ncclMemAlloc"
@@ -229,16 +237,16 @@ impl Communicator {
         };
         let (input, output) = (region(call.input, inputs), region(call.output, outputs));
         let broadcasts = collective == Collective::Broadcast;
-        let mut shape = Shape {
+        let mut spec = ScheduleSpec {
             collective,
-            algorithm: self.fabric.algorithm(call),
-            registered: call.bytes() >= self.fabric.least_registered_bytes()
+            algorithm: self.topology.algorithm(call),
+            registered: call.bytes() >= self.topology.min_registered_bytes()
                 && output.window.is_some()
                 && (broadcasts || input.window.is_some()),
             root: if broadcasts { call.root as u32 } else { 0 },
             ranks: ranks as u32,
         };
-        shape.registered &= shape.works_in_place() || input.base != output.base;
+        spec.registered &= spec.works_in_place() || input.base != output.base;
 
         let window = InWindow {
             window: self.memory.window(),
@@ -246,14 +254,9 @@ impl Communicator {
             mapped: self.mapped.table.address(),
         };
         let scratch = Region { base: self.memory.memory().address(), window: Some(window) };
-        let geometry = Geometry::new(call, &shape, &self.scratch, self.fabric.least_piece());
-        let plan = Plan {
-            call,
-            shape,
-            geometry,
-            scratch: self.scratch,
-            regions: [input, output, scratch],
-        };
+        let geometry = Geometry::new(call, &spec, &self.scratch, self.topology.min_piece_bytes());
+        let plan =
+            Plan { call, spec, geometry, scratch: self.scratch, regions: [input, output, scratch] };
         // SAFETY: the caller vouches for the buffers and the stream, and the windows outlive the runner.
         unsafe {
             match &mut self.runner {
@@ -271,7 +274,8 @@ impl Communicator {
         }
     }
 
-    /// Why calls cannot go on, if so: a peer has failed, or a kernel gave up.
+    /// Returns an error if calls can no longer run, because a peer has failed or a kernel has timed
+    /// out.
     pub fn check(&self) -> Result<()> {
         match &self.runner {
             Runner::Cpu(runner) => runner.check(),
@@ -279,7 +283,8 @@ impl Communicator {
         }
     }
 
-    /// A way to watch and end the kernels from any thread, even while a call is blocked in CUDA.
+    /// Returns a handle with which any thread can check and abort the kernels, even while a call is
+    /// blocked in CUDA.
     pub fn monitor(&self) -> Monitor {
         Monitor(match &self.runner {
             Runner::Cpu(_) => Weak::new(),
@@ -288,7 +293,8 @@ impl Communicator {
     }
 }
 
-/// Does nothing on host memory, where calls run at once, or when its communicator is gone.
+/// Checks and aborts a communicator's kernels from any thread. It does nothing once the
+/// communicator is dropped, or on host memory, where calls run at once.
 #[derive(Clone, Debug)]
 pub struct Monitor(Weak<Endpoint>);
 
@@ -300,7 +306,9 @@ impl Monitor {
 
     /// Ends the kernels' waits. Results are then undefined, and later calls fail.
     pub fn abort(&self) {
-        self.0.upgrade().iter().for_each(|endpoint| endpoint.abort());
+        if let Some(endpoint) = self.0.upgrade() {
+            endpoint.abort();
+        }
     }
 }
 

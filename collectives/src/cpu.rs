@@ -1,4 +1,4 @@
-//! Running schedules in the calling thread, as one lane of `kernels/cuda/collective.cu` does.
+//! Running schedules in the calling thread, as one channel of `kernels/cuda/collective.cu` does.
 
 use std::collections::HashMap;
 
@@ -6,17 +6,18 @@ use genever_transport::{Error, Group, Place, Poster, QueueOptions, Result};
 
 use crate::communicator::{Plan, Region};
 use crate::reduce::{Operand, Reducer};
-use crate::schedule::{Fetch, Message, Move, Phase, Shape, Span};
+use crate::schedule::{Fetch, Message, Move, Phase, ScheduleSpec, Span};
 
 #[derive(Debug)]
 pub struct Runner {
     /// Signal `r` counts the messages of rank `r`.
     poster: Poster,
-    schedules: HashMap<Shape, Vec<Phase>>,
+    schedules: HashMap<ScheduleSpec, Vec<Phase>>,
     awaited: Vec<u64>,
     rounds: usize,
     rank: usize,
-    /// A call that ended halfway has left the counts apart.
+    /// The error of a call that failed partway. It left the ranks' message counts out of step, so
+    /// later calls fail too.
     failure: Option<Error>,
 }
 
@@ -25,7 +26,8 @@ impl Runner {
         let (rank, ranks) = (group.rank(), group.ranks());
         let poster =
             Poster::new(group, &QueueOptions { signals: ranks, ..QueueOptions::default() })?;
-        let schedules = Shape::all(ranks as u32).map(|it| (it, it.phases(rank as u32))).collect();
+        let schedules =
+            ScheduleSpec::all(ranks as u32).map(|it| (it, it.phases(rank as u32))).collect();
         Ok(Self { poster, schedules, awaited: vec![0; ranks], rounds: 0, rank, failure: None })
     }
 
@@ -36,11 +38,11 @@ impl Runner {
     /// # Safety
     /// The plan's regions must be host memory of the lengths that it implies.
     pub unsafe fn run(&mut self, plan: &Plan) -> Result<()> {
-        self.play(plan).inspect_err(|error| self.failure = Some(error.clone()))
+        self.run_rounds(plan).inspect_err(|error| self.failure = Some(error.clone()))
     }
 
-    fn play(&mut self, plan: &Plan) -> Result<()> {
-        let phases = &self.schedules[&plan.shape];
+    fn run_rounds(&mut self, plan: &Plan) -> Result<()> {
+        let phases = &self.schedules[&plan.spec];
         for start in (0..plan.geometry.part_bytes).step_by(plan.geometry.piece_bytes) {
             let round = Round { plan, start, half: self.rounds % 2 * plan.scratch.half_bytes };
             self.rounds += 1;
@@ -55,7 +57,7 @@ impl Runner {
                 self.send(&round, &phase.sends)?;
             }
         }
-        if plan.shape.registered {
+        if plan.spec.registered {
             // The application may change its buffers once the call returns.
             for message in phases.iter().flat_map(|phase| &phase.sends) {
                 self.flush(message.peer)?;
@@ -145,11 +147,11 @@ impl Round<'_> {
 
     fn reduce(&self, phase: &Phase) {
         let Some(reduction) = &phase.reduction else { return };
-        let Plan { call, shape, geometry, .. } = self.plan;
+        let Plan { call, spec, geometry, .. } = self.plan;
         let reducer = Reducer {
             datatype: call.datatype,
             operation: call.operation,
-            ranks: shape.ranks as usize,
+            ranks: spec.ranks as usize,
             count: geometry.length(reduction.part, self.start) / call.datatype.bytes(),
         };
         let terms = reduction.terms.iter().map(|&term| self.operand(term));

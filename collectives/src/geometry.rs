@@ -1,46 +1,49 @@
 //! Fitting vectors of any length into scratch memory of a fixed size.
 //!
-//! Scratch memory is divided among lanes, which work side by side on different pieces. While one lane
-//! reduces, another sends and a third waits, so the steps of a long call overlap.
+//! Scratch memory is divided among channels. As in NCCL, a channel is one block of the kernel, and
+//! channels work side by side on different pieces (NCCL's chunks). While one channel reduces,
+//! another sends and a third waits, so the steps of a long call overlap.
 
 use genever_kernels::collective::counter_bytes;
 use genever_transport::{Error, Result};
 
-use crate::schedule::{Shape, Span};
+use crate::schedule::{ScheduleSpec, Span};
 use crate::{Call, Collective};
 
 /// Pieces and slots are multiples of the widest load.
 const VECTOR: usize = 16;
-/// Lanes and their counters start on cache lines of their own.
-const LINE: usize = 128;
+/// Channels and their counters start on cache lines of their own.
+const CACHE_LINE: usize = 128;
 
-/// The division of a communicator's scratch memory. Each lane has two halves and then its counters.
+/// The division of a communicator's scratch memory. Each channel has two halves and then its
+/// counters.
 #[derive(Clone, Copy, Debug)]
 pub struct Scratch {
-    pub lanes: usize,
+    pub channels: usize,
     pub half_bytes: usize,
-    pub lane_bytes: usize,
+    pub channel_bytes: usize,
 }
 
 impl Scratch {
-    /// Takes fewer than `most_lanes` if the slots would be too small for any schedule.
-    pub fn new(bytes: usize, most_lanes: usize, ranks: usize) -> Result<Self> {
-        let most_slots = Shape::all(ranks as u32).map(|shape| shape.slots()).max().unwrap_or(1);
-        let counters = counter_bytes(ranks).next_multiple_of(LINE);
+    /// Takes fewer than `max_channels` if the slots would be too small for any schedule.
+    pub fn new(bytes: usize, max_channels: usize, ranks: usize) -> Result<Self> {
+        let most_slots =
+            ScheduleSpec::all(ranks as u32).map(|spec| spec.slots()).max().unwrap_or(1);
+        let counters = counter_bytes(ranks).next_multiple_of(CACHE_LINE);
         // Each slot can hold a vector of partial results.
-        let least = counters + 2 * (most_slots as usize * 2 * VECTOR).next_multiple_of(LINE);
-        let lanes = most_lanes.min(bytes / least);
-        if lanes == 0 {
+        let least = counters + 2 * (most_slots as usize * 2 * VECTOR).next_multiple_of(CACHE_LINE);
+        let channels = max_channels.min(bytes / least);
+        if channels == 0 {
             return Err(Error::Usage(format!(
                 "GENEVER_SCRATCH is {bytes} bytes, and {ranks} ranks need at least {least}"
             )));
         }
-        let half_bytes = (bytes / lanes - counters) / 2 / LINE * LINE;
-        Ok(Self { lanes, half_bytes, lane_bytes: 2 * half_bytes + counters })
+        let half_bytes = (bytes / channels - counters) / 2 / CACHE_LINE * CACHE_LINE;
+        Ok(Self { channels, half_bytes, channel_bytes: 2 * half_bytes + counters })
     }
 
     pub fn bytes(&self) -> usize {
-        self.lanes * self.lane_bytes
+        self.channels * self.channel_bytes
     }
 }
 
@@ -59,26 +62,31 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// A further lane is used only for pieces of `least_piece` bytes or more.
-    pub fn new(call: &Call, shape: &Shape, scratch: &Scratch, least_piece: usize) -> Self {
-        let (bytes, parts) = (call.bytes(), shape.parts() as usize);
+    /// A further channel is used only for pieces of `min_piece_bytes` bytes or more.
+    pub fn new(
+        call: &Call,
+        spec: &ScheduleSpec,
+        scratch: &Scratch,
+        min_piece_bytes: usize,
+    ) -> Self {
+        let (bytes, parts) = (call.bytes(), spec.parts() as usize);
         let (total_bytes, part_bytes) = match call.collective {
             Collective::AllReduce => (bytes, bytes.div_ceil(parts).next_multiple_of(VECTOR)),
             _ => (bytes * parts, bytes),
         };
-        let widening = if shape.has_partials() { call.datatype.widening() } else { 1 };
-        let most = scratch.half_bytes / (shape.slots() as usize * widening);
+        let widening = if spec.has_partials() { call.datatype.widening() } else { 1 };
+        let most = scratch.half_bytes / (spec.slots() as usize * widening);
         // Whole cache lines, where there is room for them.
-        let unit = if most >= LINE { LINE } else { VECTOR };
+        let unit = if most >= CACHE_LINE { CACHE_LINE } else { VECTOR };
         let most = most / unit * unit;
-        // Every lane gets the same number of rounds.
-        let rounds = scratch.lanes * part_bytes.div_ceil(scratch.lanes * most);
+        // Every channel gets the same number of rounds.
+        let rounds = scratch.channels * part_bytes.div_ceil(scratch.channels * most);
         let piece_bytes =
-            part_bytes.div_ceil(rounds).max(least_piece).next_multiple_of(unit).min(most);
+            part_bytes.div_ceil(rounds).max(min_piece_bytes).next_multiple_of(unit).min(most);
         Self { total_bytes, part_bytes, piece_bytes, slot_bytes: piece_bytes * widening, widening }
     }
 
-    /// How many rounds all lanes play together.
+    /// The number of rounds, summed over all channels.
     pub fn rounds(&self) -> usize {
         self.part_bytes.div_ceil(self.piece_bytes)
     }

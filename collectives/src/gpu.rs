@@ -10,17 +10,18 @@ use genever_transport::{Buffer, Endpoint, EndpointOptions, Error, Group, Result}
 use zerocopy::IntoBytes;
 
 use crate::communicator::{Plan, Region};
-use crate::schedule::{Fetch, Message, Move, Phase, Reduction, Shape, Span};
+use crate::schedule::{Fetch, Message, Move, Phase, Reduction, ScheduleSpec, Span};
 
-/// A large job's lanes share queues, since each context has one to every rank.
+/// The most queues of a communicator. Each context has a queue to every rank, so in a large job
+/// channels share contexts.
 const MAX_QUEUES: usize = 512;
 
 #[derive(Debug)]
 pub struct Runner {
-    /// First: dropping it waits for the kernels.
+    /// Declared first, so that dropping it waits for the kernels before their memory is freed.
     launcher: Launcher,
     endpoint: Arc<Endpoint>,
-    programs: HashMap<Shape, Program>,
+    programs: HashMap<ScheduleSpec, Program>,
     code: Buffer,
 }
 
@@ -46,8 +47,8 @@ impl Runner {
             context.ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
         let mut image = Vec::new();
         let program =
-            |shape: Shape| (shape, encode(&shape.phases(group.rank() as u32), &mut image));
-        let programs = Shape::all(group.ranks() as u32).map(program).collect();
+            |spec: ScheduleSpec| (spec, encode(&spec.phases(group.rank() as u32), &mut image));
+        let programs = ScheduleSpec::all(group.ranks() as u32).map(program).collect();
         let code = group.space().allocate_private(image.len())?;
         code.write(0, &image)?;
         Ok(Self { launcher: Launcher::new(context)?, endpoint, programs, code })
@@ -60,8 +61,8 @@ impl Runner {
     /// # Safety
     /// The stream must exist, and the plan's regions must be valid whenever the kernel runs.
     pub unsafe fn enqueue(&mut self, plan: &Plan, stream: RawStream) -> Result<()> {
-        let Plan { call, shape, geometry, scratch, regions } = plan;
-        let program = self.programs[shape];
+        let Plan { call, spec, geometry, scratch, regions } = plan;
+        let program = self.programs[spec];
         let job = Job {
             device: self.endpoint.device_handle(),
             regions: regions.map(region),
@@ -71,15 +72,15 @@ impl Runner {
             piece_bytes: geometry.piece_bytes as u64,
             slot_bytes: geometry.slot_bytes as u64,
             half_bytes: scratch.half_bytes as u64,
-            lane_bytes: scratch.lane_bytes as u64,
+            lane_bytes: scratch.channel_bytes as u64,
             phase_count: program.phase_count,
             step_count: program.step_count,
             widening: geometry.widening as u32,
             datatype: call.datatype as u32,
             operation: call.operation as u32,
-            registered: shape.registered.into(),
+            registered: spec.registered.into(),
         };
-        let blocks = geometry.rounds().min(scratch.lanes) as u32;
+        let blocks = geometry.rounds().min(scratch.channels) as u32;
         self.endpoint.prepare();
         // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
         unsafe { self.launcher.launch(stream, blocks, &job) }.map_err(Error::from)
@@ -91,7 +92,8 @@ impl Runner {
 }
 
 impl Drop for Runner {
-    /// The launcher alone would wait for ever for a peer that has died.
+    /// Aborts the kernels after a failure. Dropping the launcher alone would wait for ever if a
+    /// peer has died.
     fn drop(&mut self) {
         if self.wait().is_err() {
             self.endpoint.abort();

@@ -8,18 +8,19 @@ use genever_fork::Process;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::sources::Source;
-use crate::stall::Occasion;
+use crate::stall::Trigger;
 use crate::tally::Tally;
 use crate::trace;
 use crate::watcher::Watcher;
 
 /// How long closing waits for a read of GPU memory.
-const CLOSING_PATIENCE: Duration = Duration::from_millis(500);
+const CLOSE_REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The watcher's thread never takes this lock, so it cannot hold it across a fork.
 static HUB: Mutex<Weak<Hub>> = Mutex::new(Weak::new());
 
-/// The watcher uses a source only under this one's lock, so it never frees one.
+/// The sources that are watched. The watcher uses a source only while it holds the registry's lock,
+/// so a source is never dropped on the watcher's thread.
 #[derive(Default)]
 pub struct Registry {
     pub sources: BTreeMap<u64, Box<dyn Source>>,
@@ -54,7 +55,8 @@ impl Hub {
         HUB.lock().upgrade().filter(|hub| hub.is_ours())
     }
 
-    /// A forked child has its parent's hub without the thread, and perhaps with the lock held.
+    /// Returns false in a forked child, which inherits its parent's hub without the thread, and
+    /// perhaps with the lock held.
     fn is_ours(&self) -> bool {
         self.process.is_current()
     }
@@ -64,7 +66,9 @@ impl Hub {
     }
 
     pub fn wake(&self) {
-        self.watcher.iter().for_each(Watcher::wake);
+        if let Some(watcher) = &self.watcher {
+            watcher.wake();
+        }
     }
 
     pub fn watch(self: Arc<Self>, source: impl Source + 'static) -> Watch {
@@ -97,19 +101,21 @@ impl Drop for Watch {
         if !self.hub.is_ours() {
             return;
         }
-        // The first read may have begun before the last work was done.
+        // Refresh twice, because the first read may have begun before the last work was done.
         for _ in 0..2 {
             let refresh = (self.hub.registry().sources.get_mut(&self.key))
                 .and_then(|source| source.refresh(Duration::ZERO));
-            refresh.map(|refresh| refresh.wait(CLOSING_PATIENCE));
+            if let Some(refresh) = refresh {
+                refresh.wait(CLOSE_REFRESH_TIMEOUT);
+            }
         }
         let mut registry = self.hub.registry();
         let Some(mut source) = registry.sources.remove(&self.key) else { return };
         let aborted = source.group().is_some_and(|group| registry.aborted.contains(&group));
-        let occasion = if aborted { Occasion::Abort } else { Occasion::Close };
-        let reports = source.inspect(occasion, &registry.base);
+        let trigger = if aborted { Trigger::Abort } else { Trigger::Close };
+        let reports = source.inspect(trigger, &registry.base);
         source.close(&mut registry.base);
-        registry.base.settle();
+        registry.base.clear_gauges();
         drop(registry);
         log_reports(&reports);
     }

@@ -19,7 +19,8 @@ pub fn identity() -> Process {
     let master = || Some(format!("{}:{}", variable("MASTER_ADDR")?, variable("MASTER_PORT")?));
     let job = variable("SLURM_JOB_ID").or_else(master).or_else(|| variable("PMIX_NAMESPACE"));
     let command = std::fs::read("/proc/self/comm").unwrap_or_default();
-    // SAFETY: it has no terms. It gives 0 if the group's leader is in another PID namespace.
+    // SAFETY: the function has no preconditions. It returns 0 if the group's leader is in another
+    // PID namespace.
     let process_group = unsafe { libc::getpgrp() };
     Process {
         pid: std::process::id(),

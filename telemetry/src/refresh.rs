@@ -1,4 +1,4 @@
-//! Reading GPU memory without depending on it.
+//! Reading GPU memory without letting a blocked read stall the watcher.
 //!
 //! A CUDA copy blocks for as long as the application blocks its context, which may be for ever. So
 //! each read has a thread of its own, a source has one read at a time, and waits for it are short.
@@ -16,7 +16,8 @@ pub struct Refresh {
 }
 
 impl Refresh {
-    /// `None` if no thread can be had. `read` is dropped before it counts as ended.
+    /// Runs `read` on a new thread. Returns `None` if no thread can be started. The closure is
+    /// dropped before the read counts as ended.
     pub fn start(read: impl FnOnce() + Send + 'static) -> Option<Self> {
         let refresh = Self { started: Instant::now(), ended: Arc::default() };
         let ended = refresh.ended.clone();
@@ -33,11 +34,11 @@ impl Refresh {
         self.started.elapsed()
     }
 
-    /// Waits until it has ended, or has taken `patience` in all. Returns whether it has ended.
-    pub fn wait(&self, patience: Duration) -> bool {
+    /// Waits until it has ended, or has taken `timeout` in all. Returns whether it has ended.
+    pub fn wait(&self, timeout: Duration) -> bool {
         let (ended, changed) = &*self.ended;
         let mut ended = ended.lock();
-        changed.wait_while_until(&mut ended, |ended| !*ended, self.started + patience);
+        changed.wait_while_until(&mut ended, |ended| !*ended, self.started + timeout);
         *ended
     }
 }

@@ -12,7 +12,7 @@ pub const VERSION: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
-    /// Its id, as it sees it.
+    /// The process id, in the process's own PID namespace.
     pub pid: u32,
     /// Its host's name.
     pub host: String,
@@ -74,13 +74,13 @@ impl std::ops::AddAssign for Counts {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Group {
-    /// Tells it from the other groups of the process.
+    /// An id that is unique among the groups of the process.
     pub id: u32,
     /// This rank.
     pub rank: usize,
     /// The number of ranks.
     pub ranks: usize,
-    /// The peers toward which anything has happened.
+    /// The peers for which any count is not zero.
     pub peers: Vec<Peer>,
     /// The open queues that have been used, if details were asked for.
     pub queues: Vec<Queue>,
@@ -126,7 +126,7 @@ pub struct Net {
     pub link: String,
     /// `send` or `receive`.
     pub direction: String,
-    /// For one connection, what tells it from the others of the process.
+    /// For a single connection, a number that is unique in the process.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub number: Option<u32>,
     /// Its counts.
@@ -162,6 +162,6 @@ pub struct Engine {
     pub private_launches: u64,
     /// How often it could not start for 10 s.
     pub stalls: u64,
-    /// 1 if that is so now.
+    /// 1 if it cannot start now, and otherwise 0.
     pub stalled: u64,
 }

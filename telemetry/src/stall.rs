@@ -4,54 +4,56 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// How long work may stand still before it is reported.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const STALL_THRESHOLD: Duration = Duration::from_secs(10);
 
-/// Why work is being looked at.
+/// Why a source is being checked for incomplete work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occasion {
-    Routine,
+pub enum Trigger {
+    Periodic,
     Abort,
     Close,
 }
 
 /// Follows the progress of one queue, connection or engine.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
-    /// Where it stood when work was first seen waiting there, and when that was.
-    standing: Option<(u64, Instant)>,
+pub struct StallDetector {
+    /// The position at which work is waiting, and when it was first seen waiting there.
+    waiting_since: Option<(u64, Instant)>,
     stalled: bool,
-    /// Whether an abort or a close has reported it where it stands.
-    ended: bool,
+    /// Whether an abort or a close has already reported the work at this position.
+    is_end_reported: bool,
     stalls: u32,
 }
 
-impl Progress {
-    /// Takes how far it has come if work waits, and else `None`. `times` runs from when that was last
-    /// known to be true until now. Returns what to call it if it is to be reported.
+impl StallDetector {
+    /// Records an observation, and returns the words to report it with if it must be reported.
+    ///
+    /// `waiting_at` is the position reached if work is waiting, and otherwise `None`. `times` runs
+    /// from when that position was read until now.
     pub fn observe(
         &mut self,
         waiting_at: Option<u64>,
         times: Range<Instant>,
-        occasion: Occasion,
+        trigger: Trigger,
     ) -> Option<String> {
-        if waiting_at != self.standing.map(|(position, _)| position) {
-            let standing = waiting_at.map(|position| (position, times.end));
-            *self = Self { standing, stalls: self.stalls, ..Self::default() };
+        if waiting_at != self.waiting_since.map(|(position, _)| position) {
+            let waiting_since = waiting_at.map(|position| (position, times.end));
+            *self = Self { waiting_since, stalls: self.stalls, ..Self::default() };
         }
-        let waited = times.start.saturating_duration_since(self.standing?.1);
-        match occasion {
-            Occasion::Routine if waited >= PATIENCE && !self.stalled => {
+        let waited = times.start.saturating_duration_since(self.waiting_since?.1);
+        match trigger {
+            Trigger::Periodic if waited >= STALL_THRESHOLD && !self.stalled => {
                 (self.stalled, self.stalls) = (true, self.stalls + 1);
                 Some(format!("stalled for {} s", waited.as_secs()))
             }
-            Occasion::Routine => None,
-            _ if std::mem::replace(&mut self.ended, true) => None,
-            Occasion::Abort => Some("aborted with work incomplete".to_owned()),
-            Occasion::Close => Some("closed with work incomplete".to_owned()),
+            Trigger::Periodic => None,
+            _ if std::mem::replace(&mut self.is_end_reported, true) => None,
+            Trigger::Abort => Some("aborted with work incomplete".to_owned()),
+            Trigger::Close => Some("closed with work incomplete".to_owned()),
         }
     }
 
-    /// How many stalls it has had, and 1 if it is in one.
+    /// Returns the number of stalls so far, and 1 if it is stalled now or else 0.
     pub fn stalls(&self) -> (u64, u64) {
         (self.stalls.into(), self.stalled.into())
     }
@@ -63,11 +65,11 @@ mod tests {
 
     /// The seconds at which a report is made, when the position is looked at once a second.
     fn reports(position: impl Fn(u64) -> Option<u64>) -> Vec<u64> {
-        let (start, mut progress) = (Instant::now(), Progress::default());
+        let (start, mut detector) = (Instant::now(), StallDetector::default());
         let time = |second| start + Duration::from_secs(second);
         (0..100)
             .filter(|&at| {
-                progress.observe(position(at), time(at)..time(at), Occasion::Routine).is_some()
+                detector.observe(position(at), time(at)..time(at), Trigger::Periodic).is_some()
             })
             .collect()
     }
@@ -87,10 +89,10 @@ mod tests {
 
     #[test]
     fn old_news_neither_starts_a_stall_early_nor_confirms_one() {
-        let (start, mut progress) = (Instant::now(), Progress::default());
+        let (start, mut detector) = (Instant::now(), StallDetector::default());
         let time = |second| start + Duration::from_secs(second);
         let mut reports = |known, now| {
-            progress.observe(Some(1), time(known)..time(now), Occasion::Routine).is_some()
+            detector.observe(Some(1), time(known)..time(now), Trigger::Periodic).is_some()
         };
         assert!(!reports(0, 60) && !reports(61, 61) && !reports(61, 99));
         assert!(reports(70, 99));
@@ -98,12 +100,12 @@ mod tests {
 
     #[test]
     fn an_abort_repeats_a_report_and_the_close_after_it_does_not() {
-        let (start, mut progress) = (Instant::now(), Progress::default());
-        progress.observe(Some(1), start..start, Occasion::Routine);
-        let later = start + PATIENCE;
-        let mut report = |occasion| progress.observe(Some(1), later..later, occasion);
-        assert_eq!(report(Occasion::Routine).unwrap(), "stalled for 10 s");
-        assert_eq!(report(Occasion::Abort).unwrap(), "aborted with work incomplete");
-        assert_eq!(report(Occasion::Close), None);
+        let (start, mut detector) = (Instant::now(), StallDetector::default());
+        detector.observe(Some(1), start..start, Trigger::Periodic);
+        let later = start + STALL_THRESHOLD;
+        let mut report = |trigger| detector.observe(Some(1), later..later, trigger);
+        assert_eq!(report(Trigger::Periodic).unwrap(), "stalled for 10 s");
+        assert_eq!(report(Trigger::Abort).unwrap(), "aborted with work incomplete");
+        assert_eq!(report(Trigger::Close), None);
     }
 }

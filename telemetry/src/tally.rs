@@ -11,7 +11,7 @@ const MAX_DETAILS: usize = 4096;
 
 /// A group as it was registered.
 #[derive(Clone)]
-pub struct Members {
+pub struct GroupInfo {
     pub rank: usize,
     pub ranks: usize,
     /// Names the link to a peer.
@@ -21,7 +21,7 @@ pub struct Members {
 /// Sums that sources add to.
 #[derive(Clone, Default)]
 pub struct Tally {
-    pub groups: BTreeMap<u32, Members>,
+    pub groups: BTreeMap<u32, GroupInfo>,
     /// By group and peer.
     pub peers: BTreeMap<(u32, usize), Counts>,
     /// By peer, link and direction.
@@ -50,15 +50,17 @@ impl Tally {
         }
     }
 
-    /// Half of the room is kept for those in trouble.
+    /// Returns true if one more queue or connection can be listed, and otherwise counts it as
+    /// omitted. Half of the room is reserved for those that are stalled or have failed.
     fn has_room(&mut self, listed: usize, counts: &Counts) -> bool {
         let room = if counts.stalled + counts.errors > 0 { MAX_DETAILS } else { MAX_DETAILS / 2 };
         self.omitted += u64::from(self.detailed && listed >= room);
         self.detailed && listed < room
     }
 
-    /// Clears what describes the present, after a source that has closed has added its counts.
-    pub fn settle(&mut self) {
+    /// Zeroes `in_flight` and `stalled`, and forgets the peers of closed groups. It is called after
+    /// a closed source has added its last counts.
+    pub fn clear_gauges(&mut self) {
         self.peers.retain(|(group, _), _| self.groups.contains_key(group));
         for counts in self.peers.values_mut().chain(self.net.values_mut()) {
             (counts.in_flight, counts.stalled) = (0, 0);
@@ -67,7 +69,7 @@ impl Tally {
     }
 
     pub fn into_snapshot(self, identity: Process) -> Process {
-        let group = |(&id, Members { rank, ranks, link }): (&u32, &Members)| {
+        let group = |(&id, GroupInfo { rank, ranks, link }): (&u32, &GroupInfo)| {
             let peer = |(&(_, peer), &counts): (&(u32, usize), &Counts)| Peer {
                 peer,
                 link: link(peer),

@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::hub::{Registry, log_reports};
 use crate::identity::identity;
 use crate::socket::Server;
-use crate::stall::Occasion;
+use crate::stall::Trigger;
 use crate::status::Process;
 use crate::tally::Tally;
 use crate::trace::Tracks;
@@ -21,9 +21,9 @@ use crate::trace::Tracks;
 const TICK: Duration = Duration::from_secs(1);
 const TICK_WHILE_TRACING: Duration = Duration::from_millis(100);
 /// How often the queues of a busy GPU are read when nobody asks.
-const ROUTINE_REFRESH: Duration = Duration::from_secs(3);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 /// How long an answer or a report waits for such a read.
-const REFRESH_PATIENCE: Duration = Duration::from_millis(200);
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Dropping it ends the thread.
 pub struct Watcher {
@@ -35,7 +35,7 @@ struct Shared {
     registry: Arc<Mutex<Registry>>,
     identity: Process,
     started: Instant,
-    bell: OwnedFd,
+    wake_fd: OwnedFd,
     stop: AtomicBool,
 }
 
@@ -45,17 +45,18 @@ impl Watcher {
             registry,
             identity: identity(),
             started: Instant::now(),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            wake_fd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             stop: AtomicBool::new(false),
         });
-        let (theirs, server) = (shared.clone(), Server::new());
+        let theirs = shared.clone();
+        let server = Server::new();
         let builder = std::thread::Builder::new().name("genever-watch".to_owned());
         Ok(Self { thread: Some(builder.spawn(move || theirs.run(server))?), shared })
     }
 
     pub fn wake(&self) {
         // Fails only when the counter is full, which wakes the thread too.
-        let _ = rustix::io::write(&self.shared.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.shared.wake_fd, &1u64.to_ne_bytes());
     }
 }
 
@@ -71,41 +72,42 @@ impl Drop for Watcher {
 
 impl Shared {
     fn run(&self, mut server: Server) {
-        let (mut tracks, mut due) = (None, Instant::now());
+        let mut tracks = None;
+        let mut due = Instant::now();
         while !self.stop.load(Ordering::Acquire) {
             self.report_aborts();
             if Instant::now() >= due {
                 tracks = tracks.or_else(Tracks::new);
-                self.inspect(Occasion::Routine, |_| true);
+                self.inspect(Trigger::Periodic, |_| true);
                 match &mut tracks {
                     Some(tracks) => tracks.sample(&self.snapshot(true)),
-                    None => self.refresh(ROUTINE_REFRESH, Duration::ZERO),
+                    None => self.refresh(REFRESH_INTERVAL, Duration::ZERO),
                 }
                 due = Instant::now() + if tracks.is_some() { TICK_WHILE_TRACING } else { TICK };
             }
-            server.serve(self.bell.as_fd(), due, |detailed| self.snapshot(detailed));
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            server.serve(self.wake_fd.as_fd(), due, |detailed| self.snapshot(detailed));
+            let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
         }
         if let Some(tracks) = &mut tracks {
             tracks.sample(&self.snapshot(true));
         }
     }
 
-    fn refresh(&self, interval: Duration, patience: Duration) {
+    fn refresh(&self, interval: Duration, timeout: Duration) {
         let reads: Vec<_> = (self.registry.lock().sources.values_mut())
             .filter_map(|source| source.refresh(interval))
             .collect();
         for read in reads {
-            read.wait(patience);
+            read.wait(timeout);
         }
     }
 
     /// Inspects the sources whose group is `wanted`.
-    fn inspect(&self, occasion: Occasion, wanted: impl Fn(Option<u32>) -> bool) {
+    fn inspect(&self, trigger: Trigger, wanted: impl Fn(Option<u32>) -> bool) {
         let reports: Vec<_> = {
             let Registry { sources, base, .. } = &mut *self.registry.lock();
             let sources = sources.values_mut().filter(|source| wanted(source.group()));
-            sources.flat_map(|source| source.inspect(occasion, base)).collect()
+            sources.flat_map(|source| source.inspect(trigger, base)).collect()
         };
         log_reports(&reports);
     }
@@ -113,14 +115,14 @@ impl Shared {
     fn report_aborts(&self) {
         let aborted = self.registry.lock().aborted.clone();
         if !aborted.is_empty() {
-            self.refresh(Duration::ZERO, REFRESH_PATIENCE);
-            self.inspect(Occasion::Abort, |group| group.is_some_and(|it| aborted.contains(&it)));
+            self.refresh(Duration::ZERO, REFRESH_TIMEOUT);
+            self.inspect(Trigger::Abort, |group| group.is_some_and(|it| aborted.contains(&it)));
             self.registry.lock().aborted.retain(|group| !aborted.contains(group));
         }
     }
 
     fn snapshot(&self, detailed: bool) -> Process {
-        self.refresh(Duration::ZERO, REFRESH_PATIENCE);
+        self.refresh(Duration::ZERO, REFRESH_TIMEOUT);
         let registry = self.registry.lock();
         let mut tally = Tally::clone(&registry.base);
         tally.detailed = detailed;

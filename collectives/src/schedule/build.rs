@@ -1,14 +1,14 @@
 //! The algorithms.
 
 use super::Span::{Input, Output, Partial, Slot};
-use super::{Algorithm, Fetch, Message, Move, Phase, Reduction, Shape, Span};
+use super::{Algorithm, Fetch, Message, Move, Phase, Reduction, ScheduleSpec, Span};
 use crate::Collective;
 
 /// A tree's slots: one for each child, one for what goes up, and one for what comes down.
 const UP: u32 = 2;
 const DOWN: u32 = 3;
 
-impl Shape {
+impl ScheduleSpec {
     /// How many parts the longer buffer has.
     pub fn parts(&self) -> u32 {
         match (self.collective, self.algorithm) {
@@ -41,17 +41,17 @@ impl Shape {
 
     /// The schedule of `rank`.
     pub fn phases(&self, rank: u32) -> Vec<Phase> {
-        let view = View { shape: *self, me: rank };
+        let builder = ScheduleBuilder { spec: *self, me: rank };
         let mut phases = match (self.collective, self.algorithm) {
-            (Collective::AllReduce, Algorithm::OneShot) => view.one_shot(),
-            (Collective::AllReduce, Algorithm::TwoShot | Algorithm::Pull) => view.two_shot(),
-            (Collective::AllReduce, Algorithm::Tree) => view.tree(),
-            (Collective::ReduceScatter, _) if view.pulls() => view.pull_and_release(),
-            (Collective::ReduceScatter, _) => view.reduce_scatter(),
-            (Collective::AllGather, _) => view.exchange(|_| rank),
-            (Collective::AllToAll, _) => view.exchange(|receiver| receiver),
-            (Collective::Broadcast, Algorithm::Tree) => view.broadcast(2),
-            (Collective::Broadcast, _) => view.broadcast(self.ranks),
+            (Collective::AllReduce, Algorithm::OneShot) => builder.one_shot(),
+            (Collective::AllReduce, Algorithm::TwoShot | Algorithm::Pull) => builder.two_shot(),
+            (Collective::AllReduce, Algorithm::Tree) => builder.tree(),
+            (Collective::ReduceScatter, _) if builder.pulls() => builder.pull_and_release(),
+            (Collective::ReduceScatter, _) => builder.reduce_scatter(),
+            (Collective::AllGather, _) => builder.exchange(|_| rank),
+            (Collective::AllToAll, _) => builder.exchange(|receiver| receiver),
+            (Collective::Broadcast, Algorithm::Tree) => builder.broadcast(2),
+            (Collective::Broadcast, _) => builder.broadcast(self.ranks),
         };
         phases.retain(|phase| *phase != Phase::default());
         phases
@@ -66,30 +66,32 @@ fn put(peer: u32, part: u32, from: Span, to: Span, via: Option<u32>) -> Message 
     Message { peer, data: Some(Move { part, from, to }), via }
 }
 
-/// A schedule as one rank sees it.
-struct View {
-    shape: Shape,
+/// Builds the schedule of the rank `me`.
+struct ScheduleBuilder {
+    spec: ScheduleSpec,
     me: u32,
 }
 
-impl View {
-    /// Starting after this rank, so that not all address the same peer at once.
+impl ScheduleBuilder {
+    /// The other ranks, starting after this one, so that the ranks do not all send to the same peer
+    /// at once.
     fn peers(&self) -> impl Iterator<Item = u32> {
-        (1..self.shape.ranks).map(|distance| (self.me + distance) % self.shape.ranks)
+        (1..self.spec.ranks).map(|distance| (self.me + distance) % self.spec.ranks)
     }
 
-    /// The slot of `owner` that stands for `other`, in one of several rows of slots.
+    /// The slot that `owner` keeps for `other`. Slots come in rows, each with one slot for every
+    /// other rank.
     fn slot(&self, row: u32, owner: u32, other: u32) -> u32 {
-        row * (self.shape.ranks - 1) + other - u32::from(other > owner)
+        row * (self.spec.ranks - 1) + other - u32::from(other > owner)
     }
 
     /// The first slot after `rows` rows.
     fn after(&self, rows: u32) -> u32 {
-        rows * (self.shape.ranks - 1)
+        rows * (self.spec.ranks - 1)
     }
 
     fn unless_registered(&self, slot: u32) -> Option<u32> {
-        (!self.shape.registered).then_some(slot)
+        (!self.spec.registered).then_some(slot)
     }
 
     fn to_all(&self, message: impl Fn(u32) -> Message) -> Phase {
@@ -104,14 +106,15 @@ impl View {
     fn reduce_arrivals(&self, part: u32) -> Phase {
         let me = self.me;
         let term = |rank| if rank == me { Input(part) } else { Slot(self.slot(0, me, rank)) };
-        let terms = (0..self.shape.ranks).map(term).collect();
+        let terms = (0..self.spec.ranks).map(term).collect();
         Phase {
             reduction: Some(Reduction { part, terms, to: Output(part) }),
             ..self.wait_for_all()
         }
     }
 
-    /// Always staged: in place, the result would overwrite an input that a queue may still be reading.
+    /// The one-shot all-reduce. Its input is always staged: in place, the result would overwrite an
+    /// input that a queue may still be reading.
     fn one_shot(&self) -> Vec<Phase> {
         let inbox = |peer| Slot(self.slot(0, peer, self.me));
         let sends = self.to_all(|peer| put(peer, 0, Input(0), inbox(peer), Some(self.after(1))));
@@ -119,10 +122,11 @@ impl View {
     }
 
     fn pulls(&self) -> bool {
-        self.shape.algorithm == Algorithm::Pull && self.shape.registered
+        self.spec.algorithm == Algorithm::Pull && self.spec.registered
     }
 
-    /// A rank may end only when the others have read its input.
+    /// The pulling reduce-scatter. It ends with an exchange of signals, because a rank may finish
+    /// only when the others have read its input.
     fn pull_and_release(&self) -> Vec<Phase> {
         let mut phases = self.reduce_scatter();
         phases[1].sends = self.peers().map(signal).collect();
@@ -145,7 +149,8 @@ impl View {
     }
 
     fn two_shot(&self) -> Vec<Phase> {
-        let (me, registered) = (self.me, self.shape.registered);
+        let me = self.me;
+        let registered = self.spec.registered;
         let mut phases = self.reduce_scatter();
         let share = |peer| {
             let to = if registered { Output(me) } else { Slot(self.slot(2, peer, me)) };
@@ -164,13 +169,13 @@ impl View {
         let me = self.me;
         let own = Move { part: part_for(me), from: Input(part_for(me)), to: Output(me) };
         let send = |peer, to, via| put(peer, part_for(peer), Input(part_for(peer)), to, via);
-        if self.shape.registered {
+        if self.spec.registered {
             // A peer's output is free once the peer has begun.
             let sends = self.peers().map(|peer| send(peer, Output(me), None)).collect();
             let last = Phase { copies: vec![own], ..self.wait_for_all() };
             return vec![self.to_all(signal), Phase { sends, ..self.wait_for_all() }, last];
         }
-        let gathers = self.shape.collective == Collective::AllGather;
+        let gathers = self.spec.collective == Collective::AllGather;
         let via = |peer| if gathers { self.after(1) } else { self.slot(1, me, peer) };
         let sends = self.to_all(|peer| send(peer, Slot(self.slot(0, peer, me)), Some(via(peer))));
         let collect = |peer| {
@@ -182,8 +187,8 @@ impl View {
     }
 
     /// This rank's parent and children, in a heap that starts at the root.
-    fn family(&self, fan_out: u32) -> (Option<u32>, Vec<u32>) {
-        let [ranks, root, fan_out] = [self.shape.ranks, self.shape.root, fan_out].map(u64::from);
+    fn parent_and_children(&self, fan_out: u32) -> (Option<u32>, Vec<u32>) {
+        let [ranks, root, fan_out] = [self.spec.ranks, self.spec.root, fan_out].map(u64::from);
         let place = (u64::from(self.me) + ranks - root) % ranks;
         let rank = |place: u64| ((place + root) % ranks) as u32;
         let children = place * fan_out + 1..ranks.min((place + 1) * fan_out + 1);
@@ -192,26 +197,28 @@ impl View {
 
     /// Passes the root's output down to `children`, through `slot` unless the output is registered.
     fn pass_down(&self, parent: Option<u32>, children: &[u32], slot: u32) -> [Phase; 2] {
-        let landing = if self.shape.registered { Output(0) } else { Slot(slot) };
+        let target = if self.spec.registered { Output(0) } else { Slot(slot) };
         let forward = |&child: &u32| match parent {
-            Some(_) => put(child, 0, landing, landing, None),
-            None => put(child, 0, Output(0), landing, self.unless_registered(slot)),
+            Some(_) => put(child, 0, target, target, None),
+            None => put(child, 0, Output(0), target, self.unless_registered(slot)),
         };
         let sends = children.iter().map(forward).collect();
-        let keep = parent.filter(|_| !self.shape.registered);
-        let copies = Vec::from_iter(keep.map(|_| Move { part: 0, from: landing, to: Output(0) }));
+        let keep = parent.filter(|_| !self.spec.registered);
+        let copies = Vec::from_iter(keep.map(|_| Move { part: 0, from: target, to: Output(0) }));
         [
             Phase { waits: Vec::from_iter(parent), sends, ..Phase::default() },
             Phase { copies, ..Phase::default() },
         ]
     }
 
-    /// Word that all have begun goes up, and the data comes down.
+    /// Ready signals go up the tree to the root, which thus learns that all ranks have begun. The
+    /// data then goes down.
     fn broadcast(&self, fan_out: u32) -> Vec<Phase> {
-        let (parent, children) = self.family(fan_out);
+        let (parent, children) = self.parent_and_children(fan_out);
         let own = parent.is_none().then_some(Move { part: 0, from: Input(0), to: Output(0) });
         let down = self.pass_down(parent, &children, 0);
-        let (copies, sends) = (Vec::from_iter(own), Vec::from_iter(parent.map(signal)));
+        let copies = Vec::from_iter(own);
+        let sends = Vec::from_iter(parent.map(signal));
         [Phase { waits: children, copies, sends, ..Phase::default() }]
             .into_iter()
             .chain(down)
@@ -219,11 +226,11 @@ impl View {
     }
 
     fn tree(&self) -> Vec<Phase> {
-        let (parent, children) = self.family(2);
+        let (parent, children) = self.parent_and_children(2);
         // A leaf sends its elements as they are.
         let inbox = |child: u32| {
             let slot = (child - 1) % 2;
-            if 2 * child + 1 < self.shape.ranks { Partial(slot) } else { Slot(slot) }
+            if 2 * child + 1 < self.spec.ranks { Partial(slot) } else { Slot(slot) }
         };
         let terms = [Input(0)].into_iter().chain(children.iter().copied().map(inbox)).collect();
         let (to, send) = match parent {

@@ -14,6 +14,8 @@
 mod build;
 mod check;
 
+// The name that this type had in release 0.1.0, which programs may still use.
+pub use ScheduleSpec as Shape;
 pub use check::{Flaw, check};
 
 use crate::Collective;
@@ -63,12 +65,13 @@ impl std::fmt::Display for Algorithm {
     }
 }
 
-/// Names a schedule.
+/// Specifies a schedule: [`ScheduleSpec::phases`] builds it for any rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Shape {
-    /// What it does.
+#[doc(alias = "Shape")]
+pub struct ScheduleSpec {
+    /// The collective.
     pub collective: Collective,
-    /// How.
+    /// The algorithm.
     pub algorithm: Algorithm,
     /// Whether the input and the output lie in windows, at the same offsets on every rank.
     pub registered: bool,
@@ -78,7 +81,7 @@ pub struct Shape {
     pub ranks: u32,
 }
 
-impl Shape {
+impl ScheduleSpec {
     /// Every schedule for this many ranks.
     pub fn all(ranks: u32) -> impl Iterator<Item = Self> {
         let pairs = Collective::ALL.into_iter().flat_map(|it| Algorithm::ALL.map(|how| (it, how)));
@@ -102,7 +105,7 @@ impl Shape {
     }
 }
 
-/// Room for one piece, on some rank.
+/// The location of one piece on a rank: in its input, its output or its scratch memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Span {
     /// In this part of the input. The input of an all-gather is part `rank`.

@@ -1,4 +1,5 @@
-//! What a measurement holds for. Every rank arrives at the same description.
+//! Describing the kind of job for which a measurement is valid. Every rank computes the same
+//! description.
 
 use std::collections::BTreeSet;
 
@@ -24,10 +25,10 @@ pub struct Placement {
     pub mps: bool,
 }
 
-/// What a rank says of itself.
+/// What each rank contributes to the all-gather from which a [`Placement`] is computed.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Seat {
+struct RankInfo {
     host: [u8; 36],
     gpu: [u8; 16],
     model: [u8; 64],
@@ -47,10 +48,12 @@ impl Placement {
         digest: u64,
         all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
     ) -> Result<Option<Self>> {
-        // Containers have host names of their own, but one kernel.
+        // Identify the host by Linux's boot id, which containers share although their host names
+        // differ.
         let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let (name, mps) = (gpu.name()?, gpu.is_under_mps());
-        let mine = Seat {
+        let name = gpu.name()?;
+        let mps = gpu.is_under_mps();
+        let mine = RankInfo {
             host: padded(&host),
             gpu: gpu.uuid()?,
             model: padded(&name),
@@ -58,42 +61,43 @@ impl Placement {
             table: digest.to_le_bytes(),
         };
         let all = all_gather(mine.as_bytes())?;
-        let all =
-            <[Seat]>::ref_from_bytes(&all).map_err(|error| Error::Internal(error.to_string()))?;
-        if let Some(rank) = all.iter().position(|seat| seat.table != all[0].table) {
+        let all = <[RankInfo]>::ref_from_bytes(&all)
+            .map_err(|error| Error::Internal(error.to_string()))?;
+        if let Some(rank) = all.iter().position(|info| info.table != all[0].table) {
             return Err(Error::Usage(format!(
                 "GENEVER_TUNING holds another table on rank {rank} than on rank 0"
             )));
         }
         let placement = Self {
             ranks: all.len(),
-            hosts: BTreeSet::from_iter(all.iter().map(|seat| seat.host)).len(),
-            gpus: BTreeSet::from_iter(all.iter().map(|seat| seat.gpu)).len(),
+            hosts: BTreeSet::from_iter(all.iter().map(|info| info.host)).len(),
+            gpus: BTreeSet::from_iter(all.iter().map(|info| info.gpu)).len(),
             gpu: name,
             mps,
         };
         Ok(all
             .iter()
-            .all(|seat| (seat.model, seat.mps) == (mine.model, mine.mps))
+            .all(|info| (info.model, info.mps) == (mine.model, mine.mps))
             .then_some(placement))
     }
 }
 
 /// How a communicator moves its data.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Route {
-    /// As [`links`] names them.
+#[doc(alias = "Route")]
+pub struct DataPath {
+    /// The links between the ranks, as [`links`] names them.
     pub link: String,
     /// Whether kernels store straight to all peers.
     pub mapped: bool,
-    /// How many blocks a call can use.
+    /// The number of channels, which is how many blocks a call can use.
     pub lanes: usize,
-    /// The scratch memory of them all.
+    /// The scratch memory of all channels together.
     pub scratch_bytes: usize,
 }
 
-impl Route {
-    /// Every rank must call this.
+impl DataPath {
+    /// Describes `communicator`. Every rank must call this.
     pub fn of(communicator: &Communicator) -> Result<Self> {
         Ok(Self {
             link: links(communicator.group())?,

@@ -10,14 +10,16 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use genever_transport::{Error, Result};
-pub use job::{Placement, Route, links};
+// `Route` is the name that `DataPath` had in release 0.1.0, which programs may still use.
+pub use job::{DataPath, DataPath as Route, Placement, links};
 use serde::{Deserialize, Serialize};
 
 use crate::{Call, Collective, Datatype, Operation};
 
 /// The format that this release writes, and the latest that it reads.
 const VERSION: u32 = 1;
-/// A smaller gain could be noise: short calls vary by a tenth from one job to the next.
+/// The speed-up over NCCL from which a size counts as a gain. A smaller one could be noise, because
+/// short calls vary by a tenth from one job to the next.
 const MARGIN: f64 = 1.15;
 
 /// The times of one call.
@@ -36,18 +38,18 @@ pub struct Sample {
 pub struct Entry {
     /// What was measured, on `f32` and with sums.
     pub collective: Collective,
-    /// Where.
+    /// Where the ranks ran.
     #[serde(flatten)]
     pub placement: Placement,
-    /// How.
+    /// How the communicator moved its data.
     #[serde(flatten)]
-    pub route: Route,
-    /// By rising size.
+    pub route: DataPath,
+    /// The measurements, by ascending size.
     pub samples: Vec<Sample>,
 }
 
 impl Entry {
-    /// The sizes from one gain to the next, with no loss between them.
+    /// The ranges of sizes in which every sample is a gain.
     fn gains(&self) -> impl Iterator<Item = RangeInclusive<usize>> {
         let runs = self.samples.split(|sample| sample.genever_us * MARGIN > sample.nccl_us);
         runs.filter_map(|run| Some(run.first()?.bytes..=run.last()?.bytes))
@@ -125,13 +127,13 @@ impl Table {
         self.entries.push(new);
     }
 
-    /// Whether any job that `fits` gains.
+    /// Returns true if the table has a gain for any placement that `fits` accepts.
     pub fn has_gains(&self, fits: impl Fn(&Placement) -> bool) -> bool {
         self.entries.iter().any(|entry| fits(&entry.placement) && entry.gains().next().is_some())
     }
 
     /// The calls that such a job gains from, if there are any.
-    pub fn gains(&self, placement: &Placement, route: &Route) -> Option<Gains> {
+    pub fn gains(&self, placement: &Placement, route: &DataPath) -> Option<Gains> {
         let fitting = self
             .entries
             .iter()
@@ -151,7 +153,8 @@ pub struct Gains {
 }
 
 impl Gains {
-    /// Whether `call` is one. Of the reductions, only those count that run the code which was measured.
+    /// Returns true if Genever is faster than NCCL for `call`. A reduction counts only if it runs
+    /// the code that was measured, which is a sum of 16-bit or 32-bit floats.
     pub fn covers(&self, call: &Call) -> bool {
         let is_float_sum = call.operation == Operation::Sum
             && matches!(call.datatype, Datatype::F32 | Datatype::F16 | Datatype::BF16);
@@ -196,7 +199,7 @@ mod tests {
     fn a_measurement_says_nothing_of_another_kind_of_job() {
         let (table, Entry { placement, route, .. }) = stored();
         assert_eq!(table.gains(&Placement { hosts: 1, ..placement.clone() }, &route), None);
-        assert_eq!(table.gains(&placement, &Route { link: "verbs".to_owned(), ..route }), None);
+        assert_eq!(table.gains(&placement, &DataPath { link: "verbs".to_owned(), ..route }), None);
         let built_in = Table::in_force(None).unwrap();
         assert!(built_in.has_gains(|it| it.gpus == 1));
         assert!(!built_in.has_gains(|it| it.gpus > 1 || it.hosts > 1));

@@ -15,10 +15,10 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::{Answer, DETAILS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
 use crate::snapshot::{Process, VERSION};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Processes that are asked at once, each through a descriptor.
 const BATCH: usize = 128;
-/// Over twice what a rank says that has talked to 65,535 others.
+/// The longest answer: over twice that of a rank that has talked to 65,535 others.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 const NO_ANSWER: &str = "it does not answer; it may be stopped";
 
@@ -34,7 +34,7 @@ pub struct Survey {
 /// A process that gave no usable answer.
 #[derive(Clone, Debug, Serialize)]
 pub struct Silent {
-    /// Its id, as it sees it.
+    /// The process id, in the process's own PID namespace.
     pub pid: u32,
     /// What was wrong.
     pub reason: String,
@@ -46,7 +46,7 @@ pub struct Answers<P> {
     pub silent: Vec<Silent>,
 }
 
-struct Question {
+struct Query {
     pid: u32,
     socket: OwnedFd,
     answer: Vec<u8>,
@@ -66,7 +66,8 @@ pub fn ask_all<P: DeserializeOwned>(
     wanted: impl Fn(u32) -> bool,
 ) -> io::Result<Answers<P>> {
     let table = std::fs::read("/proc/net/unix")?;
-    let (table, prefix) = (String::from_utf8_lossy(&table), prefix());
+    let table = String::from_utf8_lossy(&table);
+    let prefix = prefix();
     // A connection that a listener has accepted is listed under its name too.
     let listeners: BTreeSet<(u32, &str)> = (table.lines())
         .filter_map(|line| {
@@ -77,18 +78,19 @@ pub fn ask_all<P: DeserializeOwned>(
         .collect();
     let mut answers = Answers { processes: Vec::new(), silent: Vec::new() };
     for batch in Vec::from_iter(listeners).chunks(BATCH) {
-        let mut questions = Vec::new();
+        let mut queries = Vec::new();
         for &(pid, name) in batch {
             let socket = new_socket()?;
             match ask(&socket, name, detailed) {
-                Ok(()) => questions.push(Question { pid, socket, answer: Vec::new() }),
-                // Its backlog is full, so the socket cannot say whose it is.
+                Ok(()) => queries.push(Query { pid, socket, answer: Vec::new() }),
+                // The listener's backlog is full, so its owner cannot be read from the socket and
+                // is looked up in /proc.
                 Err(Errno::AGAIN) if is_ours(pid) => answers.add(pid, Err(NO_ANSWER.to_owned())),
-                // It has just ended, or is another user's.
+                // The process has just ended, or belongs to another user.
                 Err(_) => {}
             }
         }
-        answers.collect(questions);
+        answers.collect(queries);
     }
     Ok(answers)
 }
@@ -115,16 +117,17 @@ impl<P: DeserializeOwned> Answers<P> {
         }
     }
 
-    fn collect(&mut self, mut questions: Vec<Question>) {
-        let (deadline, mut room) = (Instant::now() + PATIENCE, vec![0; 256 << 10]);
-        while !questions.is_empty() && Instant::now() < deadline {
+    fn collect(&mut self, mut queries: Vec<Query>) {
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        let mut room = vec![0; 256 << 10];
+        while !queries.is_empty() && Instant::now() < deadline {
             let mut sockets: Vec<_> =
-                questions.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN)).collect();
+                queries.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN)).collect();
             poll_until(&mut sockets, deadline);
-            questions.retain_mut(|Question { pid, socket, answer }| {
+            queries.retain_mut(|Query { pid, socket, answer }| {
                 match rustix::io::read(socket, &mut room[..]) {
                     Err(Errno::AGAIN) => return true,
-                    // It has closed its last communicator meanwhile.
+                    // The process has closed its last communicator meanwhile.
                     Ok(0) | Err(_) => return false,
                     Ok(length) => answer.extend(&room[..length]),
                 }
@@ -138,7 +141,7 @@ impl<P: DeserializeOwned> Answers<P> {
                 false
             });
         }
-        questions.iter().for_each(|question| self.add(question.pid, Err(NO_ANSWER.to_owned())));
+        queries.iter().for_each(|query| self.add(query.pid, Err(NO_ANSWER.to_owned())));
     }
 }
 

@@ -36,12 +36,13 @@ fn new_socket() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?)
 }
 
-/// Whether the peer of a Unix socket runs as this user. rustix cannot be asked: it has no room for the
-/// process id 0, which a peer in another PID namespace has.
+/// Whether the peer of a Unix socket runs as this user. This uses libc, because rustix cannot
+/// represent the process id 0, which a peer in another PID namespace has.
 pub fn is_same_user(socket: impl AsFd) -> bool {
     use std::os::fd::AsRawFd;
     let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
-    let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let socket = socket.as_fd().as_raw_fd();
+    let mut length = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the outputs are locals, of the length that is passed.
     let status = unsafe {
         libc::getsockopt(
@@ -55,7 +56,8 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
     status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
 
-/// Callers look at their sockets and the time again, whatever ended the wait.
+/// Polls until `deadline`. The result is ignored, because callers check their sockets and the time
+/// again anyway.
 fn poll_until(sockets: &mut [PollFd], deadline: Instant) {
     let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now()));
     let _ = rustix::event::poll(sockets, Some(&timeout.unwrap_or_default()));

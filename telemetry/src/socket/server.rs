@@ -13,9 +13,9 @@ use rustix::rand::GetRandomFlags;
 use super::{Answer, DETAILS, FLAGS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
 use crate::status::{Process, VERSION};
 
-/// A further client takes the place of the oldest.
+/// The most clients at once. One more replaces the oldest.
 const MAX_CLIENTS: usize = 16;
-const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The pause after taking connections, which bounds what a flood of them costs.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
@@ -34,7 +34,7 @@ struct Client {
 }
 
 fn listen() -> io::Result<OwnedFd> {
-    // Nobody can take the name beforehand.
+    // The name has a random part, so that no other process can take it first.
     let mut random = [0; 8];
     rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
     let name = format!("{}{}-{:016x}", prefix(), std::process::id(), u64::from_ne_bytes(random));
@@ -46,17 +46,22 @@ fn listen() -> io::Result<OwnedFd> {
 }
 
 impl Server {
-    /// A server that cannot listen says so, and then only waits.
+    /// Starts listening. If that fails, it logs a warning, and [`Server::serve`] only waits.
     pub fn new() -> Self {
         let listener = listen()
             .inspect_err(|error| tracing::warn!("genever top will not see this process: {error}"));
         Self { listener: listener.ok(), accept_from: Instant::now(), clients: Vec::new() }
     }
 
-    /// Waits until a client needs something, `bell` is readable or it is `until`, and does what can be
+    /// Waits until a client needs something, `wake_fd` is readable or it is `until`, and does what can be
     /// done at once. `snapshot` is told whether details are wanted.
-    pub fn serve(&mut self, bell: BorrowedFd, until: Instant, snapshot: impl Fn(bool) -> Process) {
-        self.wait(bell, until);
+    pub fn serve(
+        &mut self,
+        wake_fd: BorrowedFd,
+        until: Instant,
+        snapshot: impl Fn(bool) -> Process,
+    ) {
+        self.wait(wake_fd, until);
         self.accept();
         let mut answers: [Option<Arc<[u8]>>; 2] = [None, None];
         let mut answer = |detailed: bool| {
@@ -72,9 +77,9 @@ impl Server {
         });
     }
 
-    fn wait(&self, bell: BorrowedFd, until: Instant) {
+    fn wait(&self, wake_fd: BorrowedFd, until: Instant) {
         let mut until = self.clients.first().map_or(until, |oldest| oldest.deadline.min(until));
-        let mut sockets = vec![PollFd::from_borrowed_fd(bell, PollFlags::IN)];
+        let mut sockets = vec![PollFd::from_borrowed_fd(wake_fd, PollFlags::IN)];
         if Instant::now() < self.accept_from {
             until = until.min(self.accept_from);
         } else {
@@ -102,7 +107,7 @@ impl Server {
                 if self.clients.len() == MAX_CLIENTS {
                     self.clients.remove(0);
                 }
-                self.clients.push(Client { socket, deadline: now + CLIENT_PATIENCE, answer: None });
+                self.clients.push(Client { socket, deadline: now + CLIENT_TIMEOUT, answer: None });
             }
         }
     }

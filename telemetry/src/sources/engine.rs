@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::Source;
 use crate::hub::{Hub, Watch};
-use crate::stall::{Occasion, Progress};
+use crate::stall::{StallDetector, Trigger};
 use crate::tally::Tally;
 
-/// How the engine kernel of one GPU stands.
+/// The launch state of one GPU's engine kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct Launches {
     /// Launches that have started in the application's context.
@@ -33,7 +33,7 @@ pub struct SlowPaths {
 
 /// Whatever launches an engine kernel. No method may block.
 pub trait Engine: Send + 'static {
-    /// How it stands.
+    /// The kernel's launch state.
     fn launches(&self) -> Launches;
 
     /// Why the kernel may be unable to start, and what to do about it.
@@ -48,18 +48,19 @@ pub trait Engine: Send + 'static {
 
 /// Counts the launches and slow paths on the GPU with this UUID, and reports a kernel that cannot start.
 pub fn watch_engine(gpu: String, engine: impl Engine) -> Watch {
-    Hub::shared().watch(Watched { gpu, engine, progress: Progress::default() })
+    Hub::shared().watch(Watched { gpu, engine, detector: StallDetector::default() })
 }
 
 struct Watched<E> {
     gpu: String,
     engine: E,
-    progress: Progress,
+    detector: StallDetector,
 }
 
 impl<E: Engine> Source for Watched<E> {
     fn count(&self, tally: &mut Tally) {
-        let (launches, (stalls, stalled)) = (self.engine.launches(), self.progress.stalls());
+        let launches = self.engine.launches();
+        let (stalls, stalled) = self.detector.stalls();
         let (sums, times) = tally.engines.entry(self.gpu.clone()).or_default();
         sums.gpu.clone_from(&self.gpu);
         sums.launches += launches.primary;
@@ -71,12 +72,13 @@ impl<E: Engine> Source for Watched<E> {
         times.private_kernel = times.private_kernel.saturating_add(private_kernel);
     }
 
-    fn inspect(&mut self, occasion: Occasion, base: &Tally) -> Vec<String> {
+    fn inspect(&mut self, trigger: Trigger, base: &Tally) -> Vec<String> {
         let Launches { primary, private, awaited } = self.engine.launches();
-        // A doorbell may well be set at the moment of closing.
-        let waiting_at = (awaited && occasion == Occasion::Routine).then_some(primary + private);
+        // A doorbell that is set at the moment of closing is normal, so only periodic checks report
+        // one.
+        let waiting_at = (awaited && trigger == Trigger::Periodic).then_some(primary + private);
         let now = Instant::now();
-        let event = self.progress.observe(waiting_at, now..now, occasion);
+        let event = self.detector.observe(waiting_at, now..now, trigger);
         let report = |event| {
             let rank = base.groups.values().next().map(|group| format!("rank {}: ", group.rank));
             format!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Source;
 use crate::hub::{Hub, Watch};
-use crate::tally::{Members, Tally};
+use crate::tally::{GroupInfo, Tally};
 
 struct Group(u32);
 
@@ -24,8 +24,9 @@ pub fn watch_group(
 ) -> Watch {
     let ranks = links.len();
     let link = move |peer: usize| links.get(peer).map(ToString::to_string).unwrap_or_default();
-    let (hub, members) = (Hub::shared(), Members { rank, ranks, link: Arc::new(link) });
-    hub.registry().base.groups.insert(id, members);
+    let hub = Hub::shared();
+    let group_info = GroupInfo { rank, ranks, link: Arc::new(link) };
+    hub.registry().base.groups.insert(id, group_info);
     hub.watch(Group(id))
 }
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::Source;
 use crate::Counter;
 use crate::hub::{Hub, Watch};
-use crate::stall::{Occasion, Progress};
+use crate::stall::{StallDetector, Trigger};
 use crate::status::{Counts, Net};
 use crate::tally::Tally;
 
@@ -49,7 +49,7 @@ impl Messages {
             sends,
             number: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
             counters: counters.clone(),
-            progress: Progress::default(),
+            detector: StallDetector::default(),
         };
         Self { counters, _watch: Hub::shared().watch(end) }
     }
@@ -70,12 +70,13 @@ struct End {
     sends: bool,
     number: u32,
     counters: Arc<MessageCounters>,
-    progress: Progress,
+    detector: StallDetector,
 }
 
 impl Source for End {
     fn count(&self, tally: &mut Tally) {
-        let (counters, (stalls, stalled)) = (&self.counters, self.progress.stalls());
+        let counters = &self.counters;
+        let (stalls, stalled) = self.detector.stalls();
         let (operations, errors) = (counters.completed.get(), counters.failed.get());
         let posted = if errors == 0 { counters.posted.get() } else { 0 };
         let counts = Counts {
@@ -100,13 +101,13 @@ impl Source for End {
         }
     }
 
-    fn inspect(&mut self, occasion: Occasion, _: &Tally) -> Vec<String> {
+    fn inspect(&mut self, trigger: Trigger, _: &Tally) -> Vec<String> {
         let Self { peer, link, number, counters, .. } = self;
         let (under_way, completed) = (counters.under_way.get(), counters.completed.get());
         let waits = under_way != 0 && counters.failed.get() == 0;
         let waiting_at = waits.then_some(under_way.wrapping_add(completed << 32));
         let now = Instant::now();
-        let event = self.progress.observe(waiting_at, now..now, occasion);
+        let event = self.detector.observe(waiting_at, now..now, trigger);
         let (way, transfer) = if self.sends { ("to", "send") } else { ("from", "receive") };
         let report = |event| {
             format!(

@@ -9,16 +9,16 @@ pub mod queues;
 use std::time::Duration;
 
 use crate::refresh::Refresh;
-use crate::stall::Occasion;
+use crate::stall::Trigger;
 use crate::tally::Tally;
 
-/// What the watcher needs of each. No method may block.
+/// Something that the watcher counts and checks for stalls. No method may block.
 pub trait Source: Send {
     /// Adds its counts.
     fn count(&self, tally: &mut Tally);
 
     /// Looks at its progress, and returns the lines to log.
-    fn inspect(&mut self, _: Occasion, _: &Tally) -> Vec<String> {
+    fn inspect(&mut self, _: Trigger, _: &Tally) -> Vec<String> {
         Vec::new()
     }
 

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use super::Source;
 use crate::hub::{Hub, Watch};
 use crate::refresh::Refresh;
-use crate::stall::{Occasion, Progress};
+use crate::stall::{StallDetector, Trigger};
 use crate::status::{Counts, Queue};
 use crate::tally::Tally;
 
-/// One lost peer can stop thousands of queues. So many of a set are logged at once.
+/// The most stalled queues of a set that are logged at once. One lost peer can stop thousands.
 const MAX_REPORTS: usize = 32;
 
-/// How one queue stands.
+/// The state of one queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct QueueState {
     /// The rank that it leads to. For a companion, that of the queue whose completions it counts.
@@ -30,24 +30,26 @@ pub struct QueueState {
     pub completed: u64,
     /// Their payload, or 0 if that is not known.
     pub bytes: u64,
-    /// Whether it has failed. That is logged by whoever executes it, and is no stall.
+    /// Whether it has failed. The queue's executor logs a failure, so it is not reported as a
+    /// stall.
     pub failed: bool,
-    /// When this was last known to be true, if that is not now. Old news makes no stall.
+    /// When this state was read, if that was not just now. A stall is measured only up to this
+    /// time.
     pub as_of: Option<Instant>,
 }
 
 /// A set of queues. Only [`Queues::refresh`] may block or call CUDA.
 pub trait Queues: Send + Sync + 'static {
-    /// How many there are. It never changes.
+    /// The number of queues, which never changes.
     fn count(&self) -> usize;
 
-    /// How queue `index` stands.
+    /// The state of queue `index`.
     fn state(&self, index: usize) -> QueueState;
 
     /// Describes WQE `wqe` of queue `index`, which is its oldest incomplete one.
     fn describe(&self, index: usize, wqe: u64) -> Option<String>;
 
-    /// Whether a refresh could bring news. An idle set should say no.
+    /// Whether [`Queues::refresh`] could change any state. An idle set should return false.
     fn is_stale(&self) -> bool {
         false
     }
@@ -60,14 +62,14 @@ pub trait Queues: Send + Sync + 'static {
 /// Counts the queues under group `group` and reports their stalls. Dropping the watch reports
 /// incomplete work, and lets go of `queues`; only a refresh that is blocked keeps them longer.
 pub fn watch_queues(group: u32, queues: Arc<dyn Queues>) -> Watch {
-    let progress = vec![Progress::default(); queues.count()];
-    Hub::shared().watch(Set { group, queues, progress, refresh: None })
+    let detectors = vec![StallDetector::default(); queues.count()];
+    Hub::shared().watch(Set { group, queues, detectors, refresh: None })
 }
 
 struct Set {
     group: u32,
     queues: Arc<dyn Queues>,
-    progress: Vec<Progress>,
+    detectors: Vec<StallDetector>,
     refresh: Option<Refresh>,
 }
 
@@ -79,8 +81,9 @@ impl QueueState {
 
 impl Source for Set {
     fn count(&self, tally: &mut Tally) {
-        for (index, progress) in self.progress.iter().enumerate() {
-            let (state, (stalls, stalled)) = (self.queues.state(index), progress.stalls());
+        for (index, detector) in self.detectors.iter().enumerate() {
+            let state = self.queues.state(index);
+            let (stalls, stalled) = detector.stalls();
             let QueueState { peer, context, number, companion, .. } = state;
             let counts = Counts {
                 operations: state.completed,
@@ -94,24 +97,27 @@ impl Source for Set {
             if counts == Counts::default() {
                 continue;
             }
-            // A companion's work never leaves this rank.
-            let troubles = Counts { operations: 0, bytes: 0, in_flight: 0, ..counts };
+            // A companion's work never leaves this rank, so only its errors and stalls count toward
+            // the peer.
+            let faults_only = Counts { operations: 0, bytes: 0, in_flight: 0, ..counts };
             *tally.peers.entry((self.group, peer)).or_default() +=
-                if companion { troubles } else { counts };
+                if companion { faults_only } else { counts };
             tally.list_queue(self.group, Queue { peer, context, number, companion, counts });
         }
     }
 
-    fn inspect(&mut self, occasion: Occasion, base: &Tally) -> Vec<String> {
-        let Some(members) = base.groups.get(&self.group) else { return Vec::new() };
-        let (rank, now) = (members.rank, Instant::now());
-        let (mut reports, mut unreported) = (Vec::new(), 0);
-        for (index, progress) in self.progress.iter_mut().enumerate() {
+    fn inspect(&mut self, trigger: Trigger, base: &Tally) -> Vec<String> {
+        let Some(group_info) = base.groups.get(&self.group) else { return Vec::new() };
+        let rank = group_info.rank;
+        let now = Instant::now();
+        let mut reports = Vec::new();
+        let mut unreported = 0;
+        for (index, detector) in self.detectors.iter_mut().enumerate() {
             let state = self.queues.state(index);
             let QueueState { peer, context, number, posted, completed, .. } = state;
             let waiting_at = (state.in_flight() > 0).then_some(completed);
             let Some(event) =
-                progress.observe(waiting_at, state.as_of.unwrap_or(now)..now, occasion)
+                detector.observe(waiting_at, state.as_of.unwrap_or(now)..now, trigger)
             else {
                 continue;
             };
@@ -119,7 +125,7 @@ impl Source for Set {
                 unreported += 1;
                 continue;
             }
-            let link = (members.link)(peer);
+            let link = (group_info.link)(peer);
             let role = if state.companion { "companion " } else { "" };
             let oldest = self.queues.describe(index, completed);
             reports.push(format!(

@@ -1,4 +1,4 @@
-//! The trace's file: a JSON array that is whole after every write.
+//! The trace's file: a JSON array that is valid after every write.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,7 +16,7 @@ use crate::identity::host;
 /// About the most that Perfetto's viewer opens.
 const MAX_BYTES: u64 = 1 << 30;
 /// How many processes with one host name and one id can trace to one folder.
-const MAX_NAMESAKES: usize = 1024;
+const MAX_NAME_COLLISIONS: usize = 1024;
 const END: &str = "\n]\n";
 
 pub struct TraceFile {
@@ -28,7 +28,8 @@ pub struct TraceFile {
 }
 
 fn expand(pattern: &Path) -> PathBuf {
-    let (mut path, mut rest) = (Vec::new(), pattern.as_os_str().as_bytes());
+    let mut path = Vec::new();
+    let mut rest = pattern.as_os_str().as_bytes();
     while let [first, others @ ..] = rest {
         let (text, used) = match rest {
             [b'%', b'p', ..] => (std::process::id().to_string().into_bytes(), 1),
@@ -91,7 +92,7 @@ impl TraceFile {
             format!("GENEVER_TRACE: {} cannot be written: {cause}", path.display())
         };
         let has_pid = pattern.as_os_str().as_bytes().windows(2).any(|pair| pair == b"%p");
-        let own_names = (0..MAX_NAMESAKES).map(|taken| (own_name(&wanted, taken), false));
+        let own_names = (0..MAX_NAME_COLLISIONS).map(|taken| (own_name(&wanted, taken), false));
         for (path, is_shared_name) in std::iter::once((wanted.clone(), !has_pid)).chain(own_names) {
             if let Some(file) = claim(&path, is_shared_name).map_err(|it| refusal(&path, &it))? {
                 tracing::info!("tracing to {}", path.display());
@@ -114,7 +115,8 @@ impl TraceFile {
         events.clear();
     }
 
-    /// Goes back to what the file last was, for which there is room even on a full disk.
+    /// Restores the file to its last valid contents, which fit even on a full disk, and logs that
+    /// the trace has stopped.
     fn stop(&self, length: u64, cause: &io::Error) {
         let _ = self.file.set_len(length + END.len() as u64);
         let _ = self.file.write_all_at(END.as_bytes(), length);

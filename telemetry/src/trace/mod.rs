@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 pub(crate) use tracks::Tracks;
-use writer::{Event, Place, Recorder, Writer};
+use writer::{Event, Recorder, Track, Writer};
 
 /// Null until a trace starts. Recorders are never freed.
 static RECORDER: AtomicPtr<(Recorder, Process)> = AtomicPtr::new(std::ptr::null_mut());
@@ -33,7 +33,9 @@ fn recorder() -> Option<&'static Recorder> {
 pub fn start(pattern: &Path) -> Result<(), String> {
     static STARTING: Mutex<()> = Mutex::new(());
     extern "C" fn at_exit() {
-        recorder().into_iter().for_each(Recorder::flush);
+        if let Some(recorder) = recorder() {
+            recorder.flush();
+        }
     }
     let _starting = STARTING.lock();
     if recorder().is_none() {
@@ -64,13 +66,13 @@ impl Moment {
     /// Records something that lasted from this moment until now, and may overlap others of its name.
     /// It neither allocates nor waits.
     pub fn until_now(self, name: &'static str, bytes: Option<u64>) {
-        self.record(name, bytes, Place::Apart);
+        self.record(name, bytes, Track::Async);
     }
 
-    fn record(self, name: &'static str, bytes: Option<u64>, place: Place) {
+    fn record(self, name: &'static str, bytes: Option<u64>, track: Track) {
         if let Some(recorder) = recorder() {
             let end = Self::of(ClockId::Monotonic);
-            recorder.push(Event { name, start: self, end, bytes, place });
+            recorder.push(Event { name, start: self, end, bytes, track });
         }
     }
 }
@@ -99,7 +101,7 @@ impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
         if let Some(start) = self.start {
-            start.record(self.name, self.bytes, Place::Thread(thread_id()));
+            start.record(self.name, self.bytes, Track::Thread(thread_id()));
         }
     }
 }
@@ -129,6 +131,6 @@ pub fn mark(name: &'static str, text: impl std::fmt::Display) {
     if let Some(writer) = Writer::shared() {
         let args = json!({"text": text.to_string()});
         writer.note(json!({"ph": "i", "s": "p", "tid": thread_id(), "name": name, "args": args}));
-        writer.hurry();
+        writer.wake();
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::writer::Writer;
 use crate::status::{Counts, Process};
 
-/// So many peers and queues get tracks at once.
+/// The most peers and queues that have counter tracks at once.
 const MAX_SUBJECTS: usize = 256;
 
 /// Keeps the trace's writer running.

@@ -16,34 +16,35 @@ use super::file::TraceFile;
 use super::{Moment, recorder};
 use crate::identity::identity;
 
-/// A killed process loses the events of about this long.
+/// How often events are written out. A killed process loses the events of about this long.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// Events that find no room are counted, and dropped.
+/// The size of the event ring. Events that do not fit are counted and dropped.
 const MAX_EVENTS: usize = 1 << 16;
-const MAX_NOTES: usize = 1 << 12;
+const MAX_JSON_EVENTS: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
+pub enum Track {
     Thread(i32),
     /// On a track of the process that has the event's name.
-    Apart,
+    Async,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
-    /// Needs no escaping.
+    /// The name, which must need no escaping in JSON.
     pub name: &'static str,
     pub start: Moment,
     pub end: Moment,
     pub bytes: Option<u64>,
-    pub place: Place,
+    pub track: Track,
 }
 
 /// A process's trace.
 pub struct Recorder {
     events: ArrayQueue<Event>,
-    /// Events from outside the data paths, which lack their time and process.
-    notes: ArrayQueue<(Moment, Value)>,
+    /// Events from outside the data paths, as JSON objects to which the time and the process id are
+    /// added later.
+    json_events: ArrayQueue<(Moment, Value)>,
     dropped: AtomicU64,
     output: Mutex<Output>,
     writer: Mutex<Weak<Writer>>,
@@ -61,7 +62,8 @@ struct Output {
 
 impl Recorder {
     pub fn new(file: TraceFile) -> Self {
-        let (process, now) = (identity(), Moment::of(ClockId::Monotonic));
+        let process = identity();
+        let now = Moment::of(ClockId::Monotonic);
         let epoch = Moment::of(ClockId::Realtime).0.wrapping_sub(now.0);
         let (text, named_threads) = Default::default();
         let mut output = Output { file, text, pid: process.pid, epoch, named_threads, next_id: 0 };
@@ -70,7 +72,7 @@ impl Recorder {
         output.note(now, json!({"ph": "M", "name": "process_name", "args": {"name": name}}));
         Self {
             events: ArrayQueue::new(MAX_EVENTS),
-            notes: ArrayQueue::new(MAX_NOTES),
+            json_events: ArrayQueue::new(MAX_JSON_EVENTS),
             dropped: AtomicU64::new(0),
             output: Mutex::new(output),
             writer: Mutex::default(),
@@ -85,7 +87,7 @@ impl Recorder {
 
     pub fn flush(&self) {
         let output = &mut *self.output.lock();
-        for (time, note) in std::iter::from_fn(|| self.notes.pop()).take(MAX_NOTES) {
+        for (time, note) in std::iter::from_fn(|| self.json_events.pop()).take(MAX_JSON_EVENTS) {
             output.note(time, note);
         }
         for event in std::iter::from_fn(|| self.events.pop()).take(MAX_EVENTS) {
@@ -113,7 +115,8 @@ impl std::fmt::Display for Micros {
 impl Output {
     /// `fields` are those besides the time and the process.
     fn line(&mut self, time: Moment, fields: std::fmt::Arguments) {
-        let (time, pid) = (Micros(time.0.wrapping_add(self.epoch)), self.pid);
+        let time = Micros(time.0.wrapping_add(self.epoch));
+        let pid = self.pid;
         // Writing to a string cannot fail.
         let _ = write!(self.text, ",\n{{\"ts\":{time},\"pid\":{pid},{fields}}}");
     }
@@ -135,10 +138,10 @@ impl Output {
         }
     }
 
-    fn event(&mut self, Event { name, start, end, bytes, place }: Event) {
+    fn event(&mut self, Event { name, start, end, bytes, track }: Event) {
         let args = bytes.map(|bytes| format!(r#","args":{{"bytes":{bytes}}}"#)).unwrap_or_default();
-        match place {
-            Place::Thread(thread) => {
+        match track {
+            Track::Thread(thread) => {
                 self.name_thread(start, thread.into());
                 let length = Micros(end.0 - start.0);
                 self.line(
@@ -146,9 +149,10 @@ impl Output {
                     format_args!(r#""ph":"X","tid":{thread},"name":"{name}","dur":{length}{args}"#),
                 );
             }
-            Place::Apart => {
+            Track::Async => {
                 self.next_id += 1;
-                let (id, pid) = (self.next_id, self.pid);
+                let id = self.next_id;
+                let pid = self.pid;
                 let rest = format_args!(
                     r#""tid":{pid},"cat":"genever","name":"{name}","id2":{{"local":"{id:#x}"}}"#
                 );
@@ -193,21 +197,25 @@ impl Writer {
 
     /// Adds an event that happens now.
     pub fn note(&self, event: Value) {
-        if self.recorder.notes.push((Moment::of(ClockId::Monotonic), event)).is_err() {
+        if self.recorder.json_events.push((Moment::of(ClockId::Monotonic), event)).is_err() {
             self.recorder.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
 
-    pub fn hurry(&self) {
-        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    pub fn wake(&self) {
+        if let Some(thread) = &self.thread {
+            thread.thread().unpark();
+        }
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Release);
-        self.hurry();
-        self.thread.take().map(JoinHandle::join);
+        self.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
         self.recorder.flush();
     }
 }

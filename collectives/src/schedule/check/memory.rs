@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Flaw;
 use super::values::Value;
 use crate::Collective;
-use crate::schedule::{Shape, Span};
+use crate::schedule::{ScheduleSpec, Span};
 
 /// Counts a rank's phases from 1. Time 0 is before the round.
 pub type Time = u16;
@@ -20,38 +20,39 @@ pub enum Access {
 }
 
 /// A place in [`Memory::reads`], plus one.
-type Link = Option<NonZeroU32>;
+type ListIndex = Option<NonZeroU32>;
 
 #[derive(Clone, Copy)]
 struct Cell {
     value: Option<Value>,
     partial: bool,
     written: Access,
-    /// The latest read since then.
-    read: Link,
+    /// The latest read since `written`.
+    read: ListIndex,
 }
 
 pub struct Memory {
-    shape: Shape,
+    spec: ScheduleSpec,
     in_place: bool,
     /// By rank: the inputs, the outputs, then the slots.
     cells: Vec<Vec<Cell>>,
-    /// Each with its cell's read before it. Thousands of ranks have too many cells for a list each.
-    reads: Vec<(Access, Link)>,
+    /// All reads, each linked to the previous read of the same cell. With thousands of ranks there
+    /// are too many cells to give each a vector.
+    reads: Vec<(Access, ListIndex)>,
     /// By message: the rank and the phase that waited for it.
     delivered: Vec<Option<(u32, Time)>>,
 }
 
 impl Memory {
-    pub fn new(shape: &Shape, in_place: bool) -> Self {
+    pub fn new(spec: &ScheduleSpec, in_place: bool) -> Self {
         let mut memory = Self {
-            shape: *shape,
+            spec: *spec,
             in_place,
             cells: Vec::new(),
             reads: Vec::new(),
             delivered: Vec::new(),
         };
-        for rank in 0..shape.ranks {
+        for rank in 0..spec.ranks {
             let empty = |time| Cell {
                 value: None,
                 partial: false,
@@ -59,8 +60,8 @@ impl Memory {
                 read: None,
             };
             // The application has its buffers until the rank begins. Slots are free before that.
-            let mut cells = vec![empty(1); 2 * shape.parts() as usize];
-            cells.resize(cells.len() + shape.slots() as usize, empty(0));
+            let mut cells = vec![empty(1); 2 * spec.parts() as usize];
+            cells.resize(cells.len() + spec.slots() as usize, empty(0));
             for part in memory.input_parts(rank) {
                 cells[part as usize].value = Some(Value::Input { rank, part });
             }
@@ -70,17 +71,17 @@ impl Memory {
     }
 
     fn input_parts(&self, rank: u32) -> Range<u32> {
-        match self.shape.collective {
+        match self.spec.collective {
             Collective::AllGather => rank..rank + 1,
-            Collective::Broadcast if rank != self.shape.root => 0..0,
-            _ => 0..self.shape.parts(),
+            Collective::Broadcast if rank != self.spec.root => 0..0,
+            _ => 0..self.spec.parts(),
         }
     }
 
     pub fn output_parts(&self, rank: u32) -> Range<u32> {
-        match self.shape.collective {
+        match self.spec.collective {
             Collective::ReduceScatter => rank..rank + 1,
-            _ => 0..self.shape.parts(),
+            _ => 0..self.spec.parts(),
         }
     }
 
@@ -89,7 +90,7 @@ impl Memory {
     }
 
     fn index(&self, rank: u32, span: Span) -> Result<usize, Flaw> {
-        let (parts, slots) = (self.shape.parts(), self.shape.slots());
+        let (parts, slots) = (self.spec.parts(), self.spec.slots());
         Ok(match span {
             Span::Input(part) if self.input_parts(rank).contains(&part) => part,
             Span::Output(part) if self.output_parts(rank).contains(&part) => {
@@ -100,7 +101,7 @@ impl Memory {
                 }
             }
             Span::Slot(slot) if slot < slots => 2 * parts + slot,
-            Span::Partial(slot) if slot < slots && self.shape.has_partials() => 2 * parts + slot,
+            Span::Partial(slot) if slot < slots && self.spec.has_partials() => 2 * parts + slot,
             _ => return Err(Flaw::BadSpan { rank, span }),
         } as usize)
     }
@@ -111,7 +112,7 @@ impl Memory {
     }
 
     fn reads(&self, cell: &Cell) -> impl Iterator<Item = Access> {
-        let follow = |link: Link| link.map(|it| self.reads[it.get() as usize - 1]);
+        let follow = |link: ListIndex| link.map(|it| self.reads[it.get() as usize - 1]);
         std::iter::successors(follow(cell.read), move |read| follow(read.1)).map(|read| read.0)
     }
 
@@ -125,8 +126,8 @@ impl Memory {
     }
 
     /// Whether `rank`, ending with this clock, knows that all fetches from its input are over.
-    pub fn is_left_alone(&self, rank: u32, clock: &[Time]) -> bool {
-        let inputs = &self.cells[rank as usize][..self.shape.parts() as usize];
+    pub fn has_no_readers(&self, rank: u32, clock: &[Time]) -> bool {
+        let inputs = &self.cells[rank as usize][..self.spec.parts() as usize];
         // A rank flushes its own transfers before it ends.
         let is_over = |access| matches!(access, Access::Message(_)) || self.is_over(access, clock);
         inputs.iter().flat_map(|cell| self.reads(cell)).all(is_over)

@@ -1,8 +1,8 @@
 //! Proving a schedule correct.
 //!
-//! The checker plays one round on symbols instead of numbers, in one order that the waits allow. Vector
-//! clocks show that every two conflicting accesses are ordered by messages; then all orders give the same
-//! result, and one play stands for them all.
+//! The checker simulates one round on symbols instead of numbers, in one order that the waits
+//! allow. Vector clocks show that every two conflicting accesses are ordered by messages; then all
+//! orders give the same result, and one simulation stands for them all.
 
 mod mail;
 mod memory;
@@ -13,11 +13,11 @@ mod values;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use mail::Mail;
+use mail::Mailboxes;
 use memory::{Access, Memory, Time};
 use values::{Value, Values};
 
-use super::{Fetch, Message, Move, Phase, Shape, Span};
+use super::{Fetch, Message, Move, Phase, ScheduleSpec, Span};
 use crate::Collective;
 
 /// What is wrong with a schedule.
@@ -54,33 +54,33 @@ pub enum Flaw {
     LeavesEarly { rank: u32 },
 }
 
-/// Proves of `schedules`, one for each rank, that each contribution arrives exactly once, all ranks get
-/// the same bits, no memory is read early or reused early, every wait is met, and no rank ends before
-/// all have begun. It does so with separate buffers, and in place where the shape allows that.
-pub fn check(shape: &Shape, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
-    assert_eq!(schedules.len(), shape.ranks as usize, "one schedule for each rank");
-    Play::new(shape, false).run(schedules)?;
-    if shape.works_in_place() { Play::new(shape, true).run(schedules) } else { Ok(()) }
+/// Proves of `schedules`, one for each rank, that each contribution arrives exactly once, all ranks
+/// get the same bits, no memory is read early or reused early, every wait is met, and no rank ends
+/// before all have begun. It does so with separate buffers, and in place where `spec` allows that.
+pub fn check(spec: &ScheduleSpec, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
+    assert_eq!(schedules.len(), spec.ranks as usize, "one schedule for each rank");
+    Simulation::new(spec, false).run(schedules)?;
+    if spec.works_in_place() { Simulation::new(spec, true).run(schedules) } else { Ok(()) }
 }
 
-struct Play<'a> {
-    shape: &'a Shape,
+struct Simulation<'a> {
+    spec: &'a ScheduleSpec,
     memory: Memory,
     values: Values,
     /// For each rank, the latest phase of every rank that it knows to have run. Phases count from 1.
     clocks: Vec<Vec<Time>>,
-    mail: Mail,
+    mail: Mailboxes,
 }
 
-impl<'a> Play<'a> {
-    fn new(shape: &'a Shape, in_place: bool) -> Self {
-        let ranks = shape.ranks as usize;
+impl<'a> Simulation<'a> {
+    fn new(spec: &'a ScheduleSpec, in_place: bool) -> Self {
+        let ranks = spec.ranks as usize;
         Self {
-            shape,
-            memory: Memory::new(shape, in_place),
+            spec,
+            memory: Memory::new(spec, in_place),
             values: Values::default(),
             clocks: vec![vec![0; ranks]; ranks],
-            mail: Mail::new(ranks),
+            mail: Mailboxes::new(ranks),
         }
     }
 
@@ -100,7 +100,7 @@ impl<'a> Play<'a> {
                 return Err(Flaw::UnmetWait { rank, peer });
             }
         }
-        if let Some((rank, peer)) = self.mail.stray() {
+        if let Some((rank, peer)) = self.mail.first_unreceived() {
             return Err(Flaw::StrayMessage { rank, peer });
         }
         self.check_results()?;
@@ -108,7 +108,7 @@ impl<'a> Play<'a> {
             if let Some((peer, _)) = (0..).zip(clock).find(|&(peer, &at)| peer != rank && at == 0) {
                 return Err(Flaw::RunsAhead { rank, peer });
             }
-            if !self.memory.is_left_alone(rank, clock) {
+            if !self.memory.has_no_readers(rank, clock) {
                 return Err(Flaw::LeavesEarly { rank });
             }
         }
@@ -120,10 +120,11 @@ impl<'a> Play<'a> {
         phase.waits.iter().copied().find(|&peer| !self.mail.has(rank, peer))
     }
 
-    /// Kernels give each peer of a phase to another thread.
+    /// Checks that `peers` are distinct ranks other than `rank`. They must be distinct because the
+    /// kernel handles each peer of a phase in a different thread.
     fn check_peers(&self, rank: u32, mut peers: impl Iterator<Item = u32>) -> Result<(), Flaw> {
         let mut seen = HashSet::from([rank]);
-        let bad = peers.find(|&peer| peer >= self.shape.ranks || !seen.insert(peer));
+        let bad = peers.find(|&peer| peer >= self.spec.ranks || !seen.insert(peer));
         bad.map_or(Ok(()), |peer| Err(Flaw::BadPeer { rank, peer }))
     }
 
@@ -144,7 +145,7 @@ impl<'a> Play<'a> {
             let mut fetched = HashMap::new();
             for &Fetch { peer, via } in &phase.fetches {
                 let span = Span::Input(reduction.part);
-                if !self.shape.registered {
+                if !self.spec.registered {
                     return Err(Flaw::BadSpan { rank: peer, span });
                 }
                 let value = self.read(peer, span, reduction.part, now, &clock)?;
@@ -166,9 +167,10 @@ impl<'a> Play<'a> {
             let value = self.take(rank, copy, now, &clock)?;
             self.memory.write(rank, copy.to, Some(value), now, &clock)?;
         }
-        let (known, mut staged) = (Rc::<[Time]>::from(clock.as_slice()), None);
+        let sender_clock = Rc::<[Time]>::from(clock.as_slice());
+        let mut staged = None;
         for message in &phase.sends {
-            let number = self.mail.post(message.peer, rank, known.clone());
+            let number = self.mail.post(message.peer, rank, sender_clock.clone());
             self.send(rank, message, Access::Message(number), &mut staged, &clock)?;
         }
         self.clocks[rank as usize] = clock;
@@ -185,7 +187,7 @@ impl<'a> Play<'a> {
     ) -> Result<(), Flaw> {
         let Some(data) = data else { return Ok(()) };
         let in_window = |rank, span| match span {
-            Span::Input(_) | Span::Output(_) if !self.shape.registered => {
+            Span::Input(_) | Span::Output(_) if !self.spec.registered => {
                 Err(Flaw::BadSpan { rank, span })
             }
             _ => Ok(()),
@@ -235,11 +237,11 @@ impl<'a> Play<'a> {
     }
 
     fn is_complete(&self, value: Value) -> bool {
-        self.values.contributions(value) == self.shape.ranks as usize
+        self.values.contributions(value) == self.spec.ranks as usize
     }
 
     fn check_results(&self) -> Result<(), Flaw> {
-        let Shape { collective, root, ranks, .. } = *self.shape;
+        let ScheduleSpec { collective, root, ranks, .. } = *self.spec;
         for rank in 0..ranks {
             for part in self.memory.output_parts(rank) {
                 let got = self.memory.output(rank, part);

@@ -2,33 +2,33 @@ use super::*;
 use crate::Algorithm::{self, OneShot, Pull, Tree, TwoShot};
 use crate::Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
 
-fn schedules(shape: &Shape) -> Vec<Vec<Phase>> {
-    (0..shape.ranks).map(|rank| shape.phases(rank)).collect()
+fn schedules(spec: &ScheduleSpec) -> Vec<Vec<Phase>> {
+    (0..spec.ranks).map(|rank| spec.phases(rank)).collect()
 }
 
-fn prove(shape: Shape) {
-    if let Err(flaw) = check(&shape, &schedules(&shape)) {
-        panic!("{shape:?}: {flaw}");
+fn prove(spec: ScheduleSpec) {
+    if let Err(flaw) = check(&spec, &schedules(&spec)) {
+        panic!("{spec:?}: {flaw}");
     }
 }
 
 #[test]
 fn every_schedule_is_right_for_1_to_64_ranks() {
-    (1..=64).flat_map(Shape::all).for_each(prove);
+    (1..=64).flat_map(ScheduleSpec::all).for_each(prove);
 }
 
-fn samples(ranks: u32) -> impl Iterator<Item = Shape> {
-    Shape::all(ranks).filter(move |shape| [0, ranks / 3, ranks - 1].contains(&shape.root))
+fn samples(ranks: u32) -> impl Iterator<Item = ScheduleSpec> {
+    ScheduleSpec::all(ranks).filter(move |spec| [0, ranks / 3, ranks - 1].contains(&spec.root))
 }
 
-fn joins_all_pairs(shape: &Shape) -> bool {
-    shape.algorithm != Tree && shape.collective != Broadcast
+fn joins_all_pairs(spec: &ScheduleSpec) -> bool {
+    spec.algorithm != Tree && spec.collective != Broadcast
 }
 
 #[test]
 fn trees_and_broadcasts_are_right_for_samples_up_to_4096_ranks() {
-    let shapes = [65, 127, 1000, 2049, 4096].into_iter().flat_map(samples);
-    shapes.filter(|shape| !joins_all_pairs(shape)).for_each(prove);
+    let specs = [65, 127, 1000, 2049, 4096].into_iter().flat_map(samples);
+    specs.filter(|spec| !joins_all_pairs(spec)).for_each(prove);
 }
 
 #[test]
@@ -44,13 +44,18 @@ fn exchanges_between_all_pairs_are_right_for_samples_up_to_4096_ranks() {
 
 #[test]
 fn a_tree_has_three_connections_a_rank_at_any_size() {
-    let shape =
-        Shape { collective: AllReduce, algorithm: Tree, registered: false, root: 0, ranks: 4096 };
+    let spec = ScheduleSpec {
+        collective: AllReduce,
+        algorithm: Tree,
+        registered: false,
+        root: 0,
+        ranks: 4096,
+    };
     let peers = |phases: &Vec<Phase>| {
         let sends = phases.iter().flat_map(|phase| &phase.sends);
         sends.map(|message| message.peer).collect::<HashSet<_>>().len()
     };
-    assert_eq!(schedules(&shape).iter().map(peers).max(), Some(3));
+    assert_eq!(schedules(&spec).iter().map(peers).max(), Some(3));
 }
 
 /// Breaks a schedule of five ranks, and returns what the checker says.
@@ -58,10 +63,10 @@ fn broken(
     (collective, algorithm, registered): (Collective, Algorithm, bool),
     damage: impl FnOnce(&mut [Vec<Phase>]),
 ) -> Flaw {
-    let shape = Shape { collective, algorithm, registered, root: 0, ranks: 5 };
-    let mut schedules = schedules(&shape);
+    let spec = ScheduleSpec { collective, algorithm, registered, root: 0, ranks: 5 };
+    let mut schedules = schedules(&spec);
     damage(&mut schedules);
-    check(&shape, &schedules).unwrap_err()
+    check(&spec, &schedules).unwrap_err()
 }
 
 fn terms(phase: &mut Phase) -> &mut Vec<Span> {
