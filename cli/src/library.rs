@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-/// What cargo builds. In the packages it leads to [`INSTALLED`].
+/// The file that cargo builds. In the packages, this name leads to [`INSTALLED`].
 pub const NAME: &str = "libnccl_net_genever.so";
 /// The file that NCCL opens for `NCCL_NET_PLUGIN=genever`.
 pub const ALIAS: &str = "libnccl-net-genever.so";
@@ -15,7 +15,7 @@ pub const INSTALLED: &str = "libgenever.so";
 pub const LINK: &str = "libgenever-link.so";
 /// DeepEP takes every mapped file with this in its path for NCCL, and refuses a process with two.
 const MARK_OF_NCCL: &str = "libnccl";
-/// NCCL cuts off a longer name.
+/// NCCL truncates a plugin's path beyond this length.
 const MAX_PATH_BYTES: usize = 254;
 
 /// Whether an entry of one of NCCL's lists of plugins stands for this library.

@@ -62,7 +62,7 @@ fn print_completions(shell: Shell) -> Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-/// Whoever closes the pipe, such as `head`, has seen enough.
+/// Returns true if the output's reader, such as `head`, has closed the pipe. That needs no message.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<std::io::Error>()

@@ -88,11 +88,12 @@ fn site_network(variables: &Variables) -> Option<String> {
     }
 }
 
-/// What becomes of one variable.
+/// A change to one environment variable.
 struct Change {
     name: &'static str,
     value: OsString,
-    /// The value goes at the end of a list. In `LD_PRELOAD`, sanitizers insist on coming first.
+    /// If true, the value is appended to a list. It is not prepended, because sanitizers must come
+    /// first in `LD_PRELOAD`.
     appends: bool,
 }
 
@@ -112,7 +113,8 @@ impl Options {
         let chosen =
             changes.iter().map(|it| (it.name.to_owned(), it.value.to_string_lossy().into_owned()));
         let settings = Settings::from_variables(inherited.chain(chosen))?;
-        // Ranks that differed in this variable would hang, and only a named link is alike on all of them.
+        // Ranks that differed in this variable would hang. So it is set only for an explicit link,
+        // which is the same on all ranks.
         if settings.link == LinkChoice::Tcp && variables.get(SYMMETRIC_GIN).is_none() {
             changes.push(set(SYMMETRIC_GIN, "0".into()));
         }
@@ -162,7 +164,7 @@ impl NotRun {
 }
 
 impl Run {
-    /// Becomes the command, so it returns only if that cannot start.
+    /// Replaces this process with the command, and so returns only if the command cannot start.
     pub fn run(mut self) -> Result<()> {
         let mut command = Command::new(&self.command[0]);
         for Change { name, mut value, appends } in self.options.changes()? {

@@ -1,4 +1,4 @@
-//! The C API of `include/genever.h`, which states each function's terms.
+//! The C API of `include/genever.h`, which states each function's contract.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
@@ -19,7 +19,7 @@ use crate::{logger, objects};
 type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
 
 /// `genever_endpoint`.
-struct Connected {
+struct OpenEndpoint {
     endpoint: Endpoint,
     group: Group,
 }
@@ -34,7 +34,7 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-/// [`entry`], and keeps the message for `genever_last_error`.
+/// Runs `body` through [`entry`], and keeps the message of a failure for `genever_last_error`.
 fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     let mut cause = None;
     let status = entry(name, || {
@@ -43,13 +43,13 @@ fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     });
     if status != Status::SUCCESS {
         let text = format!("{name}: {}", cause.as_deref().unwrap_or("internal error; see the log"));
-        // A thread that is ending has no use for the message.
+        // This fails only on a thread that is exiting, which has no use for the message.
         let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(text).unwrap_or_default()));
     }
     status
 }
 
-fn find(endpoint: Opaque) -> Result<Arc<Connected>> {
+fn find(endpoint: Opaque) -> Result<Arc<OpenEndpoint>> {
     objects::find(endpoint, "endpoint")
 }
 
@@ -65,7 +65,7 @@ unsafe extern "C" fn genever_connect(
 ) -> Status {
     call("genever_connect", || {
         const MAX_RANKS: c_uint = 65_536;
-        // SAFETY: the header's terms.
+        // SAFETY: the caller follows `genever.h`.
         let output = unsafe { Output::new(endpoint)? };
         let all_gather =
             all_gather.ok_or_else(|| Error::Usage("all_gather is a null pointer".to_owned()))?;
@@ -76,7 +76,7 @@ unsafe extern "C" fn genever_connect(
         }
         let exchange = |mine: &[u8]| {
             let mut all = vec![0u8; mine.len() * ranks as usize];
-            // SAFETY: the header's terms; `all` has room for every rank.
+            // SAFETY: the caller follows `genever.h`; `all` has room for every rank.
             match unsafe {
                 all_gather(user, mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len())
             } {
@@ -93,7 +93,7 @@ unsafe extern "C" fn genever_connect(
             timeout: None,
         };
         let endpoint = Endpoint::new(&group, &options)?;
-        output.set(objects::keep(null_mut(), Arc::new(Connected { endpoint, group })));
+        output.set(objects::keep(null_mut(), Arc::new(OpenEndpoint { endpoint, group })));
         Ok(())
     })
 }
@@ -101,7 +101,7 @@ unsafe extern "C" fn genever_connect(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn genever_get_device(endpoint: Opaque, device: *mut Handle) -> Status {
     call("genever_get_device", || {
-        // SAFETY: the header's terms.
+        // SAFETY: the caller follows `genever.h`.
         unsafe { Output::new(device)? }.set(find(endpoint)?.endpoint.device_handle());
         Ok(())
     })
@@ -128,7 +128,7 @@ fn close<T: Send + Sync + 'static>(name: &str, object: Opaque, what: &str) -> St
 
 #[unsafe(no_mangle)]
 extern "C" fn genever_close(endpoint: Opaque) -> Status {
-    close::<Connected>("genever_close", endpoint, "endpoint")
+    close::<OpenEndpoint>("genever_close", endpoint, "endpoint")
 }
 
 #[unsafe(no_mangle)]
@@ -139,7 +139,7 @@ unsafe extern "C" fn genever_window_allocate(
     window: *mut Opaque,
 ) -> Status {
     call("genever_window_allocate", || {
-        // SAFETY: the header's terms.
+        // SAFETY: the caller follows `genever.h`.
         let (memory, window) = unsafe { (Output::new(memory)?, Output::new(window)?) };
         let allocated = find(endpoint)?.group.allocate_window(bytes)?;
         memory.set(allocated.memory().address());
@@ -156,8 +156,8 @@ unsafe extern "C" fn genever_window_register(
     window: *mut Opaque,
 ) -> Status {
     call("genever_window_register", || {
-        // Strictly ordered, since any word may serve as a signal.
-        // SAFETY: the header's terms: the memory outlives the window.
+        // The window is strictly ordered, because any of its words may serve as a signal.
+        // SAFETY: `genever.h` requires that the memory outlives the window.
         let (window, registered) = unsafe {
             let window = Output::new(window)?;
             (
@@ -182,7 +182,7 @@ unsafe extern "C" fn genever_window_get_device(window: Opaque, device: *mut u64)
             AnyWindow::Allocated(allocated) => allocated.window().device_handle(),
             AnyWindow::Registered(registered) => registered.device_handle(),
         };
-        // SAFETY: the header's terms.
+        // SAFETY: the caller follows `genever.h`.
         unsafe { Output::new(device)? }.set(handle);
         Ok(())
     })
@@ -196,7 +196,7 @@ extern "C" fn genever_window_close(window: Opaque) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn genever_compute_stream_create(stream: *mut RawStream) -> Status {
     call("genever_compute_stream_create", || {
-        // SAFETY: the header's terms.
+        // SAFETY: the caller follows `genever.h`.
         let stream = unsafe { Output::new(stream)? };
         let space = Space::current(&process()?.settings)?;
         let context = space.context().ok_or_else(|| Error::Usage("there is no GPU".to_owned()))?;

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use genever_gin_abi::nccl::{HANDLE_BYTES, Name, PTR_CUDA, PTR_HOST, Status};
 use genever_transport::{Error, Handle, MemoryKind, Result, panic_message};
 
-/// What NCCL logs for all our tables, and what `NCCL_NET` selects.
+/// The name of all our tables, which NCCL logs and `NCCL_NET` selects.
 pub const NAME: Name = name(c"Genever");
 
 const fn name(text: &'static CStr) -> Name {
@@ -53,7 +53,8 @@ pub unsafe fn inputs<'a, T>(pointer: *const T, count: usize, what: &str) -> Resu
     Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
 
-/// Where a call's result goes. It is checked before the call acts, so that nothing is lost.
+/// A call's output pointer. It is checked before the call acts, so that a null pointer leaks no
+/// result.
 pub struct Output<T>(*mut T);
 
 impl<T> Output<T> {
@@ -76,13 +77,13 @@ pub unsafe fn read_handle(handle: *const c_void) -> Result<Handle> {
     Handle::from_bytes(unsafe { input(handle.cast::<[u8; HANDLE_BYTES]>(), "handle")? })
 }
 
-/// A count or an index.
+/// Converts a count or an index from C, and refuses a negative one.
 pub fn unsigned(value: c_int, what: &str) -> Result<usize> {
     usize::try_from(value)
         .map_err(|_| Error::Usage(format!("the {what} is {value}, which is negative")))
 }
 
-/// NCCL's pointer type.
+/// Converts NCCL's pointer type.
 pub fn memory_kind(pointer_type: c_int) -> Result<MemoryKind> {
     match pointer_type {
         PTR_HOST => Ok(MemoryKind::Host),

@@ -1,7 +1,8 @@
 //! The GIN tables, of the GDA-KI type: kernels write the work requests.
 //!
-//! Each NCCL release takes the highest table that it knows, and refuses applications built for an older
-//! device layout unless the table can name it. So up to version 13 the table says what the layout is.
+//! Each NCCL release takes the highest table version that it knows. From version 14, NCCL passes
+//! the device layout that the application was built for. Up to version 13 it cannot, and refuses
+//! applications built for an older layout, so there the table's version determines the layout.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -106,14 +107,14 @@ impl AsRef<Queues> for Context {
 
 unsafe extern "C" fn features_v14(features: *mut FeaturesV14) -> Status {
     entry("getGinProperties", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(features) }.map(|features| features.set(FEATURES))
     })
 }
 
 unsafe extern "C" fn features_v15(features: *mut FeaturesV15) -> Status {
     let all = FeaturesV15 { base: FEATURES, barrier_options: 0 };
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("getGinProperties", || unsafe { Output::new(features) }.map(|features| features.set(all)))
 }
 
@@ -127,16 +128,17 @@ unsafe extern "C" fn connect_v12(
     listening: Opaque,
     connection: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         Connect { handles, ranks, rank, listening, connection }.run(queue_depth, std::ptr::null())
     }
 }
 
-/// The body of every `createContext`. `request` gets the depth that `connect` was given.
+/// The body of every `createContext`. `request` receives the queue depth that `connect` was given,
+/// and returns the device layout, the configuration and the peers.
 ///
 /// # Safety
-/// NCCL's terms.
+/// The caller must follow NCCL's API contract.
 unsafe fn create_context(
     connection: Opaque,
     context: *mut Opaque,
@@ -180,7 +182,7 @@ unsafe extern "C" fn create_context_v11(
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { create_context_v12(connection, signals, counters, 1, context, handle) }
 }
 
@@ -196,7 +198,7 @@ unsafe extern "C" fn create_context_v12(
         let config = ConfigV13 { signals, counters, contexts, queue_depth, traffic_class: -1 };
         Ok((Layout::V0, config, Peers::All))
     };
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { create_context(connection, context, handle, request) }
 }
 
@@ -206,7 +208,7 @@ unsafe extern "C" fn create_context_v13(
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         create_context(connection, context, handle, |_| {
             Ok((Layout::V1, *input(config, "configuration")?, Peers::All))
@@ -224,7 +226,7 @@ unsafe extern "C" fn create_context_v14(
         let layout = Layout::of_backend_version(config.backend_version)?;
         Ok((layout, config.base, group::strided_peers(config.rank_stride)?))
     };
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         create_context(connection, context, handle, |_| request(input(config, "configuration")?))
     }
@@ -236,7 +238,7 @@ unsafe extern "C" fn create_context_v15(
     context: *mut Opaque,
     handle: *mut *mut DeviceHandle,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         create_context(connection, context, handle, |_| {
             let config = input(config, "configuration")?;
@@ -255,7 +257,7 @@ unsafe extern "C" fn register(
     window: *mut Opaque,
     device_window: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("regMrSym", || unsafe {
         let (window_output, device_window) = (Output::new(window)?, Output::new(device_window)?);
         let registrar = Group::register_for_kernels;
@@ -266,7 +268,7 @@ unsafe extern "C" fn register(
     })
 }
 
-/// The address is all that we need.
+/// Ignores the dma-buf: the transport registers memory by its address.
 unsafe extern "C" fn register_dma_buf(
     connection: Opaque,
     data: *mut c_void,
@@ -278,6 +280,6 @@ unsafe extern "C" fn register_dma_buf(
     window: *mut Opaque,
     device_window: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { register(connection, data, size, pointer_type, flags, window, device_window) }
 }

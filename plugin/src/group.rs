@@ -16,11 +16,12 @@ use crate::process::process;
 /// NCCL's `collComm`.
 pub struct Connection {
     pub group: Group,
-    /// What GIN version 12 asked for as it connected; 0 otherwise.
+    /// The queue depth that GIN version 12 passes to `connect`. It is 0 for other versions.
     pub queue_depth: c_int,
 }
 
-/// The group takes the listener over, since peers connect to it for as long as the group lives.
+/// NCCL's `listenComm`. `connect` moves the listener into the group, because peers connect to it
+/// for as long as the group lives.
 type Listening = Mutex<Option<Listener>>;
 
 pub unsafe extern "C" fn listen(
@@ -33,7 +34,7 @@ pub unsafe extern "C" fn listen(
         let listener = Listener::new(&process()?.adapter(device)?.device)?;
         Ok((listener.handle(), Listening::new(Some(listener))))
     };
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { objects::listen(handle, listening, open) }
 }
 
@@ -48,7 +49,7 @@ pub struct Connect {
 
 impl Connect {
     /// # Safety
-    /// NCCL's terms. `abort_flag` may be null.
+    /// The caller must follow NCCL's API contract. `abort_flag` may be null.
     pub unsafe fn run(self, queue_depth: c_int, abort_flag: *const u32) -> Status {
         entry("connect", || {
             let (ranks, rank) =
@@ -82,7 +83,7 @@ pub unsafe extern "C" fn connect(
     listening: Opaque,
     connection: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, std::ptr::null()) }
 }
 
@@ -96,7 +97,7 @@ pub unsafe extern "C" fn connect_abortably(
     connection: *mut Opaque,
     abort_flag: *const u32,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { Connect { handles, ranks, rank, listening, connection }.run(0, abort_flag) }
 }
 
@@ -125,13 +126,13 @@ pub unsafe fn listed_peers(list: *const c_int, count: c_int) -> Result<Peers> {
     peers.collect::<Result<_>>().map(Peers::List)
 }
 
-/// The way in which a table registers its windows.
+/// The method of [`Group`] with which a table registers its windows.
 type Registrar = unsafe fn(&Group, u64, u64, MemoryKind, bool) -> Result<Window>;
 
 /// The body of every `regMrSym`.
 ///
 /// # Safety
-/// NCCL's terms: the memory stays valid until it is deregistered.
+/// The caller must follow NCCL's API contract: the memory stays valid until it is deregistered.
 pub unsafe fn register(
     registrar: Registrar,
     connection: Opaque,
@@ -140,20 +141,22 @@ pub unsafe fn register(
     pointer_type: c_int,
     flags: u64,
 ) -> Result<Arc<Window>> {
-    let (group, kind) = (&find(connection)?.group, memory_kind(pointer_type)?);
+    let group = &find(connection)?.group;
+    let kind = memory_kind(pointer_type)?;
     let strict = flags & STRICT_ORDERING != 0;
     // SAFETY: passed on to the caller.
     unsafe { registrar(group, data as u64, size as u64, kind, strict) }.map(Arc::new)
 }
 
-/// `queryLastError` of a table whose contexts are `C`. The cause is in the log by the time it is true.
+/// `queryLastError` of a table whose contexts are `C`. When it reports an error, the cause has
+/// already been logged.
 pub unsafe extern "C" fn query_last_error<C>(context: Opaque, has_error: *mut bool) -> Status
 where
     C: AsRef<Queues> + Send + Sync + 'static,
 {
     entry("queryLastError", || {
         let context = objects::find::<C>(context, "context")?;
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(has_error)? }.set(C::as_ref(&context).check().is_err());
         Ok(())
     })

@@ -2,7 +2,7 @@
 //! `genever-transport`; a later version reuses the adapters of those signatures that did not change.
 //! It also exports Genever's C API, and NCCL's own entry points for when it is preloaded.
 //!
-//! Every function in a table is `unsafe` on the terms of NCCL's plugin interface: a pointer is null or
+//! Every function in a table is `unsafe`, and relies on NCCL's API contract: a pointer is null or
 //! valid for what its slot describes, and an object is not used after the call that closes it.
 
 mod capi;

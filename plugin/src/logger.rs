@@ -10,7 +10,7 @@ use parking_lot::RwLock;
 
 static NCCL_LOGGER: RwLock<Option<Logger>> = RwLock::new(None);
 
-/// Takes the logger that an `init` was given.
+/// Installs our log subscriber, and remembers NCCL's logger if `init` was given one.
 pub fn install(logger: Option<Logger>) {
     if logger.is_some() {
         *NCCL_LOGGER.write() = logger;
@@ -20,7 +20,7 @@ pub fn install(logger: Option<Logger>) {
 
 fn to_nccl(line: &Line) {
     let Some(logger) = *NCCL_LOGGER.read() else { return to_standard_error(line) };
-    if line.is_warning && nccl_is_mute() {
+    if line.is_warning && nccl_log_is_off() {
         to_standard_error(line);
     }
     let (level, subsystems) = if line.is_warning {
@@ -35,7 +35,8 @@ fn to_nccl(line: &Line) {
     unsafe { logger(level, subsystems, file.as_ptr(), line.line as c_int, format, text.as_ptr()) };
 }
 
-/// Serves a program that preloads the library or calls its C API, until NCCL brings a logger.
+/// Prints a line while NCCL has not given us a logger, as in a program that preloads the library or
+/// calls its C API.
 fn to_standard_error(line: &Line) {
     let verbose = |level: &str| matches!(&*level.to_ascii_uppercase(), "INFO" | "TRACE");
     if line.is_warning || Variables::read().get("NCCL_DEBUG").is_some_and(verbose) {
@@ -44,8 +45,9 @@ fn to_standard_error(line: &Line) {
     }
 }
 
-/// By default NCCL prints nothing, and a job must not fail or ignore a setting in silence.
-fn nccl_is_mute() -> bool {
+/// Returns true if NCCL prints no warnings, which is its default. Ours then also go to standard
+/// error, so that a job does not fail or ignore a setting silently.
+fn nccl_log_is_off() -> bool {
     let level = std::env::var("NCCL_DEBUG").unwrap_or_default();
     level.is_empty() || level.eq_ignore_ascii_case("VERSION")
 }

@@ -1,8 +1,8 @@
 //! Owns the objects that NCCL holds pointers to.
 //!
-//! Set-up and closing look their pointers up here, so a wrong one is an error and not a crash. The data
-//! path follows them directly. An object may have a parent, and goes with it: NCCL closes a group
-//! without destroying the contexts that the application has left.
+//! Set-up and closing look their pointers up here, so a wrong one is an error and not a crash. The
+//! data path follows them directly. An object may have a parent, and is dropped with that parent,
+//! because NCCL closes a group without destroying the contexts that the application has left.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ use crate::edge::{Output, entry};
 
 type Object = Arc<dyn Any + Send + Sync>;
 
-/// By address: the parent's address, and the object.
+/// Maps each object's address to its parent's address and the object.
 static OBJECTS: Mutex<BTreeMap<usize, (usize, Object)>> = Mutex::new(BTreeMap::new());
 
 /// Keeps `object` and returns its address. `parent` may be null.
@@ -57,8 +57,9 @@ pub fn find<T: Any + Send + Sync>(pointer: Opaque, what: &str) -> Result<Arc<T>>
         .ok_or_else(|| Error::Usage(format!("{pointer:p} is not an open {what}")))
 }
 
-/// Drops an object after its children. One that is gone already, or null, is no error. A forked
-/// process leaves everything to its parent.
+/// Drops an object's children and then the object. Closing null, or an object that is already
+/// closed, succeeds. In a forked child this does nothing, because the objects belong to the parent
+/// process.
 pub extern "C" fn close(pointer: Opaque) -> Status {
     entry("close", || {
         if is_forked() {
@@ -68,7 +69,7 @@ pub extern "C" fn close(pointer: Opaque) -> Status {
         let Some(object) = objects.remove(&(pointer as usize)) else { return Ok(()) };
         let children: Vec<_> =
             objects.extract_if(.., |_, (parent, _)| *parent == pointer as usize).collect();
-        // Dropping may wait for the GPU or a peer.
+        // Unlock first, because dropping an object may wait for the GPU or a peer.
         drop(objects);
         drop((children, object));
         Ok(())

@@ -71,7 +71,7 @@ pub unsafe extern "C" fn init(
 ) -> Status {
     entry("init", || {
         start(logger)?;
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(context)? }.set(std::ptr::dangling_mut());
         Ok(())
     })
@@ -79,14 +79,15 @@ pub unsafe extern "C" fn init(
 
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Status {
     entry("devices", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(count)? }.set(process()?.devices.len() as c_int);
         Ok(())
     })
 }
 
-/// For `finalize`, since threads end with the objects that need them, and for `ginProgress` and
-/// `rmaProgress`, since those threads do the work.
+/// An entry that does nothing. It serves as `finalize`, because threads end with the objects that
+/// need them, and as `ginProgress` and `rmaProgress`, because Genever's own threads make the
+/// progress.
 pub extern "C" fn nothing_to_do(_: Opaque) -> Status {
     Status::SUCCESS
 }

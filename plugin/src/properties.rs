@@ -13,7 +13,7 @@ use crate::edge::{Output, entry};
 use crate::process::process;
 use crate::rma;
 
-/// A version's structure.
+/// The properties structure of one table version.
 pub trait Version: Sized {
     fn of(index: c_int, device_type: c_int) -> Result<Self>;
 }
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn get<P: Version, const TYPE: c_int>(
     properties: *mut P,
 ) -> Status {
     entry("getProperties", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(properties)? }.set(P::of(index, TYPE)?);
         Ok(())
     })

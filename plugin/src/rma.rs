@@ -79,12 +79,12 @@ const UPKEEP: Upkeep = Upkeep {
 /// NCCL's `rmaCtx`.
 struct Context {
     poster: Arc<Poster>,
-    /// By [`Ticket::queue`].
+    /// The requests of each queue, indexed by [`Ticket::queue`].
     queues: Vec<Requests>,
 }
 
-/// A queue's requests, used in turn. One that is reused before NCCL has tested it stands for a later
-/// operation of the same queue, which completes no earlier.
+/// A queue's requests, used round-robin. If one is reused before NCCL has tested it, the test then
+/// waits for a later operation of the same queue. That is safe, because a queue completes in order.
 struct Requests {
     next: AtomicUsize,
     all: [Request; REQUESTS_PER_QUEUE],
@@ -105,7 +105,7 @@ impl AsRef<Queues> for Context {
 unsafe extern "C" fn features(_connection: Opaque, features: *mut FeaturesV16) -> Status {
     let ours = FeaturesV16 { flushes_all_puts_on_any_signal: false };
     entry("getRmaProperties", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { Output::new(features) }.map(|features| features.set(ours))
     })
 }
@@ -115,7 +115,7 @@ unsafe extern "C" fn create_context_v14(
     config: *const Config,
     context: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         create_context(connection, context, || {
             let config = input(config, "configuration")?;
@@ -129,7 +129,7 @@ unsafe extern "C" fn create_context_v17(
     config: *const ConfigV17,
     context: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         create_context(connection, context, || {
             let config = input(config, "configuration")?;
@@ -143,7 +143,7 @@ unsafe extern "C" fn create_context_v17(
 /// the peers.
 ///
 /// # Safety
-/// NCCL's terms.
+/// The caller must follow NCCL's API contract.
 unsafe fn create_context(
     connection: Opaque,
     context: *mut Opaque,
@@ -180,7 +180,7 @@ unsafe extern "C" fn register(
     flags: u64,
     window: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("regMrSym", || unsafe {
         Output::new(window)?.set(objects::keep(
             connection,
@@ -190,7 +190,7 @@ unsafe extern "C" fn register(
     })
 }
 
-/// The address is all that we need.
+/// Ignores the dma-buf: the transport registers memory by its address.
 unsafe extern "C" fn register_dma_buf(
     connection: Opaque,
     data: *mut c_void,
@@ -201,14 +201,14 @@ unsafe extern "C" fn register_dma_buf(
     flags: u64,
     window: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { register(connection, data, size, pointer_type, flags, window) }
 }
 
 /// The body of every call that starts an operation on the queue of context `index` to `peer`.
 ///
 /// # Safety
-/// NCCL's terms.
+/// The caller must follow NCCL's API contract.
 unsafe fn post(
     slot: &str,
     (context, index, peer): (Opaque, c_int, u32),
@@ -232,18 +232,22 @@ unsafe fn post(
 }
 
 /// A window and an offset in it.
-type Argument = (Opaque, u64);
+type WindowOffset = (Opaque, u64);
 
 /// # Safety
-/// NCCL's terms.
-unsafe fn place((window, offset): Argument) -> Result<Place> {
+/// The caller must follow NCCL's API contract.
+unsafe fn place((window, offset): WindowOffset) -> Result<Place> {
     // SAFETY: passed on to the caller.
     Ok(unsafe { input(window.cast::<Window>(), "window")? }.at(offset))
 }
 
 /// # Safety
-/// NCCL's terms. The windows of an empty transfer may be null.
-unsafe fn transfer(local: Argument, remote: Argument, size: usize) -> Result<(Place, Place, u64)> {
+/// The caller must follow NCCL's API contract. The windows of an empty transfer may be null.
+unsafe fn transfer(
+    local: WindowOffset,
+    remote: WindowOffset,
+    size: usize,
+) -> Result<(Place, Place, u64)> {
     if size == 0 {
         return Ok(Default::default());
     }
@@ -262,7 +266,7 @@ unsafe extern "C" fn put(
     peer: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         post("iput", (context, index, peer), request, |poster, index, peer| {
             poster.put(
@@ -275,7 +279,8 @@ unsafe extern "C" fn put(
     }
 }
 
-/// Every signal is strong.
+/// Ignores `strong`: every signal is strong, which means that it follows all earlier puts of its
+/// queue.
 unsafe extern "C" fn put_signal(
     context: Opaque,
     index: c_int,
@@ -292,7 +297,7 @@ unsafe extern "C" fn put_signal(
     _strong: bool,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         post("iputSignal", (context, index, peer), request, |poster, index, peer| {
             let addend = match operation {
@@ -321,7 +326,7 @@ unsafe extern "C" fn get(
     peer: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         post("iget", (context, index, peer), request, |poster, index, peer| {
             poster.get(
@@ -346,7 +351,7 @@ unsafe extern "C" fn put_v15(
     _flags: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         put(context, index, source_offset, source, size, target_offset, target, peer, request)
     }
@@ -369,7 +374,7 @@ unsafe extern "C" fn put_signal_v15(
     _flags: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         put_signal(
             context,
@@ -402,7 +407,7 @@ unsafe extern "C" fn get_v15(
     _flags: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
         get(context, index, source_offset, source, size, target_offset, target, peer, request)
     }
@@ -416,13 +421,13 @@ unsafe extern "C" fn flush(
     peer: u32,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { post("iflush", (context, index, peer), request, Poster::flush) }
 }
 
 unsafe extern "C" fn test(_connection: Opaque, request: Opaque, done: *mut c_int) -> Status {
     entry("test", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let (request, done) =
             unsafe { (input(request.cast::<Request>(), "request")?, Output::new(done)?) };
         done.set(request.poster.is_done(*request.ticket.lock())?.into());

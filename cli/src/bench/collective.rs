@@ -27,10 +27,10 @@ pub struct Work {
 #[derive(Serialize)]
 pub struct Row {
     bytes: usize,
-    /// Of the slowest rank.
+    /// The slowest rank's time for one call.
     time_us: f64,
     busbw_gb_s: f64,
-    /// Elements, over all ranks.
+    /// The number of wrong elements, summed over all ranks.
     wrong: usize,
 }
 
@@ -77,7 +77,8 @@ impl Tabular for Row {
     }
 }
 
-/// The calls' counts that come closest to `sizes`, which rise and are the bytes of the longer buffer.
+/// Returns the element counts that come closest to `sizes`, which are ascending sizes of the longer
+/// buffer in bytes.
 pub fn counts(collective: Collective, ranks: usize, sizes: &[usize]) -> Vec<usize> {
     let count = |bytes: usize| (bytes / size_of::<f32>() / collective.parts(ranks)).max(1);
     let mut counts: Vec<_> = sizes.iter().copied().map(count).collect();
@@ -85,7 +86,7 @@ pub fn counts(collective: Collective, ranks: usize, sizes: &[usize]) -> Vec<usiz
     counts
 }
 
-/// Measures each of `counts`, which rise. Every rank gets the same rows.
+/// Measures each of `counts`, which must be ascending. Every rank gets the same rows.
 pub fn measure(
     group: &Group,
     work: Work,
@@ -108,9 +109,10 @@ pub fn measure(
     Ok(())
 }
 
-/// Buffers, and calls on them: Genever's, or where an [`Nccl`] is given, NCCL's.
+/// A pair of buffers on which to time calls: Genever's, or NCCL's if a method is given an [`Nccl`].
 pub struct Bench {
-    /// First: it may have the buffers registered, and waits for its calls.
+    /// Declared first, to be dropped before the buffers: it may have them registered, and waits for
+    /// its calls.
     communicator: Communicator,
     stream: Option<Stream>,
     input: Buffer,
@@ -158,15 +160,16 @@ impl Bench {
         count * self.work.collective.parts(self.communicator.group().ranks()) * size_of::<f32>()
     }
 
-    /// The slowest rank's time for one call, and all ranks' wrong elements. Each phase has inputs of its
-    /// own, so that a result left by the one before cannot pass.
+    /// Returns the slowest rank's time for one call, and the number of wrong elements on all ranks.
+    /// Each phase has new inputs, so a result left over from the previous phase counts as wrong.
     pub fn phase(
         &mut self,
         nccl: Option<&Nccl>,
         count: usize,
         iterations: usize,
     ) -> Result<(Duration, usize)> {
-        let (group, collective) = (self.communicator.group().clone(), self.work.collective);
+        let group = self.communicator.group().clone();
+        let collective = self.work.collective;
         let data = Data { collective, count, ranks: group.ranks(), seed: self.seeds.u64(..) };
         self.input.write(0, data.input(group.rank()).collect::<Vec<_>>().as_bytes())?;
         let time = self.time(nccl, count, iterations)?;
@@ -182,8 +185,8 @@ impl Bench {
         count: usize,
         iterations: usize,
     ) -> Result<Duration> {
-        let (group, Work { collective, algorithm, .. }) =
-            (self.communicator.group().clone(), self.work);
+        let group = self.communicator.group().clone();
+        let Work { collective, algorithm, .. } = self.work;
         let call = Call::new(
             collective,
             self.input.address(),
@@ -191,10 +194,8 @@ impl Bench {
             count,
             Datatype::F32,
         );
-        let (raw, nccl) = (
-            self.stream.as_ref().map(Stream::raw).unwrap_or_default(),
-            nccl.zip(self.stream.as_ref()),
-        );
+        let raw = self.stream.as_ref().map(Stream::raw).unwrap_or_default();
+        let nccl = nccl.zip(self.stream.as_ref());
         group.all_gather(&format!("timing {count} elements"), ())?;
 
         let start = Instant::now();

@@ -1,7 +1,8 @@
 //! Starting a benchmark's ranks and connecting them.
 //!
 //! Ranks need each other's handles. By default rank 0 starts the others and exchanges handles with
-//! them over their standard streams. Ranks that a launcher or a user starts meet at a TCP address instead.
+//! them over their standard streams. Ranks that a launcher or a user starts connect to rank 0 at a
+//! TCP address instead.
 
 use std::process::{Child, Command, Stdio};
 
@@ -11,13 +12,13 @@ use clap::builder::TypedValueParser;
 use genever_kernels::{Gpu, gpu_count};
 use genever_transport::{Group, Handle, LinkChoice, Listener, Settings, Space};
 
+use super::bootstrap::{JsonStream, accept, connect, exchange_as_root, exchange_with_root};
 use super::launcher::Launch;
-use super::meeting::{Line, accept, collect, dial, join};
 use super::named;
 
-/// The inputs' sums are exact up to here.
+/// The sums of the benchmark's inputs are exact for up to this many ranks.
 const MAX_RANKS: u64 = 4096;
-/// More processes than this on one host are a slip of the finger.
+/// A request for more processes than this on one host is taken to be a typing mistake.
 const MAX_LOCAL_RANKS: usize = 256;
 
 #[derive(Args)]
@@ -40,31 +41,41 @@ pub struct JobOptions {
     child: Option<usize>,
 }
 
-/// Who this process is.
-struct Seat {
+/// This process's place in the job.
+struct RankInfo {
     rank: usize,
     ranks: usize,
-    /// Picks its GPU and its network device.
+    /// Selects the rank's GPU and network device.
     local_rank: usize,
-    /// Where the ranks meet, unless rank 0 starts the others.
+    /// The address at which rank 0 listens. `None` if rank 0 starts the others itself.
     root: Option<String>,
     spans_hosts: bool,
 }
 
 impl JobOptions {
-    fn seat(&self) -> Result<Seat> {
-        let by_hand = self.rank.or(self.child);
-        let launch =
-            if by_hand.is_some() { None } else { Launch::find(|name| std::env::var(name).ok())? };
+    fn rank_info(&self) -> Result<RankInfo> {
+        let explicit_rank = self.rank.or(self.child);
+        let launch = if explicit_rank.is_some() {
+            None
+        } else {
+            Launch::find(|name| std::env::var(name).ok())?
+        };
         let Some(Launch { launcher, rank, ranks, local_rank, spans_hosts, root }) = launch else {
-            let (rank, ranks, root) =
-                (by_hand.unwrap_or(0), self.ranks.unwrap_or(2), self.root.clone());
+            let rank = explicit_rank.unwrap_or(0);
+            let ranks = self.ranks.unwrap_or(2);
+            let root = self.root.clone();
             ensure!(
                 root.is_none() || self.rank.is_some(),
                 "--root needs --rank, or a launcher that has started several ranks"
             );
             ensure!(rank < ranks, "--rank {rank} is not one of {ranks} ranks: give --ranks too");
-            return Ok(Seat { rank, ranks, local_rank: rank, spans_hosts: root.is_some(), root });
+            return Ok(RankInfo {
+                rank,
+                ranks,
+                local_rank: rank,
+                spans_hosts: root.is_some(),
+                root,
+            });
         };
         ensure!(
             self.ranks.is_none_or(|asked| asked == ranks),
@@ -76,7 +87,7 @@ impl JobOptions {
         );
         let root = self.root.clone().or(root);
         ensure!(root.is_some(), "{launcher} does not say where rank 0 runs: give --root HOST:PORT");
-        Ok(Seat { rank, ranks, local_rank: local_rank.unwrap_or(rank), root, spans_hosts })
+        Ok(RankInfo { rank, ranks, local_rank: local_rank.unwrap_or(rank), root, spans_hosts })
     }
 }
 
@@ -92,7 +103,7 @@ struct Children(Vec<Child>);
 
 impl Drop for Children {
     fn drop(&mut self) {
-        // One that has ended cannot be killed, which is as good.
+        // Killing fails only for a child that has already exited.
         self.0.iter_mut().for_each(|child| _ = child.kill());
         self.0.iter_mut().for_each(|child| _ = child.wait());
     }
@@ -101,7 +112,7 @@ impl Drop for Children {
 impl Job {
     pub fn start(options: &JobOptions) -> Result<Self> {
         let JobOptions { link, child, .. } = *options;
-        let Seat { rank, ranks, local_rank, ref root, spans_hosts } = options.seat()?;
+        let RankInfo { rank, ranks, local_rank, ref root, spans_hosts } = options.rank_info()?;
         let mut settings = Settings::from_environment()?;
         settings.link = link.unwrap_or(settings.link);
         if !spans_hosts {
@@ -121,18 +132,23 @@ impl Job {
 
         let mut children = Children::default();
         let handles = match (rank, root) {
-            (0, None) => {
-                collect(handle, ranks, spawn(ranks, &mut children)?.into_iter().map(Line::greeted))?
-            }
-            (0, Some(root)) => collect(
+            (0, None) => exchange_as_root(
+                handle,
+                ranks,
+                spawn(ranks, &mut children)?.into_iter().map(JsonStream::read_hello),
+            )?,
+            (0, Some(root)) => exchange_as_root(
                 handle,
                 ranks,
                 accept(root, options.root.is_none() && spans_hosts, settings.timeout)?,
             )?,
-            (_, None) => {
-                join(Line::new(std::io::stdin(), std::io::stdout()), (rank, ranks, handle))?
+            (_, None) => exchange_with_root(
+                JsonStream::new(std::io::stdin(), std::io::stdout()),
+                (rank, ranks, handle),
+            )?,
+            (_, Some(root)) => {
+                exchange_with_root(connect(root, settings.timeout)?, (rank, ranks, handle))?
             }
-            (_, Some(root)) => join(dial(root, settings.timeout)?, (rank, ranks, handle))?,
         };
         let handles =
             handles.iter().map(|bytes| Handle::from_bytes(bytes)).collect::<Result<Vec<_>, _>>()?;
@@ -152,7 +168,8 @@ impl Job {
         let Self { group, mut children } = self;
         let outcome = work(&group);
         if outcome.as_ref().is_err_and(crate::is_closed_pipe) {
-            // No rank is to report that another has gone.
+            // The output's reader has gone. End quietly, before any rank reports the loss of a
+            // peer.
             crate::logger::silence();
             drop(std::mem::take(&mut children));
         }
@@ -168,7 +185,7 @@ impl Job {
 }
 
 /// Starts ranks 1 and up with this process's own arguments.
-fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<Line>> {
+fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<JsonStream>> {
     ensure!(
         ranks <= MAX_LOCAL_RANKS,
         "at most {MAX_LOCAL_RANKS} ranks are started on one host, not {ranks}"
@@ -180,7 +197,9 @@ fn spawn(ranks: usize, children: &mut Children) -> Result<Vec<Line>> {
         let mut child = child.with_context(|| format!("starting rank {rank}"))?;
         let streams = child.stdout.take().zip(child.stdin.take());
         children.0.push(child);
-        streams.map(|(input, output)| Line::new(input, output)).context("a child has no pipes")
+        streams
+            .map(|(input, output)| JsonStream::new(input, output))
+            .context("a child has no pipes")
     };
     (1..ranks).map(start).collect()
 }

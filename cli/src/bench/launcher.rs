@@ -16,7 +16,8 @@ pub struct Launch {
     pub root: Option<String>,
 }
 
-/// The variables of one launcher. It is at work if `marker`, `rank` and `ranks` are set.
+/// The variables of one launcher. The launcher is taken to have started this process if `marker`,
+/// `rank` and `ranks` are set.
 struct Names {
     launcher: &'static str,
     marker: &'static str,
@@ -24,7 +25,7 @@ struct Names {
     ranks: &'static str,
     local_rank: &'static str,
     local_ranks: &'static str,
-    /// Their values tell the job from others.
+    /// Variables whose values distinguish this job from others. The port is derived from them.
     identity: &'static [&'static str],
 }
 
@@ -57,7 +58,8 @@ const LAUNCHERS: &[Names] = &[
         local_ranks: "MPI_LOCALNRANKS",
         identity: &[],
     },
-    // A batch script has a rank too, but is no step. The shell of `salloc` is a step of one task.
+    // A batch script also has a rank, but is not a job step. The shell of `salloc` is a step of one
+    // task.
     Names {
         launcher: "srun",
         marker: "SLURM_STEP_NODELIST",
@@ -72,10 +74,10 @@ const LAUNCHERS: &[Names] = &[
 impl Launch {
     /// `None` unless a launcher has started several ranks.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let is_at_work = |names: &&Names| {
+        let is_active = |names: &&Names| {
             [names.marker, names.rank, names.ranks].iter().all(|name| variable(name).is_some())
         };
-        let Some(names) = LAUNCHERS.iter().find(is_at_work) else { return Ok(None) };
+        let Some(names) = LAUNCHERS.iter().find(is_active) else { return Ok(None) };
         let number = |name: &str| -> Result<usize> {
             let value = variable(name).unwrap_or_default();
             value
@@ -97,7 +99,8 @@ impl Launch {
             true => format!("[{host}]:{port}"),
             false => format!("{host}:{port}"),
         });
-        let (launcher, local_rank) = (names.launcher, number(names.local_rank).ok());
+        let launcher = names.launcher;
+        let local_rank = number(names.local_rank).ok();
         Ok((ranks > 1).then_some(Self {
             launcher,
             rank,
@@ -116,7 +119,8 @@ fn port(identity: &str) -> u32 {
 
 /// The first name in a Slurm host list, such as `rack[1-2]-gpu[07,09-12],other`.
 fn first_host(list: &str) -> String {
-    let (mut name, mut rest) = (String::new(), list);
+    let mut name = String::new();
+    let mut rest = list;
     while let Some((before, after)) =
         rest.split_once('[').filter(|(before, _)| !before.contains(','))
     {

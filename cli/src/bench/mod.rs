@@ -1,9 +1,9 @@
 //! `genever bench` and `genever tune`.
 
+mod bootstrap;
 mod collective;
 mod job;
 mod launcher;
-mod meeting;
 mod nccl;
 mod report;
 mod transfer;
@@ -21,7 +21,7 @@ use job::{Job, JobOptions};
 use report::Report;
 use transfer::{MAX_PUT_BYTES, Pattern};
 
-/// Each vector exists twice on every rank, and twice more for checking.
+/// The largest size. Every rank holds each vector twice, and twice more for checking.
 const MAX_BYTES: u64 = 16 << 30;
 /// About how long each size is timed.
 const BUDGET: Duration = Duration::from_millis(100);
@@ -130,7 +130,7 @@ struct Sizes {
     max_bytes: Option<usize>,
 }
 
-/// Takes one of `all` by its name.
+/// A parser that accepts one of `all`, by its name.
 fn named<T: Clone + Send + Sync>(
     all: &'static [T],
     name: fn(&T) -> &'static str,
@@ -156,7 +156,8 @@ fn parse_bytes(text: &str) -> Result<usize, String> {
 }
 
 impl Sizes {
-    /// The sizes to measure. A default gives way to the bound that is given.
+    /// The sizes to measure. `least` and `most` are the defaults, and each is moved if the user's
+    /// other bound excludes it.
     fn list(&self, least: usize, most: usize) -> Result<Vec<usize>> {
         let most = self.max_bytes.unwrap_or(self.min_bytes.unwrap_or(0).max(most));
         let least = self.min_bytes.unwrap_or(most.min(least));

@@ -14,20 +14,22 @@ use libloading::Library;
 #[derive(Clone, Copy)]
 struct UniqueId([u8; 128]);
 
-/// Pointers, counts and streams are all one register wide.
-type Moves = unsafe extern "C" fn(u64, u64, usize, c_int, usize, usize) -> c_int;
-/// The same with an operation or a root.
-type MovesWith = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, usize, usize) -> c_int;
+/// The signature of one of NCCL's collectives. Pointers, counts and streams are each one register
+/// wide.
+type CollectiveFn = unsafe extern "C" fn(u64, u64, usize, c_int, usize, usize) -> c_int;
+/// The signature of a collective that also takes an operation or a root.
+type CollectiveFnWithExtra =
+    unsafe extern "C" fn(u64, u64, usize, c_int, c_int, usize, usize) -> c_int;
 
 #[derive(Clone, Copy)]
 enum Function {
-    Plain(Moves),
-    With(MovesWith),
+    Plain(CollectiveFn),
+    WithExtra(CollectiveFnWithExtra),
 }
 
 pub struct Nccl {
     comm: usize,
-    /// By collective, where the release has it.
+    /// The function for each collective, or `None` if this NCCL release lacks it.
     functions: [Option<Function>; Collective::ALL.len()],
     context: Arc<Context>,
     timeout: Duration,
@@ -44,29 +46,32 @@ impl Nccl {
             ))
         });
         let library = group.agree("loading NCCL", library)?;
-        // The `pnccl` names pass by a preloaded Genever.
+        // The `pnccl` names bypass a preloaded Genever.
         // SAFETY: the types are those of `nccl.h`, and `self` keeps the library.
         let functions = Collective::ALL.map(|collective| unsafe {
             let plain = |name: &[u8]| library.get(name).ok().map(|it| Function::Plain(*it));
-            let with = |name: &[u8]| library.get(name).ok().map(|it| Function::With(*it));
+            let with_extra =
+                |name: &[u8]| library.get(name).ok().map(|it| Function::WithExtra(*it));
             match collective {
-                Collective::AllReduce => with(b"pncclAllReduce"),
+                Collective::AllReduce => with_extra(b"pncclAllReduce"),
                 Collective::AllGather => plain(b"pncclAllGather"),
-                Collective::ReduceScatter => with(b"pncclReduceScatter"),
+                Collective::ReduceScatter => with_extra(b"pncclReduceScatter"),
                 Collective::AllToAll => plain(b"pncclAlltoAll"),
-                Collective::Broadcast => with(b"pncclBroadcast"),
+                Collective::Broadcast => with_extra(b"pncclBroadcast"),
             }
         });
-        let (context, timeout) = (context.clone(), group.settings().timeout);
+        let context = context.clone();
+        let timeout = group.settings().timeout;
         let mut nccl = Self { comm: 0, functions, context, timeout, library };
 
-        let (mut id, mut comm) = (UniqueId([0; 128]), 0);
+        let mut id = UniqueId([0; 128]);
+        let mut comm = 0;
         // SAFETY: the types are those of `nccl.h`, and the outputs are locals.
         unsafe {
             if group.rank() == 0 {
-                let draw: unsafe extern "C" fn(&mut UniqueId) -> c_int =
+                let get_id: unsafe extern "C" fn(&mut UniqueId) -> c_int =
                     nccl.find("pncclGetUniqueId")?;
-                nccl.call("ncclGetUniqueId", || draw(&mut id))?;
+                nccl.call("ncclGetUniqueId", || get_id(&mut id))?;
             }
             id.0 = group.all_gather("sharing NCCL's id", id.0.to_vec())?[0][..].try_into()?;
             let init: unsafe extern "C" fn(&mut usize, c_int, UniqueId, c_int) -> c_int =
@@ -110,20 +115,20 @@ impl Nccl {
     }
 
     /// # Safety
-    /// NCCL's terms for the call.
+    /// The caller must follow NCCL's API contract for the call.
     pub unsafe fn enqueue(&self, call: &Call, stream: &Stream) -> Result<()> {
         let Call { collective, input, output, count, .. } = *call;
         let function =
             self.function(collective).with_context(|| format!("this NCCL has no {collective}"))?;
-        let further =
-            if collective.reduces() { call.operation as c_int } else { call.root as c_int };
-        let (datatype, stream) = (call.datatype as c_int, stream.raw().0);
+        let extra = if collective.reduces() { call.operation as c_int } else { call.root as c_int };
+        let datatype = call.datatype as c_int;
+        let stream = stream.raw().0;
         // SAFETY: passed on to the caller.
         self.call(collective, || unsafe {
             match function {
                 Function::Plain(it) => it(input, output, count, datatype, self.comm, stream),
-                Function::With(it) => {
-                    it(input, output, count, datatype, further, self.comm, stream)
+                Function::WithExtra(it) => {
+                    it(input, output, count, datatype, extra, self.comm, stream)
                 }
             }
         })

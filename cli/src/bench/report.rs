@@ -72,7 +72,8 @@ impl<Row: Tabular> Report<Row> {
         } else {
             Format::Table
         };
-        let (link, ranks) = (genever_collectives::tuning::links(group)?, group.ranks());
+        let link = genever_collectives::tuning::links(group)?;
+        let ranks = group.ranks();
         if format == Format::Table {
             let mut out = stdout().lock();
             writeln!(out, "# {title}, ranks: {ranks}, link: {link}")?;

@@ -12,7 +12,8 @@ use super::{BUDGET, slowest_and_sum};
 
 /// The longest put that a lane of a warp can post.
 pub const MAX_PUT_BYTES: usize = 1 << 30;
-/// Long puts have fewer in flight, so that a round needs no more memory than this or one put.
+/// The memory that one round may use, unless a single put is longer. Fewer long puts are therefore
+/// in flight.
 const ROUND_BYTES: usize = 64 << 20;
 
 /// What the ranks of a pair do.
@@ -46,12 +47,12 @@ impl Pattern {
 #[derive(Serialize)]
 pub struct Row {
     bytes: usize,
-    /// Of a round trip, or from one put to the next.
+    /// The time of a round trip, or the interval between puts.
     time_us: f64,
-    /// In one direction.
+    /// The rate of puts in one direction.
     million_per_s: f64,
     gb_s: f64,
-    /// Bytes, over all ranks.
+    /// The number of wrong bytes, summed over all ranks.
     wrong: usize,
 }
 
@@ -88,7 +89,8 @@ pub fn measure(
     let most = sizes.iter().map(|&bytes| bytes * pattern.puts_in_a_round(bytes)).max();
     let mut pair = Pair::new(group, pattern, most.unwrap_or(1))?;
     for &bytes in sizes {
-        let (mut rounds, mut wrong) = (1, 0);
+        let mut rounds = 1;
+        let mut wrong = 0;
         // The first rounds open connections and start kernels, so the estimate grows in steps.
         let time = loop {
             let (time, wrong_now) = pair.phase(bytes, rounds)?;
@@ -106,7 +108,7 @@ pub fn measure(
     Ok(())
 }
 
-/// Who posts.
+/// What posts the puts: a CPU thread, or GPU kernels.
 #[allow(clippy::large_enum_variant, reason = "there is one, and it stays in place")]
 enum Driver {
     Thread(Poster),
@@ -115,9 +117,9 @@ enum Driver {
 }
 
 struct Pair<'a> {
-    /// First: nothing may be posted when the memory goes.
+    /// Declared first, so that posting has stopped before the memory is freed.
     driver: Driver,
-    /// The sources, and from `target` on the targets.
+    /// Holds the sources of the puts and, from the offset `target` on, their targets.
     memory: OwnedWindow,
     target: usize,
     group: &'a Group,
@@ -129,7 +131,9 @@ struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     fn new(group: &'a Group, pattern: Pattern, most: usize) -> Result<Self> {
-        let (rank, ranks, contexts) = (group.rank(), group.ranks(), pattern.contexts());
+        let rank = group.rank();
+        let ranks = group.ranks();
+        let contexts = pattern.contexts();
         let target = most.next_multiple_of(4096);
         let memory = group.allocate_window(2 * target)?;
         let driver = match group.space().context() {
@@ -144,13 +148,15 @@ impl<'a> Pair<'a> {
                 Driver::Kernels(launcher, Endpoint::new(group, &options)?)
             }
         };
-        let (peer, leads) = ((rank + ranks / 2) % ranks, rank < ranks.div_ceil(2));
+        let peer = (rank + ranks / 2) % ranks;
+        let leads = rank < ranks.div_ceil(2);
         Ok(Self { driver, memory, target, group, pattern, peer, leads, signalled: 0 })
     }
 
     /// The slowest rank's time for all rounds, and all ranks' wrong bytes. Each phase sends bytes of its own.
     fn phase(&mut self, bytes: usize, rounds: u64) -> Result<(Duration, usize)> {
-        let (group, ping_pong) = (self.group, self.pattern == Pattern::PingPong);
+        let group = self.group;
+        let ping_pong = self.pattern == Pattern::PingPong;
         let length = bytes * self.pattern.puts_in_a_round(bytes);
         let seeds = group.all_gather("drawing seeds", fastrand::u64(..))?;
         self.memory.memory().write(0, &payload(seeds[group.rank()], length))?;
@@ -178,10 +184,12 @@ impl<'a> Pair<'a> {
         slowest_and_sum(group, time, wrong)
     }
 
-    /// Does what the kernels do.
+    /// Posts from the CPU the same traffic as the kernels of `traffic.cu`.
     fn post(&self, poster: &Poster, bytes: usize, rounds: u64) -> Result<()> {
-        let (window, peer) = (self.memory.window(), self.peer);
-        let (contexts, width) = (self.pattern.contexts(), self.pattern.width(bytes));
+        let window = self.memory.window();
+        let peer = self.peer;
+        let contexts = self.pattern.contexts();
+        let width = self.pattern.width(bytes);
         let transfer = |slot: usize| {
             let at = (slot * bytes) as u64;
             (window.at(at), window.at(self.target as u64 + at), bytes as u64)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use genever_collectives::Collective;
-use genever_collectives::tuning::{Entry, Placement, Route, Sample, Table};
+use genever_collectives::tuning::{DataPath, Entry, Placement, Sample, Table};
 use genever_transport::Group;
 
 use super::collective::{Bench, Work, counts};
@@ -15,7 +15,8 @@ use super::job::{Job, JobOptions};
 use super::nccl::Nccl;
 use super::{Sizes, named, report};
 
-/// Runs of each side at each size. They alternate, and the median counts.
+/// How often Genever and NCCL are each timed at each size. Their runs alternate, and the median is
+/// kept.
 const RUNS: usize = 5;
 /// About how long a run takes.
 const RUN_TIME: Duration = Duration::from_millis(5);
@@ -44,7 +45,8 @@ impl Tune {
     pub fn run(self) -> Result<()> {
         let sizes = self.sizes.list(8, 256 << 20)?;
         let (table, entries) = Job::start(&self.job)?.run(|group| {
-            // A table that cannot be kept should not cost a measurement.
+            // Open the table first, so that a file that cannot be written fails before the
+            // measurement.
             let old = (group.rank() == 0).then(|| self.open()).transpose();
             let old = old.map_err(|error| genever_transport::Error::Usage(format!("{error:#}")));
             let table = group.agree("opening the table", old)?;
@@ -52,7 +54,7 @@ impl Tune {
         })?;
         let Some(mut table) = table else { return Ok(()) };
         entries.into_iter().for_each(|entry| table.insert(entry));
-        self.beside_output()?.store(&table, &self.output)?;
+        self.create_temp_file()?.store(&table, &self.output)?;
         Ok(writeln!(
             stdout(),
             "# To use it, set GENEVER_TUNING={} on all ranks",
@@ -61,16 +63,16 @@ impl Tune {
     }
 
     fn open(&self) -> Result<Table> {
-        drop(self.beside_output()?);
+        drop(self.create_temp_file()?);
         Ok(if self.output.exists() { Table::load(&self.output)? } else { Table::default() })
     }
 
-    fn beside_output(&self) -> Result<Draft> {
+    fn create_temp_file(&self) -> Result<TempFile> {
         let mut name = self.output.clone().into_os_string();
         name.push(format!(".{}", std::process::id()));
         std::fs::File::create_new(&name)
             .with_context(|| format!("cannot write {}", self.output.display()))?;
-        Ok(Draft(name.into()))
+        Ok(TempFile(name.into()))
     }
 
     fn measure(&self, group: &Group, sizes: &[usize]) -> Result<Vec<Entry>> {
@@ -100,7 +102,7 @@ impl Tune {
             let counts = counts(collective);
             let work = Work { collective, algorithm: None, registered: false };
             let mut bench = Bench::new(group, work, counts.last().copied().unwrap_or(0))?;
-            let route = Route::of(bench.communicator())?;
+            let route = DataPath::of(bench.communicator())?;
             print(format!("# {collective}, ranks: {}, link: {}", group.ranks(), route.link))?;
             print(report::line(true, ["size (B)", "ours (us)", "NCCL (us)", "speed-up"]))?;
             let mut samples = Vec::new();
@@ -141,10 +143,11 @@ fn compare(bench: &mut Bench, nccl: &Nccl, count: usize) -> Result<Sample> {
     Ok(Sample { bytes: bench.bytes(count), genever_us, nccl_us })
 }
 
-/// An empty file beside the output, so that the output is replaced whole or not at all.
-struct Draft(PathBuf);
+/// A file beside the output that is renamed over it, so that the output is replaced whole or not at
+/// all.
+struct TempFile(PathBuf);
 
-impl Draft {
+impl TempFile {
     fn store(self, table: &Table, output: &Path) -> Result<()> {
         let stored = std::fs::write(&self.0, table.to_json())
             .and_then(|()| std::fs::rename(&self.0, output));
@@ -152,9 +155,9 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempFile {
     fn drop(&mut self) {
-        // It is gone if it was stored.
+        // The file no longer exists if `store` has renamed it.
         let _ = std::fs::remove_file(&self.0);
     }
 }

@@ -73,7 +73,8 @@ pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
     found
 }
 
-/// Looks without creating the file. A folder whose name depends on the process is not looked at.
+/// Returns why the file cannot be written, without creating it. A folder whose name has a `%`
+/// pattern is not checked.
 fn why_unwritable(file: &Path) -> Option<String> {
     let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let cause = match file.metadata() {

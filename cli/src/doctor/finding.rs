@@ -8,7 +8,7 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Ok,
-    /// Absent or unknown, and nothing that this host could do suffers.
+    /// Something is absent or unknown, but jobs on this host lose nothing by it.
     Note,
     /// Jobs run, but slower or with less than the hardware allows.
     Warning,
@@ -50,6 +50,9 @@ impl Display for Finding {
             State::Failed => "FAILED",
         };
         write!(formatter, "{state:8}{:19} {}", self.topic, self.detail)?;
-        self.remedy.iter().try_for_each(|remedy| write!(formatter, "\n{:28}-> {remedy}", ""))
+        if let Some(remedy) = &self.remedy {
+            write!(formatter, "\n{:28}-> {remedy}", "")?;
+        }
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub fn findings(driver: &Result<Option<DriverFacts>>, system: &System) -> Vec<Fi
             return vec![State::Note.of(DRIVER, detail)];
         }
         (Ok(None), Some(module)) => {
-            let detail = format!("the kernel has NVIDIA's driver {module}, but no GPU is visible");
+            let detail = format!("Linux has NVIDIA's driver {module}, but no GPU is visible");
             return vec![State::Warning.of(DRIVER, detail).remedy(
                 "check CUDA_VISIBLE_DEVICES and that the loader finds libcuda.so.1; give a container `--gpus all`",
             )];

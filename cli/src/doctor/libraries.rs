@@ -15,7 +15,7 @@ use super::process::output_of;
 use crate::library;
 
 const NCCL: &str = "libnccl.so.2";
-/// From which release on NCCL takes which of Genever's tables, in `ncclGetVersion`'s numbers.
+/// The tables that NCCL takes from each release on. Releases are numbered as by `ncclGetVersion`.
 const TABLES: [(u32, &str); 6] = [
     (22700, "net v10"),
     (22807, "net v11, GIN v11"),
@@ -54,7 +54,7 @@ impl Loaded {
         let files = mappings.lines().filter_map(|line| line.find('/').map(|at| &line[at..]));
         let wanted = format!("/{}", name.display());
         let path = files.filter(|file| file.contains(&wanted)).map(PathBuf::from).next();
-        // Unloading is no part of the question.
+        // Unloading is not being tested, so the library stays loaded.
         std::mem::forget(library);
         Ok(Self { path: path.unwrap_or_else(|| name.to_owned()), nccl_version, has_net_table })
     }
@@ -79,14 +79,14 @@ pub fn genever(limit: Duration) -> Finding {
     State::Failed.of(TOPIC, format!("{} cannot be used: {problem}", path.display())).remedy(REMEDY)
 }
 
-/// The NCCL that a program without one of its own gets.
+/// Checks the system's NCCL, which a program gets unless it brings its own.
 pub fn system_nccl(limit: Duration) -> Finding {
     const TOPIC: &str = "NCCL";
     match Loaded::ask(NCCL, limit) {
         Err(error) if error.to_string().starts_with(&format!("{NCCL}: cannot open")) => State::Note
             .of(TOPIC, format!("the loader finds no {NCCL}; programs may bring their own"))
             .remedy("to check another, put its folder in LD_LIBRARY_PATH"),
-        loaded => judge(TOPIC, Path::new(NCCL), loaded),
+        loaded => check_nccl(TOPIC, Path::new(NCCL), loaded),
     }
 }
 
@@ -121,7 +121,7 @@ pub fn pytorch_nccl(limit: Duration) -> Finding {
     let packaged = || torch.with_file_name("nvidia/nccl/lib").join(NCCL);
     let path = place.rsplit_once(" (").map_or_else(packaged, |(path, _)| path.into());
     let path = path.canonicalize().unwrap_or(path);
-    judge(TOPIC, &path, Loaded::ask(&path, limit))
+    check_nccl(TOPIC, &path, Loaded::ask(&path, limit))
 }
 
 /// Asks the Python of this program's environment, or else the one on the path.
@@ -139,7 +139,7 @@ print(spec and spec.origin or '')";
     folder.map(Path::to_owned).ok_or_else(|| format!("{} has no PyTorch", python.display()))
 }
 
-fn judge(topic: &str, name: &Path, loaded: Result<Loaded>) -> Finding {
+fn check_nccl(topic: &str, name: &Path, loaded: Result<Loaded>) -> Finding {
     const UPGRADE: &str = "install NCCL 2.28.9 or later";
     let broken = |problem: String| {
         let detail = format!("{} cannot be used: {problem}", name.display());
@@ -173,7 +173,7 @@ mod tests {
     fn verdict(version: u32) -> Finding {
         let loaded =
             Loaded { path: NCCL.into(), nccl_version: Some(version), has_net_table: false };
-        judge("", Path::new(NCCL), Ok(loaded))
+        check_nccl("", Path::new(NCCL), Ok(loaded))
     }
 
     #[test]

@@ -53,7 +53,7 @@ struct Report {
     findings: Vec<Finding>,
     within_host: Option<Choice>,
     between_hosts: Option<Choice>,
-    /// Text appears as it is found.
+    /// If true, each finding is printed as text as soon as it is made.
     #[serde(skip)]
     is_text: bool,
 }
@@ -90,7 +90,8 @@ impl Report {
 
     fn examine(&mut self, limit: Duration) -> Result<()> {
         let variables = Variables::read();
-        let (system, settings) = (System("/".into()), environment::settings(&variables));
+        let system = System("/".into());
+        let settings = environment::settings(&variables);
         self.add([libraries::genever(limit)])?;
         self.add(environment::findings(&variables, &settings))?;
         self.add([environment::plugin(&variables, limit)])?;
@@ -162,7 +163,7 @@ impl Report {
             }
             [] => None,
         };
-        let try_out = |apart| Plan { apart, gpus: pair, limit }.try_out();
+        let try_out = |as_remote| Plan { as_remote, gpus: pair, limit }.try_out();
         let finding;
         (self.within_host, finding) = try_out(false);
         self.add([finding])?;

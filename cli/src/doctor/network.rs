@@ -20,7 +20,7 @@ pub fn interface(network: &Network) -> Finding {
     }
 }
 
-/// The ports that are not used. Each reason holds its own remedy.
+/// Reports the ports that are not used. Each reason already includes its remedy.
 pub fn left_out(network: &Network, system: &System) -> Vec<Finding> {
     let devices = std::fs::read_dir(system.path("/sys/class/infiniband"));
     let has_devices = devices.is_ok_and(|mut devices| devices.next().is_some());
@@ -50,7 +50,7 @@ pub fn locked_memory(limit: Option<u64>, has_ports: bool, system: &System) -> Fi
     let Some(limit) = limit else { return State::Ok.of(TOPIC, "unlimited") };
     let capabilities = system.field("/proc/self/status", "CapEff:");
     let capabilities = capabilities.and_then(|bits| u64::from_str_radix(&bits, 16).ok());
-    // In a user namespace of its own, a process has capabilities that the limit does not heed.
+    // In a user namespace of its own, a process has capabilities that do not lift the limit.
     let is_host = system.read("/proc/self/uid_map").is_none_or(|map| map.ends_with(" 4294967295"));
     if is_host && capabilities.is_some_and(|bits| bits & MAY_LOCK != 0) {
         return State::Ok.of(TOPIC, "unlimited, through CAP_IPC_LOCK");

@@ -1,4 +1,4 @@
-//! The questions that `genever doctor` puts to a copy of itself.
+//! The checks that `genever doctor` runs in a child process, which is a copy of itself.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -15,8 +15,8 @@ use super::environment::settings;
 use super::process::Process;
 use super::{libraries, transfer};
 
-/// Libraries may print too.
-const MARK: &str = "answer: ";
+/// Starts the line that holds the answer, because libraries may print to standard output too.
+const ANSWER_PREFIX: &str = "answer: ";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Probe {
@@ -41,7 +41,7 @@ impl Probe {
         Ok(self.start(Stdio::null())?.finish(limit)?.0)
     }
 
-    /// The copy's side.
+    /// Runs a probe in the child process, and prints its answer.
     pub fn answer(question: &str) -> Result<()> {
         match serde_json::from_str(question)? {
             Self::Gpus => reply(DriverFacts::read().map_err(Into::into)),
@@ -56,14 +56,14 @@ impl Probe {
 
 fn reply(answer: Result<impl Serialize>) -> Result<()> {
     let answer = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;
-    Ok(writeln!(std::io::stdout(), "\n{MARK}{answer}")?)
+    Ok(writeln!(std::io::stdout(), "\n{ANSWER_PREFIX}{answer}")?)
 }
 
 impl Pending {
     /// The answer, and the warnings that Genever logged on the way.
     pub fn finish<T: DeserializeOwned>(self, limit: Duration) -> Result<(T, Vec<String>)> {
         let output = self.0.finish(limit)?;
-        let answer = output.text.lines().find_map(|line| line.strip_prefix(MARK));
+        let answer = output.text.lines().find_map(|line| line.strip_prefix(ANSWER_PREFIX));
         let answer: Result<T, String> = serde_json::from_str(answer.context("it gave no answer")?)?;
         let warnings = output.errors.lines().filter_map(|line| line.strip_prefix("genever: "));
         Ok((answer.map_err(|error| anyhow!(error))?, warnings.map(str::to_owned).collect()))

@@ -1,6 +1,7 @@
-//! Other processes, with a deadline.
+//! Running child processes with a timeout.
 //!
-//! Whatever touches a driver or loads a library runs in one, so that a hang or a crash becomes a finding.
+//! Whatever touches a driver or loads a library runs in a child process, so that a hang or a crash
+//! becomes a finding.
 
 use std::io::Read;
 use std::os::unix::process::CommandExt;
@@ -13,7 +14,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 const POLL: Duration = Duration::from_millis(2);
 
-/// It is killed when it is dropped, or when the thread that started it ends.
+/// A child process, which is killed when this is dropped or when the thread that started it ends.
 pub struct Process {
     child: Child,
     streams: [Receiver<String>; 2],
@@ -50,15 +51,16 @@ impl Process {
                 None => std::thread::sleep(POLL),
             }
         };
-        let last_words = errors.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
-        ensure!(status.success(), "its process ended with {status}{last_words}");
+        let last_error = errors.lines().last().map(|line| format!(": {line}")).unwrap_or_default();
+        ensure!(status.success(), "its process ended with {status}{last_error}");
         Ok(Output { text, errors })
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Without waiting: a process that is stuck in a driver does not end even so.
+        // Do not wait for it: a process that is stuck in a driver does not exit even when it is
+        // killed.
         let _ = self.child.kill();
     }
 }

@@ -1,7 +1,8 @@
-//! Whether a RoCE port's traffic rides a lossless priority, as far as the host shows it.
+//! Whether a RoCE port's traffic uses a lossless priority, as far as the host shows it.
 //!
 //! iproute2's `dcb` shows the map from DSCP to priority, and PFC. Only NVIDIA's own drivers show
-//! whether ECN is on; the kernel's have just its counters. No host shows the switches.
+//! whether ECN is on; Linux's in-tree drivers show only ECN counters. The switches' settings cannot
+//! be seen from a host.
 
 use std::process::Command;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::system::System;
 /// The `key:value` pairs that `dcb` prints, or `None` if it or the driver cannot.
 pub fn dcb(arguments: [&str; 3], limit: Duration) -> Option<String> {
     let [object, interface, item] = arguments;
-    // Ordinary users may not have the second on their path.
+    // Ordinary users may not have `/usr/sbin` on their path.
     ["dcb", "/usr/sbin/dcb"].into_iter().find_map(|program| {
         let mut command = Command::new(program);
         command.args(["-N", object, "show", "dev", interface, item]);

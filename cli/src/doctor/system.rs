@@ -1,4 +1,4 @@
-//! What the kernel shows in `/sys`, `/proc` and `/dev`.
+//! What Linux shows in `/sys`, `/proc` and `/dev`.
 
 use std::path::{Path, PathBuf};
 

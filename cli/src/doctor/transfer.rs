@@ -26,18 +26,18 @@ pub struct Rank {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Plan {
-    /// Each rank takes the other for one on another host.
-    pub apart: bool,
+    /// If true, each rank treats the other as being on another host.
+    pub as_remote: bool,
     /// The ranks' GPUs, or `None` for host memory.
     pub gpus: Option<[usize; 2]>,
     pub limit: Duration,
 }
 
-/// What the ranks chose, and then moved data over.
+/// The link and device that the ranks chose and moved data over.
 #[derive(Serialize, Deserialize)]
 pub struct Choice {
     pub link: String,
-    /// Only on `mlx5`.
+    /// The doorbell mode, if the link is `mlx5`.
     pub doorbell: Option<String>,
     pub device: String,
     pub memory: String,
@@ -47,7 +47,7 @@ pub struct Choice {
 
 impl Plan {
     pub fn try_out(self) -> (Option<Choice>, Finding) {
-        let topic = if self.apart { "between hosts" } else { "within a host" };
+        let topic = if self.as_remote { "between hosts" } else { "within a host" };
         let (choice, warnings) = match self.run() {
             Ok(outcome) => outcome,
             Err(error) => {
@@ -67,7 +67,7 @@ impl Plan {
             bytes >> 20,
             through.unwrap_or_default()
         );
-        // The group has warned of each step down, and `why` says the same.
+        // The group has logged a warning for each fallback, which `why` already covers.
         let others = warnings.iter().filter(|warning| !warning.contains(" does not work: "));
         let detail = others.fold(detail, |detail, warning| format!("{detail}; {warning}"));
         let finding = if warnings.is_empty() {
@@ -87,7 +87,7 @@ impl Plan {
         let (first, second) = (start(0, one_end)?, start(1, other_end)?);
         match (first.finish(self.limit), second.finish::<Choice>(self.limit)) {
             (Ok(outcome), Ok(_)) => Ok(outcome),
-            // One may only have noticed that the other is gone.
+            // Report both errors: one rank may only have noticed that the other has gone.
             (Err(one), Err(other)) if one.to_string() != other.to_string() => {
                 Err(other.context(format!("{one:#}; the other rank")))
             }
@@ -111,7 +111,7 @@ impl Rank {
         let listener = Listener::new(&device)?;
         let mut handles = [listener.handle(); 2];
         let theirs = exchange(listener.handle()).context("the other rank did not start")?;
-        handles[1 - rank] = if plan.apart { theirs.as_if_remote() } else { theirs };
+        handles[1 - rank] = if plan.as_remote { theirs.as_if_remote() } else { theirs };
         let group = Group::connect(listener, &handles, rank, &space, &settings, &|| false)?;
         sum(&group)?;
         Ok(Choice {

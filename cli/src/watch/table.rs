@@ -7,7 +7,7 @@ use genever_telemetry::status::{Counts, Net, Process, Survey};
 const HEADINGS: [&str; 8] =
     ["OPS/S", "BYTES/S", "OPS", "BYTES", "FLIGHT", "ERRORS", "RECONN", "STALLS"];
 
-/// A line of a process. Its label is unique there.
+/// One row of a process's table. Its label is unique within the process.
 struct Row {
     label: String,
     counts: Counts,
@@ -85,7 +85,8 @@ fn slow_path_lines(earlier: Option<&Process>, process: &Process) -> Vec<String> 
 
 /// At most four characters and a decimal prefix.
 fn short(value: f64) -> String {
-    let (mut value, mut prefixes) = (value, ["", "k", "M", "G", "T", "P", "E"].as_slice());
+    let mut value = value;
+    let mut prefixes = ["", "k", "M", "G", "T", "P", "E"].as_slice();
     while value >= 999.5 && prefixes.len() > 1 {
         (value, prefixes) = (value / 1000.0, &prefixes[1..]);
     }
@@ -171,7 +172,7 @@ fn align(lines: &[(String, Option<[String; 8]>)]) -> Vec<String> {
         with_cells().map(|(_, cells)| cells[column].len()).max().unwrap_or(0).max(5)
     });
     let line = |(label, cells): &(String, Option<[String; 8]>)| {
-        // Names come from other processes, and must not steer the terminal.
+        // Names come from other processes, and must not send control codes to the terminal.
         let label = label.replace(char::is_control, "?");
         let Some(cells) = cells else { return label };
         let cells = cells.iter().zip(widths).map(|(cell, width)| format!(" {cell:>width$}"));

@@ -77,7 +77,8 @@ fn screen_size() -> (usize, usize) {
     size.map_or((24, 132), |size| (size.ws_row.into(), size.ws_col.into()))
 }
 
-/// Draws over the last frame. It sets no mode of the terminal, so no way of ending can leave one set.
+/// Draws over the last frame. It sets no mode of the terminal, so nothing needs restoring however
+/// the program ends.
 fn frame(mut lines: Vec<String>, (rows, columns): (usize, usize)) -> String {
     const HOME: &str = "\x1b[H";
     const ERASE_LINE: &str = "\x1b[K";

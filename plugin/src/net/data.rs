@@ -13,7 +13,7 @@ use crate::edge::{Output, entry, input, inputs, unsigned};
 /// Runs `start` on a connection, and gives NCCL the request for the id that it returns.
 ///
 /// # Safety
-/// NCCL's terms.
+/// The caller must follow NCCL's API contract.
 unsafe fn post(
     connection: Opaque,
     request: *mut Opaque,
@@ -37,7 +37,7 @@ unsafe fn buffer<'a>(data: *mut c_void, len: usize, tag: c_int, region: Opaque) 
 /// Runs `work` on a group of buffers. `describe` gives the size and the tag of each.
 ///
 /// # Safety
-/// NCCL's terms. `regions` may be null.
+/// The caller must follow NCCL's API contract. `regions` may be null.
 unsafe fn with_group<T>(
     count: usize,
     data: *const *mut c_void,
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn send(
     _profiler: Opaque,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("isend", || unsafe {
         post(connection, request, |end| end.send(buffer(data, size, tag, region)))
     })
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn receive(
     _profiler: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("irecv", || unsafe {
         let count = group_size(count)?;
         let (sizes, tags) =
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn flush(
     regions: *mut Opaque,
     request: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     entry("iflush", || unsafe {
         let count = group_size(count)?;
         let sizes = inputs(sizes, count, "list of sizes")?;
@@ -127,7 +127,8 @@ pub unsafe extern "C" fn flush(
 }
 
 pub unsafe extern "C" fn test(request: Opaque, done: *mut c_int, sizes: *mut c_int) -> Status {
-    // SAFETY: NCCL's terms; a request lies within its connection, and `sizes` has room for its group.
+    // SAFETY: by NCCL's API contract, a request lies within its connection, and `sizes` has room
+    // for its group.
     entry("test", || unsafe {
         let (request, done) = (input(request.cast::<Request>(), "request")?, Output::new(done)?);
         let report = |all: &[usize]| {

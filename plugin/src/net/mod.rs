@@ -73,9 +73,10 @@ const TRANSFERS: Transfers = Transfers {
 /// NCCL's `sendComm` or `recvComm`.
 struct Connection {
     inner: Mutex<net::Connection>,
-    /// Outside the lock, since registration overlaps data calls.
+    /// Kept outside the lock, because NCCL registers memory while data calls run.
     device: &'static Device,
-    /// What NCCL gets for each request id: `test` is given nothing else.
+    /// The object that NCCL holds for each request id. It names the connection, because `test`
+    /// receives only the request.
     requests: [Request; MAX_REQUESTS],
 }
 
@@ -99,7 +100,7 @@ fn keep(inner: net::Connection, device: &'static Device) -> Opaque {
     objects::keep(null_mut(), connection)
 }
 
-/// The workers live as long as any listener or connection.
+/// Returns the process's [`Network`], whose threads live as long as any listener or connection.
 fn network() -> Result<Arc<Network>> {
     static NETWORK: Mutex<Weak<Network>> = Mutex::new(Weak::new());
     let mut shared = NETWORK.lock();
@@ -113,12 +114,12 @@ extern "C" fn init_v10(logger: Option<Logger>, _profiler: Unused) -> Status {
     entry("init", || process::start(logger))
 }
 
-/// A context is no address. Its upper half is a serial number, and its lower half the communicator's
-/// traffic class plus this.
+/// The context that `init` returns is a number, not an address. Its upper half is a serial number,
+/// and its lower half is the communicator's traffic class plus this bias.
 const CLASS_BIAS: c_int = 2;
 
-/// The connections that are being made, each with its context.
-static UNDER_WAY: LazyLock<Mutex<HashMap<Handle, (usize, Connector)>>> =
+/// The connections that are still being made, by handle, each with the context that asked for it.
+static PENDING_CONNECTS: LazyLock<Mutex<HashMap<Handle, (usize, Connector)>>> =
     LazyLock::new(Mutex::default);
 
 /// # Safety
@@ -138,7 +139,7 @@ unsafe extern "C" fn init_v11(
     static CONTEXTS: AtomicUsize = AtomicUsize::new(1);
     entry("init", || {
         process::start(logger)?;
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let (output, class) = unsafe { (Output::new(context)?, traffic_class(config)) };
         let serial = CONTEXTS.fetch_add(1, Ordering::Relaxed);
         output.set(std::ptr::without_provenance_mut(
@@ -148,11 +149,11 @@ unsafe extern "C" fn init_v11(
     })
 }
 
-/// An aborted communicator leaves the connections that it was making.
+/// Drops the context's unfinished connections, which an aborted communicator leaves behind.
 extern "C" fn finalize(context: Opaque) -> Status {
     entry("finalize", || {
         if !is_forked() {
-            UNDER_WAY.lock().retain(|_, (owner, _)| *owner != context.addr());
+            PENDING_CONNECTS.lock().retain(|_, (owner, _)| *owner != context.addr());
         }
         Ok(())
     })
@@ -168,7 +169,7 @@ unsafe extern "C" fn listen_v10(
         let acceptor = network()?.listen(device)?;
         Ok((acceptor.handle(), Listening { acceptor: Mutex::new(acceptor), device }))
     };
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { objects::listen(handle, listening, open) }
 }
 
@@ -178,7 +179,7 @@ unsafe extern "C" fn listen_v11(
     handle: *mut c_void,
     listening: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { listen_v10(device, handle, listening) }
 }
 
@@ -189,14 +190,14 @@ unsafe extern "C" fn connect_v10(
     connection: *mut Opaque,
     _: *mut *mut DeviceHandle,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { connect(0, device, traffic_class(config), handle, connection) }
 }
 
 /// NCCL calls this again with the same handle until it has a connection.
 ///
 /// # Safety
-/// NCCL's terms.
+/// The caller must follow NCCL's API contract.
 unsafe fn connect(
     context: usize,
     device: c_int,
@@ -205,15 +206,15 @@ unsafe fn connect(
     connection: *mut Opaque,
 ) -> Status {
     entry("connect", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let (handle, output) = unsafe { (read_handle(handle)?, Output::new(connection)?) };
         output.set(null_mut());
-        let begun = UNDER_WAY.lock().remove(&handle).map(|(_, connector)| connector);
+        let begun = PENDING_CONNECTS.lock().remove(&handle).map(|(_, connector)| connector);
         let device = &process()?.adapter(device)?.device;
         let mut connector = begun.map_or_else(|| network()?.connect(device, &handle, class), Ok)?;
         match connector.poll()? {
             Some(connection) => output.set(keep(connection, device)),
-            None => drop(UNDER_WAY.lock().insert(handle, (context, connector))),
+            None => drop(PENDING_CONNECTS.lock().insert(handle, (context, connector))),
         }
         Ok(())
     })
@@ -227,7 +228,7 @@ unsafe extern "C" fn connect_v11(
     _: *mut *mut DeviceHandle,
 ) -> Status {
     let class = (context.addr() as c_int).wrapping_sub(CLASS_BIAS);
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { connect(context.addr(), device, class, handle, connection) }
 }
 
@@ -237,7 +238,7 @@ unsafe extern "C" fn accept(
     _: *mut *mut DeviceHandle,
 ) -> Status {
     entry("accept", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let output = unsafe { Output::new(connection)? };
         let listening = objects::find::<Listening>(listening, "listener")?;
         let accepted = listening.acceptor.lock().poll()?;
@@ -253,11 +254,11 @@ unsafe extern "C" fn register(
     pointer_type: c_int,
     region: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { register_dma_buf(connection, data, size, pointer_type, 0, -1, region) }
 }
 
-/// The region is null where none is needed.
+/// Sets `region` to null if the device needs no registration.
 unsafe extern "C" fn register_dma_buf(
     connection: Opaque,
     data: *mut c_void,
@@ -267,10 +268,11 @@ unsafe extern "C" fn register_dma_buf(
     descriptor: c_int,
     region: *mut Opaque,
 ) -> Status {
-    // SAFETY: NCCL's terms; it closes the descriptor after the call.
+    // SAFETY: by NCCL's API contract, the pointers are valid and the descriptor stays open during
+    // the call.
     entry("regMr", || unsafe {
-        let (output, device) =
-            (Output::new(region)?, objects::find::<Connection>(connection, "connection")?.device);
+        let output = Output::new(region)?;
+        let device = objects::find::<Connection>(connection, "connection")?.device;
         let dma_buf = (descriptor >= 0).then(|| (BorrowedFd::borrow_raw(descriptor), offset));
         let region = device.register(data as u64, size, memory_kind(pointer_type)?, dma_buf)?;
         output.set(region.map_or(null_mut(), |region| objects::keep(connection, Arc::new(region))));

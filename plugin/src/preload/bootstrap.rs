@@ -7,32 +7,34 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use genever_collectives::Communicator;
-use genever_collectives::tuning::{Placement, Route, Table};
+use genever_collectives::tuning::{DataPath, Placement, Table};
 use genever_gin_abi::nccl::Status;
 use genever_kernels::{Gpu, Stream};
 use genever_transport::{DropIn, Error, Group, Result, Settings, Space};
 
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer};
-use super::shadow::Policy;
+use super::shadow::{Policy, log_span};
 
 pub const POLL: Duration = Duration::from_micros(200);
 
-/// A communicator that only this thread uses for now, and that lives until the thread ends.
+/// Sets up Genever's side of `comm`. Only this thread uses `comm` meanwhile, and `comm` outlives
+/// the thread.
 pub struct Bootstrap<'a> {
     comm: Comm,
     settings: &'a Settings,
     stop: &'a AtomicBool,
-    /// Whether the other ranks are in an `ncclAllGather` that this one has not finished, or soon will be.
-    /// The application's first collective would then be taken for it.
-    is_awaited: Cell<bool>,
+    /// True while the other ranks are in, or are about to enter, an `ncclAllGather` that this rank
+    /// has not finished. Giving up then is fatal: NCCL would match the application's first
+    /// collective with it.
+    peers_are_waiting: Cell<bool>,
 }
 
 impl<'a> Bootstrap<'a> {
     pub fn new(comm: Comm, settings: &'a Settings, stop: &'a AtomicBool) -> Self {
-        Self { comm, settings, stop, is_awaited: Cell::new(false) }
+        Self { comm, settings, stop, peers_are_waiting: Cell::new(false) }
     }
 
-    fn pause(&self) -> Result<()> {
+    fn sleep_unless_aborted(&self) -> Result<()> {
         std::thread::sleep(POLL);
         match self.stop.load(Ordering::Relaxed) {
             true => Err(Error::Remote("the communicator was aborted".to_owned())),
@@ -40,40 +42,48 @@ impl<'a> Bootstrap<'a> {
         }
     }
 
-    /// The communicator's state, once NCCL is no longer at work on it.
-    pub fn finished(&self) -> Result<Status> {
+    /// Waits until the communicator's state is no longer `ncclInProgress`, and returns that state.
+    pub fn wait_until_ready(&self) -> Result<Status> {
         loop {
-            // SAFETY: the communicator lives.
+            // SAFETY: the communicator is alive.
             match unsafe { nccl::state(self.comm)? } {
-                IN_PROGRESS => self.pause()?,
+                IN_PROGRESS => self.sleep_unless_aborted()?,
                 state => return Ok(state),
             }
         }
     }
 
-    fn require(&self, status: Status) -> Result<()> {
-        match if nccl::went_well(status) { self.finished()? } else { status } {
+    /// Takes the status of a call to NCCL, waits for the call to finish, and turns a failure into
+    /// an error.
+    fn complete(&self, status: Status) -> Result<()> {
+        match if nccl::is_ok_or_in_progress(status) { self.wait_until_ready()? } else { status } {
             Status::SUCCESS => Ok(()),
             Status(code) => Err(Error::Remote(format!("a call to NCCL failed with status {code}"))),
         }
     }
 
-    pub fn ask(&self, getter: unsafe fn(Comm, *mut c_int) -> Result<Status>) -> Result<usize> {
+    /// Reads a number from NCCL with a getter such as `ncclCommCount`.
+    pub fn query(&self, getter: unsafe fn(Comm, *mut c_int) -> Result<Status>) -> Result<usize> {
         let mut value = 0;
-        // SAFETY: the communicator lives, and the output is a local.
-        self.require(unsafe { getter(self.comm, &mut value)? })?;
+        // SAFETY: the communicator is alive, and the output is a local.
+        self.complete(unsafe { getter(self.comm, &mut value)? })?;
         Ok(value as usize)
     }
 
-    /// `None` if NCCL keeps the calls. An error leaves NCCL's communicator out of step with its peers.
+    /// Connects Genever's communicator. Returns `None` if the collectives are left to NCCL. An
+    /// error means that NCCL's communicator is out of step with its peers, and cannot be used.
     pub fn connect(&self, rank: usize, ranks: usize) -> Result<Option<(Communicator, Policy)>> {
         match self.attempt(rank, ranks) {
             Ok(Some(served)) => return Ok(Some(served)),
-            Ok(None) => tracing::info!(
-                "rank {rank} of {ranks}: NCCL keeps the collectives, since none was measured faster on such a job \
-                 (see `genever tune`)"
-            ),
-            Err(error) if self.is_awaited.get() => return Err(error),
+            Ok(None) => {
+                let _span = log_span(self.comm, rank).entered();
+                tracing::info!(
+                    ranks,
+                    "NCCL keeps the collectives, since none was measured faster on such a job \
+                     (see `genever tune`)"
+                );
+            }
+            Err(error) if self.peers_are_waiting.get() => return Err(error),
             Err(error) => {
                 tracing::warn!("rank {rank} of {ranks} leaves its collectives to NCCL: {error}")
             }
@@ -81,23 +91,24 @@ impl<'a> Bootstrap<'a> {
         Ok(None)
     }
 
-    /// `None` if `auto` has nothing to gain.
+    /// Returns `None` if the policy is `auto` and no collective was measured faster on such a job.
     fn attempt(&self, rank: usize, ranks: usize) -> Result<Option<(Communicator, Policy)>> {
-        let (is_auto, tuning) =
-            (self.settings.drop_in == DropIn::Auto, self.settings.tuning.as_deref());
-        // Most jobs are of no size that is built in, and need not ask each other anything.
+        let is_auto = self.settings.drop_in == DropIn::Auto;
+        let tuning = self.settings.tuning.as_deref();
+        // The built-in table covers only a few job sizes. Any other job can decide without
+        // communicating.
         if is_auto && tuning.is_none() && !Table::in_force(None)?.has_gains(|it| it.ranks == ranks)
         {
             return Ok(None);
         }
-        self.is_awaited.set(true);
-        let gpu = Gpu::new(self.ask(nccl::device)?)?;
+        self.peers_are_waiting.set(true);
+        let gpu = Gpu::new(self.query(nccl::device)?)?;
         // A rank that cannot reserve its SMs or read its table still takes part, to tell the others.
         let reserved = gpu.reserve(self.settings.sms).map_err(Error::from);
         let space = Space::gpu(gpu)?;
         let all_gather = |mine: &[u8]| self.all_gather(&space, rank, ranks, mine);
         let join = || {
-            self.is_awaited.set(true);
+            self.peers_are_waiting.set(true);
             let aborted = || self.stop.load(Ordering::Relaxed);
             let group = Group::join(rank, &space, self.settings, all_gather, &aborted)?;
             group.agree("reserving SMs", reserved)?;
@@ -114,7 +125,7 @@ impl<'a> Bootstrap<'a> {
             return Ok(None);
         };
         let communicator = join()?;
-        let gains = table.gains(&placement, &Route::of(&communicator)?);
+        let gains = table.gains(&placement, &DataPath::of(&communicator)?);
         Ok(gains.map(|gains| (communicator, Policy::Where(gains))))
     }
 
@@ -122,22 +133,25 @@ impl<'a> Bootstrap<'a> {
         let context =
             space.context().ok_or_else(|| Error::Internal("a GPU without a context".to_owned()))?;
         let mut all = vec![0; ranks * mine.len()];
-        let (stream, buffer) = (Stream::new(context)?, space.allocate_private(all.len())?);
+        let stream = Stream::new(context)?;
+        let buffer = space.allocate_private(all.len())?;
         buffer.write(rank * mine.len(), mine)?;
-        let (output, raw) = (buffer.address() as Pointer, stream.raw());
+        let output = buffer.address() as Pointer;
+        let raw = stream.raw();
         let input = output.wrapping_byte_add(rank * mine.len());
-        // After a failure NCCL's kernel may still be running, so both are then left to it.
+        // After a failure NCCL's kernel may still be running, so the stream and the buffer are then
+        // leaked.
         let held = ManuallyDrop::new((stream, buffer));
         // Without a current context, NCCL would create one on GPU 0.
         let queued = context.enter(|| {
             // SAFETY: the buffer has room for every rank, and it and the stream outlive the kernel.
             Ok(unsafe { nccl::all_gather(input, output, mine.len(), nccl::BYTE, self.comm, raw) })
         });
-        self.require(queued??)?;
+        self.complete(queued??)?;
         let start = Instant::now();
         while !held.0.is_idle()? {
-            self.pause()?;
-            self.require(Status::SUCCESS)?;
+            self.sleep_unless_aborted()?;
+            self.complete(Status::SUCCESS)?;
             if start.elapsed() > self.settings.timeout {
                 return Err(Error::Remote(
                     "not all ranks answered in time: LD_PRELOAD, GENEVER_COLLECTIVES and GENEVER_TUNING must be the same on all".to_owned(),
@@ -145,7 +159,7 @@ impl<'a> Bootstrap<'a> {
             }
         }
         ManuallyDrop::into_inner(held).1.read(0, &mut all)?;
-        self.is_awaited.set(false);
+        self.peers_are_waiting.set(false);
         Ok(all)
     }
 }

@@ -34,12 +34,12 @@ impl Request {
             if as_bytes { Datatype::U8 } else { numbered(&Datatype::ALL, self.datatype)? };
         let call =
             Call::new(collective, self.input as u64, self.output as u64, self.count, datatype);
-        // A negative root becomes one that no job has.
+        // A negative root wraps to a huge rank, which `Call::check` refuses.
         Some(Call { operation: numbered(&Operation::ALL, operation)?, root: root as usize, ..call })
     }
 
     /// # Safety
-    /// NCCL's terms for the call.
+    /// The caller must follow NCCL's API contract for the call.
     unsafe fn serve(
         &self,
         (collective, operation, root): (Collective, c_int, c_int),
@@ -60,23 +60,24 @@ impl Request {
     }
 }
 
-/// Defines an entry point from the name of its one further argument, if any, and what the call means.
+/// Defines an entry point. `$extra` names the operation or root argument, if the function has one,
+/// and `$meaning` is the collective with its operation and root.
 macro_rules! entry_point {
-    ($name:ident($($further:ident)?) = $real:path, $meaning:expr) => {
+    ($name:ident($($extra:ident)?) = $real:path, $meaning:expr) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             input: Pointer,
             output: Pointer,
             count: usize,
             datatype: c_int,
-            $($further: c_int,)?
+            $($extra: c_int,)?
             comm: Comm,
             stream: RawStream,
         ) -> Status {
             let request = Request { input, output, count, datatype, comm, stream };
-            // SAFETY: NCCL's terms.
+            // SAFETY: the caller follows NCCL's API contract.
             intercept(stringify!($name), || unsafe {
-                request.serve($meaning, || $real(input, output, count, datatype, $($further,)? comm, stream))
+                request.serve($meaning, || $real(input, output, count, datatype, $($extra,)? comm, stream))
             })
         }
     };
@@ -88,7 +89,8 @@ entry_point!(ncclAllGather() = nccl::all_gather, (Collective::AllGather, 0, 0));
 entry_point!(ncclAlltoAll() = nccl::all_to_all, (Collective::AllToAll, 0, 0));
 entry_point!(ncclBroadcast(root) = nccl::broadcast, (Collective::Broadcast, 0, root));
 
-/// One rank may call this while another calls `ncclBroadcast`, so both must take the same way.
+/// One rank may call this while another calls `ncclBroadcast`, so both functions must make the same
+/// choice between Genever and NCCL.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclBcast(
     buffer: Pointer,
@@ -98,6 +100,6 @@ unsafe extern "C" fn ncclBcast(
     comm: Comm,
     stream: RawStream,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe { ncclBroadcast(buffer, buffer, count, datatype, root, comm, stream) }
 }

@@ -1,4 +1,4 @@
-//! The entry points that make, watch and end communicators and their windows.
+//! The entry points that create, query and destroy communicators and their windows.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use genever_gin_abi::nccl::Status;
 use genever_transport::{DropIn, Result};
 
-use super::birth::{self, Birth};
-use super::group::{Sequel, follow};
+use super::group::{DeferredOp, run_or_defer};
+use super::init::{self, PendingInit};
 use super::intercept;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer, UniqueId};
 use super::shadow::{Shadow, Window};
@@ -22,42 +22,48 @@ const REVOKE_DEFAULT: c_int = 0;
 /// `NCCL_WIN_COLL_SYMMETRIC`: the application promises the same offsets on every rank.
 const WINDOW_SYMMETRIC: c_int = 1;
 
-/// Whether new communicators get a shadow. A bad setting fails the call that would make one.
+/// Returns true if new communicators get a [`Shadow`]. A bad setting fails the call that creates
+/// one.
 fn is_active() -> Result<bool> {
     logger::install(None);
     let settings = &process()?.settings;
     Ok(settings.drop_in != DropIn::Never && !settings.host_memory && !nccl::is_reentering())
 }
 
-fn word(comm: Comm) -> &'static AtomicUsize {
+/// Allocates the word that [`PendingInit::created`] points to.
+fn leak_slot(comm: Comm) -> &'static AtomicUsize {
     Box::leak(Box::new(AtomicUsize::new(comm.0)))
 }
 
-/// Has `real` make a communicator, perhaps from a parent. A child may appear only after the call has
-/// returned, and the application must not see it before it has its shadow.
+/// Creates a communicator by calling `real`, which is NCCL's function, and then sets up its shadow.
+///
+/// NCCL may write the child of a `parent` only after the call has returned, and the application
+/// must not see the child before it has its shadow. So NCCL writes to a word of ours, not to
+/// `output`.
 ///
 /// # Safety
-/// NCCL's terms: `wanted_at` is null, or stays valid until the communicator is there.
-unsafe fn make(
+/// The caller must follow NCCL's API contract: `output` is null, or stays valid until the
+/// communicator has been created.
+unsafe fn create_comm(
     name: &str,
     parent: Comm,
-    wanted_at: *mut Comm,
+    output: *mut Comm,
     real: impl FnOnce(*mut Comm) -> Result<Status>,
 ) -> Status {
     intercept(name, || {
-        if !is_active()? || wanted_at.is_null() {
-            return real(wanted_at);
+        if !is_active()? || output.is_null() {
+            return real(output);
         }
-        let made = word(Comm::default());
-        let status = real(made.as_ptr().cast())?;
-        let comm = Comm(made.load(Ordering::Acquire));
+        let created = leak_slot(Comm::default());
+        let status = real(created.as_ptr().cast())?;
+        let comm = Comm(created.load(Ordering::Acquire));
         // SAFETY: passed on to the caller.
-        unsafe { wanted_at.write(comm) };
-        let birth = match comm == Comm::default() {
-            true => Birth { made, wanted_at: Some(wanted_at as usize), watched: parent },
-            false => Birth { made, wanted_at: None, watched: comm },
+        unsafe { output.write(comm) };
+        let pending = match comm == Comm::default() {
+            true => PendingInit { created, output: Some(output as usize), polled: parent },
+            false => PendingInit { created, output: None, polled: comm },
         };
-        follow(status, [Sequel::Connect(birth)])
+        run_or_defer(status, [DeferredOp::Connect(pending)])
     })
 }
 
@@ -68,9 +74,11 @@ unsafe extern "C" fn ncclCommInitRank(
     id: UniqueId,
     rank: c_int,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        make("ncclCommInitRank", Comm::default(), comm, |at| nccl::init_rank(at, ranks, id, rank))
+        create_comm("ncclCommInitRank", Comm::default(), comm, |at| {
+            nccl::init_rank(at, ranks, id, rank)
+        })
     }
 }
 
@@ -82,9 +90,9 @@ unsafe extern "C" fn ncclCommInitRankConfig(
     rank: c_int,
     config: Pointer,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        make("ncclCommInitRankConfig", Comm::default(), comm, |at| {
+        create_comm("ncclCommInitRankConfig", Comm::default(), comm, |at| {
             nccl::init_rank_config(at, ranks, id, rank, config)
         })
     }
@@ -99,9 +107,9 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     ids: Pointer,
     config: Pointer,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        make("ncclCommInitRankScalable", Comm::default(), comm, |at| {
+        create_comm("ncclCommInitRankScalable", Comm::default(), comm, |at| {
             nccl::init_rank_scalable(at, ranks, rank, id_count, ids, config)
         })
     }
@@ -111,16 +119,21 @@ unsafe extern "C" fn ncclCommInitRankScalable(
 unsafe extern "C" fn ncclCommInitAll(comms: *mut Comm, count: c_int, devices: Pointer) -> Status {
     intercept("ncclCommInitAll", || {
         let active = is_active()?;
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let status = unsafe { nccl::init_all(comms, count, devices)? };
-        if !active || !nccl::went_well(status) {
+        if !active || !nccl::is_ok_or_in_progress(status) {
             return Ok(status);
         }
         // SAFETY: NCCL has accepted the count, and filled as many places.
-        let made = unsafe { inputs(comms, count as usize, "list of communicators")? };
-        let birth =
-            |&comm| Sequel::Connect(Birth { made: word(comm), wanted_at: None, watched: comm });
-        follow(status, made.iter().map(birth))
+        let created = unsafe { inputs(comms, count as usize, "list of communicators")? };
+        let connect = |&comm| {
+            DeferredOp::Connect(PendingInit {
+                created: leak_slot(comm),
+                output: None,
+                polled: comm,
+            })
+        };
+        run_or_defer(status, created.iter().map(connect))
     })
 }
 
@@ -132,8 +145,10 @@ unsafe extern "C" fn ncclCommSplit(
     comm: *mut Comm,
     config: Pointer,
 ) -> Status {
-    // SAFETY: NCCL's terms.
-    unsafe { make("ncclCommSplit", parent, comm, |at| nccl::split(parent, color, key, at, config)) }
+    // SAFETY: the caller follows NCCL's API contract.
+    unsafe {
+        create_comm("ncclCommSplit", parent, comm, |at| nccl::split(parent, color, key, at, config))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -145,12 +160,14 @@ unsafe extern "C" fn ncclCommShrink(
     config: Pointer,
     flags: c_int,
 ) -> Status {
-    if flags & SHRINK_ABORT != 0 {
-        Shadow::find(parent).iter().for_each(|shadow| shadow.abort());
+    if flags & SHRINK_ABORT != 0
+        && let Some(shadow) = Shadow::find(parent)
+    {
+        shadow.abort();
     }
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        make("ncclCommShrink", parent, comm, |at| {
+        create_comm("ncclCommShrink", parent, comm, |at| {
             nccl::shrink(parent, excluded, count, at, config, flags)
         })
     }
@@ -165,44 +182,49 @@ unsafe extern "C" fn ncclCommGrow(
     comm: *mut Comm,
     config: Pointer,
 ) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        make("ncclCommGrow", parent, comm, |at| nccl::grow(parent, ranks, id, rank, at, config))
+        create_comm("ncclCommGrow", parent, comm, |at| {
+            nccl::grow(parent, ranks, id, rank, at, config)
+        })
     }
 }
 
-/// Takes a communicator's shadow away, and frees it after `real`.
-fn end(name: &str, comm: Comm, abort: bool, real: impl FnOnce() -> Result<Status>) -> Status {
+/// Removes a communicator's shadow, calls `real`, which is NCCL's function, and then frees the
+/// shadow.
+fn end_comm(name: &str, comm: Comm, abort: bool, real: impl FnOnce() -> Result<Status>) -> Status {
     intercept(name, || {
         if nccl::is_reentering() {
             return real();
         }
-        birth::settle(comm, abort);
+        init::wait_for(comm, abort);
         let shadow = Shadow::remove(comm);
-        shadow.iter().filter(|_| abort).for_each(|shadow| shadow.abort());
-        follow(real()?, shadow.map(Sequel::Release))
+        if abort && let Some(shadow) = &shadow {
+            shadow.abort();
+        }
+        run_or_defer(real()?, shadow.map(DeferredOp::Release))
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommDestroy(comm: Comm) -> Status {
-    // SAFETY: NCCL's terms.
-    end("ncclCommDestroy", comm, false, || unsafe { nccl::destroy(comm) })
+    // SAFETY: the caller follows NCCL's API contract.
+    end_comm("ncclCommDestroy", comm, false, || unsafe { nccl::destroy(comm) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommAbort(comm: Comm) -> Status {
-    // SAFETY: NCCL's terms.
-    end("ncclCommAbort", comm, true, || unsafe { nccl::abort(comm) })
+    // SAFETY: the caller follows NCCL's API contract.
+    end_comm("ncclCommAbort", comm, true, || unsafe { nccl::abort(comm) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommRevoke(comm: Comm, flags: c_int) -> Status {
-    // SAFETY: NCCL's terms.
+    // SAFETY: the caller follows NCCL's API contract.
     let real = || unsafe { nccl::revoke(comm, flags) };
     match flags {
-        REVOKE_DEFAULT => end("ncclCommRevoke", comm, true, real),
-        // NCCL refuses these, and the communicator lives on.
+        REVOKE_DEFAULT => end_comm("ncclCommRevoke", comm, true, real),
+        // NCCL refuses any other flags, and the communicator stays usable.
         _ => intercept("ncclCommRevoke", real),
     }
 }
@@ -210,16 +232,16 @@ unsafe extern "C" fn ncclCommRevoke(comm: Comm, flags: c_int) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, error: *mut Status) -> Status {
     intercept("ncclCommGetAsyncError", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let Some(state) = (unsafe { error.as_mut() }).filter(|_| !nccl::is_reentering()) else {
-            // SAFETY: NCCL's terms.
+            // SAFETY: the caller follows NCCL's API contract.
             return unsafe { nccl::get_async_error(comm, error) };
         };
-        if birth::is_attended(comm) {
+        if init::is_running(comm) {
             *state = IN_PROGRESS;
             return Ok(Status::SUCCESS);
         }
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let status = unsafe { nccl::get_async_error(comm, state)? };
         if let Some(shadow) = Shadow::find(comm).filter(|_| *state == Status::SUCCESS) {
             *state = shadow.state();
@@ -237,20 +259,22 @@ unsafe extern "C" fn ncclCommWindowRegister(
     flags: c_int,
 ) -> Status {
     intercept("ncclCommWindowRegister", || {
-        // SAFETY: NCCL's terms.
+        // SAFETY: the caller follows NCCL's API contract.
         let status = unsafe { nccl::window_register(comm, buffer, bytes, handle, flags)? };
         let window =
             Window { address: buffer as u64, bytes: bytes as u64, handle_at: handle as usize };
         let shadow = Shadow::find(comm).filter(|_| flags & WINDOW_SYMMETRIC != 0);
-        follow(status, shadow.map(|shadow| Sequel::Register(shadow, window)))
+        run_or_defer(status, shadow.map(|shadow| DeferredOp::Register(shadow, window)))
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommWindowDeregister(comm: Comm, handle: Pointer) -> Status {
     intercept("ncclCommWindowDeregister", || {
-        Shadow::find(comm).iter().for_each(|shadow| shadow.deregister(handle as usize));
-        // SAFETY: NCCL's terms.
+        if let Some(shadow) = Shadow::find(comm) {
+            shadow.deregister(handle as usize);
+        }
+        // SAFETY: the caller follows NCCL's API contract.
         unsafe { nccl::window_deregister(comm, handle) }
     })
 }

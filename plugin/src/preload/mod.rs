@@ -1,15 +1,15 @@
 //! The drop-in: NCCL's own entry points, for when this library is in `LD_PRELOAD`.
 //!
-//! NCCL still makes every communicator. As it does, [`birth`] connects a Genever communicator beside it,
-//! so that no later call has anything to set up, and any can be captured in a graph. [`collectives`] then
-//! serves what it can and passes on the rest.
+//! NCCL still makes every communicator. As it does, [`init`] connects a Genever communicator beside
+//! it. No later call has anything to set up, so every call can be captured in a CUDA graph.
+//! [`collectives`] then serves what it can and passes on the rest.
 //!
-//! Every exported function is `unsafe` on the terms of `nccl.h`.
+//! Every exported function is `unsafe`: its caller must follow the contract in `nccl.h`.
 
-mod birth;
 mod bootstrap;
 mod collectives;
 mod group;
+mod init;
 mod lifetime;
 mod nccl;
 mod shadow;

@@ -48,7 +48,7 @@ unsafe fn find<F: Copy>(name: &str) -> Result<F> {
     })?;
     // SAFETY: passed on to the caller.
     let function = unsafe { library.get::<F>(name.as_bytes()) }.map(|function| *function);
-    // The reference keeps the function mapped.
+    // Leaking this reference to the library keeps the function mapped.
     std::mem::forget(library);
     function.map_err(|_| Error::Usage(format!("this release of NCCL has no {}", &name[1..])))
 }
@@ -113,8 +113,8 @@ functions! {
         input: Pointer, output: Pointer, count: usize, datatype: c_int, root: c_int, comm: Comm, stream: RawStream);
 }
 
-/// Whether NCCL has done what it was asked, or is still at it.
-pub fn went_well(status: Status) -> bool {
+/// Returns true if NCCL has finished the call successfully, or is still working on it.
+pub fn is_ok_or_in_progress(status: Status) -> bool {
     status == Status::SUCCESS || status == IN_PROGRESS
 }
 
@@ -123,9 +123,11 @@ pub fn went_well(status: Status) -> bool {
 /// # Safety
 /// The communicator must exist.
 pub unsafe fn state(comm: Comm) -> Result<Status> {
-    // The call completes a finished job without a lock, and several of our threads may watch one parent.
+    // NCCL completes a finished asynchronous job inside this call without taking a lock, and
+    // several of our threads may poll the same parent.
     static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let (_turn, mut state) = (ONE_AT_A_TIME.lock(), Status::SUCCESS);
+    let _guard = ONE_AT_A_TIME.lock();
+    let mut state = Status::SUCCESS;
     // SAFETY: passed on to the caller.
     let status = unsafe { get_async_error(comm, &mut state)? };
     Ok(if status == Status::SUCCESS { state } else { status })

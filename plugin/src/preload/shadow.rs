@@ -1,4 +1,4 @@
-//! What Genever keeps beside each of NCCL's communicators.
+//! The shadow: the state that Genever keeps for each of NCCL's communicators.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -16,7 +16,14 @@ use crate::edge::entry;
 
 static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
 
-/// Which of the calls that can be served are.
+/// The span of a log line about `comm`. It names the communicator by its `ncclComm_t`, as NCCL's log does.
+///
+/// Enter it only around the line itself: the transport's lines have spans of their own.
+pub fn log_span(comm: Comm, rank: usize) -> tracing::Span {
+    tracing::info_span!("drop_in", communicator = format_args!("{:#x}", comm.0), rank)
+}
+
+/// Which calls Genever serves, among those that it supports.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Policy {
     Always,
@@ -27,20 +34,22 @@ pub enum Policy {
 pub struct Window {
     pub address: u64,
     pub bytes: u64,
-    /// Where NCCL puts its handle.
+    /// The address at which NCCL stores the window's handle.
     pub handle_at: usize,
 }
 
+/// Genever's state for one of NCCL's communicators.
 pub struct Shadow {
     pub comm: Comm,
     rank: usize,
     ranks: usize,
-    /// `None` if NCCL keeps every call.
+    /// `None` if every call is passed on to NCCL.
     service: Option<Service>,
     failure: OnceLock<Status>,
     served: AtomicU64,
-    /// Calls that went to NCCL for their type or operation, and for any other reason.
+    /// Calls that were passed on because Genever lacks their type or operation.
     unsupported: AtomicU64,
+    /// Calls that were passed on for any other reason.
     declined: AtomicU64,
     passed_on: Calls,
 }
@@ -51,7 +60,7 @@ struct Service {
     has_windows: AtomicBool,
     monitor: Monitor,
     communicator: Mutex<Communicator>,
-    /// By NCCL's handle.
+    /// The registered windows, by NCCL's handle.
     windows: Mutex<BTreeMap<usize, Registration>>,
 }
 
@@ -59,7 +68,7 @@ impl Service {
     fn wants(&self, call: &Call) -> bool {
         match &self.policy {
             Policy::Always => true,
-            // Between windows NCCL has other kernels than those that were measured.
+            // On windows, NCCL runs other kernels than those that the tuning table measured.
             Policy::Where(gains) => !self.has_windows.load(Ordering::Relaxed) && gains.covers(call),
         }
     }
@@ -70,14 +79,15 @@ impl Shadow {
         SHADOWS.write().insert(comm, Arc::new(Self::new(comm, rank, ranks, served)));
     }
 
-    /// For a communicator whose set-up has left it out of step with its peers.
+    /// Adds a shadow that fails every collective with `status`. It is for a communicator whose
+    /// set-up failed during an `ncclAllGather`, which leaves it out of step with its peers.
     pub fn add_failed(comm: Comm, status: Status) {
         let shadow = Self::new(comm, 0, 0, None);
         shadow.failure.get_or_init(|| status);
         SHADOWS.write().insert(comm, Arc::new(shadow));
     }
 
-    /// The status of [`Shadow::add_failed`].
+    /// Returns the status that [`Shadow::add_failed`] was given, if it created this shadow.
     pub fn failed_set_up(&self) -> Option<Status> {
         self.failure.get().copied().filter(|_| self.service.is_none())
     }
@@ -91,12 +101,13 @@ impl Shadow {
             windows: Mutex::default(),
         });
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
-        let (failure, passed_on) =
-            (OnceLock::new(), Calls::new(Outcome::PassedOn, &Collective::NAMES));
+        let failure = OnceLock::new();
+        let passed_on = Calls::new(Outcome::PassedOn, &Collective::NAMES);
         Self { comm, rank, ranks, service, failure, served, unsupported, declined, passed_on }
     }
 
-    /// `None` also when NCCL calls itself, which is none of our business.
+    /// Returns the shadow of `comm`. It returns `None` inside a call from NCCL to itself, which is
+    /// not intercepted.
     pub fn find(comm: Comm) -> Option<Arc<Self>> {
         if nccl::is_reentering() { None } else { SHADOWS.read().get(&comm).cloned() }
     }
@@ -105,8 +116,9 @@ impl Shadow {
         SHADOWS.write().remove(&comm)
     }
 
-    /// Decides on a call and counts it. `None` stands for a type or an operation that Genever lacks. A
-    /// call with bad arguments goes to NCCL, which refuses it in its own words.
+    /// Counts a call, and returns it if Genever will serve it. Pass `None` for a type or an
+    /// operation that Genever lacks. A call with bad arguments is passed on, so that NCCL reports
+    /// its own error.
     pub fn accept(&self, call: Option<Call>) -> Option<Call> {
         let wanted = |call: &Call| {
             self.service.as_ref().is_some_and(|service| service.wants(call))
@@ -122,7 +134,7 @@ impl Shadow {
         accepted
     }
 
-    /// Counts a call that goes to NCCL. Its place on the timeline ends when the result is dropped.
+    /// Counts a call that goes to NCCL. Its span in the trace ends when the result is dropped.
     pub fn pass_on(&self, call: &Call) -> trace::Span {
         let size = call.size(self.ranks);
         self.passed_on.count(call.collective as usize, size);
@@ -130,7 +142,8 @@ impl Shadow {
     }
 
     /// # Safety
-    /// NCCL's terms for the call, which [`Shadow::accept`] must have returned.
+    /// The caller must follow NCCL's API contract for the call, which [`Shadow::accept`] must have
+    /// returned.
     pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
         let service = self
             .service
@@ -140,7 +153,7 @@ impl Shadow {
         unsafe { service.communicator.lock().enqueue(call, stream) }
     }
 
-    /// The asynchronous error, which is logged once. Never waits.
+    /// Returns the communicator's asynchronous error, and logs it the first time. It never waits.
     pub fn state(&self) -> Status {
         if let Some(Err(error)) = self.service.as_ref().map(|service| service.monitor.check()) {
             self.failure.get_or_init(|| entry("a collective", || Err(error)));
@@ -149,10 +162,13 @@ impl Shadow {
     }
 
     pub fn abort(&self) {
-        self.service.iter().for_each(|service| service.monitor.abort());
+        if let Some(service) = &self.service {
+            service.monitor.abort();
+        }
     }
 
-    /// Registers what NCCL has made a window of on every rank. Any other buffer is staged.
+    /// Registers a buffer with Genever, if NCCL has made a window of it on every rank. Otherwise,
+    /// collectives on the buffer are staged.
     pub fn register(&self, window: &Window) {
         let Some(service) = &self.service else { return };
         service.has_windows.store(true, Ordering::Relaxed);
@@ -161,39 +177,38 @@ impl Shadow {
         }
         // SAFETY: the registering call has not returned, and NCCL writes no handle once it has finished.
         let handle = unsafe {
-            let finished = nccl::state(self.comm) == Ok(Status::SUCCESS);
-            if finished { *(window.handle_at as *const usize) } else { 0 }
+            let is_ready = nccl::state(self.comm) == Ok(Status::SUCCESS);
+            if is_ready { *(window.handle_at as *const usize) } else { 0 }
         };
-        // Without a handle, nothing would tell us when the memory goes.
-        let made = if handle == 0 {
+        // Without a handle, nothing would tell us when the memory is deregistered.
+        let has_window = if handle == 0 {
             Err(Error::Usage("NCCL has not made a window".to_owned()))
         } else {
             Ok(())
         };
         let mut communicator = service.communicator.lock();
         let registered =
-            communicator.group().agree("following NCCL's window", made).and_then(|()| {
-                // SAFETY: NCCL's terms: the memory stays until it is deregistered.
+            communicator.group().agree("following NCCL's window", has_window).and_then(|()| {
+                // SAFETY: by NCCL's API contract, the memory stays until it is deregistered.
                 unsafe { communicator.register(window.address, window.bytes) }
             });
-        let (rank, bytes) = (self.rank, window.bytes);
+        let bytes = window.bytes;
+        let _span = log_span(self.comm, self.rank).entered();
         match registered {
             Ok(registration) => {
                 service.windows.lock().insert(handle, registration);
-                tracing::info!(
-                    "rank {rank}: collectives in a window of {bytes} bytes skip the staging copies"
-                );
+                tracing::info!("collectives in a window of {bytes} bytes skip the staging copies");
             }
-            Err(error) => tracing::info!(
-                "rank {rank}: collectives in a buffer of {bytes} bytes are staged: {error}"
-            ),
+            Err(error) => {
+                tracing::info!("collectives in a buffer of {bytes} bytes are staged: {error}")
+            }
         }
     }
 
     pub fn deregister(&self, handle: usize) {
         let Some(service) = &self.service else { return };
         if let Some(registration) = service.windows.lock().remove(&handle) {
-            // The window is gone even so, and the fault is for `ncclCommGetAsyncError` to report.
+            // The window is removed even after an error, which `ncclCommGetAsyncError` will report.
             let _ = service.communicator.lock().deregister(registration);
         }
     }

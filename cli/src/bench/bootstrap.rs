@@ -1,4 +1,5 @@
-//! Exchanging the ranks' handles: over a child's standard streams, or at a TCP address.
+//! The bootstrap of a benchmark: exchanging the ranks' handles, over a child's standard streams or
+//! over TCP.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -10,16 +11,16 @@ use rustix::net::RecvFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Far above the handles of the most ranks.
+/// The limit on one line of JSON, far above what the handles of the largest job need.
 const MAX_LINE_BYTES: u64 = 4 << 20;
-/// How long a greeting that has begun may take.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a [`Hello`] may take once its first byte has arrived.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(20);
 
-/// A way to exchange lines of JSON with another rank.
-pub struct Line(BufReader<Box<dyn Read>>, Box<dyn Write>);
+/// A connection to another rank that carries lines of JSON.
+pub struct JsonStream(BufReader<Box<dyn Read>>, Box<dyn Write>);
 
-impl Line {
+impl JsonStream {
     pub fn new(input: impl Read + 'static, output: impl Write + 'static) -> Self {
         Self(BufReader::new(Box::new(input)), Box::new(output))
     }
@@ -29,10 +30,10 @@ impl Line {
         Ok(Self::new(stream.try_clone()?, stream))
     }
 
-    /// Waits for the other end's greeting.
-    pub fn greeted(mut self) -> Result<(Self, Greeting)> {
-        let greeting = self.receive().context("a rank did not introduce itself")?;
-        Ok((self, greeting))
+    /// Waits for the other end's [`Hello`].
+    pub fn read_hello(mut self) -> Result<(Self, Hello)> {
+        let hello = self.receive().context("a rank did not introduce itself")?;
+        Ok((self, hello))
     }
 
     fn send(&mut self, value: &impl Serialize) -> Result<()> {
@@ -47,23 +48,23 @@ impl Line {
     }
 }
 
-/// What a rank tells rank 0: its rank, its idea of the number of ranks, and its handle.
-pub type Greeting = (usize, usize, Vec<u8>);
+/// A rank's first message to rank 0: its rank, the number of ranks that it expects, and its handle.
+pub type Hello = (usize, usize, Vec<u8>);
 
-/// The ranks that come to `root`, until the time is up. Whatever else connects, such as a port check, is
-/// passed over.
+/// Listens at `root`, and yields each rank that connects until `timeout` has passed. Any other
+/// connection, such as a port check, is ignored.
 ///
-/// This host's name may mean loopback here and another address elsewhere, so any interface will do instead.
-/// With `from_afar`, that holds for any loopback address.
+/// A host name may resolve to loopback here and to another address elsewhere, so in that case this
+/// listens on all interfaces. With `has_remote_ranks`, it does so for any loopback address.
 pub fn accept(
     root: &str,
-    from_afar: bool,
+    has_remote_ranks: bool,
     timeout: Duration,
-) -> Result<impl Iterator<Item = Result<(Line, Greeting)>>> {
+) -> Result<impl Iterator<Item = Result<(JsonStream, Hello)>>> {
     let is_host_name = root.parse::<SocketAddr>().is_err() && !root.starts_with("localhost:");
-    let from_afar = from_afar || is_host_name;
+    let has_remote_ranks = has_remote_ranks || is_host_name;
     let widen = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(ip) if from_afar && ip.is_loopback() => {
+        IpAddr::V4(ip) if has_remote_ranks && ip.is_loopback() => {
             (Ipv4Addr::UNSPECIFIED, address.port()).into()
         }
         _ => address,
@@ -72,17 +73,18 @@ pub fn accept(
     let listener = addresses.and_then(|addresses| TcpListener::bind(&addresses[..]));
     let listener = listener.with_context(|| format!("listening on --root {root}"))?;
     listener.set_nonblocking(true)?;
-    let (start, mut silent) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut pending = Vec::new();
     Ok(std::iter::from_fn(move || {
         while start.elapsed() < timeout {
-            silent.extend(listener.accept().map(|(stream, _)| stream));
-            let Some(place) = silent.iter().position(has_spoken) else {
+            pending.extend(listener.accept().map(|(stream, _)| stream));
+            let Some(place) = pending.iter().position(is_readable) else {
                 std::thread::sleep(RETRY);
                 continue;
             };
-            let line = Line::over(silent.swap_remove(place), GREETING_TIMEOUT);
-            match line.and_then(Line::greeted) {
-                Ok(arrival) => return Some(Ok(arrival)),
+            let stream = JsonStream::over(pending.swap_remove(place), HELLO_TIMEOUT);
+            match stream.and_then(JsonStream::read_hello) {
+                Ok(connection) => return Some(Ok(connection)),
                 Err(error) => tracing::info!("a connection to --root is passed over: {error:#}"),
             }
         }
@@ -90,17 +92,17 @@ pub fn accept(
     }))
 }
 
-/// Whether reading would not wait.
-fn has_spoken(stream: &TcpStream) -> bool {
+/// Returns true if a read would not block.
+fn is_readable(stream: &TcpStream) -> bool {
     let peeked = rustix::net::recv(stream, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
     peeked != Err(Errno::AGAIN)
 }
 
-pub fn dial(root: &str, timeout: Duration) -> Result<Line> {
+pub fn connect(root: &str, timeout: Duration) -> Result<JsonStream> {
     let start = Instant::now();
     loop {
         match TcpStream::connect(root) {
-            Ok(stream) => return Line::over(stream, timeout),
+            Ok(stream) => return JsonStream::over(stream, timeout),
             Err(error)
                 if error.kind() == std::io::ErrorKind::ConnectionRefused
                     && start.elapsed() < timeout =>
@@ -113,16 +115,16 @@ pub fn dial(root: &str, timeout: Duration) -> Result<Line> {
 }
 
 /// Rank 0's side: gathers all handles, and sends them to everyone.
-pub fn collect(
+pub fn exchange_as_root(
     own: Vec<u8>,
     ranks: usize,
-    mut arrivals: impl Iterator<Item = Result<(Line, Greeting)>>,
+    mut connections: impl Iterator<Item = Result<(JsonStream, Hello)>>,
 ) -> Result<Vec<Vec<u8>>> {
     let mut handles = vec![Vec::new(); ranks];
     handles[0] = own;
-    let mut lines = Vec::new();
+    let mut streams = Vec::new();
     while let Some(missing) = handles.iter().position(Vec::is_empty) {
-        let (line, (rank, their_ranks, handle)) = arrivals
+        let (stream, (rank, their_ranks, handle)) = connections
             .next()
             .ok_or_else(|| anyhow!("rank {missing} did not arrive in time (GENEVER_TIMEOUT)"))??;
         ensure!(
@@ -133,13 +135,14 @@ pub fn collect(
             .get_mut(rank)
             .filter(|place| place.is_empty())
             .ok_or_else(|| anyhow!("rank {rank} came twice"))? = handle;
-        lines.push(line);
+        streams.push(stream);
     }
-    lines.iter_mut().try_for_each(|line| line.send(&handles))?;
+    streams.iter_mut().try_for_each(|stream| stream.send(&handles))?;
     Ok(handles)
 }
 
-pub fn join(mut line: Line, greeting: Greeting) -> Result<Vec<Vec<u8>>> {
-    line.send(&greeting)?;
-    line.receive().context("rank 0 did not send the other ranks' addresses")
+/// Any other rank's side: sends its handle to rank 0, and returns all handles.
+pub fn exchange_with_root(mut stream: JsonStream, hello: Hello) -> Result<Vec<Vec<u8>>> {
+    stream.send(&hello)?;
+    stream.receive().context("rank 0 did not send the other ranks' addresses")
 }
