@@ -1,4 +1,5 @@
-//! Errors, sorted by who can mend them.
+//! The public error type, whose variants map to NCCL's result codes. Code that must tell causes apart uses
+//! the typed errors of its own layer, and converts them when it reports them.
 
 use std::sync::{Once, OnceLock};
 
@@ -26,7 +27,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// The same error, with `what` ahead of its text.
+    /// Returns the same error, with `what` ahead of its text.
     pub(crate) fn within(mut self, what: impl std::fmt::Display) -> Self {
         let (Self::Usage(text)
         | Self::System(text)
@@ -68,8 +69,8 @@ impl<T, E: Into<std::io::Error>> During<T> for Result<T, E> {
 pub(crate) struct Fault(OnceLock<(Error, Option<Once>)>);
 
 impl Fault {
-    /// Logs `error` and keeps it, unless there already is one. Whoever then sees the fault can rely
-    /// on its being in the log.
+    /// Logs `error` and keeps it, unless there already is one. The line is in the log before any
+    /// thread can see the fault.
     pub fn raise(&self, error: Error) {
         self.0.get_or_init(|| {
             genever_telemetry::trace::mark("fault", &error);
@@ -90,7 +91,9 @@ impl Fault {
 
     pub fn check(&self) -> Result<()> {
         let Some((error, postponed)) = self.0.get() else { return Ok(()) };
-        postponed.iter().for_each(|once| once.call_once(|| tracing::warn!("{error}")));
+        if let Some(once) = postponed {
+            once.call_once(|| tracing::warn!("{error}"));
+        }
         Err(error.clone())
     }
 }

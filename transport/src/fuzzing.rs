@@ -13,12 +13,12 @@ pub fn wqes(bytes: &[u8]) {
 pub fn wire(bytes: &[u8]) {
     let mut input = Input(bytes);
     match input.below(8) {
-        0 | 1 => crate::stream::fuzzing::target_hears_anything(input),
-        2 | 3 => crate::stream::fuzzing::both_ends_outlive_breaks(input),
+        0 | 1 => crate::engine::stream::fuzzing::target_hears_anything(input),
+        2 | 3 => crate::engine::stream::fuzzing::both_ends_outlive_breaks(input),
         4 => crate::net::fuzzing::receiver_hears_anything(input),
-        5 => crate::net::fuzzing::backlog_keeps_the_stream(input),
-        6 => crate::rendezvous::fuzzing::listener_hears_anything(input),
-        _ => crate::rendezvous::fuzzing::tree_hears_anything(input),
+        5 => crate::net::fuzzing::replay_buffer_keeps_the_stream(input),
+        6 => crate::socket::fuzzing::listener_hears_anything(input),
+        _ => crate::bootstrap::fuzzing::tree_hears_anything(input),
     }
 }
 
@@ -88,7 +88,7 @@ impl Arena {
             let (base, length) =
                 (self.memory.expose_provenance() + range.start, range.len() as u64);
             let (base, kind) = (base as u64, MemoryKind::Host);
-            Part { key, length, base, mapped: Some(base), kind, region: None }
+            Part { key, length, base, mapped: Some(base), kind, rkey: None }
         };
         let parts = ranges.map(part).into();
         self.windows.fill(key, Entry { group, parts, views: 0, region: None });

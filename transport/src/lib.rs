@@ -2,38 +2,40 @@
 //!
 //! Ranks exchange [`Listener`] handles by any means and [`Group::connect`]. In a group they register
 //! [`Window`]s and create [`Queues`]. Kernels, or CPU threads through a [`Poster`], write mlx5 work
-//! requests to the queues, and one engine for each GPU of the process executes them. [`net`] carries
-//! two-sided messages over the same networks.
+//! requests (WQEs) to the queues. The group's backend executes them: a ConnectX, or the engine. [`net`]
+//! carries two-sided messages over the same networks.
+//!
+//! The modules form layers, which `docs/architecture.md` describes and `tests/layers.rs` enforces.
 
-mod device;
-mod endpoint;
+mod api;
+mod backend;
+mod bootstrap;
 mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod group;
 mod memory;
 mod mlx5;
 pub mod net;
 mod queue;
-mod rendezvous;
+mod ranks;
+mod runtime;
 mod settings;
-mod shared_file;
-mod stream;
-pub mod survey;
+mod socket;
 mod sync;
-mod threads;
+mod topology;
 mod verbs;
 mod window;
+mod wqe;
 
-pub use device::{Device, GpuAccess, devices};
-pub use endpoint::{Endpoint, EndpointOptions, OwnedWindow};
+pub use api::{Endpoint, EndpointOptions, Group, OwnedWindow, Poster, Queues, Ticket, Window};
 pub use error::{Error, Result};
-pub use group::{Group, Link, StepDown};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use mlx5::{CardChoice, RingPlace};
-pub use queue::{Layout, Peers, Poster, QueueOptions, Queues, Ticket};
-pub use rendezvous::{Handle, Listener, is_forked};
+pub use queue::{Layout, Peers, QueueOptions};
+pub use ranks::{Link, StepDown};
+pub use runtime::{is_forked, panic_message};
 pub use settings::{Assignment, Doorbell, DropIn, LinkChoice, Settings, Variables};
-pub use threads::panic_message;
-pub use window::{Place, Window};
+pub use socket::{Handle, Listener};
+pub use topology::{Device, GpuAccess, devices, survey};
+pub use wqe::Place;

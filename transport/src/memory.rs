@@ -1,4 +1,4 @@
-//! The two memory backends: a GPU, or the host where CPU threads take the kernels' place.
+//! The two kinds of memory: a GPU's, or the host's, where CPU threads take the kernels' place.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use range_alloc::RangeAllocator;
 use crate::error::{During, Error, Result};
 use crate::settings::Settings;
 
-/// The least that the driver maps at once.
+/// The granularity in which the CUDA driver maps memory.
 const CHUNK_BYTES: usize = 2 << 20;
 /// Pooled buffers start on their own cache line, on every processor.
 const ALIGNMENT: usize = 128;
@@ -25,7 +25,15 @@ pub enum MemoryKind {
     Gpu,
 }
 
-/// Where kernels run and their queues live.
+/// An address in this process that has been checked against its window.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Address {
+    pub at: u64,
+    pub kind: MemoryKind,
+}
+
+/// The memory space in which kernels run and their queues live: one GPU, or the host.
+#[doc(alias = "MemorySpace")]
 #[derive(Clone, Debug)]
 pub struct Space(Option<Arc<GpuSpace>>);
 
@@ -141,7 +149,7 @@ impl Space {
     }
 }
 
-/// Cuts small buffers from large chunks. It keeps the chunks to the end, since freeing pinned memory
+/// Cuts small buffers from large chunks. It frees no chunk before it is dropped, since freeing pinned memory
 /// waits for every kernel of the application.
 #[derive(Debug)]
 struct Pool<Chunk>(Mutex<Vec<(RangeAllocator<u64>, Chunk)>>);
@@ -196,7 +204,7 @@ pub struct Buffer {
 enum Home {
     Host(#[expect(dead_code, reason = "unmaps when dropped")] MmapRaw),
     Pinned(Arc<GpuSpace>),
-    /// From the pool, unless it has an allocation of its own.
+    /// GPU memory: its own allocation if there is one, and otherwise part of the pool.
     Device(Arc<GpuSpace>, Option<DeviceMemory>),
 }
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::Ipv4Addr;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use genever_gin_abi::mlx5::syndrome::REMOTE_ACCESS;
 use genever_gin_abi::nccl::Status;
@@ -40,11 +40,26 @@ fn call(address: &SockAddr, bytes: &[u8]) -> Socket {
     socket
 }
 
-/// Knocks at rank 1 as its parent would, which it answers with a byte.
-fn is_answered(address: &SockAddr, secret: &[u8]) -> bool {
-    let mut socket = call(address, &[secret, &[1], &[0; 8]].concat());
-    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    socket.read(&mut [0]).is_ok_and(|count| count == 1)
+/// Sends rank 1 a liveness probe, as its parent would.
+fn probe(address: &SockAddr, secret: &[u8]) -> Socket {
+    let socket = call(address, &[secret, &[1], &[0; 8]].concat());
+    socket.set_nonblocking(true).unwrap();
+    socket
+}
+
+/// Returns true if rank 1 admits the probe that `attempt` sends. It holds one probe at a time, so it closes
+/// either that one or the one before it, which has the right `secret`.
+fn is_admitted(address: &SockAddr, secret: &[u8], attempt: impl FnOnce() -> Socket) -> bool {
+    let is_closed = |mut socket: &Socket| {
+        !socket.read(&mut [0]).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    };
+    let before = probe(address, secret);
+    let attempt = attempt();
+    genever_harness::tables::wait_for("one probe to be closed", || {
+        [false, true]
+            .into_iter()
+            .find(|&is_before| is_closed(if is_before { &before } else { &attempt }))
+    })
 }
 
 /// Runs `scenario` on rank 1 with its group's secret, and then checks that the group works.
@@ -66,11 +81,11 @@ fn every_bit_of_the_secret_counts() {
     with_secret(|secret| {
         assert_eq!(own_listeners().len(), 2);
         for address in own_listeners() {
-            assert!(is_answered(&address, secret));
+            assert!(is_admitted(&address, secret, || probe(&address, secret)));
             for bit in 0..128 {
                 let mut guess = secret.to_vec();
                 guess[bit / 8] ^= 1 << (bit % 8);
-                assert!(!is_answered(&address, &guess));
+                assert!(!is_admitted(&address, secret, || probe(&address, &guess)));
             }
         }
     });
@@ -88,10 +103,11 @@ fn the_local_socket_is_closed_to_other_users_even_with_the_secret() {
         let as_nobody = || {
             // SAFETY: unlike the C function, the system call changes this thread only.
             assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, -1, NOBODY, -1) }, 0);
-            assert!(!is_answered(&address, secret));
+            probe(&address, secret)
         };
-        std::thread::scope(|scope| drop(scope.spawn(as_nobody)));
-        assert!(is_answered(&address, secret));
+        let attempt = || std::thread::scope(|scope| scope.spawn(as_nobody).join().unwrap());
+        assert!(!is_admitted(&address, secret, attempt));
+        assert!(is_admitted(&address, secret, || probe(&address, secret)));
     });
 }
 

@@ -1,5 +1,6 @@
 //! What a rank costs as its group grows. `figures` prints the figures of docs/scale.md.
 
+use std::cell::OnceCell;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use genever_harness::tables::{
@@ -57,6 +58,41 @@ fn a_rank_holds_connections_only_to_its_neighbours_and_the_peers_in_use() {
                 has(neighbours + 2);
             }
         });
+    });
+}
+
+/// The sorted names of the library's threads, without the one that telemetry starts for a single read.
+fn threads() -> Vec<String> {
+    let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
+    let names = std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+    let mut names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
+    names.retain(|name| name.starts_with("genever-") && name != "genever-read");
+    names.sort();
+    names
+}
+
+#[test]
+fn twenty_communicators_have_the_threads_of_one() {
+    Job::new(2).run(|rank| {
+        let groups: Vec<_> = (0..20).map(|_| OnceCell::new()).collect();
+        let mut open = Vec::new();
+        let mut seen = Vec::new();
+        for group in &groups {
+            let contexts =
+                Contexts::small(group.get_or_init(|| Group::connect(rank, Table::LATEST)));
+            let gin = contexts.gin(0);
+            gin.queue(rank.next()).post(&[gin.signal_add(rank.next(), 0, 1)]);
+            gin.wait_signal(0, 1);
+            gin.flush();
+            open.push(contexts);
+            seen.push(threads());
+        }
+        rank.announce(&format!("{} threads with twenty communicators", seen[19].len()));
+        // A thread takes its name only once it runs, so the first list may lack one.
+        assert_eq!(seen[19], seen[4]);
+        assert_eq!(seen[19].iter().filter(|name| *name == "genever-control").count(), 1);
+        assert_eq!(seen[19].contains(&"genever-engine".to_owned()), rank.link() != "mlx5");
+        rank.barrier();
     });
 }
 

@@ -19,7 +19,7 @@ fn a_bad_request_is_named_with_its_peer_queue_and_syndrome() {
                 false,
                 ["key 0x76543210", "local protection error", "syndrome 0x04"],
             ),
-            (Wqe::write(local, remote, 0), false, ["a write of 0 bytes", "local", "syndrome 0x0"]),
+            (Wqe::write(local, remote, 0), false, ["put of 0 bytes", "local", "syndrome 0x0"]),
             (
                 Wqe::write(local, window.remote(1, 901), 100),
                 true,
@@ -28,7 +28,7 @@ fn a_bad_request_is_named_with_its_peer_queue_and_syndrome() {
             (
                 Wqe::read(local, unknown, 10),
                 true,
-                ["a read of 10 bytes", "key 0x76543210", "syndrome 0x13"],
+                ["get of 10 bytes", "key 0x76543210", "syndrome 0x13"],
             ),
         ] {
             let contexts = Contexts::small(&group);
@@ -73,7 +73,7 @@ fn a_failure_of_the_network_fails_the_group_on_every_rank() {
         wait_until("queryLastError", || contexts.has_error());
         log::expect_warning(&[
             "rank 0, peer 1 (mlx5)",
-            "WQE 200 (an add",
+            "WQE 200 (add of 1 ",
             "retries exceeded",
             "syndrome 0x15",
         ]);
@@ -130,7 +130,7 @@ fn work_that_the_card_never_takes_is_reported() {
             &peer,
             "closed with work incomplete",
             "1 posted, 0 completed",
-            "an add to offset 24",
+            "add of 1 to offset 24",
         ]);
     });
 }

@@ -124,7 +124,7 @@ fn the_cpu_doorbell_sleeps_when_idle_and_ends_with_its_group() {
     pair().env("GENEVER_DOORBELL", "cpu").run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let contexts = Contexts::small(&group);
-        let naps = || threads().into_iter().find(|(name, _)| name == "genever-ring").unwrap().1;
+        let naps = || threads().into_iter().find(|(name, _)| name == "genever-dbproxy").unwrap().1;
         std::thread::sleep(Duration::from_millis(2200));
         let (before, start) = (naps(), std::time::Instant::now());
         std::thread::sleep(Duration::from_millis(400));

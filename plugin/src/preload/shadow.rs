@@ -20,7 +20,7 @@ static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new(
 ///
 /// Enter it only around the line itself: the transport's lines have spans of their own.
 pub fn log_span(comm: Comm, rank: usize) -> tracing::Span {
-    tracing::info_span!("drop_in", communicator = format_args!("{:#x}", comm.0), rank)
+    tracing::info_span!("drop_in", comm = format_args!("{:#x}", comm.0), rank)
 }
 
 /// Which calls Genever serves, among those that it supports.

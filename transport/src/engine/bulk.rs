@@ -1,15 +1,14 @@
-//! The TCP connections to one peer that the bulk lanes drive.
+//! The TCP connections to one peer that the stream threads drive.
 //!
-//! An operation goes whole to one of them, or is striped over those that carry its bytes. One count of
-//! tickets covers them all, so a ticket is reached when no connection has an earlier one outstanding.
+//! An operation goes whole to one of them, or is striped over those that carry its bytes. All connections
+//! share one sequence of tickets, and a ticket is complete when no connection has an earlier one outstanding.
 
 use std::collections::VecDeque;
 
-use super::executor::Turn;
-use crate::error::Result;
-use crate::group::Peer;
-use crate::queue::Operation;
-use crate::stream::{Channel, Connection, Stripes};
+use super::executor::PassContext;
+use super::link::{Destination, Failure};
+use crate::engine::stream::{Connection, OperationSender, Stripes};
+use crate::wqe::Operation;
 
 #[derive(Debug, Default)]
 pub(super) struct Bulk {
@@ -21,7 +20,7 @@ pub(super) struct Bulk {
 
 #[derive(Debug)]
 struct Stream {
-    channel: Channel,
+    sender: OperationSender,
     submitted: u64,
     /// The tickets of the latest operations, down to the oldest that is not known to be complete.
     outstanding: VecDeque<u64>,
@@ -29,29 +28,30 @@ struct Stream {
 
 impl Stream {
     fn forget_completed(&mut self) {
-        let left = (self.submitted - self.channel.completed()) as usize;
+        let left = (self.submitted - self.sender.completed()) as usize;
         self.outstanding.drain(..self.outstanding.len().saturating_sub(left));
     }
 }
 
 impl Bulk {
-    fn count(turn: &Turn) -> u8 {
-        turn.routing.streams.min(turn.core.lanes.len() - 1) as u8
+    fn count(pass: &PassContext) -> u8 {
+        pass.routing.streams.min(pass.core.threads.len() - 1) as u8
     }
 
-    /// The connection for the next queue that needs one.
-    pub fn deal(&mut self, turn: &Turn) -> u8 {
-        self.dealt = (self.dealt + 1) % Self::count(turn);
+    /// Picks the connection for the next queue that needs one, in round-robin order.
+    pub fn next_stream(&mut self, pass: &PassContext) -> u8 {
+        self.dealt = (self.dealt + 1) % Self::count(pass);
         self.dealt
     }
 
     #[cold]
-    fn open(&mut self, peer: &Peer, turn: &mut Turn) {
-        for lane in 1..=usize::from(Self::count(turn)) {
-            let (channel, outlet) = Channel::new(turn.core.poller(lane), turn.core.poller(0), true);
-            let outstanding = VecDeque::with_capacity(channel.window());
-            self.streams.push(Stream { channel, submitted: 0, outstanding });
-            turn.opened.extend(Connection::open(turn.routing, peer, turn.class, lane, outlet));
+    fn open(&mut self, to: &Destination, pass: &mut PassContext) {
+        for thread in 1..=usize::from(Self::count(pass)) {
+            let (sender, operations) =
+                OperationSender::new(pass.core.poller(thread), pass.core.poller(0), true);
+            let outstanding = VecDeque::with_capacity(sender.window());
+            self.streams.push(Stream { sender, submitted: 0, outstanding });
+            pass.opened.extend(Connection::open(pass.routing, to, pass.class, thread, operations));
         }
     }
 
@@ -61,11 +61,11 @@ impl Bulk {
         &mut self,
         operation: Operation,
         only: Option<u8>,
-        peer: &Peer,
-        turn: &mut Turn,
+        to: &Destination,
+        pass: &mut PassContext,
     ) -> Option<u64> {
         if self.streams.is_empty() {
-            self.open(peer, turn);
+            self.open(to, pass);
         }
         let count = self.streams.len() as u8;
         let share = |index| match only {
@@ -74,7 +74,7 @@ impl Bulk {
                 .filter(|stripes| stripes.touch(operation.remote().offset, operation.length())),
         };
         let is_full = |(index, stream): (u8, &Stream)| {
-            share(index).is_some() && !stream.channel.has_room(stream.submitted)
+            share(index).is_some() && !stream.sender.has_room(stream.submitted)
         };
         if (0..).zip(&self.streams).any(is_full) {
             return None;
@@ -83,26 +83,26 @@ impl Bulk {
         for (index, stream) in (0..).zip(&mut self.streams) {
             let Some(stripes) = share(index) else { continue };
             stream.forget_completed();
-            stream.channel.push(operation, stripes, true);
+            stream.sender.push(operation, stripes, true);
             stream.submitted += 1;
             stream.outstanding.push_back(self.tickets);
         }
         Some(self.tickets)
     }
 
-    /// The highest ticket up to which connection `only`, or else every one, has completed everything,
-    /// and whether more can complete.
-    pub fn progress(&mut self, only: Option<u8>) -> (u64, Result<()>) {
-        let (mut reached, mut health) = (self.tickets, Ok(()));
+    /// Returns the highest ticket up to which connection `only`, or else every one, has completed everything,
+    /// and any failure.
+    pub fn progress(&mut self, only: Option<u8>) -> (u64, Failure) {
+        let (mut reached, mut failure) = (self.tickets, None);
         for (index, stream) in (0..).zip(&mut self.streams) {
             if only.is_some_and(|only| only != index) {
                 continue;
             }
-            // The fault first: what a channel completed before it broke still counts.
-            health = health.and(stream.channel.check());
+            // The failure is read first, so that everything that completed before it still counts.
+            failure = failure.or(stream.sender.failure());
             stream.forget_completed();
             reached = stream.outstanding.front().map_or(reached, |oldest| reached.min(oldest - 1));
         }
-        (reached, health)
+        (reached, failure)
     }
 }

@@ -1,15 +1,14 @@
 //! Checking an operation's keys and ranges, and choosing its path.
 
-use genever_gin_abi::mlx5::syndrome;
 use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
 use genever_rdma::Region;
 
-use super::Routing;
-use crate::group::{Link, Member, Peer};
-use crate::memory::MemoryKind;
-use crate::queue::{Operation, Refusal};
-use crate::verbs::Verb;
-use crate::window::{Address, Miss, Part, Place, WindowTable};
+use super::link::{Destination, EngineLink};
+use super::nic::Verb;
+use crate::memory::{Address, MemoryKind};
+use crate::ranks::Member;
+use crate::window::{Part, WindowTable};
+use crate::wqe::{AccessError, Operation, Place, Side, WqeError};
 
 /// A way to the peer. Operations keep their order along one path, but not between two, so a queue
 /// changes paths only when it has nothing in flight.
@@ -19,11 +18,11 @@ pub(super) enum Path {
     Memory,
     /// Both ends are registered with RDMA NICs.
     Nic,
-    /// One connection, on the dispatcher's lane.
+    /// The byte stream that the dispatcher's thread drives.
     Stream,
-    /// The connection of one bulk lane.
+    /// The TCP connection of one stream thread.
     Bulk(u8),
-    /// The connections of all bulk lanes, each with its stripes of the peer's window.
+    /// The connections of all stream threads, each with its stripes of the peer's window.
     Striped,
 }
 
@@ -31,7 +30,7 @@ pub(super) enum Path {
 #[derive(Clone, Copy)]
 pub(super) struct Checked<'a> {
     pub operation: Operation,
-    /// `Stream` stands for any connection.
+    /// [`Path::Stream`] here allows any of the connections.
     pub path: Path,
     /// The peer's bytes, and its part of their window.
     pub place: Place,
@@ -41,48 +40,46 @@ pub(super) struct Checked<'a> {
 }
 
 impl<'a> Checked<'a> {
+    /// Looks up both keys, checks both ranges and an add's alignment, and chooses the path.
     #[inline(always)]
     pub fn new(
         operation: Operation,
         windows: &'a WindowTable,
-        routing: &Routing,
-        peer: &Peer,
-    ) -> Result<Self, Refusal> {
-        let (Member { group, rank }, length, place) =
-            (routing.member, operation.length(), operation.remote());
+        Member { group, rank }: Member,
+        Destination { peer, link }: &Destination,
+    ) -> Result<Self, WqeError> {
+        let (length, place) = (operation.length(), operation.remote());
         let is_add = matches!(operation, Operation::Add { .. });
         let name = operation.name();
-        let refuse =
-            |syndrome, side, place, miss| refusal(syndrome, name, length, side, place, miss);
+        let refuse = |side, place, cause| access_error(name, length, side, place, cause);
         let (mut local, mut local_region) = (None, None);
         if let Some(own) = operation.local() {
             let address = windows.own(group, rank, own, length);
-            local = Some(
-                address.map_err(|miss| refuse(syndrome::LOCAL_PROTECTION, "local", own, miss))?,
-            );
-            if peer.link == Link::Verbs {
+            local = Some(address.map_err(|miss| refuse(Side::Local, own, miss))?);
+            if matches!(link, EngineLink::Verbs(_)) {
                 local_region = windows.region(group, own);
             }
         }
         let part = windows.part(group, peer.rank, place, length);
-        let part = part.map_err(|miss| refuse(syndrome::REMOTE_ACCESS, "remote", place, miss))?;
+        let part = part.map_err(|miss| refuse(Side::Remote, place, miss))?;
         if is_add {
-            part.aligned(place)
-                .map_err(|miss| refuse(syndrome::REMOTE_INVALID_REQUEST, "remote", place, miss))?;
+            part.aligned(place).map_err(|miss| refuse(Side::Remote, place, miss))?;
         }
 
         let owner_adds = is_add && peer.flags & ADDS_DIRECTLY == 0;
         // A kernel cannot reach ordinary host memory, so a copy between the kinds is staged.
         let same_kind = is_add || local.map_or(MemoryKind::Host, |local| local.kind) == part.kind;
-        let path = match peer.link {
-            _ if owner_adds => Path::Stream,
-            Link::Local if peer.flags & MAPPED != 0 && part.mapped.is_some() && same_kind => {
-                Path::Memory
-            }
-            Link::Verbs if part.region.is_some() && local.is_some() == local_region.is_some() => {
+        let is_mapped = peer.flags & MAPPED != 0 && part.mapped.is_some();
+        let path = match link {
+            EngineLink::Local if is_mapped && same_kind && !owner_adds => Path::Memory,
+            EngineLink::Verbs(_)
+                if part.region().is_some()
+                    && local.is_some() == local_region.is_some()
+                    && !owner_adds =>
+            {
                 Path::Nic
             }
-            _ => Path::Stream,
+            EngineLink::Local | EngineLink::Tcp | EngineLink::Verbs(_) => Path::Stream,
         };
         Ok(Self { operation, path, place, part, local, local_region })
     }
@@ -100,7 +97,7 @@ impl<'a> Checked<'a> {
     /// The operation for the NIC, if its memory is registered.
     pub fn verb(&self) -> Option<Verb<'_>> {
         let (remote, length) =
-            ((self.part.region.as_ref()?, self.place.offset), self.operation.length() as usize);
+            ((self.part.region()?, self.place.offset), self.operation.length() as usize);
         Some(match &self.operation {
             Operation::Put { local, .. } => {
                 Verb::Write { from: (self.local_region?, local.offset), to: remote, length }
@@ -123,8 +120,12 @@ impl<'a> Checked<'a> {
 }
 
 #[cold]
-fn refusal(syndrome: u8, name: &str, length: u64, side: &str, place: Place, miss: Miss) -> Refusal {
-    let Place { key, offset } = place;
-    let what = format_args!("{name} of {length} bytes at offset {offset}");
-    Refusal::new(syndrome, format_args!("{what} of {side} key {key:#x}: {miss}"))
+fn access_error(
+    name: &'static str,
+    length: u64,
+    side: Side,
+    place: Place,
+    cause: AccessError,
+) -> WqeError {
+    WqeError::Access { name, length: length as u32, side, place, cause }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 use genever_kernels::engine::{Directory, WindowEntry};
 use zerocopy::IntoBytes;
 
-use super::keeper::Keeper;
+use super::launcher::KernelLauncher;
+use crate::engine::queue_set::QueueStates;
 use crate::error::{Fault, Result};
 use crate::memory::{Buffer, Plan, Space};
-use crate::queue::QueueStates;
 
 /// What the kernel has been told.
 #[derive(Debug, Default)]
@@ -28,7 +28,7 @@ impl Published {
     pub fn update(
         &mut self,
         space: &Space,
-        keeper: &Keeper,
+        launcher: &KernelLauncher,
         windows: &[WindowEntry],
         fault: &Fault,
     ) -> Result<()> {
@@ -53,14 +53,14 @@ impl Published {
         }
         memory.write(0, &image)?;
 
-        let (control, address) = (keeper.control(), memory.address());
+        let (control, address) = (launcher.control(), memory.address());
         // The address may have been a directory before, and a starting kernel may not have replaced it yet.
         control.directory_in_use.store(0, Ordering::SeqCst);
         control.directory.store(address, Ordering::SeqCst);
         let _old = self.directory.replace(memory);
         // Pairs with the fence between a kernel's announcing its start and its reading the pointer.
         fence(Ordering::SeqCst);
-        while keeper.is_running() && control.directory_in_use.load(Ordering::Acquire) != address {
+        while launcher.is_running() && control.directory_in_use.load(Ordering::Acquire) != address {
             fault.check()?;
             std::thread::sleep(Duration::from_micros(20));
         }

@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use genever_telemetry::Counter;
+use tracing::Span;
 
-use super::executor::{Executor, Turn};
+use super::executor::{Executor, PassContext};
+use super::link::{Destination, Meter, Traffic};
 use super::route::Route;
-use super::{Core, Mover};
+use super::{CopyQueue, Core};
+use crate::bootstrap::AbortHandle;
+use crate::engine::queue_set::{QueueStates, Rings};
+use crate::engine::stream::Connection;
 use crate::error::Result;
-use crate::group::{Link, Member, Meter, Peer, Traffic};
-use crate::queue::{QueueStates, Rings, Shape};
-use crate::rendezvous::Alert;
-use crate::stream::Connection;
-use crate::verbs::Fabric;
+use crate::queue::QueueShape;
+use crate::ranks::{Link, Member};
 use crate::window::WindowTable;
 
 /// What the dispatcher knows of a group.
@@ -21,29 +23,29 @@ use crate::window::WindowTable;
 pub(crate) struct Routing {
     pub member: Member,
     /// By rank.
-    pub peers: Vec<Peer>,
+    pub destinations: Vec<Destination>,
     /// How many TCP streams share a long transfer.
     pub streams: usize,
     /// `GENEVER_TIMEOUT`.
     pub timeout: std::time::Duration,
-    /// On the `verbs` link.
-    pub fabric: Option<Arc<Fabric>>,
     /// By link.
     pub meters: [Meter; Link::ALL.len()],
-    /// Rises while streams move bytes of this rank's operations. A long one completes nothing meanwhile.
-    pub pulse: Arc<AtomicU64>,
-    pub alert: Alert,
+    /// Rises while streams move bytes of this rank's operations, which shows that a long one is progressing.
+    pub activity: Arc<AtomicU64>,
+    pub abort: AbortHandle,
+    /// The context of log lines about the group.
+    pub span: Span,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Dispatcher {
-    groups: Vec<Served>,
-    /// Connections that the last pass opened, for their lanes to adopt.
+    groups: Vec<ServedGroup>,
+    /// Connections that the last pass opened, for their progress threads to adopt.
     pub opened: Vec<Connection>,
 }
 
 #[derive(Debug)]
-struct Served {
+struct ServedGroup {
     /// By peer.
     routes: Vec<Route>,
     /// For the companion queues.
@@ -58,7 +60,7 @@ struct Set {
     main: Vec<Executor>,
     /// In the same order, or empty.
     companions: Vec<Executor>,
-    shape: Shape,
+    shape: QueueShape,
     states: Arc<QueueStates>,
     /// What each main queue has carried.
     bytes: Arc<[Counter]>,
@@ -66,9 +68,14 @@ struct Set {
 
 impl Dispatcher {
     pub fn add_group(&mut self, routing: &Arc<Routing>) {
-        let routes = routing.peers.iter().copied().map(Route::new).collect();
-        let loopback = Route::new(routing.peers[routing.member.rank].loopback());
-        self.groups.push(Served { routes, loopback, sets: Vec::new(), routing: routing.clone() });
+        let routes = routing.destinations.iter().cloned().map(Route::new).collect();
+        let loopback = Route::new(routing.destinations[routing.member.rank].loopback());
+        self.groups.push(ServedGroup {
+            routes,
+            loopback,
+            sets: Vec::new(),
+            routing: routing.clone(),
+        });
     }
 
     pub fn remove_group(&mut self, member: Member) {
@@ -79,31 +86,36 @@ impl Dispatcher {
         let Rings { states, rings, shape } = rings;
         let served = self.groups.iter_mut().find(|group| group.routing.member == member);
         let Some(group) = served else { return };
-        let executor = |(place, ring)| Executor::new(ring, shape.locate(place).1);
+        let executor = |(position, ring)| Executor::new(ring, shape.locate(position).1);
         let mut executors: Vec<_> = rings.into_iter().enumerate().map(executor).collect();
         let companions = executors.split_off(shape.main_queues());
         group.sets.push(Set { main: executors, companions, shape, states, bytes });
     }
 
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
-        for Served { sets, routes, .. } in &mut self.groups {
+        for ServedGroup { sets, routes, .. } in &mut self.groups {
             for mut set in sets.extract_if(.., |set| Arc::ptr_eq(&set.states, states)) {
                 set.main.iter_mut().for_each(|queue| queue.abandon(routes));
             }
         }
     }
 
-    /// Gives each queue that has work one turn. Returns whether anything moved.
-    pub fn poll(&mut self, core: &Core, windows: &WindowTable, mover: &mut Mover) -> Result<bool> {
+    /// Gives each queue that has work one pass. Returns whether anything moved.
+    pub fn poll(
+        &mut self,
+        core: &Core,
+        windows: &WindowTable,
+        copy_queue: &mut CopyQueue,
+    ) -> Result<bool> {
         let (mut moved, mut kernel_has_news) = (false, false);
-        for Served { routes, loopback, sets, routing } in &mut self.groups {
+        for ServedGroup { routes, loopback, sets, routing } in &mut self.groups {
             for Set { main, companions, shape, states, bytes } in sets {
                 states.watch_strays();
                 let (class, fault, opened) = (shape.class, &states.fault, &mut self.opened);
-                let mut turn = Turn {
+                let mut pass = PassContext {
                     core,
                     windows,
-                    mover,
+                    copy_queue,
                     routing,
                     class,
                     fault,
@@ -115,10 +127,12 @@ impl Dispatcher {
                                  awaited: Option<&Executor>,
                                  bytes: Option<&Counter>|
                  -> Result<()> {
-                    if queue.has_work() && queue.serve(route, awaited, &mut turn)? {
-                        let traffic = std::mem::take(&mut turn.traffic);
-                        routing.meters[route.peer.link as usize].add(traffic);
-                        bytes.inspect(|bytes| bytes.add(traffic.bytes));
+                    if queue.has_work() && queue.serve(route, awaited, &mut pass)? {
+                        let traffic = std::mem::take(&mut pass.traffic);
+                        routing.meters[route.to.peer.link as usize].add(traffic);
+                        if let Some(bytes) = bytes {
+                            bytes.add(traffic.bytes);
+                        }
                         moved = true;
                         kernel_has_news |= queue.is_mirrored();
                     }
@@ -137,8 +151,8 @@ impl Dispatcher {
                     .try_for_each(|(queue, main)| serve(queue, loopback, Some(main), None))?;
             }
         }
-        if let Some(keeper) = core.keeper.as_ref().filter(|_| kernel_has_news) {
-            keeper.ring();
+        if let Some(launcher) = core.launcher.as_ref().filter(|_| kernel_has_news) {
+            launcher.ring();
         }
         Ok(moved)
     }

@@ -8,30 +8,31 @@ use genever_rdma::TrafficClass;
 use genever_telemetry::trace;
 
 use super::check::{Checked, Path};
+use super::link::{EngineLink, LinkError, Traffic};
 use super::route::Route;
-use super::{Core, Mover, Routing};
+use super::{CopyQueue, Core, Routing};
+use crate::engine::ring::Ring;
+use crate::engine::stream::Connection;
 use crate::error::{Error, Fault, Result};
-use crate::group::{Link, Traffic};
-use crate::queue::{Operation, Refusal, Request, Ring, decode};
-use crate::stream::Connection;
 use crate::window::WindowTable;
+use crate::wqe::{Operation, Request, WqeError, decode};
 
 /// WQEs that one queue may take in a turn, so that it cannot starve the others.
-const TURN: u64 = 64;
+const MAX_PER_TURN: u64 = 64;
 /// WQEs that one queue may have in flight.
 const MAX_IN_FLIGHT: usize = 256;
 /// A shorter operation, such as a signal, ends a run of puts or gets.
 const BULK_BYTES: u64 = 2 << 10;
 
 /// What the queues of one set work with during a pass.
-pub(super) struct Turn<'a> {
+pub(super) struct PassContext<'a> {
     pub core: &'a Core,
     pub windows: &'a WindowTable,
-    pub mover: &'a mut Mover,
+    pub copy_queue: &'a mut CopyQueue,
     pub routing: &'a Routing,
     pub class: TrafficClass,
     pub fault: &'a Fault,
-    /// Connections that were opened, for their lanes to adopt.
+    /// Connections that were opened, for their progress threads to adopt.
     pub opened: &'a mut Vec<Connection>,
     pub traffic: Traffic,
 }
@@ -42,7 +43,7 @@ pub(super) struct Executor {
     context: usize,
     /// The path of all that is in flight, and whether it is gets. A peer reads memory for a get
     /// only as it replies, so gets and other operations do not share the path.
-    course: (Path, bool),
+    in_flight_on: (Path, bool),
     /// The ticket of each incomplete WQE, oldest first, and what it adds to its route's backlog.
     in_flight: VecDeque<(u64, u32)>,
     /// On `tcp`: the bytes of the WQEs that have been started since the queue was idle or had a short one.
@@ -54,10 +55,17 @@ pub(super) struct Executor {
 impl Executor {
     pub fn new(ring: Ring, context: usize) -> Self {
         let in_flight = VecDeque::with_capacity(MAX_IN_FLIGHT.min(ring.queue.depth as usize));
-        Self { ring, context, course: (Path::Memory, false), in_flight, run: 0, failure: None }
+        Self {
+            ring,
+            context,
+            in_flight_on: (Path::Memory, false),
+            in_flight,
+            run: 0,
+            failure: None,
+        }
     }
 
-    /// Whether a turn could do anything.
+    /// Returns true if WQEs are posted or in flight.
     pub fn has_work(&mut self) -> bool {
         !self.in_flight.is_empty() || self.ring.posted() > 0
     }
@@ -78,25 +86,25 @@ impl Executor {
         self.ring.queue.mailbox != 0
     }
 
-    /// Returns whether anything moved. `awaited` is a companion's main queue. An error is the
-    /// engine's, not the queue's.
+    /// Gives the queue a turn, and returns whether anything moved. For a companion, `awaited` is its main queue.
+    /// A returned error fails the whole engine; a bad WQE fails only the queue, and returns none.
     pub fn serve(
         &mut self,
         route: &mut Route,
         awaited: Option<&Self>,
-        turn: &mut Turn,
+        pass: &mut PassContext,
     ) -> Result<bool> {
-        let mut moved = self.retire(route, turn);
+        let mut moved = self.retire(route, pass);
         if self.failure.is_none() {
-            for _ in 0..self.ring.posted().min(TURN) {
+            for _ in 0..self.ring.posted().min(MAX_PER_TURN) {
                 if self.in_flight.len() == self.in_flight.capacity()
-                    || !self.start_next(route, awaited, turn)?
+                    || !self.start_next(route, awaited, pass)?
                 {
                     break;
                 }
                 moved = true;
             }
-            moved |= self.retire(route, turn);
+            moved |= self.retire(route, pass);
         }
         if let Some(syndrome) = self.failure.filter(|_| self.in_flight.is_empty()) {
             moved |= self.ring.fail(syndrome);
@@ -104,11 +112,12 @@ impl Executor {
         Ok(moved)
     }
 
-    fn retire(&mut self, route: &mut Route, turn: &Turn) -> bool {
+    /// Completes the WQEs whose operations are done. Returns whether there were any.
+    fn retire(&mut self, route: &mut Route, pass: &PassContext) -> bool {
         if self.in_flight.is_empty() {
             return false;
         }
-        let (reached, health) = route.progress(self.course.0, turn);
+        let (reached, failure) = route.progress(self.in_flight_on.0, pass);
         let done = self.in_flight.partition_point(|&(ticket, _)| ticket <= reached);
         if done > 0 {
             self.forget(done, route);
@@ -117,17 +126,8 @@ impl Executor {
                 self.run = 0;
             }
         }
-        if let Some(error) = health.err().filter(|_| !self.in_flight.is_empty()) {
-            self.forget(self.in_flight.len(), route);
-            let refused = matches!(error, Error::Usage(_));
-            let syndrome =
-                if refused { syndrome::REMOTE_ACCESS } else { syndrome::RETRIES_EXCEEDED };
-            let cause =
-                self.fail(route, turn, self.ring.completed(), syndrome, Error::Remote, &error);
-            if !refused {
-                // The peer may be waiting for what was lost, and others for the peer.
-                turn.routing.alert.raise(cause);
-            }
+        if let Some(error) = failure.filter(|_| !self.in_flight.is_empty()) {
+            self.fail_in_flight(&error, route, pass);
         }
         done > 0
     }
@@ -140,91 +140,109 @@ impl Executor {
         &mut self,
         route: &mut Route,
         awaited: Option<&Self>,
-        turn: &mut Turn,
+        pass: &mut PassContext,
     ) -> Result<bool> {
         match decode(&self.ring.peek(), self.ring.queue.number, self.ring.fetched()) {
             Ok(Request::Operation(Operation::Put { local, remote, length })) => {
-                self.start(Operation::Put { local, remote, length }, route, turn)
+                self.start(Operation::Put { local, remote, length }, route, pass)
             }
             Ok(Request::Operation(Operation::Add { remote, addend })) => {
-                self.start(Operation::Add { remote, addend }, route, turn)
+                self.start(Operation::Add { remote, addend }, route, pass)
             }
-            other => self.start_other(other, route, awaited, turn),
+            other => self.start_other(other, route, awaited, pass),
         }
     }
 
     #[inline(never)]
     fn start_other(
         &mut self,
-        request: Result<Request, Refusal>,
+        request: Result<Request, WqeError>,
         route: &mut Route,
         awaited: Option<&Self>,
-        turn: &mut Turn,
+        pass: &mut PassContext,
     ) -> Result<bool> {
         let may_pass = match request {
-            Ok(Request::Operation(operation)) => return self.start(operation, route, turn),
+            Ok(Request::Operation(operation)) => return self.start(operation, route, pass),
             Ok(Request::Nothing) => Ok(true),
             Ok(Request::Wait { number, index }) => self.has_completed(awaited, number, index),
             Err(refusal) => Err(refusal),
         };
-        let may_pass = may_pass.unwrap_or_else(|refusal| self.refuse(refusal, route, turn));
+        let may_pass = may_pass.unwrap_or_else(|refusal| self.refuse(refusal, route, pass));
         if may_pass {
-            self.take(self.last_ticket(), 0, turn);
+            self.take(self.last_ticket(), 0, pass);
         }
         Ok(may_pass)
     }
 
     #[inline(always)]
-    fn start(&mut self, operation: Operation, route: &mut Route, turn: &mut Turn) -> Result<bool> {
-        let mut checked = match Checked::new(operation, turn.windows, turn.routing, &route.peer) {
-            Ok(checked) => checked,
-            Err(refusal) => return Ok(self.refuse(refusal, route, turn)),
-        };
+    fn start(
+        &mut self,
+        operation: Operation,
+        route: &mut Route,
+        pass: &mut PassContext,
+    ) -> Result<bool> {
+        let mut checked =
+            match Checked::new(operation, pass.windows, pass.routing.member, &route.to) {
+                Ok(checked) => checked,
+                Err(refusal) => return Ok(self.refuse(refusal, route, pass)),
+            };
         let mut bulk_bytes = 0;
-        if route.peer.link == Link::Tcp && turn.routing.streams > 1 {
+        if matches!(route.to.link, EngineLink::Tcp) && pass.routing.streams > 1 {
             if operation.length() >= BULK_BYTES {
                 bulk_bytes = operation.length();
             } else {
                 self.run = 0;
             }
-            let current = (self.last_ticket() != 0).then_some(self.course.0);
-            checked.path = route.spread(&checked, current, self.run + bulk_bytes, turn);
+            let current = (self.last_ticket() != 0).then_some(self.in_flight_on.0);
+            checked.path = route.spread(&checked, current, self.run + bulk_bytes, pass);
         }
         let path = checked.path;
-        let course = (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
+        let in_flight_on =
+            (path, path != Path::Memory && matches!(operation, Operation::Get { .. }));
         // Ticket 0 is complete on every path.
-        if course != self.course && self.last_ticket() != 0 {
+        if in_flight_on != self.in_flight_on && self.last_ticket() != 0 {
             return Ok(false);
         }
-        self.course = course;
-        let Some(ticket) = route.submit(checked, turn)? else { return Ok(false) };
+        self.in_flight_on = in_flight_on;
+        let Some(ticket) = route.submit(checked, pass)? else { return Ok(false) };
         if !matches!(operation, Operation::Add { .. }) {
-            turn.traffic.bytes += operation.length();
+            pass.traffic.bytes += operation.length();
         }
         self.run += bulk_bytes;
         route.backlog += bulk_bytes;
-        self.take(ticket, bulk_bytes as u32, turn);
+        self.take(ticket, bulk_bytes as u32, pass);
         Ok(true)
     }
 
     /// Moves on from a WQE that has been started.
     #[inline(always)]
-    fn take(&mut self, ticket: u64, bulk_bytes: u32, turn: &mut Turn) {
+    fn take(&mut self, ticket: u64, bulk_bytes: u32, pass: &mut PassContext) {
         self.in_flight.push_back((ticket, bulk_bytes));
         self.ring.advance();
-        turn.traffic.requests += 1;
+        pass.traffic.requests += 1;
     }
 
     /// Fails the queue at the next WQE. Returns false.
     #[cold]
-    fn refuse(
-        &mut self,
-        Refusal { syndrome, reason }: Refusal,
-        route: &Route,
-        turn: &Turn,
-    ) -> bool {
-        self.fail(route, turn, self.ring.fetched(), syndrome, Error::Usage, &reason);
+    fn refuse(&mut self, error: WqeError, route: &Route, pass: &PassContext) -> bool {
+        let text = self.fail(route, pass, self.ring.fetched(), error.syndrome(), &error);
+        pass.fault.note(Error::Usage(text));
         false
+    }
+
+    /// Fails the queue at its oldest incomplete WQE, whose path has failed.
+    #[cold]
+    fn fail_in_flight(&mut self, error: &LinkError, route: &mut Route, pass: &PassContext) {
+        self.forget(self.in_flight.len(), route);
+        let is_refusal = error.is_refusal();
+        let syndrome =
+            if is_refusal { syndrome::REMOTE_ACCESS } else { syndrome::RETRIES_EXCEEDED };
+        let text = self.fail(route, pass, self.ring.completed(), syndrome, error);
+        pass.fault.note(Error::Remote(text.clone()));
+        if !is_refusal {
+            // The peer may be waiting for the lost operations, and other ranks for the peer.
+            pass.routing.abort.raise(text);
+        }
     }
 
     fn last_ticket(&self) -> u64 {
@@ -238,19 +256,14 @@ impl Executor {
         awaited: Option<&Self>,
         number: u32,
         index: u32,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<bool, WqeError> {
         let Some(main) = awaited.filter(|main| main.ring.queue.number == number) else {
-            let reason =
-                format_args!("WAIT names queue {number:#x}, of which this is not the companion");
-            return Err(Refusal::new(syndrome::LOCAL_OPERATION, reason));
+            return Err(WqeError::NotCompanion(number));
         };
         let done =
             !self.is_mirrored() && (main.ring.completed() as u32).wrapping_sub(index) as i32 > 0;
         if !done && main.failure.is_some() && main.in_flight.is_empty() {
-            return Err(Refusal::new(
-                syndrome::FLUSHED,
-                format_args!("queue {number:#x}, which it waits for, has failed"),
-            ));
+            return Err(WqeError::AwaitedFailed(number));
         }
         Ok(done)
     }
@@ -260,23 +273,21 @@ impl Executor {
     fn fail(
         &mut self,
         route: &Route,
-        turn: &Turn,
+        pass: &PassContext,
         index: u64,
         syndrome: u8,
-        sort: fn(String) -> Error,
         reason: &dyn std::fmt::Display,
     ) -> String {
         self.failure = Some(syndrome);
         let Queue { rank, peer, number, awaited, .. } = self.ring.queue;
         let (link, context, role) =
-            (route.peer.link, self.context, if awaited == 0 { "" } else { "companion " });
+            (route.to.peer.link, self.context, if awaited == 0 { "" } else { "companion " });
         let text = format!(
             "rank {rank}, peer {peer} ({link}), context {context}, {role}queue {number:#x}, WQE {index}: {reason}"
         );
         // Each queue's failure is logged, not only the set's first.
         trace::mark("fault", &text);
-        tracing::warn!("{text}");
-        turn.fault.note(sort(text.clone()));
+        tracing::warn!(parent: &pass.routing.span, "{text}");
         text
     }
 }

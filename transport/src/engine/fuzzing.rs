@@ -1,47 +1,43 @@
 //! WQEs from the fuzzer, beside a model that reads them at the offsets of rdma-core's `mlx5dv.h`.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use super::Mover;
+use super::CopyQueue;
 use super::check::{Checked, Path};
+use super::link::{Destination, EngineLink};
 use super::route::execute;
-use crate::fuzzing::{Arena, Input, add, loopback, number};
-use crate::group::{Group, Peer};
-use crate::memory::Space;
-use crate::queue::{Request, decode};
-use crate::rendezvous::Listener;
+use crate::fuzzing::{Arena, Input, add, number};
+use crate::ranks::Member;
+use crate::socket::Handle;
+use crate::wqe::{Request, decode};
 
 const QUEUE: u32 = 0x41;
+const MEMBER: Member = Member { group: 1, rank: 0 };
 
-pub(crate) fn mover() -> Mover {
-    Mover::new(None, 0, Arc::default())
+pub(crate) fn copy_queue() -> CopyQueue {
+    CopyQueue::new(None, 0, Arc::default())
 }
 
 pub(crate) fn wqes(mut input: Input) {
-    static GROUP: LazyLock<Group> = LazyLock::new(|| {
-        let (device, settings) = loopback();
-        let listener = Listener::new(device).unwrap();
-        let handles = [listener.handle()];
-        Group::connect(listener, &handles, 0, &Space::host(), settings, &|| false).unwrap()
-    });
-    let (routing, mut mover) = (GROUP.routing(), mover());
-    let mut arena = Arena::new(routing.member.group);
+    let mut copy_queue = copy_queue();
+    let mut arena = Arena::new(MEMBER.group);
     let mut expected = arena.bytes().to_vec();
-    let peer = Peer { rank: input.below(2), ..routing.peers[0].loopback() };
+    let handle = Handle::new(([127, 0, 0, 1], 1).into()).unwrap();
+    let to = Destination::new(input.below(2), handle, EngineLink::Local, 0).loopback();
     let index = u64::from_le_bytes(input.array());
     while !input.is_empty() {
         let slot = input.array();
         let outcome = decode(&slot, QUEUE, index).and_then(|request| {
             if let Request::Operation(operation) = request {
-                let checked = Checked::new(operation, &arena.windows, routing, &peer)?;
+                let checked = Checked::new(operation, &arena.windows, MEMBER, &to)?;
                 assert_eq!(checked.path, Path::Memory);
-                execute(&checked, &mut mover).unwrap();
+                execute(&checked, &mut copy_queue).unwrap();
             }
             Ok(request)
         });
-        let is_valid = model(&slot, index, peer.rank, &arena, &mut expected).is_some();
+        let is_valid = model(&slot, index, to.peer.rank, &arena, &mut expected).is_some();
         match outcome {
-            Err(refusal) => assert!(!is_valid && refusal.syndrome != 0, "{refusal:?}"),
+            Err(refusal) => assert!(!is_valid && refusal.syndrome() != 0, "{refusal:?}"),
             Ok(request @ Request::Wait { number: queue, index }) => {
                 let named = (number(&slot[28..32]), number(&slot[24..28]));
                 assert!(is_valid && named == (queue.into(), index.into()), "{request:?}");

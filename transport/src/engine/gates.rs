@@ -4,8 +4,8 @@
 //! the host may add to that word, with its kernel or with its CPU. Each engine therefore has a [`Gate`] in
 //! shared memory. A CPU closes its own and those of all its local peers, in the order of their ids.
 //!
-//! A peer may die while it holds a gate or while its kernel executes. After a long wait the others ask
-//! its listener, which is open for as long as it is in the group.
+//! A peer may die while it holds a gate or while its kernel executes. After a long wait the others
+//! connect to its listener, which is open for as long as the peer is in the group.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,14 +19,15 @@ use memmap2::MmapRaw;
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
+use crate::bootstrap::Bootstrap;
 use crate::error::{During, Result};
-use crate::group::{Member, Peer};
-use crate::rendezvous::{Handle, Purpose, Switchboard};
-use crate::shared_file;
+use crate::ranks::{Member, Peer};
+use crate::runtime::shared_file;
+use crate::socket::{Handle, Purpose};
 
-/// How long to wait for a gate before asking who is still there. Ranks that share a GPU without MPS
+/// How long to wait for a gate before checking which peers are still alive. Ranks that share a GPU without MPS
 /// need several time slices.
-const PATIENCE: Duration = Duration::from_millis(100);
+const GATE_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[repr(C)]
 struct Contents {
@@ -56,14 +57,14 @@ impl Page {
         &self.contents().gate.holder
     }
 
-    /// Changes the holder if it is `from`, and returns whether it was.
-    fn hand(&self, from: u64, to: u64) -> bool {
+    /// Changes the holder from `from` to `to`. Returns false if it was another.
+    fn change_holder(&self, from: u64, to: u64) -> bool {
         self.holder().compare_exchange(from, to, Ordering::SeqCst, Ordering::Relaxed).is_ok()
     }
 }
 
 #[derive(Debug)]
-struct Known {
+struct PeerGate {
     page: Arc<Page>,
     /// The groups in which its engine is a peer, each with that peer's listener.
     groups: Vec<(Member, Handle)>,
@@ -75,7 +76,7 @@ pub(super) struct Gates {
     own: Arc<Page>,
     file: OwnedFd,
     /// In the order of their ids, and with our own.
-    known: Mutex<Vec<Known>>,
+    known: Mutex<Vec<PeerGate>>,
     /// Who has been seen to hold our own gate, and since when.
     watched: Mutex<(u64, Instant)>,
 }
@@ -88,7 +89,7 @@ impl Gates {
         rustix::rand::getrandom(id.as_mut_bytes(), rustix::rand::GetRandomFlags::empty())
             .during("drawing the engine's id")?;
         own.contents().id.store(id | 1, Ordering::Relaxed);
-        let known = Mutex::new(vec![Known { page: own.clone(), groups: Vec::new() }]);
+        let known = Mutex::new(vec![PeerGate { page: own.clone(), groups: Vec::new() }]);
         Ok(Self { own, file, known, watched: Mutex::new((0, Instant::now())) })
     }
 
@@ -103,22 +104,27 @@ impl Gates {
     }
 
     /// Exchanges gates with `peers`, each of which must do the same.
-    pub fn exchange(&self, member: Member, peers: &[Peer], board: &mut Switchboard) -> Result<()> {
+    pub fn exchange(
+        &self,
+        member: Member,
+        peers: &[Peer],
+        bootstrap: &mut Bootstrap,
+    ) -> Result<()> {
         for Peer { rank, handle, .. } in peers {
-            let hello = handle.hello(Purpose::Window, member.rank, board.descriptor_number(0));
+            let hello = handle.hello(Purpose::Window, member.rank, bootstrap.descriptor_number(0));
             let passed = handle.pass(hello, self.file.as_fd());
             passed.during(format_args!("passing the engine's gate to rank {rank}"))?;
         }
-        peers
-            .iter()
-            .try_for_each(|peer| self.add(member, peer.handle, &board.descriptor(peer.rank, 0)?))
+        peers.iter().try_for_each(|peer| {
+            self.add(member, peer.handle, &bootstrap.descriptor(peer.rank, 0)?)
+        })
     }
 
     fn add(&self, member: Member, listener: Handle, file: &OwnedFd) -> Result<()> {
         let (page, mut known) = (Page::map(file)?, self.known.lock());
         let place = known.binary_search_by_key(&page.id(), |it| it.page.id());
         let place = place.unwrap_or_else(|place| {
-            known.insert(place, Known { page, groups: Vec::new() });
+            known.insert(place, PeerGate { page, groups: Vec::new() });
             place
         });
         known[place].groups.push((member, listener));
@@ -129,19 +135,19 @@ impl Gates {
         self.retain(&mut self.known.lock(), |&(group, _)| group != member);
     }
 
-    fn retain(&self, known: &mut Vec<Known>, keep: impl Fn(&(Member, Handle)) -> bool) {
+    fn retain(&self, known: &mut Vec<PeerGate>, keep: impl Fn(&(Member, Handle)) -> bool) {
         known.iter_mut().for_each(|it| it.groups.retain(&keep));
         known.retain(|it| !it.groups.is_empty() || Arc::ptr_eq(&it.page, &self.own));
     }
 
     /// Forgets the peers that are gone, and opens our own gate if one of them holds it.
     #[cold]
-    fn sweep(&self, known: &mut Vec<Known>) {
+    fn sweep(&self, known: &mut Vec<PeerGate>) {
         let is_refused = |error: std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
         self.retain(known, |(_, handle)| !handle.reach_locally().is_err_and(is_refused));
         let holder = self.own.holder().load(Ordering::Relaxed);
         if known.iter().all(|it| it.page.id() != holder) {
-            self.own.hand(holder, 0);
+            self.own.change_holder(holder, 0);
         }
     }
 
@@ -154,7 +160,7 @@ impl Gates {
         let mut watched = self.watched.lock();
         if watched.0 != holder {
             *watched = (holder, Instant::now());
-        } else if watched.1.elapsed() > PATIENCE
+        } else if watched.1.elapsed() > GATE_TIMEOUT
             && let Some(mut known) = self.known.try_lock()
         {
             self.sweep(&mut known);
@@ -162,23 +168,23 @@ impl Gates {
         }
     }
 
-    /// Runs `work` while no other engine adds to anything. Returns `None` if that cannot be had for now.
+    /// Runs `work` while no other engine adds to anything. Returns `None` if the gates could not be closed in time.
     pub fn while_closed<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let (mut known, id, start) = (self.known.lock(), self.own.id(), Instant::now());
         let wait_for = |condition: &dyn Fn() -> bool| loop {
             if condition() {
                 return true;
-            } else if start.elapsed() > PATIENCE {
+            } else if start.elapsed() > GATE_TIMEOUT {
                 return false;
             }
             std::thread::yield_now();
         };
-        let is_still = |it: &Known| it.page.contents().gate.executing.load(Ordering::SeqCst) == 0;
-        let is_closed = known.iter().all(|it| wait_for(&|| it.page.hand(0, id)))
-            && wait_for(&|| known.iter().all(is_still));
+        let is_idle = |it: &PeerGate| it.page.contents().gate.executing.load(Ordering::SeqCst) == 0;
+        let is_closed = known.iter().all(|it| wait_for(&|| it.page.change_holder(0, id)))
+            && wait_for(&|| known.iter().all(is_idle));
         let result = is_closed.then(work);
         for it in known.iter().rev() {
-            it.page.hand(id, 0);
+            it.page.change_holder(id, 0);
         }
         if !is_closed {
             self.sweep(&mut known);
@@ -191,7 +197,7 @@ impl Gates {
 mod tests {
     use super::*;
     use crate::fuzzing::loopback;
-    use crate::rendezvous::Listener;
+    use crate::socket::Listener;
 
     /// Two engines of one group, and the listener of the second.
     fn neighbours() -> (Gates, Gates, Listener) {
@@ -218,7 +224,7 @@ mod tests {
         let (ours, theirs, listener) = neighbours();
         let holder_after_watching = || {
             ours.watch();
-            std::thread::sleep(PATIENCE + Duration::from_millis(1));
+            std::thread::sleep(GATE_TIMEOUT + Duration::from_millis(1));
             ours.watch();
             ours.own.holder().load(Ordering::SeqCst)
         };

@@ -1,18 +1,21 @@
-//! The engine: what executes queues where no NIC does. All groups of a process that use one GPU, or
-//! host memory, share one.
+//! The engine: the backend that executes queues where no NIC does. All groups of a process that use one GPU,
+//! or host memory, share one engine.
 //!
 //! | Thread | Work |
 //! |---|---|
 //! | the engine kernel | Executes GPU queues into mapped memory; copies and adds for the host |
-//! | `genever-engine` | Executes all other WQEs, drives lane 0 and watches the kernel's doorbell |
-//! | `genever-stream` | One for each bulk lane: the stripes of long TCP transfers |
+//! | `genever-engine` | The dispatcher: executes all other WQEs, drives one stream to each peer, and polls the doorbell |
+//! | `genever-stream` | One for each TCP stream that carries stripes of long transfers |
 //! | `genever-launch` | Launches the kernel |
 //! | `genever-rescue` | Takes the kernel's place when that cannot start |
+//! | `genever-revoke` | Drops the mappings of windows that their owners revoke |
 //!
-//! Locks are taken in this order: published, windows, dispatcher, a lane.
+//! Locks are taken in this order: published, the window table, dispatcher, a thread's connections.
 
+mod backend;
 mod bulk;
 mod check;
+mod copy_queue;
 mod cpu;
 mod directory;
 mod dispatcher;
@@ -20,195 +23,206 @@ mod executor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod gates;
-mod keeper;
-mod lane;
-mod mapping;
-mod mover;
-mod parting;
+mod launcher;
+mod link;
+mod nic;
+mod progress;
+mod queue_set;
+mod revoke;
+mod ring;
 mod route;
+pub(crate) mod stream;
+mod verbs;
 mod view;
 mod watch;
 mod words;
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+pub(crate) use backend::{EngineBackend, EngineGroup};
+use copy_queue::CopyQueue;
 use directory::Published;
-use dispatcher::Dispatcher;
-pub(crate) use dispatcher::Routing;
+use dispatcher::{Dispatcher, Routing};
 use genever_telemetry::trace;
-use keeper::Keeper;
-use lane::Lane;
-pub(crate) use mover::Mover;
-use parking_lot::{Mutex, RwLock};
+use launcher::KernelLauncher;
+pub(crate) use link::{Destination, EngineLink};
+use parking_lot::Mutex;
+use progress::ProgressThread;
+use queue_set::{QueueStates, Rings};
+use revoke::Revocations;
+use stream::{Connection, Staging};
+pub(crate) use verbs::{ProvenVerbs, probe_verbs};
 use watch::Watches;
 
-use crate::error::{Error, Fault, Result};
-use crate::group::{Member, Peer};
+use crate::bootstrap::Bootstrap;
+use crate::error::{Fault, Result};
 use crate::memory::{MemoryKind, Space};
-use crate::queue::{QueueStates, Rings};
-use crate::rendezvous::Switchboard;
+use crate::ranks::{Member, Peer};
+use crate::runtime::{PerProcess, Poller, Thread, idle_backoff};
 use crate::settings::Settings;
-use crate::stream::{Connection, Staging};
-use crate::threads::{Poller, Thread};
-use crate::window::{Entry, WindowTable};
+use crate::socket::Accepted;
+use crate::window::WindowRegistry;
 
-/// How long the dispatcher sleeps after `idle` without work. Nothing wakes it when a kernel posts, so
-/// this is the latency of the first operation after a pause, traded against the cost of idling.
-pub(crate) fn nap(idle: Duration) -> Duration {
-    Duration::from_micros(match idle.as_millis() {
-        0..10 => 20,
-        10..500 => 150,
-        500..2000 => 1000,
-        // A wake-up costs about 20 us in a virtual machine, so one a millisecond takes 2% of a core.
-        _ => 4000,
-    })
-}
+/// How long a closing group may take to send its last acknowledgements, on all threads together.
+const LINGER: Duration = Duration::from_secs(1);
 
 /// An engine and its threads.
 #[derive(Debug)]
-pub(crate) struct Engine {
-    /// First, so that they are joined before anything else goes.
+struct Engine {
+    /// The threads are dropped first, so that they are joined before anything else goes.
+    revocations: Revocations,
     threads: Vec<Thread>,
     watches: Watches,
     core: Arc<Core>,
 }
 
-/// What the threads share. The keeper waits for its kernels as the last lane or this drops it, and so
-/// comes before the memory that they read.
+/// What the threads share. Dropping the launcher waits for its kernels, so it and the copy queues that hold
+/// it come before the memory that those kernels read.
 #[derive(Debug)]
 struct Core {
-    lanes: Vec<LaneShared>,
-    keeper: Option<Arc<Keeper>>,
+    threads: Vec<ProgressThread>,
+    /// On a GPU.
+    launcher: Option<Arc<KernelLauncher>>,
     published: Mutex<Published>,
-    windows: RwLock<WindowTable>,
     dispatcher: Mutex<Dispatcher>,
-    space: Space,
+    windows: Arc<WindowRegistry>,
     fault: Arc<Fault>,
 }
 
-#[derive(Debug)]
-struct LaneShared {
-    lane: Mutex<Lane>,
-    poller: Arc<Poller>,
-}
-
 impl Engine {
-    /// The process's engine for `space`, started if it has none.
-    pub fn shared(space: &Space, settings: &Settings) -> Result<Arc<Self>> {
-        static ENGINES: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
-        settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage)?;
-        let gpu = |space: &Space| space.context().map(|context| context.gpu());
-        let mut engines = ENGINES.lock();
-        engines.retain(|engine| engine.strong_count() > 0);
-        let fits = |engine: &Arc<Self>| gpu(engine.space()) == gpu(space) && engine.check().is_ok();
-        if let Some(engine) = engines.iter().filter_map(Weak::upgrade).find(fits) {
-            return Ok(engine);
-        }
-        let engine = Arc::new(Self::start(space, settings.streams())?);
-        engines.push(Arc::downgrade(&engine));
-        Ok(engine)
+    /// Returns the process's engine for the space of `windows`. It starts one if there is none that works.
+    fn shared(windows: &Arc<WindowRegistry>, settings: &Settings) -> Result<Arc<Self>> {
+        static ENGINES: PerProcess<Engine> = PerProcess::new();
+        ENGINES.get(
+            |engine| Arc::ptr_eq(&engine.core.windows, windows) && engine.check().is_ok(),
+            || Self::start(windows, settings.streams()),
+        )
     }
 
-    fn start(space: &Space, bulk_lanes: usize) -> Result<Self> {
+    fn start(windows: &Arc<WindowRegistry>, streams: usize) -> Result<Self> {
         let _step = trace::step("starting the engine");
+        let space = &windows.space;
         let fault = Arc::new(Fault::default());
-        let pollers = (0..=bulk_lanes).map(|_| Poller::new().map(Arc::new));
+        let pollers = (0..=streams).map(|_| Poller::new().map(Arc::new));
         let pollers: Vec<_> = pollers.collect::<Result<_>>()?;
-        let keeper = space
+        let launcher = space
             .context()
-            .map(|context| Keeper::new(space, context, pollers[0].clone(), &fault).map(Arc::new))
-            .transpose()?;
-        let lane = |(index, poller): (usize, Arc<Poller>)| -> Result<_> {
-            let mover = Mover::new(keeper.clone(), index, fault.clone());
-            Ok(LaneShared {
-                lane: Mutex::new(Lane::new(mover, Staging::new(space)?, poller.clone())),
-                poller,
-            })
+            .map(|context| KernelLauncher::new(space, context, pollers[0].clone(), &fault))
+            .transpose()?
+            .map(Arc::new);
+        let thread = |(index, poller)| -> Result<_> {
+            let copy_queue = CopyQueue::new(launcher.clone(), index, fault.clone());
+            Ok(ProgressThread::new(copy_queue, Staging::new(space)?, poller))
         };
         let core = Arc::new(Core {
-            lanes: pollers.into_iter().enumerate().map(lane).collect::<Result<_>>()?,
-            keeper,
+            threads: pollers.into_iter().enumerate().map(thread).collect::<Result<_>>()?,
+            launcher,
             published: Mutex::default(),
-            windows: RwLock::default(),
             dispatcher: Mutex::default(),
-            space: space.clone(),
+            windows: windows.clone(),
             fault,
         });
         core.publish(|_| {})?;
-        let mut engine = Self { threads: Vec::new(), watches: Watches::new(&core)?, core };
-        for index in 0..=bulk_lanes {
-            let (core, name) =
-                (engine.core.clone(), if index == 0 { "genever-engine" } else { "genever-stream" });
+        let mut engine = Self {
+            revocations: Revocations::default(),
+            threads: Vec::new(),
+            watches: Watches::new(&core)?,
+            core,
+        };
+        for index in 0..=streams {
+            let core = engine.core.clone();
+            let name = if index == 0 { "genever-engine" } else { "genever-stream" };
             engine.threads.push(Thread::spawn(name, core.fault.clone(), move || core.run(index))?);
         }
         Ok(engine)
     }
 
-    pub fn space(&self) -> &Space {
-        &self.core.space
+    fn space(&self) -> &Space {
+        self.core.space()
     }
 
-    /// The engine's first fault, after which it executes nothing.
-    pub fn check(&self) -> Result<()> {
+    /// Returns the engine's first fault, after which it executes nothing.
+    fn check(&self) -> Result<()> {
         self.core.fault.check()
     }
 
-    /// Where kernels ring, on a GPU.
-    pub fn gpu_doorbell(&self) -> Option<u64> {
-        self.core.keeper.as_ref().map(|keeper| keeper.control().doorbell.as_ptr() as u64)
+    /// On a GPU: the address of the doorbell that kernels ring.
+    fn gpu_doorbell(&self) -> Option<u64> {
+        self.core.launcher.as_ref().map(|launcher| launcher.control().doorbell.as_ptr() as u64)
     }
 
     /// Tells the dispatcher that a CPU thread has posted.
-    pub fn wake(&self) {
-        self.core.lanes[0].poller.wake();
+    fn wake(&self) {
+        self.core.threads[0].poller.wake();
     }
 
     /// Has the kernel launched, for work that is about to come.
-    pub fn prepare(&self) {
-        self.core.keeper.iter().for_each(|keeper| keeper.launch_ahead());
+    fn prepare(&self) {
+        if let Some(launcher) = &self.core.launcher {
+            launcher.launch_ahead();
+        }
     }
 
     /// Exchanges gates with the `peers` whose engines may add to the same GPU memory as this one. Every rank
     /// of the group must call this.
-    pub fn meet(&self, member: Member, peers: &[Peer], board: &mut Switchboard) -> Result<()> {
-        let keeper = self.core.keeper.as_ref();
-        let met = keeper.map_or(Ok(()), |keeper| keeper.gates().exchange(member, peers, board));
-        board.end_round();
-        met.inspect_err(|error| board.alert().raise(format!("rank {}: {error}", member.rank)))
+    fn exchange_gates(
+        &self,
+        member: Member,
+        peers: &[Peer],
+        bootstrap: &mut Bootstrap,
+    ) -> Result<()> {
+        let result = match &self.core.launcher {
+            Some(launcher) => launcher.gates().exchange(member, peers, bootstrap),
+            None => Ok(()),
+        };
+        bootstrap.end_round();
+        if let Err(error) = &result {
+            bootstrap.abort_handle().raise(format!("rank {}: {error}", member.rank));
+        }
+        result
     }
 
-    pub fn add_group(&self, routing: &Arc<Routing>) {
-        self.watches.add_group(routing);
+    fn add_group(&self, routing: &Arc<Routing>) {
         self.core.dispatcher.lock().add_group(routing);
     }
 
     /// Forgets a group that has no windows or queues left, and closes its connections.
-    pub fn remove_group(&self, member: Member) {
-        self.watches.remove_group(member);
+    fn remove_group(&self, member: Member) {
         self.core.dispatcher.lock().remove_group(member);
         self.acknowledge(member);
-        for shared in &self.core.lanes {
-            self.core.survive(shared.lane.lock().close(member));
+        for thread in &self.core.threads {
+            self.core.fail_on_error(thread.connections.lock().close(member));
         }
-        self.core.keeper.iter().for_each(|keeper| keeper.gates().remove_group(member));
-    }
-
-    /// A function that takes the connections which peers open. If it cannot, the peer sees them close.
-    pub fn adopter(&self) -> impl Fn(Result<Connection>) + Send + use<> {
-        let core = self.core.clone();
-        move |connection| {
-            if let Err(error) = connection.and_then(|connection| core.adopt(connection)) {
-                tracing::warn!("a peer's connection is lost: {error}");
-            }
+        if let Some(launcher) = &self.core.launcher {
+            launcher.gates().remove_group(member);
         }
     }
 
-    pub fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {
+    /// Acknowledges what has been applied for the group's peers, and closes nothing.
+    fn acknowledge(&self, member: Member) {
+        let windows = self.core.windows.table.read();
+        let due = Instant::now() + LINGER;
+        for thread in &self.core.threads {
+            self.core.fail_on_error(thread.connections.lock().acknowledge(member, &windows, due));
+        }
+    }
+
+    /// Takes a connection that a peer has opened. It never blocks.
+    fn hand_over(&self, connection: Connection) {
+        self.core.thread_for(&connection).hand_over(connection);
+    }
+
+    /// Takes a peer's notice that it revokes a window. It never blocks.
+    fn revoke(&self, member: Member, notice: Accepted) -> Result<()> {
+        self.revocations.push(&self.core, (member, notice))
+    }
+
+    fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {
         let states = rings.states.clone();
-        if let Some(keeper) = self.core.keeper.as_ref().filter(|_| states.kind() == MemoryKind::Gpu)
-        {
-            keeper.cpu().add_queues(&self.core.space, &rings)?;
+        let launcher = self.core.launcher.as_ref().filter(|_| states.kind() == MemoryKind::Gpu);
+        if let Some(launcher) = launcher {
+            launcher.cpu().add_queues(self.space(), &rings)?;
         }
         let bytes = self.watches.add_queues(&self.core, member, &rings);
         self.core.dispatcher.lock().add_queues(member, rings, bytes);
@@ -219,103 +233,106 @@ impl Engine {
     }
 
     /// When this returns, nothing reads or writes the set's memory.
-    pub fn remove_queues(&self, states: &Arc<QueueStates>) {
+    fn remove_queues(&self, states: &Arc<QueueStates>) {
         self.watches.remove_queues(states);
         self.core.dispatcher.lock().remove_queues(states);
-        self.core.keeper.iter().for_each(|keeper| keeper.cpu().remove_queues(states));
-        self.core.survive(self.core.publish(|sets| sets.retain(|set| !Arc::ptr_eq(set, states))));
+        if let Some(launcher) = &self.core.launcher {
+            launcher.cpu().remove_queues(states);
+        }
+        let removed = self.core.publish(|sets| sets.retain(|set| !Arc::ptr_eq(set, states)));
+        self.core.fail_on_error(removed);
     }
 
-    pub fn reserve_window(&self) -> Result<u32> {
-        self.core.windows.write().reserve()
-    }
-
-    pub fn fill_window(&self, key: u32, entry: Entry) -> Result<()> {
-        self.core.windows.write().fill(key, entry);
+    fn publish_windows(&self) -> Result<()> {
         self.core.publish(|_| {})
     }
 
-    /// When this returns, the engine no longer touches the window's memory.
-    pub fn release_window(&self, key: u32) {
-        self.core.windows.write().release(key);
-        self.core.catch_up();
+    fn quiesce_windows(&self) {
+        self.core.quiesce_windows();
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.core.lanes.iter().for_each(|shared| shared.poller.stop());
+        self.core.threads.iter().for_each(|thread| thread.poller.stop());
     }
 }
 
 impl Core {
-    fn poller(&self, lane: usize) -> Arc<Poller> {
-        self.lanes[lane].poller.clone()
+    fn space(&self) -> &Space {
+        &self.windows.space
+    }
+
+    fn poller(&self, thread: usize) -> Arc<Poller> {
+        self.threads[thread].poller.clone()
     }
 
     /// Fails the engine if a step of closing failed. That stops its threads, and with them new launches.
-    fn survive(&self, result: Result<()>) {
+    fn fail_on_error(&self, result: Result<()>) {
         if let Err(error) = result {
             self.fault.raise(error);
         }
     }
 
-    /// Waits until nothing goes by an earlier state of the windows.
-    fn catch_up(&self) {
-        self.survive(self.publish(|_| {}));
-        for shared in &self.lanes {
-            let mover = &mut shared.lane.lock().mover;
-            self.survive(mover.wait(mover.ticket()));
+    /// Waits until no kernel and no copy works from an earlier state of the window table.
+    fn quiesce_windows(&self) {
+        self.fail_on_error(self.publish(|_| {}));
+        for thread in &self.threads {
+            let copy_queue = &mut thread.connections.lock().copy_queue;
+            self.fail_on_error(copy_queue.wait(copy_queue.ticket()));
         }
     }
 
     /// Changes the list of GPU queues, and tells the kernel of it and of the current windows.
     fn publish(&self, change: impl FnOnce(&mut Vec<Arc<QueueStates>>)) -> Result<()> {
-        let Some(keeper) = &self.keeper else { return Ok(()) };
+        let Some(launcher) = &self.launcher else { return Ok(()) };
         let mut published = self.published.lock();
         change(&mut published.sets);
-        let windows = self.windows.read().for_gpu();
-        published.update(&self.space, keeper, &windows, &self.fault)
+        let windows = self.windows.table.read().for_gpu();
+        published.update(self.space(), launcher, &windows, &self.fault)
     }
 
-    /// Gives a connection to its lane. A peer may have more bulk lanes than we do.
-    fn adopt(&self, connection: Connection) -> Result<()> {
-        let index =
-            connection.lane().checked_sub(1).map_or(0, |bulk| bulk % (self.lanes.len() - 1) + 1);
-        self.lanes[index].lane.lock().adopt(connection)?;
-        self.lanes[index].poller.wake();
-        Ok(())
+    /// Returns the thread that drives a connection. A peer may have more stream threads than this rank.
+    fn thread_for(&self, connection: &Connection) -> &ProgressThread {
+        let streams = self.threads.len() - 1;
+        &self.threads[connection.number().checked_sub(1).map_or(0, |bulk| bulk % streams + 1)]
     }
 
-    /// The thread of lane `index`.
+    /// Runs progress thread `index` until the engine stops.
     fn run(&self, index: usize) -> Result<()> {
-        let LaneShared { lane, poller } = &self.lanes[index];
+        let ProgressThread { connections, poller, .. } = &self.threads[index];
         if index == 0 {
-            return poller.run(nap, || self.dispatch());
+            return poller.run(idle_backoff, || self.dispatch());
         }
         poller.run(
             |_| Duration::MAX,
             || {
                 self.fault.check()?;
-                let windows = self.windows.read();
-                lane.lock().poll(&windows)
+                let windows = self.windows.table.read();
+                connections.lock().poll(&windows)
             },
         )
     }
 
-    /// One pass over the queues and lane 0.
+    /// Makes one pass over the queues and the dispatcher's own connections. Returns true if there is work.
     fn dispatch(&self) -> Result<bool> {
         self.fault.check()?;
-        let windows = self.windows.read();
+        let windows = self.windows.table.read();
         let mut dispatcher = self.dispatcher.lock();
-        let mut lane = self.lanes[0].lane.lock();
-        let moved = dispatcher.poll(self, &windows, &mut lane.mover)? | lane.poll(&windows)?;
-        drop(lane);
-        dispatcher.opened.drain(..).try_for_each(|connection| self.adopt(connection))?;
+        let mut connections = self.threads[0].connections.lock();
+        let moved = dispatcher.poll(self, &windows, &mut connections.copy_queue)?
+            | connections.poll(&windows)?;
+        drop(connections);
+        for connection in dispatcher.opened.drain(..) {
+            let thread = self.thread_for(&connection);
+            thread.connections.lock().adopt(connection)?;
+            thread.poller.wake();
+        }
         drop((dispatcher, windows));
-        self.keeper.iter().for_each(|keeper| keeper.gates().watch());
+        let Some(launcher) = &self.launcher else { return Ok(moved) };
+        launcher.gates().watch();
         // The kernel can hand over work at any moment while it runs.
-        let kernel_runs = self.keeper.as_ref().is_some_and(|keeper| keeper.tend());
+        let kernel_runs = launcher.poll();
         if kernel_runs && !moved {
             std::thread::yield_now();
         }

@@ -1,4 +1,4 @@
-//! How a set of queues stands, as seen from outside the engine's threads and without their locks.
+//! The state of a set of queues for telemetry, read from outside the engine's threads and without their locks.
 //!
 //! Queues in host memory are read where they lie. Of those in GPU memory, the mailboxes show what
 //! the host holds at any time, and the rest comes from a copy that may be old.
@@ -10,37 +10,39 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Instant;
 
 use genever_gin_abi::mlx5::SLOT_BYTES;
-use genever_kernels::engine::{FAILED, Mailbox, Queue};
+use genever_kernels::engine::{Mailbox, Queue};
 use genever_kernels::{Context, Stream};
 use genever_telemetry::{Counter, QueueState, Queues};
 use parking_lot::Mutex;
 use zerocopy::transmute;
 
 use super::Core;
-use super::keeper::Lookout;
+use super::launcher::LaunchStatus;
+use crate::backend::QueueProgress;
+use crate::engine::queue_set::{QueueStates, Rings, progress_of};
 use crate::error::Result;
 use crate::memory::MemoryKind;
-use crate::queue::{Operation, QueueStates, Request, Rings, Shape, decode, posted, slot_address};
-use crate::window::Place;
+use crate::queue::QueueShape;
+use crate::wqe::{describe, slot_address};
 
 /// The most WQEs that one refresh fetches from GPU memory.
 const MAX_FETCHED: usize = 32;
 
 type Slot = [u8; SLOT_BYTES];
 
-pub(super) struct View {
-    /// As they were created, with their addresses.
+pub(super) struct QueueView {
+    /// The queues as they were created, each with its address.
     queues: Vec<(Queue, u64)>,
     /// What the dispatcher has carried for each main queue.
     bytes: Arc<[Counter]>,
-    shape: Shape,
+    shape: QueueShape,
     gpu: Option<OnGpu>,
     states: Arc<QueueStates>,
 }
 
 struct OnGpu {
     copy: Mutex<Reading>,
-    lookout: Lookout,
+    status: LaunchStatus,
     context: Arc<Context>,
 }
 
@@ -49,7 +51,7 @@ struct Reading {
     /// The oldest WQEs of queues that stand still, by queue and WQE.
     oldest: HashMap<(usize, u64), Slot>,
     taken: Instant,
-    /// The runs so far, if the GPU was at rest. Until it stirs, the copy stays true.
+    /// The counts of runs, if nothing served the queues then. The copy is current until those change.
     at_rest: Option<[u64; 3]>,
 }
 
@@ -63,19 +65,15 @@ struct Counts {
 
 impl Counts {
     fn of(queue: &Queue) -> Self {
-        Self {
-            posted: posted(queue),
-            completed: queue.completed,
-            bytes: queue.executed_bytes,
-            failed: queue.state == FAILED,
-        }
+        let QueueProgress { posted, completed, has_failed } = progress_of(queue);
+        Self { posted, completed, bytes: queue.executed_bytes, failed: has_failed }
     }
 }
 
 impl OnGpu {
     fn at_rest(&self) -> Option<[u64; 3]> {
-        let runs = self.lookout.runs();
-        (!self.lookout.is_rung() && !self.lookout.is_running()).then_some(runs)
+        let runs = self.status.runs();
+        (!self.status.is_rung() && !self.status.is_running()).then_some(runs)
     }
 
     fn is_current(&self, copy: &Reading) -> bool {
@@ -83,16 +81,16 @@ impl OnGpu {
     }
 }
 
-impl View {
+impl QueueView {
     pub fn new(core: &Core, rings: &Rings, bytes: Arc<[Counter]>) -> Self {
         let states = rings.states.clone();
         let queues: Vec<_> =
             rings.rings.iter().map(|ring| ring.queue).zip(states.addresses()).collect();
-        let gpu = core.keeper.as_ref().zip(core.space.context());
-        let gpu = gpu.filter(|_| states.kind() == MemoryKind::Gpu).map(|(keeper, context)| {
+        let gpu = core.launcher.as_ref().zip(core.space().context());
+        let gpu = gpu.filter(|_| states.kind() == MemoryKind::Gpu).map(|(launcher, context)| {
             let (counts, oldest) = (vec![Counts::default(); queues.len()], HashMap::new());
             let copy = Mutex::new(Reading { counts, oldest, taken: Instant::now(), at_rest: None });
-            let gpu = OnGpu { copy, lookout: keeper.lookout(), context: context.clone() };
+            let gpu = OnGpu { copy, status: launcher.status(), context: context.clone() };
             gpu.copy.lock().at_rest = gpu.at_rest();
             gpu
         });
@@ -132,7 +130,7 @@ impl View {
     ) -> Result<HashMap<(usize, u64), Slot>> {
         let stands = |&(index, counts): &(usize, &Counts)| {
             let waits = counts.posted > counts.completed && !counts.failed;
-            let is_still = !gpu.lookout.is_running() || before[index].completed == counts.completed;
+            let is_still = !gpu.status.is_running() || before[index].completed == counts.completed;
             waits && is_still && self.read_mailbox(index).posted <= counts.completed
         };
         let standing: Vec<_> = now.iter().enumerate().filter(stands).take(MAX_FETCHED).collect();
@@ -150,7 +148,7 @@ impl View {
     }
 }
 
-impl Queues for View {
+impl Queues for QueueView {
     fn count(&self) -> usize {
         self.queues.len()
     }
@@ -214,37 +212,5 @@ impl Queues for View {
         let before = gpu.copy.lock().counts.clone();
         let oldest = self.fetch_oldest(gpu, &before, &counts).unwrap_or_default();
         *gpu.copy.lock() = Reading { counts, oldest, taken, at_rest };
-    }
-}
-
-/// Says what a slot holds that should be WQE `index` of queue `number`.
-fn describe(slot: &Slot, number: u32, index: u64) -> String {
-    let place = |side, Place { key, offset }| format!("offset {offset} of {side} key {key:#x}");
-    match decode(slot, number, index) {
-        Err(refusal) => refusal.reason,
-        Ok(Request::Nothing) => "a NOP or a DUMP".to_owned(),
-        Ok(Request::Wait { number, index }) => format!("WAIT for WQE {index} of queue {number:#x}"),
-        Ok(Request::Operation(operation)) => match operation {
-            Operation::Put { local, remote, length } => {
-                format!(
-                    "put of {length} bytes from {} to {}",
-                    place("local", local),
-                    place("remote", remote)
-                )
-            }
-            Operation::Get { local, remote, length } => {
-                format!(
-                    "get of {length} bytes from {} to {}",
-                    place("remote", remote),
-                    place("local", local)
-                )
-            }
-            Operation::PutInline { remote, length, .. } => {
-                format!("inline put of {length} bytes to {}", place("remote", remote))
-            }
-            Operation::Add { remote, addend } => {
-                format!("add of {addend} to {}", place("remote", remote))
-            }
-        },
     }
 }

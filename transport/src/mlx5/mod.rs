@@ -1,36 +1,32 @@
-//! The `mlx5` link: a ConnectX executes the queues, and no thread of ours is on the data path unless the
-//! GPU cannot ring the card.
+//! The `mlx5` backend: a ConnectX executes the queues. No thread of ours is on the data path unless the GPU
+//! cannot ring the card.
 //!
-//! A group [`choose`]s a [`Fabric`] as it connects, by trying each doorbell with real traffic. Its sets
-//! of queues are then [`CardQueues`].
+//! As a group connects, [`select`] tries each doorbell mode with real traffic.
 //!
 //! | Thread | Work |
 //! |---|---|
-//! | `genever-mlx5` | Asks the firmware whether the queue pairs still work |
-//! | `genever-ring` | With the `cpu` doorbell, passes the kernels' doorbells on |
+//! | `genever-rdma` | Asks the firmware whether the queue pairs still work |
+//! | `genever-dbproxy` | With the `cpu` doorbell, passes the kernels' doorbells on to the card |
 
-mod bells;
-mod choice;
-mod fabric;
-mod memory;
+mod backend;
+mod monitor;
+mod pairs;
 mod probe;
 mod progress;
-mod queues;
-mod regions;
+mod proxy;
+mod queue_set;
 mod report;
-mod ringer;
-mod set;
+mod select;
 #[cfg(test)]
 mod tests;
+mod uar;
+mod umem;
 mod view;
-mod watcher;
 
-pub use choice::CardChoice;
-pub(crate) use choice::{Meeting, choose};
-pub(crate) use fabric::Fabric;
-pub use memory::RingPlace;
-pub(crate) use queues::{CardQueues, Writers};
-pub(crate) use regions::{Reach, Registration};
+pub(crate) use backend::Mlx5Backend;
+pub use select::CardChoice;
+pub(crate) use select::select;
+pub use umem::RingPlace;
 
 use crate::error::Error;
 

@@ -12,13 +12,14 @@ use genever_kernels::probe::{Probe, Prober};
 use genever_rdma::{MemoryOrdering, TrafficClass, ZeroBasedRegion};
 use zerocopy::IntoBytes;
 
-use super::bells::Bells;
-use super::set::Set;
-use super::{Fabric, Meeting, RingPlace};
+use super::pairs::QueuePairs;
+use super::uar::UarPool;
+use super::{Mlx5Backend, RingPlace};
+use crate::bootstrap::Setup;
 use crate::error::{Error, Result};
-use crate::memory::Buffer;
-use crate::queue::{Draft, Layout, Shape, Tables};
-use crate::window::{Address, Place};
+use crate::memory::{Address, Buffer};
+use crate::queue::{Layout, QueueShape, ValueTables};
+use crate::wqe::{Place, WqeBuilder};
 
 const BYTES: usize = 4096;
 const SOURCE: usize = 0;
@@ -34,17 +35,17 @@ const FROM_PREVIOUS: usize = 1;
 const DEPTH: usize = 128;
 
 /// What all of a group's probes share.
-pub(super) struct Trial {
-    /// On a GPU.
+pub(super) struct DoorbellProbe {
+    /// On a GPU: the kernel that posts.
     pub prober: Option<Prober>,
     pub class: TrafficClass,
     /// How long the card may take once the requests are posted.
     pub deadline: Duration,
 }
 
-/// The fields are dropped in this order.
-struct Bench {
-    set: Arc<Set>,
+/// The queue pairs and memory of one probe. The fields are dropped in this order.
+struct ProbeResources {
+    set: Arc<QueuePairs>,
     region: ZeroBasedRegion,
     memory: Buffer,
 }
@@ -53,50 +54,60 @@ fn pattern(rank: usize) -> Vec<u8> {
     (rank..rank + BYTES).map(|index| (index % 251) as u8 + 1).collect()
 }
 
-impl Trial {
+impl DoorbellProbe {
     /// Succeeds on all ranks or on none. Returns where the rings were.
     pub fn run(
         &self,
-        meeting: &mut Meeting,
-        fabric: &Fabric,
-        bells: Result<&Arc<Bells>>,
+        setup: &mut Setup,
+        backend: &Mlx5Backend,
+        uars: Result<&Arc<UarPool>>,
     ) -> Result<RingPlace> {
-        let (rank, ranks) = (fabric.rank, fabric.sites.len());
+        let (rank, ranks) = (backend.member.rank, backend.addresses.len());
         let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-        let bench = bells.and_then(|bells| self.prepare(fabric, bells));
-        let offer = |Bench { set, region, .. }: &Bench| {
-            ([TO_NEXT, FROM_PREVIOUS].map(|place| set.queues[place].number), region.remote_key())
+        let resources = uars.and_then(|uars| self.prepare(backend, uars));
+        let offer = |ProbeResources { set, region, .. }: &ProbeResources| {
+            (
+                [TO_NEXT, FROM_PREVIOUS].map(|position| set.queues[position].number),
+                region.remote_key(),
+            )
         };
-        let offers =
-            meeting.share("creating queues", bench.as_ref().map(offer).map_err(Clone::clone))?;
-        let bench = bench?;
+        let offers = setup
+            .all_gather("creating queues", resources.as_ref().map(offer).map_err(Clone::clone))?;
+        let resources = resources?;
 
-        let connect = |place: usize, peer: usize, faced: usize| -> Result<()> {
-            let path = fabric.path(peer, self.class)?;
+        let connect = |position: usize, peer: usize, faced: usize| -> Result<()> {
+            let path = backend.path(peer, self.class)?;
             let turn = (peer != rank).then_some(rank as u32);
-            Ok(bench.set.pairs[place].connect(&path, offers[peer].0[faced], turn)?)
+            Ok(resources.set.pairs[position].connect(&path, offers[peer].0[faced], turn)?)
         };
         let connected = connect(TO_NEXT, next, FROM_PREVIOUS)
             .and_then(|()| connect(FROM_PREVIOUS, previous, TO_NEXT));
-        meeting.share("connecting queues", connected)?;
-        let _assisting = fabric.assist(&bench.set);
+        setup.agree("connecting queues", connected)?;
+        let proxy = backend.proxy_for(&resources.set);
+        if let Some(proxy) = proxy {
+            proxy.add(&resources.set);
+        }
         let sent = self
-            .post(fabric, &bench, offers[next].1)
-            .and_then(|()| self.wait(meeting, &bench.set, next));
-        meeting.share("the probe", sent)?;
-        meeting.share("the probe's check", verify(&bench.memory, previous))?;
-        Ok(bench.set.rings.place)
+            .post(backend, &resources, offers[next].1)
+            .and_then(|()| self.wait(setup, &resources.set, next));
+        if let Some(proxy) = proxy {
+            proxy.remove(&resources.set);
+        }
+        setup.agree("the probe", sent)?;
+        setup.agree("the probe's check", verify(&resources.memory, previous))?;
+        Ok(resources.set.rings.place)
     }
 
-    fn prepare(&self, fabric: &Fabric, bells: &Arc<Bells>) -> Result<Bench> {
-        let memory = bells.space.allocate(COUNTER + size_of::<u64>())?;
-        memory.write(SOURCE, &pattern(fabric.rank))?;
+    fn prepare(&self, backend: &Mlx5Backend, uars: &Arc<UarPool>) -> Result<ProbeResources> {
+        let memory = uars.space.allocate(COUNTER + size_of::<u64>())?;
+        memory.write(SOURCE, &pattern(backend.member.rank))?;
         memory.write(COUNTER, BEFORE.as_bytes())?;
         let own = Address { at: memory.address(), kind: memory.kind() };
         // SAFETY: the region is dropped before the memory.
-        let region =
-            unsafe { fabric.register(own, memory.length() as u64, MemoryOrdering::Strict)? };
-        let shape = Shape {
+        let region = unsafe {
+            backend.register_memory(own, memory.length() as u64, MemoryOrdering::Strict)?
+        };
+        let shape = QueueShape {
             ranks: 2,
             peers: [TO_NEXT, FROM_PREVIOUS].into(),
             contexts: 1,
@@ -104,8 +115,8 @@ impl Trial {
             has_companions: false,
             class: self.class,
         };
-        Ok(Bench {
-            set: Set::new(fabric, bells, Layout::V2, &shape, &Tables::default())?,
+        Ok(ProbeResources {
+            set: QueuePairs::new(backend, uars, Layout::V2, &shape, &ValueTables::default())?,
             region,
             memory,
         })
@@ -113,27 +124,28 @@ impl Trial {
 
     fn post(
         &self,
-        fabric: &Fabric,
-        Bench { set, region, .. }: &Bench,
+        backend: &Mlx5Backend,
+        ProbeResources { set, region, .. }: &ProbeResources,
         remote_key: u32,
     ) -> Result<()> {
-        let (local_key, sink_key) = (region.local_key(), fabric.sink_key());
+        let (local_key, sink_key) = (region.local_key(), backend.sink_key());
         let Some(prober) = &self.prober else {
             let at = |key, offset: usize| Place { key, offset: offset as u64 };
             let transfer = (at(local_key, SOURCE), at(remote_key, LANDING), BYTES as u64);
-            let add = Draft::add(at(remote_key, COUNTER), ADDEND, sink_key);
+            let queue = &set.queues[TO_NEXT];
+            let add = WqeBuilder::add(at(remote_key, COUNTER), ADDEND, sink_key);
             for (index, wqe) in
-                (0..).zip(Draft::transfer(opcode::RDMA_WRITE, transfer).chain([add]))
+                (0..).zip(WqeBuilder::transfer(opcode::RDMA_WRITE, transfer).chain([add]))
             {
                 // SAFETY: without a GPU the set is in host memory, and nobody else has it.
                 unsafe {
-                    wqe.write(&set.queues[TO_NEXT], index);
+                    wqe.write(queue.number, queue.requests, queue.depth, index);
                     set.publish(TO_NEXT, index + 1);
                 }
             }
             return Ok(());
         };
-        let status = set.bells.space.allocate_pinned(size_of::<u64>())?;
+        let status = set.uars.space.allocate_pinned(size_of::<u64>())?;
         let timeout_ns = self.deadline.as_nanos() as u64;
         let probe = Probe {
             device: Handle {
@@ -145,7 +157,7 @@ impl Trial {
                 rank: 0,
                 ranks: 0,
             },
-            queue: set.structures.address() + set.directory.description(TO_NEXT) as u64,
+            queue: set.structures.address() + set.array.description(TO_NEXT) as u64,
             source: SOURCE as u64,
             landing: LANDING as u64,
             counter: COUNTER as u64,
@@ -159,13 +171,11 @@ impl Trial {
         unsafe { prober.post(&probe) }.map_err(Error::from)
     }
 
-    fn wait(&self, meeting: &Meeting, set: &Set, next: usize) -> Result<()> {
+    fn wait(&self, setup: &Setup, set: &QueuePairs, next: usize) -> Result<()> {
         let start = Instant::now();
         loop {
-            let late = start.elapsed() > self.deadline
-                || (meeting.aborted)()
-                || meeting.switchboard.is_doomed();
-            let progress = set.survey()?[TO_NEXT];
+            let late = start.elapsed() > self.deadline || setup.must_stop();
+            let progress = set.read_progress()?[TO_NEXT];
             let request = if progress.completed == 0 { "write" } else { "add" };
             let outcome = match progress.failure {
                 Some(syndrome) => format!("failed: {syndrome}"),

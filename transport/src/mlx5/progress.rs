@@ -6,12 +6,12 @@ use genever_gin_abi::mlx5::{CQE_ERROR, CQE_SUCCESS, Completion, SLOT_BYTES, VEND
 use genever_mlx5::Syndrome;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::set::Set;
+use super::pairs::QueuePairs;
 use crate::error::Result;
 
-/// How one queue stands.
+/// How far one queue pair has come.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct PairState {
     /// WQEs before this index are written.
     pub posted: u64,
     /// WQEs before this index have succeeded.
@@ -20,8 +20,8 @@ pub(super) struct Progress {
     pub failure: Option<Syndrome>,
 }
 
-impl Progress {
-    /// Takes in a copy of the completion ring, made after `posted` was read. Kernels may have lapped it since.
+impl PairState {
+    /// Updates the state from a copy of the completion ring, made after `posted` was read. Kernels may have lapped it since.
     fn advance(&mut self, ring: &[Completion]) {
         let depth = ring.len() as u64;
         let kind = |entry: &Completion| entry.op_own >> 4;
@@ -55,20 +55,22 @@ impl Progress {
     }
 }
 
-impl Set {
-    /// How every queue stands now. In GPU memory this copies, and so waits while the application blocks
+impl QueuePairs {
+    /// Reads every queue's state. In GPU memory this copies, and so waits while the application blocks
     /// its context.
-    pub(super) fn survey(&self) -> Result<Vec<Progress>> {
+    pub(super) fn read_progress(&self) -> Result<Vec<PairState>> {
         let mut structures = vec![0_u64; self.structures.length() / size_of::<u64>()];
         self.structures.read(0, structures.as_mut_bytes())?;
         let index = |offset: usize| structures[offset / size_of::<u64>()];
         let (mut all, mut ring) =
             (self.known.lock().clone(), vec![Completion::new_zeroed(); self.shape.depth]);
-        for (place, progress) in all.iter_mut().enumerate().filter(|(_, it)| it.failure.is_none()) {
-            progress.posted = index(self.directory.ready_index(place));
-            progress.completed = progress.completed.max(index(self.directory.seen_index(place)));
+        for (position, progress) in
+            all.iter_mut().enumerate().filter(|(_, it)| it.failure.is_none())
+        {
+            progress.posted = index(self.array.ready_index(position));
+            progress.completed = progress.completed.max(index(self.array.seen_index(position)));
             if progress.completed < progress.posted {
-                self.rings.read(self.queues[place].completions, ring.as_mut_bytes())?;
+                self.rings.read(self.queues[position].completions, ring.as_mut_bytes())?;
                 progress.advance(&ring);
             }
         }
@@ -76,25 +78,12 @@ impl Set {
         Ok(all)
     }
 
-    /// Counts, each time that it is called, what was posted before its first call and is still under way.
-    pub fn unfinished(&self) -> impl FnMut() -> Result<u64> {
-        let mut ends = None;
-        move || {
-            let now = self.survey()?;
-            self.report_failures(&now);
-            let ends: &Vec<_> =
-                ends.get_or_insert_with(|| now.iter().map(|queue| queue.posted).collect());
-            let live = now.iter().zip(ends).filter(|(queue, _)| queue.failure.is_none());
-            Ok(live.map(|(queue, end)| end.saturating_sub(queue.completed)).sum())
-        }
-    }
-
     /// Whether the WQEs before `end` have succeeded, for a set in host memory. A failure is reported.
-    pub fn has_completed(&self, place: usize, end: u64) -> bool {
-        assert!(self.bells.space.context().is_none());
-        let queue = &self.queues[place];
+    pub fn has_completed(&self, position: usize, end: u64) -> bool {
+        assert!(self.uars.space.context().is_none());
+        let queue = &self.queues[position];
         // SAFETY: the set is in host memory.
-        let seen = unsafe { self.index(self.directory.seen_index(place)) };
+        let seen = unsafe { self.index(self.array.seen_index(position)) };
         loop {
             let next = seen.load(Ordering::Acquire);
             if next >= end {
@@ -110,8 +99,8 @@ impl Set {
                 CQE_SUCCESS if u16::from_be_bytes([high, low]) == next as u16 => {
                     seen.fetch_max(next + 1, Ordering::AcqRel);
                 }
-                CQE_ERROR if self.known.lock()[place].failure.is_none() => {
-                    self.report_failures(&self.survey().unwrap_or_default());
+                CQE_ERROR if self.known.lock()[position].failure.is_none() => {
+                    self.report_failures(&self.read_progress().unwrap_or_default());
                     return false;
                 }
                 _ => return false,

@@ -7,27 +7,27 @@ use std::time::Instant;
 use genever_telemetry::{QueueState, Queues};
 use parking_lot::Mutex;
 
-use super::progress::Progress;
-use super::set::Set;
+use super::pairs::QueuePairs;
+use super::progress::PairState;
 
-/// Each takes a copy from GPU memory, and no more than so many stalls are logged at once.
+/// The most WQEs that one refresh describes. Each takes a copy from GPU memory.
 const MAX_DESCRIBED: usize = 32;
 
-pub(super) struct View {
-    set: Arc<Set>,
+pub(super) struct QueueView {
+    set: Arc<QueuePairs>,
     reading: Mutex<Reading>,
 }
 
 struct Reading {
     taken: Instant,
-    queues: Vec<Progress>,
+    queues: Vec<PairState>,
     /// The oldest WQE of the queues that had work waiting.
     oldest: HashMap<usize, String>,
 }
 
-impl View {
-    pub fn new(set: Arc<Set>) -> Self {
-        let queues = vec![Progress::default(); set.queues.len()];
+impl QueueView {
+    pub fn new(set: Arc<QueuePairs>) -> Self {
+        let queues = vec![PairState::default(); set.queues.len()];
         Self {
             set,
             reading: Mutex::new(Reading { taken: Instant::now(), queues, oldest: HashMap::new() }),
@@ -35,26 +35,26 @@ impl View {
     }
 }
 
-impl Queues for View {
+impl Queues for QueueView {
     fn count(&self) -> usize {
         self.set.queues.len()
     }
 
-    fn state(&self, place: usize) -> QueueState {
+    fn state(&self, position: usize) -> QueueState {
         let (reading, (peer, context, companion)) =
-            (self.reading.lock(), self.set.shape.locate(place));
-        let Progress { posted, completed, failure } = reading.queues[place];
+            (self.reading.lock(), self.set.shape.locate(position));
+        let PairState { posted, completed, failure } = reading.queues[position];
         let (number, failed, as_of) =
-            (self.set.queues[place].number, failure.is_some(), Some(reading.taken));
+            (self.set.queues[position].number, failure.is_some(), Some(reading.taken));
         QueueState { peer, context, number, companion, posted, completed, bytes: 0, failed, as_of }
     }
 
-    fn describe(&self, place: usize, wqe: u64) -> Option<String> {
+    fn describe(&self, position: usize, wqe: u64) -> Option<String> {
         let reading = self.reading.lock();
-        reading.oldest.get(&place).filter(|_| reading.queues[place].completed == wqe).cloned()
+        reading.oldest.get(&position).filter(|_| reading.queues[position].completed == wqe).cloned()
     }
 
-    /// Kernels post without the host's knowing.
+    /// The reading is always stale, since kernels post without telling the host.
     fn is_stale(&self) -> bool {
         true
     }
@@ -62,16 +62,16 @@ impl Queues for View {
     fn refresh(&self) {
         let taken = Instant::now();
         // A context that is lost has no progress to show.
-        let Ok(queues) = self.set.survey() else { return };
-        // In a very large set this can be sooner than the watcher's round.
+        let Ok(queues) = self.set.read_progress() else { return };
+        // In a very large set this can find a failure before the monitor does.
         self.set.report_failures(&queues);
         let waiting = queues
             .iter()
             .enumerate()
             .filter(|(_, it)| it.completed < it.posted)
             .take(MAX_DESCRIBED);
-        let describe = |(place, it): (usize, &Progress)| {
-            Some((place, self.set.describe(place, it.completed).ok()?))
+        let describe = |(position, it): (usize, &PairState)| {
+            Some((position, self.set.describe(position, it.completed).ok()?))
         };
         let oldest = waiting.filter_map(describe).collect();
         *self.reading.lock() = Reading { taken, queues, oldest };

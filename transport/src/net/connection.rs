@@ -5,11 +5,11 @@ use std::sync::Arc;
 use genever_rdma::{Receiver, RequestId, Sender};
 use genever_telemetry::trace::Moment;
 
-use super::progress::Direction;
+use super::shared::Direction;
 use super::tcp::Messages;
 use super::{Buffer, MAX_REQUESTS, Network};
 use crate::error::{Error, Result};
-use crate::rendezvous::Handle;
+use crate::socket::Handle;
 
 /// The tracks of a trace.
 const SEND: &str = "net send";

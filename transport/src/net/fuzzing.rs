@@ -6,38 +6,37 @@ use std::sync::{Arc, LazyLock};
 
 use socket2::{Domain, Socket, Type};
 
-use super::backlog::{Backlog, Piece};
-use super::flow::Flow;
-use super::minder::Minder;
-use super::progress::Direction;
+use super::replay::{Piece, ReplayBuffer};
+use super::shared::Direction;
+use super::stream::Stream;
 use super::tcp::Messages;
 use super::workers::Workers;
 use crate::error::Error;
 use crate::fuzzing::{Input, loopback};
-use crate::rendezvous::{Arrival, Listener, Purpose};
-use crate::stream::Line;
+use crate::socket::{Accepted, Listener, Purpose, ReconnectingSocket};
 
 /// A receiver of one stream that never dials, and the socket that feeds it.
 fn receiver() -> (Messages, Socket) {
-    static THREADS: LazyLock<(Arc<Workers>, Arc<Minder>)> =
-        LazyLock::new(|| (Workers::new(1).unwrap().into(), Minder::new().unwrap().into()));
+    static WORKERS: LazyLock<Arc<Workers>> = LazyLock::new(|| Workers::new(1).unwrap().into());
     let (mut ours, socket) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-    let (listener, mut flow) =
-        (Listener::new(&loopback().0).unwrap(), Flow::incoming(Line::awaited(None), 0));
+    let (listener, mut receiver) = (
+        Listener::new(&loopback().0).unwrap(),
+        Stream::incoming(ReconnectingSocket::accepting(None), 0),
+    );
     let hello = listener.handle().hello(Purpose::Messages, 1, 0);
     ours.write_all(&listener.handle().to_bytes()).unwrap();
-    flow.line.answer(Arrival { hello, socket, descriptor: None }).unwrap();
-    flow.mend(&|_| {}).unwrap();
-    let ((workers, minder), peer) = (THREADS.clone(), "the fuzzer".to_owned());
-    (Messages::new(workers, minder, Direction::Receive, peer, listener, vec![flow]).unwrap(), ours)
+    receiver.socket.accept(Accepted { hello, socket, descriptor: None }).unwrap();
+    receiver.reconnect(&|_| {}).unwrap();
+    let (workers, peer) = (WORKERS.clone(), "the fuzzer".to_owned());
+    (Messages::new(workers, Direction::Receive, peer, listener, vec![receiver]).unwrap(), ours)
 }
 
 pub(crate) fn receiver_hears_anything(mut input: Input) {
     const UNTOUCHED: u8 = 0xa5;
-    let (gulp, room) = (16 + input.below(256), input.below(12_000));
+    let (chunk, room) = (16 + input.below(256), input.below(12_000));
     let mut buffer = vec![UNTOUCHED; room + 16];
     let (mut messages, mut socket) = receiver();
-    let (mut unsent, total) = (input.0.chunks(gulp), input.0.len());
+    let (mut unsent, total) = (input.0.chunks(chunk), input.0.len());
     loop {
         buffer.fill(UNTOUCHED);
         // SAFETY: the buffer outlives `messages`.
@@ -68,8 +67,8 @@ pub(crate) fn receiver_hears_anything(mut input: Input) {
     }
 }
 
-pub(crate) fn backlog_keeps_the_stream(mut input: Input) {
-    let (mut backlog, mut stream, mut acknowledged) = (Backlog::new(64), Vec::new(), 0);
+pub(crate) fn replay_buffer_keeps_the_stream(mut input: Input) {
+    let (mut replay, mut stream, mut acknowledged) = (ReplayBuffer::new(64), Vec::new(), 0);
     // Each lent buffer with its end in the stream. It is freed when it is released.
     let lent = RefCell::new(Vec::<(usize, Option<Vec<u8>>)>::new());
     while !input.is_empty() {
@@ -78,31 +77,31 @@ pub(crate) fn backlog_keeps_the_stream(mut input: Input) {
             (stream.len()..=stream.len() + amount).map(|at| (at % 251) as u8).collect();
         match action {
             0 => {
-                backlog.copy(&bytes[..amount]);
+                replay.copy(&bytes[..amount]);
                 stream.extend(&bytes[..amount]);
             }
             1 => {
                 let (address, length, request) =
                     (bytes.as_ptr() as u64, bytes.len(), lent.borrow().len());
                 // SAFETY: the bytes are kept until they are released.
-                unsafe { backlog.lend(Piece { address, length, request }) };
+                unsafe { replay.lend(Piece { address, length, request }) };
                 stream.extend(&bytes);
                 lent.borrow_mut().push((stream.len(), Some(bytes)));
             }
-            2 => backlog.sent = (backlog.sent + 3 * amount as u64).min(backlog.end),
-            // A count, or a note after a break, which may both be wrong.
+            2 => replay.sent = (replay.sent + 3 * amount as u64).min(replay.end),
+            // A count, or a resume token after a break, which may both be wrong.
             _ => {
                 let position = (acknowledged + 4 * amount + input.below(4)).saturating_sub(8);
                 let release =
                     |request: usize| assert!(lent.borrow_mut()[request].1.take().is_some());
                 let is_valid = (acknowledged..=stream.len()).contains(&position);
-                assert_eq!(backlog.acknowledge(position as u64, &release), is_valid);
+                assert_eq!(replay.acknowledge(position as u64, &release), is_valid);
                 acknowledged = if is_valid { position } else { acknowledged };
-                backlog.sent = if action == 3 { backlog.sent } else { 0 }.max(acknowledged as u64);
+                replay.sent = if action == 3 { replay.sent } else { 0 }.max(acknowledged as u64);
             }
         }
         assert!(lent.borrow().iter().all(|(end, bytes)| bytes.is_none() == (*end <= acknowledged)));
-        let (runs, rest) = (backlog.unsent(), &stream[backlog.sent as usize..]);
+        let (runs, rest) = (replay.unsent(), &stream[replay.sent as usize..]);
         let unsent: Vec<u8> = runs.iter().flat_map(|run| run.iter().copied()).collect();
         assert!(if runs.is_full() {
             rest.starts_with(&unsent) && !unsent.is_empty()

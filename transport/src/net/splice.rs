@@ -1,6 +1,6 @@
 //! Sending without a copy: the socket gets references to the sender's pages, through a pipe.
 //!
-//! The kernel reads those pages until the bytes have arrived, which suits a long message: its request is
+//! Linux reads those pages until the bytes have arrived, which suits a long message: its request is
 //! not done before the receiver has acknowledged it.
 
 use std::io::{self, IoSlice};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::pipe::{IoSliceRaw, PipeFlags, SpliceFlags};
 use socket2::Socket;
 
-use crate::stream::send_some;
+use crate::socket::send_some;
 
 /// Fewer bytes are copied faster than their pages are pinned.
 const LEAST_BYTES: usize = 32 << 10;
@@ -125,7 +125,7 @@ mod tests {
     use std::net::{Shutdown, TcpListener, TcpStream};
 
     use super::*;
-    use crate::stream::raises_sigpipe;
+    use crate::socket::raises_sigpipe;
 
     fn connection() -> (Socket, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

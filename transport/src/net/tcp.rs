@@ -5,7 +5,7 @@
 //! and workers carry the others on the other streams.
 //!
 //! A sender must be able to send again what a broken connection has lost. It keeps a copy of a short
-//! message, which is done once the kernel has it. Any other stays in its buffer, and is done when the
+//! message, which is done once the socket has it. Any other stays in its buffer, and is done when the
 //! receiver has acknowledged it.
 
 use std::collections::VecDeque;
@@ -17,21 +17,20 @@ use std::time::{Duration, Instant};
 use genever_gin_abi::nccl::MAX_REQUESTS;
 
 use super::MAX_MESSAGE_BYTES;
-use super::backlog::Piece;
-use super::flow::{COPIED_BYTES, Flow, SPARE_BYTES};
-use super::minder::Minder;
-use super::progress::{Direction, Progress};
-use super::workers::{Strand, Workers};
+use super::reconnect::Reconnect;
+use super::replay::Piece;
+use super::shared::{Direction, Shared};
+use super::stream::{COPIED_BYTES, SPARE_BYTES, Stream};
+use super::workers::{SharedStream, Workers};
 use crate::error::{Error, Result};
-use crate::rendezvous::Listener;
+use crate::runtime::{CONTROL, TaskHandle};
+use crate::socket::Listener;
 
 const HEADER_BYTES: usize = 4;
-/// In a header, beside the size: the sender wants to hear when the message has arrived.
+/// In a header, beside the size: the sender wants to read_acks when the message has arrived.
 const ACKNOWLEDGE: u32 = 1 << 31;
 /// The longest message that a sender copies.
 const SHORT_BYTES: usize = 16 << 10;
-/// How long a closing sender waits for its last messages to reach the receiver's host.
-const FAREWELL: Duration = Duration::from_secs(2);
 /// A shorter piece would cost more to hand to a worker than to send.
 const MIN_PIECE_BYTES: usize = 16 << 10;
 /// A receiver reads this far ahead, to get a size and a short message in one call.
@@ -43,7 +42,7 @@ struct Request {
     address: u64,
     /// The buffer's length until a receive knows its message's.
     size: usize,
-    /// Bytes of stream 0 that have been moved, the header included. For a send it is only a sign of life.
+    /// Bytes of stream 0 that have been moved, the header included. For a send it only shows progress.
     moved: usize,
     header: [u8; HEADER_BYTES],
     /// Where a send's part of stream 0 ends.
@@ -54,12 +53,11 @@ struct Request {
 
 pub(super) struct Messages {
     workers: Arc<Workers>,
-    minder: Arc<Minder>,
-    /// The minder's key.
-    ward: usize,
+    /// Reconnects the streams while the application makes no call.
+    reconnect: TaskHandle,
     /// By stream.
-    strands: Vec<Arc<Strand>>,
-    progress: Arc<Progress>,
+    streams: Vec<Arc<SharedStream>>,
+    shared: Arc<Shared>,
     requests: [Request; MAX_REQUESTS],
     /// No request from this id on has been in use.
     used: usize,
@@ -73,38 +71,38 @@ pub(super) struct Messages {
 impl Messages {
     pub fn new(
         workers: Arc<Workers>,
-        minder: Arc<Minder>,
         direction: Direction,
         peer: String,
         listener: Listener,
-        flows: Vec<Flow>,
+        streams: Vec<Stream>,
     ) -> Result<Self> {
-        let progress = Arc::new(Progress::new(direction, peer, minder.events.clone()));
-        let strands: Vec<_> = flows.into_iter().map(Strand::new).map(Arc::new).collect();
+        let reconnect = TaskHandle::new(CONTROL, Arc::default(), tracing::Span::none())?;
+        let shared = Arc::new(Shared::new(direction, peer, reconnect.waker()));
+        let streams: Vec<_> = streams.into_iter().map(SharedStream::new).map(Arc::new).collect();
+        reconnect.start(Reconnect::new(listener, &streams, &shared)?);
         let messages = Self {
             workers,
-            ward: minder.add(listener, &strands, &progress),
-            minder,
-            strands,
-            progress,
+            reconnect,
+            streams,
+            shared,
             requests: Default::default(),
             order: VecDeque::with_capacity(MAX_REQUESTS),
             lookahead: Lookahead { bytes: vec![0; LOOKAHEAD_BYTES], unread: 0..0 },
             asked: 0,
             used: 0,
         };
-        for (stream, strand) in messages.strands.iter().enumerate().skip(1) {
-            messages.workers.hire(stream, strand, &messages.progress)?;
+        for (index, stream) in messages.streams.iter().enumerate().skip(1) {
+            messages.workers.attach(index, stream, &messages.shared)?;
         }
         Ok(messages)
     }
 
     pub fn direction(&self) -> Direction {
-        self.progress.direction
+        self.shared.direction
     }
 
     pub fn peer(&self) -> &str {
-        &self.progress.peer
+        &self.shared.peer
     }
 
     /// Sends `size` bytes, or receives at most that many.
@@ -113,7 +111,7 @@ impl Messages {
     /// The bytes must be host memory that stays valid until the request is done or `self` dropped.
     pub unsafe fn post(&mut self, address: u64, size: usize) -> Result<Option<usize>> {
         self.check()?;
-        let sends = self.progress.direction == Direction::Send;
+        let sends = self.shared.direction == Direction::Send;
         if sends && size > MAX_MESSAGE_BYTES {
             return Err(Error::Usage(format!(
                 "a message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}"
@@ -134,7 +132,7 @@ impl Messages {
             self.share_out(id);
             self.advance();
         } else {
-            self.strands[0].flow.lock().expect();
+            self.streams[0].state.lock().delay_acks();
         }
         Ok(Some(id))
     }
@@ -142,7 +140,7 @@ impl Messages {
     pub fn test(&mut self, id: usize) -> Result<Option<usize>> {
         self.advance();
         let Request { finished, size, .. } = self.requests[id];
-        if !finished || self.progress.has_pieces(id) {
+        if !finished || self.shared.has_pieces(id) {
             return self.check().map(|()| None);
         }
         self.requests[id].in_use = false;
@@ -152,7 +150,7 @@ impl Messages {
     /// If a transfer has begun and not ended: a number, never 0, that changes as it goes on, and its size.
     pub fn under_way(&self) -> Option<(u64, usize)> {
         let has_begun = |(id, request): &(usize, &Request)| {
-            let has_pieces = self.progress.has_pieces(*id);
+            let has_pieces = self.shared.has_pieces(*id);
             request.in_use && (has_pieces || !request.finished && request.moved > 0)
         };
         let begun = self.requests[..self.used].iter().enumerate().filter(has_begun);
@@ -161,34 +159,34 @@ impl Messages {
     }
 
     fn check(&self) -> Result<()> {
-        self.progress.check()?;
-        self.minder.check()?;
+        self.shared.check()?;
+        self.reconnect.fault().check()?;
         self.workers.check()
     }
 
     /// The bytes of a message of `size` that stream `index` carries.
     fn piece(&self, size: usize, index: usize) -> Range<usize> {
-        let pieces = (size / MIN_PIECE_BYTES).clamp(1, self.strands.len());
+        let pieces = (size / MIN_PIECE_BYTES).clamp(1, self.streams.len());
         let length = size.div_ceil(pieces).next_multiple_of(4096);
         size.min(index * length)..size.min((index + 1) * length)
     }
 
-    /// The part of a request that `stream` carries, once its size is known.
-    fn part(&self, request: usize, stream: usize) -> Piece {
+    /// The part of a request that stream `index` carries, once its size is known.
+    fn part(&self, request: usize, index: usize) -> Piece {
         let Request { address, size, .. } = self.requests[request];
-        let range = self.piece(size, stream);
+        let range = self.piece(size, index);
         Piece { address: address + range.start as u64, length: range.len(), request }
     }
 
     /// Gives the workers their pieces of a message whose size is known.
     fn share_out(&self, request: usize) {
-        for (stream, strand) in self.strands.iter().enumerate().skip(1) {
-            let piece = self.part(request, stream);
+        for (index, stream) in self.streams.iter().enumerate().skip(1) {
+            let piece = self.part(request, index);
             if piece.length == 0 {
                 return;
             }
-            self.progress.lend(request);
-            self.workers.push(stream, strand, piece);
+            self.shared.lend(request);
+            self.workers.push(index, stream, piece);
         }
     }
 
@@ -198,59 +196,59 @@ impl Messages {
     /// As for [`Messages::post`].
     unsafe fn queue(&mut self, id: usize) -> bool {
         let (piece, size) = (self.part(id, 0), self.requests[id].size);
-        let mut flow = self.strands[0].flow.lock();
-        let copied = |flow: &Flow| flow.backlog.as_ref().map_or(0, |it| it.copied_bytes());
+        let mut state = self.streams[0].state.lock();
+        let copied = |state: &Stream| state.replay.as_ref().map_or(0, |it| it.copied_bytes());
         let wanted = HEADER_BYTES + if size <= SHORT_BYTES { size } else { 0 };
-        if copied(&flow) + wanted > COPIED_BYTES {
-            self.hear(&mut flow);
+        if copied(&state) + wanted > COPIED_BYTES {
+            self.read_acks(&mut state);
         }
-        let is_copied = size == 0 || size <= SHORT_BYTES && copied(&flow) + wanted <= COPIED_BYTES;
-        let has_room = copied(&flow) + HEADER_BYTES <= COPIED_BYTES + SPARE_BYTES;
-        let Some(backlog) = flow.backlog.as_mut().filter(|_| has_room) else { return false };
-        let end = backlog.end + (HEADER_BYTES + piece.length) as u64;
+        let is_copied = size == 0 || size <= SHORT_BYTES && copied(&state) + wanted <= COPIED_BYTES;
+        let has_room = copied(&state) + HEADER_BYTES <= COPIED_BYTES + SPARE_BYTES;
+        let Some(replay) = state.replay.as_mut().filter(|_| has_room) else { return false };
+        let end = replay.end + (HEADER_BYTES + piece.length) as u64;
         let asks = !is_copied || end - self.asked >= COPIED_BYTES as u64 / 2;
-        backlog.copy(&(size as u32 | if asks { ACKNOWLEDGE } else { 0 }).to_le_bytes());
+        replay.copy(&(size as u32 | if asks { ACKNOWLEDGE } else { 0 }).to_le_bytes());
         if is_copied {
             // SAFETY: passed on to the caller.
-            backlog.copy(unsafe { piece.bytes() });
+            replay.copy(unsafe { piece.bytes() });
         } else {
-            self.progress.lend(id);
+            self.shared.lend(id);
             // SAFETY: the request is not done before the piece is released.
-            unsafe { backlog.lend(piece) };
+            unsafe { replay.lend(piece) };
         }
         (self.requests[id].end, self.asked) = (end, if asks { end } else { self.asked });
         true
     }
 
     /// Reads a sender's acknowledgements on stream 0.
-    fn hear(&self, flow: &mut Flow) {
-        let was_open = flow.line.is_open();
-        if let Err(error) = flow.hear(&|id| self.progress.release(id)) {
-            self.progress.fail(error);
-        } else if was_open && !flow.line.is_open() {
-            self.minder.events.ring();
+    fn read_acks(&self, state: &mut Stream) {
+        let was_open = state.socket.is_open();
+        if let Err(error) = state.read_acks(&|id| self.shared.release(id)) {
+            self.shared.fail(error);
+        } else if was_open && !state.socket.is_open() {
+            self.shared.reconnect.wake();
         }
     }
 
     /// Works on stream 0 until its socket has to wait.
     fn advance(&mut self) {
-        if self.progress.check().is_ok() {
-            let result = match self.progress.direction {
+        if self.shared.check().is_ok() {
+            let result = match self.shared.direction {
                 Direction::Send => self.send(),
                 Direction::Receive => self.receive_all(),
             };
-            result.unwrap_or_else(|error| self.progress.fail(error));
+            result.unwrap_or_else(|error| self.shared.fail(error));
         }
     }
 
     fn send(&mut self) -> io::Result<()> {
-        let mut flow = self.strands[0].flow.lock();
+        let mut state = self.streams[0].state.lock();
         // Bytes that have only just left cannot have been acknowledged.
-        if flow.backlog.as_ref().is_some_and(|it| it.awaits_acknowledgement()) {
-            self.hear(&mut flow);
+        if state.replay.as_ref().is_some_and(|it| it.awaits_acknowledgement()) {
+            self.read_acks(&mut state);
         }
-        let result = flow.send(Some(&self.workers.splicers));
-        let sent = flow.backlog.as_ref().map_or(0, |it| it.sent);
+        let result = state.send(Some(&self.workers.splicers));
+        let sent = state.replay.as_ref().map_or(0, |it| it.sent);
         while let Some(&id) = self.order.front().filter(|&&id| self.requests[id].end <= sent) {
             self.requests[id].finished = true;
             self.order.pop_front();
@@ -273,18 +271,18 @@ impl Messages {
 
     /// Returns whether the request's part is finished.
     fn receive(&mut self, id: usize) -> io::Result<bool> {
-        let (mut flow, request) = (self.strands[0].flow.lock(), &mut self.requests[id]);
+        let (mut state, request) = (self.streams[0].state.lock(), &mut self.requests[id]);
         if request.moved < HEADER_BYTES {
             request.moved +=
-                self.lookahead.read(&mut flow, &mut request.header[request.moved..])?;
+                self.lookahead.read(&mut state, &mut request.header[request.moved..])?;
             if request.moved < HEADER_BYTES {
                 return Ok(false);
             }
             let size = (u32::from_le_bytes(request.header) & !ACKNOWLEDGE) as usize;
             if size > request.size.min(MAX_MESSAGE_BYTES) {
-                self.progress.end(Error::Usage(format!(
+                self.shared.end(Error::Usage(format!(
                     "{} sent {size} bytes into a buffer of {}: the ranks disagree on a call's size or on NCCL's settings",
-                    self.progress.peer, request.size
+                    self.shared.peer, request.size
                 )));
                 return Ok(false);
             }
@@ -296,24 +294,22 @@ impl Messages {
         let rest = piece.after(*moved - HEADER_BYTES);
         if rest.length > 0 {
             // SAFETY: the caller of `post` vouches for the buffer, and the size fits it.
-            *moved += self.lookahead.read(&mut flow, unsafe { rest.room() })?;
+            *moved += self.lookahead.read(&mut state, unsafe { rest.room() })?;
         }
         let is_finished = *moved == HEADER_BYTES + piece.length;
         if is_finished && u32::from_le_bytes(*header) & ACKNOWLEDGE != 0 {
-            flow.acknowledge()?;
+            state.acknowledge()?;
         }
         Ok(is_finished)
     }
 
-    /// Waits for the copies of messages that are done. An acknowledgement that met a closed socket
-    /// would reset the connection, and with it what is still on its way.
+    /// Waits until the short messages that count as done have reached the receiver's host. An acknowledgement
+    /// that met a closed socket would reset the connection, and discard what is still on its way.
     fn linger(&self) {
         let start = Instant::now();
-        // An abort closes many connections to a silent host, and must not wait for each.
-        let is_patient = self.minder.gave_up.lock().is_none_or(|at| start - at > FAREWELL);
-        while self.check().is_ok() && self.strands[0].flow.lock().is_undelivered() {
-            if !is_patient || start.elapsed() > FAREWELL {
-                *self.minder.gave_up.lock() = Some(Instant::now());
+        let timeout = &self.workers.linger;
+        while self.check().is_ok() && self.streams[0].state.lock().is_undelivered() {
+            if timeout.has_expired(start) {
                 return tracing::warn!(
                     "closing before the last messages have reached {}",
                     self.peer()
@@ -329,9 +325,9 @@ impl Drop for Messages {
         if !self.requests.iter().any(|request| request.in_use) {
             self.linger();
         }
-        self.minder.remove(self.ward);
-        for (stream, strand) in self.strands.iter().enumerate().skip(1) {
-            self.workers.dismiss(stream, strand);
+        self.reconnect.stop();
+        for (index, stream) in self.streams.iter().enumerate().skip(1) {
+            self.workers.detach(index, stream);
         }
     }
 }
@@ -343,12 +339,12 @@ struct Lookahead {
 }
 
 impl Lookahead {
-    fn read(&mut self, flow: &mut Flow, room: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, state: &mut Stream, room: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
             if room.len() >= self.bytes.len() {
-                return flow.receive(room);
+                return state.receive(room);
             }
-            self.unread = 0..flow.receive(&mut self.bytes)?;
+            self.unread = 0..state.receive(&mut self.bytes)?;
         }
         let length = room.len().min(self.unread.len());
         room[..length].copy_from_slice(&self.bytes[self.unread.start..][..length]);

@@ -10,34 +10,34 @@ use genever_gin_abi::nccl::MAX_REQUESTS;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::backlog::Piece;
-use super::flow::Flow;
-use super::progress::{Direction, Progress};
+use super::replay::Piece;
+use super::shared::{Direction, Shared};
 use super::splice::Splicers;
+use super::stream::Stream;
 use crate::error::{Fault, Result};
-use crate::threads::{Poller, Thread};
+use crate::runtime::{CloseTimeout, Interest, Poller, Subscription, Thread};
 
 /// One stream of a connection, with the pieces that wait for it.
-pub(super) struct Strand {
-    pub flow: Mutex<Flow>,
+pub(super) struct SharedStream {
+    pub state: Mutex<Stream>,
     pieces: ArrayQueue<Piece>,
 }
 
-impl Strand {
-    pub fn new(flow: Flow) -> Self {
-        Self { flow: Mutex::new(flow), pieces: ArrayQueue::new(MAX_REQUESTS) }
+impl SharedStream {
+    pub fn new(state: Stream) -> Self {
+        Self { state: Mutex::new(state), pieces: ArrayQueue::new(MAX_REQUESTS) }
     }
 }
 
-/// A strand as its worker has it.
+/// A stream as its worker has it.
 struct Task {
-    strand: Arc<Strand>,
-    progress: Arc<Progress>,
+    stream: Arc<SharedStream>,
+    shared: Arc<Shared>,
     /// The rest of the piece that is being received.
     current: Option<Piece>,
     /// Whether bytes wait to be sent.
     has_unsent: bool,
-    /// Whether the line has had an event.
+    /// Whether the socket has had an event.
     signalled: bool,
 }
 
@@ -45,52 +45,52 @@ impl Task {
     /// Makes a few system calls at most. Returns whether anything moved.
     fn step(&mut self, splicers: &Splicers) -> io::Result<bool> {
         let is_busy = self.signalled || self.has_unsent || self.current.is_some();
-        if !is_busy && self.strand.pieces.is_empty() || self.progress.check().is_err() {
+        if !is_busy && self.stream.pieces.is_empty() || self.shared.check().is_err() {
             return Ok(false);
         }
-        match self.progress.direction {
+        match self.shared.direction {
             Direction::Send => self.send(splicers),
             Direction::Receive => self.receive(),
         }
     }
 
     fn send(&mut self, splicers: &Splicers) -> io::Result<bool> {
-        let (mut flow, release) = (self.strand.flow.lock(), |id| self.progress.release(id));
-        while let Some((backlog, piece)) = flow.backlog.as_mut().zip(self.strand.pieces.pop()) {
-            // SAFETY: the request's buffer is ours until its pieces are released or the strand dismissed.
-            unsafe { backlog.lend(piece) };
+        let (mut state, release) = (self.stream.state.lock(), |id| self.shared.release(id));
+        while let Some((replay, piece)) = state.replay.as_mut().zip(self.stream.pieces.pop()) {
+            // SAFETY: the request's buffer is ours until its pieces are released or the stream detached.
+            unsafe { replay.lend(piece) };
         }
-        self.signalled = self.signalled && flow.hear(&release)?;
-        if !flow.line.is_open() {
-            flow.mend(&release)?;
-            // What came behind the receiver's note brings no event of its own.
-            self.signalled = flow.line.is_open();
+        self.signalled = self.signalled && state.read_acks(&release)?;
+        if !state.socket.is_open() {
+            state.reconnect(&release)?;
+            // What came behind the receiver's resume token brings no event of its own.
+            self.signalled = state.socket.is_open();
         }
-        let moved = flow.send(Some(splicers))?;
-        self.has_unsent = flow.is_behind();
+        let moved = state.send(Some(splicers))?;
+        self.has_unsent = state.is_behind();
         Ok(moved || self.signalled)
     }
 
     fn receive(&mut self) -> io::Result<bool> {
-        let mut flow = self.strand.flow.lock();
+        let mut state = self.stream.state.lock();
         self.signalled = false;
-        let Some(piece) = self.current.take().or_else(|| self.strand.pieces.pop()) else {
-            return if flow.line.is_at_rest() {
+        let Some(piece) = self.current.take().or_else(|| self.stream.pieces.pop()) else {
+            return if state.socket.is_idle() {
                 Ok(false)
             } else {
-                flow.mend(&|_| {}).map(|()| false)
+                state.reconnect(&|_| {}).map(|()| false)
             };
         };
-        let was_open = flow.line.is_open();
-        // SAFETY: the request's buffer is ours until its pieces are released or the strand dismissed.
-        let moved = flow.receive(unsafe { piece.room() })?;
+        let was_open = state.socket.is_open();
+        // SAFETY: the request's buffer is ours until its pieces are released or the stream detached.
+        let moved = state.receive(unsafe { piece.room() })?;
         if moved == piece.length {
-            flow.acknowledge()?;
-            self.progress.release(piece.request);
+            state.acknowledge()?;
+            self.shared.release(piece.request);
         } else {
             self.current = Some(piece.after(moved));
         }
-        Ok(moved > 0 || was_open != flow.line.is_open())
+        Ok(moved > 0 || was_open != state.socket.is_open())
     }
 }
 
@@ -105,7 +105,7 @@ impl Worker {
         self.poller.collect(|key| tasks.get_mut(key).map_or((), |task| task.signalled = true));
         for (_, task) in tasks.iter_mut() {
             moved |= task.step(splicers).unwrap_or_else(|error| {
-                task.progress.fail(error);
+                task.shared.fail(error);
                 false
             });
         }
@@ -123,15 +123,19 @@ impl std::fmt::Debug for Worker {
 pub(super) struct Workers {
     workers: Vec<(Arc<Worker>, Thread)>,
     fault: Arc<Fault>,
-    /// For the workers, and for one calling thread at a time.
+    /// There is one for each worker, and one that the calling threads share.
     pub splicers: Arc<Splicers>,
+    /// How long a closing sender waits for its last messages to reach the receiver's host.
+    pub linger: CloseTimeout,
 }
 
 impl Workers {
     /// Starts at least one, since a peer may use more streams than we do.
     pub fn new(count: usize) -> Result<Self> {
         let splicers = Arc::new(Splicers::new(count + 1));
-        let mut all = Self { workers: Vec::new(), fault: Arc::default(), splicers };
+        // An abort closes many connections to a silent host, and must not wait for each.
+        let linger = CloseTimeout::new(Duration::from_secs(2), Duration::ZERO);
+        let mut all = Self { workers: Vec::new(), fault: Arc::default(), splicers, linger };
         for _ in 0..count.max(1) {
             let worker =
                 Arc::new(Worker { poller: Arc::new(Poller::new()?), tasks: Mutex::default() });
@@ -146,36 +150,40 @@ impl Workers {
         self.fault.check()
     }
 
-    fn worker(&self, stream: usize) -> &Worker {
-        &self.workers[(stream - 1) % self.workers.len()].0
+    fn worker(&self, index: usize) -> &Worker {
+        &self.workers[(index - 1) % self.workers.len()].0
     }
 
-    /// Has a worker serve a connection's `stream`, which is not the first.
-    pub fn hire(
+    /// Has a worker serve a connection's stream `index`, which is not 0.
+    pub fn attach(
         &self,
-        stream: usize,
-        strand: &Arc<Strand>,
-        progress: &Arc<Progress>,
+        index: usize,
+        stream: &Arc<SharedStream>,
+        shared: &Arc<Shared>,
     ) -> Result<()> {
-        let Worker { poller, tasks } = self.worker(stream);
+        let Worker { poller, tasks } = self.worker(index);
         let mut tasks = tasks.lock();
         let entry = tasks.vacant_entry();
-        strand.flow.lock().line.watch(poller.clone(), entry.key())?;
-        let (strand, progress) = (strand.clone(), progress.clone());
-        entry.insert(Task { strand, progress, current: None, has_unsent: false, signalled: true });
+        stream.state.lock().socket.subscribe(Subscription::new(
+            poller,
+            entry.key(),
+            Interest::Changes,
+        ))?;
+        let (stream, shared) = (stream.clone(), shared.clone());
+        entry.insert(Task { stream, shared, current: None, has_unsent: false, signalled: true });
         poller.wake();
         Ok(())
     }
 
-    pub fn push(&self, stream: usize, strand: &Strand, piece: Piece) {
+    pub fn push(&self, index: usize, stream: &SharedStream, piece: Piece) {
         // A request has at most one piece here, so there is room.
-        let _ = strand.pieces.push(piece);
-        self.worker(stream).poller.wake();
+        let _ = stream.pieces.push(piece);
+        self.worker(index).poller.wake();
     }
 
-    /// When this returns, no worker touches the strand's buffers.
-    pub fn dismiss(&self, stream: usize, strand: &Arc<Strand>) {
-        self.worker(stream).tasks.lock().retain(|_, task| !Arc::ptr_eq(&task.strand, strand));
+    /// When this returns, no worker touches the stream's buffers.
+    pub fn detach(&self, index: usize, stream: &Arc<SharedStream>) {
+        self.worker(index).tasks.lock().retain(|_, task| !Arc::ptr_eq(&task.stream, stream));
     }
 }
 

@@ -21,21 +21,27 @@ pub enum Layout {
     V2,
 }
 
-/// Who executes a queue, and how it learns of new WQEs: `Way` in `queue.cuh`.
+/// How the executor of a queue learns of new WQEs. The values are those of `Way` in `queue.cuh`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum DoorbellMode {
+    /// The engine polls the doorbell record.
     #[default]
     Engine,
+    /// The poster writes the doorbell record, and then the UAR.
     Record,
+    /// The poster writes only the UAR.
     Recordless,
+    /// As `Record`, and a lone WQE is written to the UAR whole.
     BlueFlame,
+    /// The poster writes a word in host memory, and the doorbell proxy rings the card.
     Assisted,
+    /// As `Engine`, and Genever's own kernels may skip the queue and store to the mapped peer.
     Direct,
 }
 
-/// One queue, as those who post to it see it.
+/// What a kernel or a CPU thread needs to post to one queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Description {
+pub(crate) struct QueueInfo {
     pub number: u32,
     pub completion_number: u32,
     pub depth: u32,
@@ -44,11 +50,12 @@ pub(crate) struct Description {
     /// Points to the send word of the doorbell record.
     pub record: u64,
     pub doorbell: u64,
-    pub way: Way,
-    /// For BlueFlame: the size of half a register, and the word by which its writers take turns.
+    pub mode: DoorbellMode,
+    /// For BlueFlame: the size of half a register.
     pub half_bytes: u32,
+    /// For BlueFlame: points to the lock word by which writers take turns.
     pub register_state: u64,
-    /// For the direct way: points to the counts of operations and of bytes.
+    /// For [`DoorbellMode::Direct`]: points to the counts of operations and of bytes.
     pub tally: u64,
 }
 
@@ -73,7 +80,7 @@ impl Layout {
     }
 
     /// Writes what kernels need to post to `queue`.
-    pub(super) fn describe_queue(self, queue: &Description, out: &mut [u8]) {
+    pub(super) fn describe_queue(self, queue: &QueueInfo, out: &mut [u8]) {
         let head = QueueHead {
             sq_num: queue.number,
             sq_num_shift8: queue.number << 8,
@@ -82,7 +89,7 @@ impl Layout {
         let with_segments = |segments: usize| U32::new(queue.number << 8 | segments as u32);
         let (sq_wqe_num, sq_wqe_mask) = (queue.depth as u16, (queue.depth - 1) as u16);
         let mut reserved = [0; 9];
-        reserved[0] = transmute!([queue.way as u32, queue.half_bytes]);
+        reserved[0] = transmute!([queue.mode as u32, queue.half_bytes]);
         reserved[1] = queue.register_state;
         reserved[2] = queue.tally;
         let rings = QueueRings {
@@ -100,11 +107,14 @@ impl Layout {
                 ..CompletionQueue::new_zeroed()
             },
         };
-        let nic_handler = match queue.way {
-            // The engine polls the record, which only this handler writes, and the host the doorbell.
-            Way::Engine | Way::Direct | Way::Record | Way::BlueFlame => HANDLER_GPU_DOORBELL,
-            Way::Recordless => HANDLER_GPU_RECORDLESS,
-            Way::Assisted => HANDLER_CPU,
+        let nic_handler = match queue.mode {
+            // The engine needs this handler, the only one that writes both the record and the doorbell.
+            DoorbellMode::Engine
+            | DoorbellMode::Direct
+            | DoorbellMode::Record
+            | DoorbellMode::BlueFlame => HANDLER_GPU_DOORBELL,
+            DoorbellMode::Recordless => HANDLER_GPU_RECORDLESS,
+            DoorbellMode::Assisted => HANDLER_CPU,
         };
         let mem_type = MEMORY_GPU;
         macro_rules! fill {

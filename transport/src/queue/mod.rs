@@ -1,25 +1,18 @@
-//! Send queues: making them, posting to them, and reading what was posted.
+//! A set of queues as its posters see it, whichever backend executes it: its counts, and the structures that
+//! NCCL's device code reads.
 
-mod create;
-mod directory;
-mod draft;
+mod contexts;
 mod layout;
+mod options;
 mod peers;
-mod poster;
-mod ring;
 mod shape;
 mod strays;
-mod wqe;
 
-pub use create::{QueueOptions, Queues};
-pub(crate) use create::{QueueStates, Rings, posted};
-pub(crate) use directory::{Directory, Tables};
-pub(crate) use draft::Draft;
+pub(crate) use contexts::{ContextArray, ValueTables};
 pub use layout::Layout;
-pub(crate) use layout::{Description, Way};
+pub(crate) use layout::{DoorbellMode, QueueInfo};
+pub use options::QueueOptions;
+pub(crate) use options::Writers;
 pub use peers::Peers;
-pub use poster::{Poster, Ticket};
-pub(crate) use ring::{Ring, completion, slot_address};
-pub(crate) use shape::Shape;
-pub(crate) use strays::Strays;
-pub(crate) use wqe::{MAX_INLINE, Operation, Refusal, Request, decode};
+pub(crate) use shape::QueueShape;
+pub(crate) use strays::StrayQueue;

@@ -21,7 +21,7 @@ pub enum Peers {
 
 impl Peers {
     /// Checks the peers against a group of `ranks`, and returns the form that [`Peers::includes`] needs.
-    pub(super) fn checked(&self, ranks: usize) -> Result<Self> {
+    pub(crate) fn checked(&self, ranks: usize) -> Result<Self> {
         match self {
             Self::Stride(stride) if *stride > 1 && ranks.is_multiple_of(*stride) => {
                 Ok(self.clone())
@@ -42,7 +42,7 @@ impl Peers {
     }
 
     /// Whether `rank`, whose checked peers these are, addresses `peer`.
-    pub(super) fn includes(&self, rank: usize, peer: usize) -> bool {
+    pub(crate) fn includes(&self, rank: usize, peer: usize) -> bool {
         match self {
             Self::All => true,
             Self::Stride(stride) => rank % stride == peer % stride,

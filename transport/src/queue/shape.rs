@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use genever_gin_abi::mlx5::SLOT_BYTES;
-use genever_rdma::{Traffic, TrafficClass};
+use genever_rdma::TrafficClass;
 
-use super::{Peers, QueueOptions};
+use super::QueueOptions;
 use crate::error::{Error, Result};
-use crate::group::Group;
 
-/// NCCL's own default.
+/// This is NCCL's own default depth.
 const DEFAULT_DEPTH: usize = 128;
 /// A put with a signal takes two slots and a counter two more; longer puts take one for each GiB.
 const MIN_DEPTH: usize = 16;
@@ -22,10 +21,10 @@ const MAX_RING_BYTES: usize = 4 << 30;
 
 /// The counts that follow from checked options.
 ///
-/// A queue's *place* is its index in the set. Main queues come first, by context and then by peer, and
+/// A queue's *position* is its index in the set. Main queues come first, by context and then by peer, and
 /// companions follow in the same order.
 #[derive(Clone, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct QueueShape {
     pub ranks: usize,
     /// The ranks that each context has a queue to, in rising order.
     pub peers: Arc<[usize]>,
@@ -35,34 +34,9 @@ pub(crate) struct Shape {
     pub class: TrafficClass,
 }
 
-impl Shape {
-    /// Every rank must call this, with the same `step`. It succeeds on all ranks or on none.
-    pub(super) fn agree(
-        group: &Group,
-        step: &str,
-        options: &QueueOptions,
-        peers: &Peers,
-    ) -> Result<Self> {
-        let (rank, ranks) = (group.rank(), group.ranks());
-        let mine = peers.checked(ranks);
-        let peers = if group.card_fabric().is_some() {
-            // A queue pair needs another to face it, so two ranks have one if either addresses the other.
-            let all = group.switchboard().all_gather(step, mine, &|| false)?;
-            let faces =
-                |&peer: &usize| all[rank].includes(rank, peer) || all[peer].includes(peer, rank);
-            Ok((0..ranks).filter(faces).collect())
-        } else {
-            mine.map(|mine| (0..ranks).filter(|&peer| mine.includes(rank, peer)).collect())
-        };
-        let shape = peers.and_then(|peers| {
-            let class =
-                group.port().map(|port| port.traffic_class(Traffic::Gin, options.traffic_class));
-            Self::new(options, ranks, peers, class.transpose()?.unwrap_or_default())
-        });
-        group.agree(step, shape)
-    }
-
-    pub(super) fn new(
+impl QueueShape {
+    /// Checks `options` against the limits.
+    pub fn new(
         options: &QueueOptions,
         ranks: usize,
         peers: Arc<[usize]>,
@@ -107,8 +81,8 @@ impl Shape {
         self.peers.len() == self.ranks
     }
 
-    /// The place of the main queue to `peer`, if there is one.
-    pub fn place(&self, context: usize, peer: usize) -> Option<usize> {
+    /// The position of the main queue to `peer`, if there is one.
+    pub fn position(&self, context: usize, peer: usize) -> Option<usize> {
         if context >= self.contexts || peer >= self.ranks {
             return None;
         }
@@ -119,8 +93,8 @@ impl Shape {
 
     /// The peer and the context of a queue, and whether it is a companion. A companion has those of its
     /// main queue.
-    pub fn locate(&self, place: usize) -> (usize, usize, bool) {
+    pub fn locate(&self, position: usize) -> (usize, usize, bool) {
         let (width, main) = (self.peers.len(), self.main_queues());
-        (self.peers[place % width], place % main / width, place >= main)
+        (self.peers[position % width], position % main / width, position >= main)
     }
 }

@@ -10,22 +10,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use genever_gin_abi::mlx5::{CQE_ERROR, Completion, SLOT_BYTES, syndrome};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Description, Shape};
+use super::{QueueInfo, QueueShape};
 use crate::error::{Error, Fault, Result};
 use crate::memory::{Buffer, Space};
 
 #[derive(Debug)]
-pub(crate) struct Strays {
+pub(crate) struct StrayQueue {
     /// The completion ring, the send ring and the doorbell record.
     rings: Buffer,
     doorbell: Buffer,
     rank: usize,
-    shape: Shape,
+    shape: QueueShape,
 }
 
-impl Strays {
+impl StrayQueue {
     /// Returns `None` if the set has queues to every rank.
-    pub fn new(space: &Space, rank: usize, shape: &Shape) -> Result<Option<Self>> {
+    pub fn new(space: &Space, rank: usize, shape: &QueueShape) -> Result<Option<Self>> {
         if shape.addresses_all() {
             return Ok(None);
         }
@@ -43,16 +43,16 @@ impl Strays {
     }
 
     /// The entry for `peer`. A doorbell carries its queue's number, so the number names the peer.
-    pub fn describe(&self, peer: usize) -> Description {
+    pub fn describe(&self, peer: usize) -> QueueInfo {
         let (start, ring_bytes) = (self.rings.address(), (self.shape.depth * SLOT_BYTES) as u64);
-        Description {
+        QueueInfo {
             number: peer as u32 + 1,
             depth: self.shape.depth as u32,
             completions: start,
             requests: start + ring_bytes,
             record: start + 2 * ring_bytes,
             doorbell: self.doorbell.address(),
-            ..Description::default()
+            ..QueueInfo::default()
         }
     }
 

@@ -17,9 +17,11 @@ use crate::error::{Error, Result};
 
 /// The most streams to one peer. With the control stream they take all of the engine's command rings.
 pub(crate) const MAX_STREAMS: usize = genever_kernels::engine::COMMAND_RINGS - 1;
-/// With the dispatcher and the thread that launches the engine kernel, these keep four cores busy.
+/// The engine's default number of TCP streams. Their threads, the dispatcher and the thread that launches
+/// the engine kernel keep four cores busy.
 const ENGINE_STREAMS: usize = 2;
-/// As do these, the first of which belongs to NCCL's proxy thread.
+/// The net table's default number of TCP streams, which also keep four cores busy. NCCL's proxy thread
+/// drives the first.
 const NET_STREAMS: usize = 4;
 
 const PREFIX: &str = "GENEVER_";
@@ -71,6 +73,11 @@ impl Doorbell {
         ("blueflame", Self::BlueFlame),
         ("cpu", Self::Cpu),
     ];
+
+    /// Its value in `GENEVER_DOORBELL`.
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(_, mode)| *mode == self).map_or("", |(name, _)| name)
+    }
 }
 
 /// What `GENEVER_COLLECTIVES` asks of the preloaded library.
@@ -359,12 +366,12 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The engine's streams to one peer.
+    /// The number of TCP streams over which the engine stripes transfers to one peer.
     pub(crate) fn streams(&self) -> usize {
         self.tcp_streams.unwrap_or(ENGINE_STREAMS)
     }
 
-    /// The net table's, for a rank with so many cores. The application spins on one, and a worker
+    /// The net table's number of streams, for a rank with `cores`. The application spins on one core, and a worker
     /// that has no core to itself costs more than it carries.
     pub(crate) fn net_streams(&self, cores: usize) -> usize {
         self.tcp_streams.unwrap_or(cores.saturating_sub(1).clamp(1, NET_STREAMS))
@@ -399,7 +406,7 @@ fn rows() -> impl Iterator<Item = [&'static str; 3]> {
     own.iter().map(row).chain(LINGER_VARIABLES.iter().map(row)).chain(foreign.iter().map(row))
 }
 
-/// What to say of an unknown name, if it seems to be meant for us.
+/// Returns a warning for an unknown variable, if its name seems to be meant for Genever.
 fn misspelling(name: &str) -> Option<String> {
     let typed = name.trim_matches(is_wrapping).to_ascii_uppercase();
     let ours: Vec<_> =

@@ -1,133 +1,150 @@
-//! Making an RDMA connection: each end sends the other one note over TCP, then both probe the path.
+//! Making an RDMA connection: each end sends the other its address over TCP, then both probe the path.
+//!
+//! If the TCP connection breaks first, the dialler reconnects and both ends start again with new queue pairs.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use genever_rdma::{Address, ConnectOptions, Endpoint, Handshake, Nic};
-use socket2::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute_ref};
 
-use crate::error::{Error, Result};
-use crate::rendezvous::{Dial, Handle, Hello, notice_silence};
-use crate::stream::{receive_some, send_some};
+use crate::error::Error;
+use crate::socket::{Accepted, DialTarget, ReconnectingSocket};
 
-/// An address, or the text of the error that the listener's end met, so that both can report it.
+/// Why an RDMA connection could not be made.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ConnectError {
+    #[error(transparent)]
+    Rdma(#[from] genever_rdma::Error),
+    #[error("{nic}: exchanging addresses with the peer over TCP failed: {cause}")]
+    Socket { nic: Arc<Nic>, cause: io::Error },
+    #[error("the peer reports: {0}")]
+    Peer(String),
+    /// At the accepting end: the TCP connection broke. A dialler that is alive opens another.
+    #[error("the peer's TCP connection broke before its address came")]
+    Abandoned,
+    #[error("the group is closing")]
+    Closing,
+}
+
+impl From<ConnectError> for Error {
+    fn from(error: ConnectError) -> Self {
+        match error {
+            ConnectError::Rdma(error) => error.into(),
+            error => Self::Remote(error.to_string()),
+        }
+    }
+}
+
+/// An address, or the text of the error that the accepting end met, so that both can report it.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
-struct Note {
+struct Message {
     is_error: u8,
     body: [u8; size_of::<Address>()],
 }
 
-impl Note {
+impl Message {
     fn new(is_error: bool, bytes: &[u8]) -> Self {
-        let mut note = Self { is_error: is_error.into(), ..Self::new_zeroed() };
-        note.body.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
-        note
+        let mut message = Self { is_error: is_error.into(), ..Self::new_zeroed() };
+        message.body.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+        message
     }
-}
-
-enum Line {
-    Dialled(Dial),
-    Accepted(Socket),
 }
 
 /// One end of a connection that is being made. Nothing here waits for the peer.
 pub(crate) struct Exchange<T: Endpoint> {
-    line: Line,
+    socket: ReconnectingSocket,
+    is_dialler: bool,
     nic: Arc<Nic>,
     options: ConnectOptions,
-    /// The listener's end has none until it has the dialler's address.
+    /// The dialler has one once it is connected, and the other end once it has the dialler's address.
     handshake: Option<Handshake<T>>,
-    sent: usize,
-    theirs: Note,
+    theirs: Message,
     received: usize,
 }
 
 impl<T: Endpoint> Exchange<T> {
+    /// `timeout` is `GENEVER_TIMEOUT`. The deadline in `options` begins only with the peer's address.
     pub fn dial(
         nic: &Arc<Nic>,
         options: ConnectOptions,
-        handle: &Handle,
-        hello: Hello,
-    ) -> Result<Self> {
-        let handshake = Handshake::dial(nic, options)?;
-        let dial = Dial::start(handle, hello).map_err(|error| broken(nic, error))?;
-        Ok(Self { handshake: Some(handshake), ..Self::new(Line::Dialled(dial), nic, options) })
+        target: DialTarget,
+        timeout: Duration,
+    ) -> Self {
+        Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options)
     }
 
-    pub fn answer(nic: &Arc<Nic>, options: ConnectOptions, socket: Socket) -> Self {
-        Self::new(Line::Accepted(socket), nic, options)
+    pub fn answer(
+        nic: &Arc<Nic>,
+        options: ConnectOptions,
+        accepted: Accepted,
+        timeout: Duration,
+    ) -> Self {
+        let mut socket = ReconnectingSocket::accepting(Some(timeout));
+        // Accepting can fail only for a socket that has a subscription.
+        let _ = socket.accept(accepted);
+        Self::new(socket, false, nic, options)
     }
 
-    fn new(line: Line, nic: &Arc<Nic>, options: ConnectOptions) -> Self {
-        // The handshake's own deadline begins only with the peer's note.
-        let (Line::Dialled(Dial { socket, .. }) | Line::Accepted(socket)) = &line;
-        notice_silence(socket, options.deadline);
-        Self {
-            line,
-            nic: nic.clone(),
-            options,
-            handshake: None,
-            sent: 0,
-            theirs: Note::new_zeroed(),
-            received: 0,
-        }
+    fn new(
+        socket: ReconnectingSocket,
+        is_dialler: bool,
+        nic: &Arc<Nic>,
+        options: ConnectOptions,
+    ) -> Self {
+        let (nic, theirs) = (nic.clone(), Message::new_zeroed());
+        Self { socket, is_dialler, nic, options, handshake: None, theirs, received: 0 }
     }
 
-    /// The connection, once data has crossed it. Call this no more after that.
-    pub fn poll(&mut self) -> Result<Option<T>> {
-        let broken = |error| broken(&self.nic, error);
-        let socket = match &mut self.line {
-            Line::Dialled(dial) => match dial.poll().map_err(broken)? {
-                true => &dial.socket,
-                false => return Ok(None),
-            },
-            Line::Accepted(socket) => socket,
-        };
-        if self.received < size_of::<Note>() {
-            self.received += receive_some(socket, &mut self.theirs.as_mut_bytes()[self.received..])
-                .map_err(broken)?;
-            if self.received == size_of::<Note>() {
-                if self.theirs.is_error != 0 {
-                    let text = String::from_utf8_lossy(&self.theirs.body);
-                    return Err(Error::Remote(format!(
-                        "the peer reports: {}",
-                        text.trim_end_matches('\0')
-                    )));
-                }
-                let address: &Address = transmute_ref!(&self.theirs.body);
-                match &mut self.handshake {
-                    Some(handshake) => handshake.meet(address)?,
-                    None => {
-                        let answer = Handshake::answer(&self.nic, self.options, address)
-                            .inspect_err(|error| {
-                                // If this fails, the dialler sees the connection close.
-                                let _ = send_some(
-                                    socket,
-                                    &[IoSlice::new(
-                                        Note::new(true, error.to_string().as_bytes()).as_bytes(),
-                                    )],
-                                );
-                            });
-                        self.handshake = Some(answer?);
-                    }
-                }
-            }
-        }
-        let Some(handshake) = &mut self.handshake else { return Ok(None) };
-        if self.sent < size_of::<Note>() {
-            let note = Note::new(false, handshake.address().as_bytes());
-            self.sent += send_some(socket, &[IoSlice::new(&note.as_bytes()[self.sent..])])
-                .map_err(broken)?;
-        }
-        if self.sent < size_of::<Note>() || self.received < size_of::<Note>() {
+    /// Returns the connection once data has crossed it. Do not call this again after that.
+    pub fn poll(&mut self) -> Result<Option<T>, ConnectError> {
+        if self.received < size_of::<Message>() && !self.exchange_addresses()? {
             return Ok(None);
         }
-        Ok(handshake.poll()?)
+        Ok(self.handshake.as_mut().map_or(Ok(None), Handshake::poll)?)
     }
-}
 
-fn broken(nic: &Nic, error: io::Error) -> Error {
-    Error::Remote(format!("{nic}: exchanging addresses with the peer over TCP failed: {error}"))
+    /// Returns true once this end has the peer's address.
+    fn exchange_addresses(&mut self) -> Result<bool, ConnectError> {
+        let nic = &self.nic;
+        let failed = |cause| ConnectError::Socket { nic: nic.clone(), cause };
+        if !self.socket.is_open() {
+            if !self.is_dialler && self.socket.is_idle() {
+                return Err(ConnectError::Abandoned);
+            }
+            if self.socket.reconnect(&[0; _]).map_err(failed)?.is_none() {
+                return Ok(false);
+            }
+            self.received = 0;
+            if self.is_dialler {
+                let handshake = self.handshake.insert(Handshake::dial(nic, self.options)?);
+                let mine = Message::new(false, handshake.address().as_bytes());
+                self.socket.send_whole(mine.as_bytes()).map_err(failed)?;
+            }
+        }
+        let rest = &mut self.theirs.as_mut_bytes()[self.received..];
+        self.received += self.socket.receive(rest).map_err(failed)?;
+        if self.received < size_of::<Message>() {
+            return Ok(false);
+        }
+        if self.theirs.is_error != 0 {
+            let text = String::from_utf8_lossy(&self.theirs.body);
+            return Err(ConnectError::Peer(text.trim_end_matches('\0').to_owned()));
+        }
+        let address: &Address = transmute_ref!(&self.theirs.body);
+        if let Some(handshake) = &mut self.handshake {
+            handshake.meet(address)?;
+            return Ok(true);
+        }
+        let handshake = Handshake::answer(nic, self.options, address);
+        let answer = match &handshake {
+            Ok(handshake) => Message::new(false, handshake.address().as_bytes()),
+            Err(error) => Message::new(true, error.to_string().as_bytes()),
+        };
+        self.socket.send_whole(answer.as_bytes()).map_err(failed)?;
+        self.handshake = Some(handshake?);
+        Ok(true)
+    }
 }

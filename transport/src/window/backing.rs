@@ -5,24 +5,24 @@
 
 use genever_kernels::Segment;
 
-use super::Address;
+use super::share::may_map_host_segments;
 use crate::error::{Error, Result};
-use crate::group::Group;
-use crate::memory::MemoryKind;
+use crate::memory::{Address, MemoryKind, Space};
+use crate::ranks::Ranks;
 
 /// Who posts the operations on a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Users {
+pub(crate) enum Users {
     Anyone,
     Kernels,
 }
 
 /// This rank's part of a window, checked.
-pub(super) struct Backing {
+pub(crate) struct Backing {
     /// Its kind says which processor touches it, and not where it lies.
     pub own: Address,
     pub length: u64,
-    /// Empty if the CPU touches it.
+    /// Its physical segments. This is empty if the CPU touches it.
     pub segments: Vec<Segment>,
 }
 
@@ -30,17 +30,21 @@ impl Backing {
     pub fn has_host_segment(&self) -> bool {
         self.segments.iter().any(|segment| segment.on_host)
     }
-}
 
-impl Group {
-    /// Finds out what the bytes are, which the caller takes for memory of the kind in `named`.
-    pub(super) fn examine(&self, named: Address, length: u64, users: Users) -> Result<Backing> {
+    /// Finds out what lies behind `length` bytes, which the caller takes for memory of the kind in `named`.
+    pub fn examine(
+        ranks: &Ranks,
+        space: &Space,
+        named: Address,
+        length: u64,
+        users: Users,
+    ) -> Result<Self> {
         let address = named.at;
         if address == 0 || length == 0 || address.checked_add(length).is_none() {
             return Err(Error::Usage(format!("{length} bytes at {address:#x} cannot be a window")));
         }
         let for_cpu = Backing { own: named, length, segments: Vec::new() };
-        let context = match (self.space().context(), named.kind) {
+        let context = match (space.context(), named.kind) {
             (Some(context), MemoryKind::Gpu) => context,
             (Some(context), MemoryKind::Host) if context.is_virtual_memory(address) => context,
             (_, MemoryKind::Host) => return Ok(for_cpu),
@@ -59,13 +63,12 @@ impl Group {
         })?;
         let by_cpu = named.kind == MemoryKind::Host
             && segments.iter().all(|segment| segment.cpu_has_access)
-            && !(users == Users::Kernels && self.all_can_map(&segments));
+            && !(users == Users::Kernels && all_can_map(ranks, &segments));
         let on_host = segments.iter().filter(|segment| segment.on_host).count();
         if segments.len() > 1 || on_host > 0 {
             tracing::info!(
-                "rank {}: a window of {length} bytes has {} segments, {on_host} of them in host memory, \
+                "a window of {length} bytes has {} segments, {on_host} of them in host memory, \
                  and the {} serves it",
-                self.rank(),
                 segments.len(),
                 if by_cpu { "CPU" } else { "GPU" }
             );
@@ -73,11 +76,11 @@ impl Group {
         let own = Address { at: address, kind: MemoryKind::Gpu };
         Ok(if by_cpu { for_cpu } else { Backing { own, length, segments } })
     }
+}
 
-    /// Whether every rank's engine kernel could copy to segments in host memory by itself. Otherwise
-    /// the CPU serves them better, since it sends their bytes from where they lie.
-    fn all_can_map(&self, segments: &[Segment]) -> bool {
-        segments.iter().all(|segment| segment.is_shareable)
-            && (0..self.ranks()).all(|peer| self.may_map_host_segments(peer))
-    }
+/// Returns true if every rank's engine kernel could copy to these segments in host memory by itself.
+/// Otherwise the CPU serves them better, since it sends their bytes from where they lie.
+fn all_can_map(ranks: &Ranks, segments: &[Segment]) -> bool {
+    segments.iter().all(|segment| segment.is_shareable)
+        && ranks.peers.iter().all(may_map_host_segments)
 }

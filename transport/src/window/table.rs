@@ -1,25 +1,21 @@
-//! The registered windows of one engine, by key.
+//! The registered windows of one memory space, by key.
 //!
 //! A key is a local name: its low 16 bits are a slot of this table and its high 16 bits count the
-//! slot's uses, so an old key finds nothing. Kernels use the same key for every rank's part of a
-//! window, and the table knows what each peer calls it.
+//! slot's uses, so an old key finds nothing. A place has the same key for every rank's part of a
+//! window, and the table knows what each peer and each NIC calls that part.
 
 use genever_kernels::engine::{SINK_KEY, WindowEntry};
 use genever_rdma::{Region, RemoteRegion};
 
-use super::Place;
+use zerocopy::transmute_ref;
+
+use super::{NicRegion, RemoteKey, ZeroBasedKey};
 use crate::error::{Error, Result};
-use crate::memory::MemoryKind;
+use crate::memory::{Address, MemoryKind};
+use crate::wqe::{AccessError, Place};
 
 /// Slot numbers stay below the sink's key.
 const MAX_WINDOWS: usize = SINK_KEY as usize;
-
-/// A checked address in this process.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Address {
-    pub at: u64,
-    pub kind: MemoryKind,
-}
 
 /// One rank's part of a window.
 #[derive(Clone, Copy, Debug)]
@@ -33,35 +29,24 @@ pub(crate) struct Part {
     pub mapped: Option<u64>,
     pub kind: MemoryKind,
     /// How NICs name it, if its owner has registered it with one.
-    pub region: Option<RemoteRegion>,
+    pub rkey: Option<RemoteKey>,
 }
 
-/// A window as the engine sees it.
+/// One window.
 pub(crate) struct Entry {
     pub group: u32,
     /// By rank.
     pub parts: Vec<Part>,
-    /// Points to the same for the engine kernel.
+    /// Points to the array in GPU memory from which kernels read where each part is mapped.
     pub views: u64,
     /// Our own part, if it is registered with a NIC.
-    pub region: Option<Region>,
+    pub region: Option<NicRegion>,
 }
 
 impl std::fmt::Debug for Entry {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.parts.fmt(formatter)
     }
-}
-
-/// Why bytes cannot be reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Miss {
-    #[error("no window of this communicator has that key")]
-    Key,
-    #[error("that overruns a window of {0} bytes")]
-    Range(u64),
-    #[error("that is not aligned to 8 bytes")]
-    Alignment,
 }
 
 #[derive(Debug, Default)]
@@ -117,24 +102,44 @@ impl WindowTable {
         slot.entry.as_ref().filter(|entry| entry.group == group)
     }
 
-    /// The NIC's region for our own part of the window that `place` is in.
+    /// The verbs region of our own part of the window that `place` is in.
     pub fn region(&self, group: u32, place: Place) -> Option<&Region> {
-        self.entry(group, place.key)?.region.as_ref()
+        match self.entry(group, place.key)?.region.as_ref()? {
+            NicRegion::Verbs(region) => Some(region),
+            NicRegion::ZeroBased(_) => None,
+        }
     }
 
-    /// The part of `rank` that holds `length` bytes at `place`.
-    pub fn part(&self, group: u32, rank: usize, place: Place, length: u64) -> Result<&Part, Miss> {
+    /// The ConnectX's lkey for our own part of the window that `place` is in.
+    pub fn local_key(&self, group: u32, place: Place) -> Option<ZeroBasedKey> {
+        self.entry(group, place.key)?.region.as_ref()?.zero_based_key()
+    }
+
+    /// Checks the key and the range of `length` bytes at `place`, and returns the part of `rank` that holds them.
+    pub fn part(
+        &self,
+        group: u32,
+        rank: usize,
+        place: Place,
+        length: u64,
+    ) -> Result<&Part, AccessError> {
         let entry = self.entry(group, place.key);
-        let part = entry.and_then(|entry| entry.parts.get(rank)).ok_or(Miss::Key)?;
+        let part = entry.and_then(|entry| entry.parts.get(rank)).ok_or(AccessError::Key)?;
         match place.offset.checked_add(length) {
             Some(end) if end <= part.length => Ok(part),
-            _ => Err(Miss::Range(part.length)),
+            _ => Err(AccessError::Range(part.length)),
         }
     }
 
     /// The address of `length` bytes of this process, which is `rank` in the group.
-    pub fn own(&self, group: u32, rank: usize, place: Place, length: u64) -> Result<Address, Miss> {
-        self.part(group, rank, place, length)?.locate(place).ok_or(Miss::Key)
+    pub fn own(
+        &self,
+        group: u32,
+        rank: usize,
+        place: Place,
+        length: u64,
+    ) -> Result<Address, AccessError> {
+        self.part(group, rank, place, length)?.locate(place).ok_or(AccessError::Key)
     }
 
     /// The table as the engine kernel reads it.
@@ -148,17 +153,25 @@ impl WindowTable {
 }
 
 impl Part {
+    /// The part as verbs name it, if its owner has registered it for those.
+    pub fn region(&self) -> Option<&RemoteRegion> {
+        match self.rkey.as_ref()? {
+            RemoteKey::Verbs(bytes) => Some(transmute_ref!(bytes)),
+            RemoteKey::ZeroBased(_) => None,
+        }
+    }
+
     /// Where `place`, which lies in this part, is mapped.
     pub fn locate(&self, place: Place) -> Option<Address> {
         self.mapped.map(|start| Address { at: start + place.offset, kind: self.kind })
     }
 
     /// Checks that an atomic may work on `place`, which lies in this part.
-    pub fn aligned(&self, place: Place) -> Result<(), Miss> {
+    pub fn aligned(&self, place: Place) -> Result<(), AccessError> {
         if self.base.wrapping_add(place.offset).is_multiple_of(8) {
             Ok(())
         } else {
-            Err(Miss::Alignment)
+            Err(AccessError::Alignment)
         }
     }
 }
@@ -175,7 +188,7 @@ mod tests {
             base: 4096,
             mapped: None,
             kind: MemoryKind::Host,
-            region: None,
+            rkey: None,
         }];
         table.fill(key, Entry { group, parts, views: 0, region: None });
         key
@@ -188,7 +201,10 @@ mod tests {
         table.release(old);
         let new = register(&mut table, 1);
         assert_eq!(old & 0xffff, new & 0xffff);
-        assert_eq!(table.part(1, 0, Place { key: old, offset: 0 }, 1).unwrap_err(), Miss::Key);
+        assert_eq!(
+            table.part(1, 0, Place { key: old, offset: 0 }, 1).unwrap_err(),
+            AccessError::Key
+        );
         assert!(table.part(1, 0, Place { key: new, offset: 0 }, 1).is_ok());
     }
 
@@ -199,8 +215,8 @@ mod tests {
         let miss =
             |group, offset, length| table.part(group, 0, Place { key, offset }, length).err();
         assert_eq!(miss(1, 99, 1), None);
-        assert_eq!(miss(2, 0, 1), Some(Miss::Key));
-        assert_eq!(miss(1, 99, 2), Some(Miss::Range(100)));
-        assert_eq!(miss(1, u64::MAX, 2), Some(Miss::Range(100)));
+        assert_eq!(miss(2, 0, 1), Some(AccessError::Key));
+        assert_eq!(miss(1, 99, 2), Some(AccessError::Range(100)));
+        assert_eq!(miss(1, u64::MAX, 2), Some(AccessError::Range(100)));
     }
 }

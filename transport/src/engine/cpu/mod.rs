@@ -22,20 +22,20 @@ use parking_lot::{Mutex, MutexGuard};
 use relay::Relay;
 
 use super::gates::Gates;
+use crate::engine::queue_set::{QueueStates, Rings};
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
-use crate::queue::{QueueStates, Rings};
 
 /// How long a run goes on without work.
 const LINGER: Duration = Duration::from_millis(1);
 /// The queues' state in GPU memory, which those who drain or watch them read, is at most this old.
 const LIFETIME: Duration = Duration::from_millis(50);
 
-/// All its memory is allocated ahead, since the application may block allocation when it is needed.
+/// Serves the queues through the copy engines. All its memory is allocated ahead, since the application may block allocation when it is needed.
 #[derive(Debug)]
 pub(super) struct CpuService {
     work: Mutex<(Relay, Commands)>,
-    /// Ends a run, for a thread that waits for `work`.
+    /// Set by a thread that waits for `work`, to end the current run.
     is_wanted: AtomicBool,
     /// How many sets of queues have kernels that add to peers' memory by themselves. No gate stops those.
     direct_adders: AtomicUsize,
@@ -129,7 +129,7 @@ impl CpuService {
             }
         };
         relay.end(copies)?;
-        // The host does not ring while the CPU serves. This pairs with the fence in `Keeper::ring`.
+        // The host does not ring while the CPU serves. This pairs with the fence in `KernelLauncher::ring`.
         control.cpu_serves.store(0, Ordering::SeqCst);
         fence(Ordering::SeqCst);
         if !is_idle || relay.has_news() || Commands::are_waiting(control) {

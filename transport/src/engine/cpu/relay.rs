@@ -11,9 +11,11 @@ use genever_gin_abi::mlx5::{ControlSegment, SLOT_BYTES, opcode, syndrome};
 use genever_kernels::CopyEngines;
 use genever_kernels::engine::{Control, FAILED, HOST_HAS_WORK, Mailbox, Queue};
 
+use crate::engine::queue_set::{QueueStates, Rings};
+use crate::engine::ring::completion;
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
-use crate::queue::{QueueStates, Request, Rings, completion, decode, slot_address};
+use crate::wqe::{Request, decode, slot_address};
 
 /// [`Queue::state`] while the host holds no WQE.
 const RUNNING: u32 = 0;
@@ -49,16 +51,16 @@ impl Set {
         })
     }
 
-    fn copied(&self, place: usize) -> Queue {
-        assert!(place < self.queues.len());
+    fn copied(&self, position: usize) -> Queue {
+        assert!(position < self.queues.len());
         // SAFETY: the buffer has that many queues, and no download to it is under way.
-        unsafe { (self.copy.address() as *const Queue).add(place).read() }
+        unsafe { (self.copy.address() as *const Queue).add(position).read() }
     }
 
     /// How many of the WQEs taken from a queue can go to the dispatcher. That cannot settle a WAIT, so one
     /// whose WQE has succeeded becomes a NOP, and one whose WQE is in flight stays behind.
-    fn settle_waits(&self, place: usize) -> u64 {
-        let (queue, taken) = (&self.queues[place], self.taken[place]);
+    fn settle_waits(&self, position: usize) -> u64 {
+        let (queue, taken) = (&self.queues[position], self.taken[position]);
         let Some(offset) = queue.awaited.checked_sub(self.address) else { return taken };
         let main = &self.queues[offset as usize / size_of::<Queue>()];
         for at in queue.fetched..queue.fetched + taken {
@@ -88,7 +90,7 @@ pub(super) struct Relay {
     /// Whether the last scan left WQEs behind, and whether a completion has made room for them since.
     has_more: bool,
     must_scan: bool,
-    /// The set and the place of the queue that last had WQEs.
+    /// The set and the position of the queue that last had WQEs.
     latest: Option<(usize, usize)>,
     /// When the last scan ended, if it found WQEs.
     announced: Option<Instant>,
@@ -134,7 +136,7 @@ impl Relay {
         }
         // These slots are read after the record, so they are whole as far as it announces them.
         let (guess, mut guessed) = (self.latest, 0);
-        if let Some(queue) = guess.map(|(set, place)| &self.sets[set].queues[place]) {
+        if let Some(queue) = guess.map(|(set, position)| &self.sets[set].queues[position]) {
             guessed = room(queue).min(GUESSED);
             fetch(copies, queue, 0..guessed)?;
         }
@@ -144,9 +146,9 @@ impl Relay {
         let (mut moved, mut is_fetching) = (false, false);
         self.has_more = false;
         for (number, set) in self.sets.iter_mut().enumerate() {
-            for place in 0..set.queues.len() {
-                let Queue { record, state, fetched, completed, .. } = set.copied(place);
-                let queue = &mut set.queues[place];
+            for position in 0..set.queues.len() {
+                let Queue { record, state, fetched, completed, .. } = set.copied(position);
+                let queue = &mut set.queues[position];
                 if is_first {
                     (queue.state, queue.fetched, queue.completed) = (state, fetched, completed);
                     set.with_host += usize::from(state == HOST_HAS_WORK);
@@ -162,11 +164,11 @@ impl Relay {
                     continue;
                 }
                 let count = posted.min(room(queue));
-                let known = if guess == Some((number, place)) { guessed } else { 0 };
+                let known = if guess == Some((number, position)) { guessed } else { 0 };
                 fetch(copies, queue, known..count)?;
                 is_fetching |= count > known;
                 self.has_more |= count < posted;
-                (set.taken[place], self.latest) = (count, Some((number, place)));
+                (set.taken[position], self.latest) = (count, Some((number, position)));
             }
         }
         if is_fetching {
@@ -179,13 +181,13 @@ impl Relay {
     fn announce(&mut self) -> bool {
         let mut moved = false;
         for set in &mut self.sets {
-            for place in 0..set.queues.len() {
-                if set.taken[place] == 0 {
+            for position in 0..set.queues.len() {
+                if set.taken[position] == 0 {
                     continue;
                 }
-                let count = set.settle_waits(place);
-                self.has_more |= count < std::mem::take(&mut set.taken[place]);
-                let queue = &mut set.queues[place];
+                let count = set.settle_waits(position);
+                self.has_more |= count < std::mem::take(&mut set.taken[position]);
+                let queue = &mut set.queues[position];
                 if count == 0 {
                     continue;
                 } else if queue.state == RUNNING {
@@ -229,9 +231,9 @@ impl Relay {
     /// Leaves the queues' state in GPU memory.
     pub fn end(&mut self, copies: &mut CopyEngines) -> Result<()> {
         for set in self.sets.iter().filter(|_| self.has_state) {
-            for (place, queue) in set.queues.iter().enumerate() {
-                let old = set.copied(place);
-                let at = |offset| set.address + (place * size_of::<Queue>() + offset) as u64;
+            for (position, queue) in set.queues.iter().enumerate() {
+                let old = set.copied(position);
+                let at = |offset| set.address + (position * size_of::<Queue>() + offset) as u64;
                 if (old.state, old.fetched, old.completed)
                     != (queue.state, queue.fetched, queue.completed)
                 {

@@ -1,0 +1,204 @@
+//! A group of connected ranks: what NCCL's GIN interface calls a collective communicator.
+
+use std::sync::Arc;
+
+use genever_rdma::MemoryOrdering;
+use genever_telemetry::Watch;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tracing::Span;
+
+use super::teardown::Teardown;
+use super::{OwnedWindow, Window, connect, register};
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::memory::{Address, MemoryKind, Space};
+use crate::mlx5::CardChoice;
+use crate::ranks::{Link, Ranks, StepDown};
+use crate::settings::Settings;
+use crate::socket::{Handle, Listener};
+use crate::window::{Users, WindowRegistry};
+
+/// Ranks that can register windows and create queues together. Clones share one group, which closes
+/// when the last clone, window and set of queues is dropped.
+#[derive(Clone)]
+pub struct Group(pub(super) Arc<Parts>);
+
+pub(super) struct Parts {
+    /// Dropped before the backend, so that no connection arrives after the backend has closed the group's.
+    pub ranks: Ranks,
+    pub backend: Arc<dyn Backend>,
+    pub windows: Arc<WindowRegistry>,
+    pub teardown: Teardown,
+    pub settings: Settings,
+    pub card_choice: Option<CardChoice>,
+    pub fallbacks: Vec<StepDown>,
+    /// The context of the group's log lines.
+    pub span: Span,
+    pub _watch: Watch,
+}
+
+impl Group {
+    /// Connects as `rank` to the ranks whose listeners made `handles`, and waits for all of them.
+    /// Gives up when `aborted` returns true.
+    pub fn connect(
+        listener: Listener,
+        handles: &[Handle],
+        rank: usize,
+        space: &Space,
+        settings: &Settings,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        connect::connect(listener, handles, rank, space, settings, aborted)
+    }
+
+    /// Connects as `rank`. `all_gather` must return every rank's bytes, one after the other, by any
+    /// means that the application has. Gives up when `aborted` returns true.
+    pub fn join(
+        rank: usize,
+        space: &Space,
+        settings: &Settings,
+        all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        let (listener, handles) = connect::exchange_handles(rank, settings, all_gather)?;
+        Self::connect(listener, &handles, rank, space, settings, aborted)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.0.ranks.member.rank
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.0.ranks.peers.len()
+    }
+
+    /// The link to `peer`, which must be below [`Group::ranks`].
+    pub fn link(&self, peer: usize) -> Link {
+        self.0.ranks.peers[peer].link
+    }
+
+    /// The links that this rank uses.
+    pub fn links(&self) -> impl Iterator<Item = Link> {
+        Link::ALL
+            .into_iter()
+            .filter(|&link| self.0.ranks.peers.iter().any(|peer| peer.link == link))
+    }
+
+    /// On `mlx5`: the doorbell and the rings' memory that the probe has proven.
+    pub fn card_choice(&self) -> Option<CardChoice> {
+        self.0.card_choice
+    }
+
+    /// The better links and doorbells that the group tried and fell back from, the best first.
+    pub fn step_downs(&self) -> &[StepDown] {
+        &self.0.fallbacks
+    }
+
+    /// The memory space in which the group's queues live.
+    pub fn space(&self) -> &Space {
+        &self.0.windows.space
+    }
+
+    /// The settings that the group was connected with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Returns the first fault of any rank's process, or of this rank's backend.
+    pub fn check(&self) -> Result<()> {
+        self.0.ranks.abort.fault().check()?;
+        self.0.backend.check()
+    }
+
+    /// Gives every rank every rank's value. `step` names the call in errors, and must be the same on
+    /// all ranks. This is for set-up: it goes through the bootstrap tree.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        step: &str,
+        value: T,
+    ) -> Result<Vec<T>> {
+        self.0.ranks.all_gather(step, Ok(value))
+    }
+
+    /// Waits for all ranks, and returns `mine` only if each has a success.
+    pub fn agree<T>(&self, step: &str, mine: Result<T>) -> Result<T> {
+        self.0.ranks.agree(step, mine)
+    }
+
+    /// Registers `length` bytes at `address`. Every rank must call this; lengths may differ.
+    /// Virtual (VMM) memory may have any number of segments, in GPU or host memory.
+    ///
+    /// # Safety
+    /// The memory must be of the given kind, writable, and stay so until the window is dropped.
+    /// Peers may change it at any time.
+    pub unsafe fn register(&self, address: u64, length: u64, kind: MemoryKind) -> Result<Window> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.register_with(address, length, kind, false) }
+    }
+
+    /// As [`Group::register`]. With `strict`, a NIC may not reorder its writes to the window, which
+    /// makes signals in it faster and puts slower.
+    ///
+    /// # Safety
+    /// As for [`Group::register`].
+    pub unsafe fn register_with(
+        &self,
+        address: u64,
+        length: u64,
+        kind: MemoryKind,
+        strict: bool,
+    ) -> Result<Window> {
+        let named = Address { at: address, kind };
+        // SAFETY: passed on to the caller.
+        unsafe { register::register(self, Users::Anyone, named, length, ordering(strict)) }
+    }
+
+    /// As [`Group::register_with`], for a window that only kernels post to. Their GPU then serves its
+    /// segments in host memory too, if that saves staging them.
+    ///
+    /// # Safety
+    /// As for [`Group::register`], and the GPU must have access to any VMM memory.
+    pub unsafe fn register_for_kernels(
+        &self,
+        address: u64,
+        length: u64,
+        kind: MemoryKind,
+        strict: bool,
+    ) -> Result<Window> {
+        let named = Address { at: address, kind };
+        // SAFETY: passed on to the caller.
+        unsafe { register::register(self, Users::Kernels, named, length, ordering(strict)) }
+    }
+
+    /// Allocates `length` zeroed bytes and registers them, with strict ordering, so that any word can
+    /// serve as a signal. Every rank must call this.
+    pub fn allocate_window(&self, length: usize) -> Result<OwnedWindow> {
+        let memory = self.agree("allocating a window", self.space().allocate(length))?;
+        // SAFETY: the memory is dropped after the window.
+        let window =
+            unsafe { self.register_with(memory.address(), length as u64, memory.kind(), true)? };
+        Ok(OwnedWindow { window, memory })
+    }
+
+    /// Returns where `peer`'s part of `window` starts in this process, if this GPU can store there and its
+    /// atomics hold there.
+    pub fn mapped_address(&self, window: &Window, peer: usize) -> Option<u64> {
+        let Ranks { member, peers, .. } = &self.0.ranks;
+        let table = self.0.windows.table.read();
+        let part = table.part(member.group, peer, window.at(0), 0).ok()?;
+        part.mapped.filter(|_| peers[peer].is_direct() && part.kind == MemoryKind::Gpu)
+    }
+}
+
+fn ordering(strict: bool) -> MemoryOrdering {
+    if strict { MemoryOrdering::Strict } else { MemoryOrdering::Relaxed }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "Group(rank {} of {})", self.rank(), self.ranks())
+    }
+}

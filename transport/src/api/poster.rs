@@ -1,0 +1,285 @@
+//! Posting WQEs from the CPU: what a kernel does, for queues in host memory.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+use genever_gin_abi::mlx5::opcode;
+use parking_lot::Mutex;
+
+use super::{Group, Queues};
+use crate::backend::PostRules;
+use crate::error::{Error, Result};
+use crate::queue::{Peers, QueueInfo, QueueOptions, QueueShape};
+use crate::window::{RemoteKey, ZeroBasedKey};
+use crate::wqe::{AccessError, Place, Side, WqeBuilder};
+
+/// Stands for everything posted to one queue up to some moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ticket {
+    queue: usize,
+    end: u64,
+}
+
+impl Ticket {
+    /// The index of its queue, by context and then by position in [`Queues::peers`].
+    pub fn queue(self) -> usize {
+        self.queue
+    }
+}
+
+/// Queues that CPU threads post to. Any number of threads may share them.
+#[derive(Debug)]
+#[doc(alias = "HostQueues")]
+pub struct Poster {
+    queues: Queues,
+    writers: Vec<Writer>,
+    rules: PostRules,
+}
+
+#[derive(Debug)]
+struct Writer {
+    queue: QueueInfo,
+    cursor: Mutex<Cursor>,
+}
+
+#[derive(Debug, Default)]
+struct Cursor {
+    next: u64,
+    /// WQEs before this index are known to have a free slot. Asking about each slot would take a cache line
+    /// from the engine.
+    limit: u64,
+}
+
+impl Poster {
+    /// Creates queues in host memory. Every rank of the group must call this.
+    pub fn new(group: &Group, options: &QueueOptions) -> Result<Self> {
+        Self::with_peers(group, options, &Peers::All)
+    }
+
+    /// As [`Poster::new`], with queues to `peers` only.
+    pub fn with_peers(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
+        let options = QueueOptions { for_cpu: true, counters: 0, ..*options };
+        let queues = Queues::with_peers(group, &options, peers)?;
+        let writer = |&queue| Writer { queue, cursor: Mutex::default() };
+        let writers = queues.set.queues().iter().map(writer).collect();
+        Ok(Self { queues, writers, rules: group.0.backend.post_rules() })
+    }
+
+    /// The queues.
+    pub fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    /// Copies bytes to `peer`, then adds to a 64-bit value there if `signal` names one. Whoever sees
+    /// the sum sees the bytes. Waits only if the queue is full.
+    pub fn put(
+        &self,
+        context: usize,
+        peer: usize,
+        (local, remote, length): (Place, Place, u64),
+        signal: Option<(Place, u64)>,
+    ) -> Result<Ticket> {
+        let queue = self.find(context, peer)?;
+        let transfer = self.resolve(peer, (local, remote, length))?;
+        let add = signal.map(|(place, addend)| self.add(peer, place, addend)).transpose()?;
+        self.post(
+            queue,
+            WqeBuilder::transfer(opcode::RDMA_WRITE, transfer).chain(add.into_iter().flatten()),
+        )
+    }
+
+    /// Copies bytes from `peer`.
+    pub fn get(
+        &self,
+        context: usize,
+        peer: usize,
+        (local, remote, length): (Place, Place, u64),
+    ) -> Result<Ticket> {
+        let queue = self.find(context, peer)?;
+        let transfer = self.resolve(peer, (local, remote, length))?;
+        let flush = self.rules.flushes_gets.then(|| WqeBuilder::flush(self.rules.sink_key));
+        self.post(queue, WqeBuilder::transfer(opcode::RDMA_READ, transfer).chain(flush))
+    }
+
+    /// A ticket for everything posted to `peer` on `context` so far.
+    pub fn flush(&self, context: usize, peer: usize) -> Result<Ticket> {
+        self.post(self.find(context, peer)?, std::iter::empty())
+    }
+
+    /// Whether all that `ticket` stands for has succeeded.
+    pub fn is_done(&self, ticket: Ticket) -> Result<bool> {
+        // The faults are read first, so that everything that completed before one still counts.
+        let health = self.queues.check();
+        // SAFETY: a poster's set is in host memory.
+        let done = unsafe { self.queues.set.has_completed(ticket.queue, ticket.end) };
+        if done { Ok(true) } else { health.map(|()| false) }
+    }
+
+    /// Waits until all that `ticket` stands for has succeeded.
+    pub fn wait(&self, ticket: Ticket) -> Result<()> {
+        let (peer, ..) = self.queues.shape.locate(ticket.queue);
+        self.until(format_args!("the queue to rank {peer}"), || self.is_done(ticket))
+    }
+
+    /// Where signal `index` of `context` is, on any rank.
+    pub fn signal(&self, context: usize, index: usize) -> Result<Place> {
+        match &self.queues.signals {
+            Some(signals) if context < self.queues.contexts() && index < signals.per_context => {
+                Ok(signals.window.at(8 * (context * signals.per_context + index) as u64))
+            }
+            _ => Err(Error::Usage(format!("there is no signal {index} in context {context}"))),
+        }
+    }
+
+    /// Waits until this rank's signal has reached `least`.
+    pub fn wait_signal(&self, context: usize, index: usize, least: u64) -> Result<()> {
+        let offset = self.signal(context, index)?.offset;
+        let base = self.queues.signals.as_ref().map_or(0, |signals| signals.memory.address());
+        // SAFETY: `signal` has checked that the value lies in the signals' host memory.
+        let value = unsafe { &*((base + offset) as *const AtomicU64) };
+        self.until(format_args!("signal {index} of context {context}"), || {
+            Ok(value.load(Ordering::Acquire) >= least)
+        })
+    }
+
+    fn until(
+        &self,
+        what: std::fmt::Arguments,
+        mut done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let (group, mut since) = (&self.queues.group, None);
+        while !done()? {
+            self.queues.check()?;
+            let timeout = group.settings().timeout;
+            if since.get_or_insert_with(Instant::now).elapsed() > timeout {
+                let rank = group.rank();
+                return Err(Error::Remote(format!(
+                    "rank {rank} waited {timeout:?} for {what} (GENEVER_TIMEOUT)"
+                )));
+            }
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    fn find(&self, context: usize, peer: usize) -> Result<usize> {
+        self.queues.shape.position(context, peer).ok_or_else(|| self.no_such_queue(context, peer))
+    }
+
+    #[cold]
+    fn no_such_queue(&self, context: usize, peer: usize) -> Error {
+        let QueueShape { ranks, contexts, ref peers, .. } = self.queues.shape;
+        let cause = if context >= contexts || peer >= ranks {
+            format!("there are {ranks} ranks and {contexts} contexts")
+        } else {
+            format!("it was created for only {} of the {ranks} ranks", peers.len())
+        };
+        Error::Usage(format!("there is no queue to rank {peer} in context {context}: {cause}"))
+    }
+
+    /// Gives both ends of a transfer the keys that the backend understands.
+    fn resolve(
+        &self,
+        peer: usize,
+        (local, remote, length): (Place, Place, u64),
+    ) -> Result<(Place, Place, u64)> {
+        if !self.rules.uses_nic_keys || length == 0 {
+            return Ok((local, remote, length));
+        }
+        let (local, _) = self.translate(peer, Side::Local, local, length, false)?;
+        let (remote, _) = self.translate(peer, Side::Remote, remote, length, false)?;
+        Ok((local, remote, length))
+    }
+
+    /// Returns the WQEs of an add.
+    fn add(&self, peer: usize, place: Place, addend: u64) -> Result<ArrayVec<WqeBuilder, 2>> {
+        let sink_key = self.rules.sink_key;
+        let mut word = place;
+        if self.rules.uses_nic_keys {
+            let (translated, key) = self.translate(peer, Side::Remote, place, 8, true)?;
+            if key.is_relaxed {
+                return Ok(WqeBuilder::add_after_read(translated, addend, sink_key).into());
+            }
+            word = translated;
+        }
+        Ok(ArrayVec::from_iter([WqeBuilder::add(word, addend, sink_key)]))
+    }
+
+    /// Checks `length` bytes at `place`, and returns the place as the NIC names it, with its key. A bad place
+    /// fails the queues, as a bad WQE does in the engine.
+    fn translate(
+        &self,
+        peer: usize,
+        side: Side,
+        place: Place,
+        length: u64,
+        is_atomic: bool,
+    ) -> Result<(Place, ZeroBasedKey)> {
+        let parts = &self.queues.group.0;
+        let (member, table) = (parts.ranks.member, parts.windows.table.read());
+        let owner = if side == Side::Local { member.rank } else { peer };
+        let key = table.part(member.group, owner, place, length).and_then(|part| {
+            if is_atomic {
+                part.aligned(place)?;
+            }
+            let key = match side {
+                Side::Local => table.local_key(member.group, place),
+                Side::Remote => part.rkey.and_then(RemoteKey::zero_based_key),
+            };
+            key.ok_or(AccessError::Key)
+        });
+        match key {
+            Ok(key) => {
+                Ok((Place { key: key.key, offset: u64::from(key.start) + place.offset }, key))
+            }
+            Err(cause) => Err(self.refuse(peer, side, place, length, cause)),
+        }
+    }
+
+    #[cold]
+    fn refuse(
+        &self,
+        peer: usize,
+        side: Side,
+        place: Place,
+        length: u64,
+        cause: AccessError,
+    ) -> Error {
+        let (group, Place { key, offset }) = (&self.queues.group, place);
+        let error = Error::Usage(format!(
+            "rank {}, peer {peer} ({}): a request names {length} bytes at {side} offset {offset} of key {key:#x}, but {cause}",
+            group.rank(),
+            group.link(peer)
+        ));
+        self.queues.set.fault().raise(error.clone());
+        error
+    }
+
+    fn post(&self, queue: usize, wqes: impl Iterator<Item = WqeBuilder>) -> Result<Ticket> {
+        let writer = &self.writers[queue];
+        let QueueInfo { number, requests, depth: slots_in_ring, .. } = writer.queue;
+        let depth = u64::from(slots_in_ring);
+        let Cursor { next, limit } = &mut *writer.cursor.lock();
+        // SAFETY: the set is in host memory, and this thread holds the queue's lock.
+        let ring = |end: u64| unsafe { self.queues.set.ring(queue, end) };
+        for wqe in wqes {
+            if *next == *limit {
+                let room =
+                    |slots: u64| Ticket { queue, end: (*next + slots).saturating_sub(depth) };
+                let half = depth.div_ceil(2);
+                let slots = if self.is_done(room(half)) == Ok(true) { half } else { 1 };
+                if !self.is_done(room(slots))? {
+                    ring(*next);
+                    self.wait(room(slots))?;
+                }
+                *limit = *next + slots;
+            }
+            // SAFETY: the ring is in host memory; the slot's last WQE is complete and the lock is ours.
+            unsafe { wqe.write(number, requests, slots_in_ring, *next) };
+            *next += 1;
+        }
+        ring(*next);
+        Ok(Ticket { queue, end: *next })
+    }
+}

@@ -1,0 +1,245 @@
+//! The bootstrap network: a binary tree of TCP connections, over which the ranks of a group agree on each
+//! step of set-up, and learn that one of them has failed or died.
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
+mod neighbour;
+mod replay;
+mod setup;
+mod task;
+mod tree;
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
+
+use neighbour::Neighbour;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub(crate) use setup::Setup;
+use task::{BootstrapTask, Command, Event, LINGER};
+use tracing::Span;
+pub(crate) use tree::CONNECT;
+use tree::{Message, Tree, parent};
+
+use crate::error::{Error, Fault, Result};
+use crate::runtime::{CONTROL, ExitHook, Interest, TaskHandle, Waker, is_forked};
+use crate::socket::{Accepted, Handle, Listener, Purpose};
+
+/// A waiting rank gives rank 0 this much longer than the timeout, since rank 0 can say who is late.
+const GRACE: Duration = Duration::from_secs(1);
+/// How often a waiting rank looks at its abort flag.
+const ABORT_POLL: Duration = Duration::from_millis(20);
+
+/// The most descriptors that a rank passes to a peer in one round. A rank holds those of two rounds at
+/// most, from each of its local peers.
+pub(crate) const DESCRIPTORS_PER_ROUND: usize = 16;
+
+/// Lets any thread fail the group, on all ranks.
+#[derive(Clone, Debug)]
+pub(crate) struct AbortHandle {
+    commands: Sender<Command>,
+    waker: Waker,
+    fault: Arc<Fault>,
+}
+
+impl AbortHandle {
+    /// Fails the group with `cause`, unless it has failed already.
+    pub fn raise(&self, cause: String) {
+        if self.fault.check().is_ok() {
+            self.command(Command::Tree(Message::Failed(cause)));
+        }
+    }
+
+    /// The group's fault on this rank.
+    pub fn fault(&self) -> &Arc<Fault> {
+        &self.fault
+    }
+
+    fn command(&self, command: Command) {
+        // If the task has ended, its fault says why.
+        let _ = self.commands.send(command);
+        self.waker.wake();
+    }
+}
+
+/// A rank's end of the tree. Dropping it tells the neighbours that the rank is leaving, and closes the listener.
+pub(crate) struct Bootstrap {
+    rank: usize,
+    timeout: Duration,
+    abort: AbortHandle,
+    has_absence: Arc<AtomicBool>,
+    events: Receiver<Event>,
+    descriptors: HashMap<(usize, u32), OwnedFd>,
+    /// The number of the current round's first descriptor. Those below it are not wanted any more.
+    first_open: u32,
+    _exit_hook: ExitHook,
+    _task: TaskHandle,
+}
+
+impl Bootstrap {
+    /// Joins the tree of the ranks whose listeners made `handles`.
+    pub fn start(
+        mut listener: Listener,
+        handles: &[Handle],
+        rank: usize,
+        timeout: Duration,
+        span: Span,
+    ) -> Result<Self> {
+        let fault = Arc::new(Fault::default());
+        let task = TaskHandle::new(CONTROL, fault.clone(), span)?;
+        let waker = task.waker();
+        listener.subscribe(waker.subscription(Interest::Readable))?;
+        let tree = Tree::new(rank, handles.len(), timeout);
+        let neighbour = |other: usize| {
+            let subscription = waker.subscription(Interest::Changes);
+            Neighbour::new(rank, other, handles[other], timeout, subscription)
+        };
+        let (commands, their_commands) = channel();
+        let (their_events, events) = channel();
+        let has_absence = Arc::<AtomicBool>::default();
+        task.start(BootstrapTask {
+            rank,
+            listener,
+            is_listener_polled: false,
+            neighbours: tree.neighbours().map(neighbour).collect::<Result<_>>()?,
+            tree,
+            commands: their_commands,
+            events: their_events,
+            fault: fault.clone(),
+            has_absence: has_absence.clone(),
+            acceptors: Vec::new(),
+            unclaimed: Vec::new(),
+            waiters: Vec::new(),
+        });
+        let abort = AbortHandle { commands, waker, fault };
+        let at_exit = abort.clone();
+        let exit_hook = ExitHook::new(move |status| {
+            let (waiter, told) = channel();
+            at_exit.command(Command::Exit(status, waiter));
+            let _ = told.recv_timeout(LINGER);
+        });
+        Ok(Self {
+            rank,
+            timeout,
+            abort,
+            has_absence,
+            events,
+            descriptors: HashMap::new(),
+            first_open: 0,
+            _exit_hook: exit_hook,
+            _task: task,
+        })
+    }
+
+    pub fn abort_handle(&self) -> &AbortHandle {
+        &self.abort
+    }
+
+    /// Gives `acceptor` the connections that peers open for `purpose`, also those that have come already.
+    /// It runs on the control thread, and must not block.
+    pub fn accept(&self, purpose: Purpose, acceptor: impl Fn(Accepted) + Send + 'static) {
+        self.abort.command(Command::Accept(purpose, Box::new(acceptor)));
+    }
+
+    /// Returns true if the next all-gather will fail and say why. A wait between two steps must then end.
+    pub fn has_failed(&self) -> bool {
+        self.abort.fault.check().is_err() || self.has_absence.load(Ordering::Relaxed)
+    }
+
+    /// Gives every rank every rank's value. If any rank brings an error, all get it.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        step: &str,
+        mine: Result<T>,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Vec<T>> {
+        let _step = genever_telemetry::trace::step(format_args!("all ranks: {step}"));
+        let garbled = |error| Error::Internal(format!("a message at {step} is garbled: {error}"));
+        let contribution = postcard::to_stdvec(&mine).map_err(garbled)?;
+        let arrived = Message::Arrived { rank: self.rank, step: step.to_owned(), contribution };
+        self.abort.command(Command::Tree(arrived));
+        let due = Instant::now() + self.timeout + GRACE;
+        let gathered = loop {
+            if let Some(gathered) = self.wait(step, due, aborted)? {
+                break gathered;
+            }
+        };
+        mine?;
+        let read = |(rank, bytes): (usize, &Vec<u8>)| {
+            let theirs: Result<T> = postcard::from_bytes(bytes).map_err(garbled)?;
+            theirs.map_err(|error| Error::Remote(format!("{step} failed on rank {rank}: {error}")))
+        };
+        gathered.iter().enumerate().map(read).collect()
+    }
+
+    /// The number under which descriptor `index` of the current round is passed.
+    pub fn descriptor_number(&self, index: usize) -> u32 {
+        self.first_open + index as u32
+    }
+
+    /// Waits for descriptor `index` of those that rank `from` has passed in the current round.
+    pub fn descriptor(&mut self, from: usize, index: usize) -> Result<OwnedFd> {
+        let (number, due) = (self.descriptor_number(index), Instant::now() + self.timeout);
+        loop {
+            if let Some(descriptor) = self.descriptors.remove(&(from, number)) {
+                return Ok(descriptor);
+            }
+            self.wait(&format!("the wait for rank {from}'s memory"), due, &|| false)?;
+        }
+    }
+
+    /// Closes the descriptors that are left of the current round, which hold their owners' memory. All
+    /// ranks must end the same rounds.
+    pub fn end_round(&mut self) {
+        self.first_open += DESCRIPTORS_PER_ROUND as u32;
+        self.descriptors.retain(|&(_, number), _| number >= self.first_open);
+    }
+
+    /// Waits briefly for one event, and returns it if it is the result of an all-gather.
+    fn wait(
+        &mut self,
+        step: &str,
+        due: Instant,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        let rank = self.rank;
+        let cause = match self.events.recv_timeout(ABORT_POLL) {
+            Ok(Event::Tree(Message::Gathered(gathered))) => return Ok(Some(gathered)),
+            Ok(Event::Descriptor { from, number, descriptor }) => {
+                if number >= self.first_open {
+                    self.descriptors.insert((from, number), descriptor);
+                }
+                return Ok(None);
+            }
+            _ if self.abort.fault.check().is_err() => {
+                return self.abort.fault.check().map(|()| None);
+            }
+            _ if aborted() => format!("rank {rank} was aborted at {step}"),
+            _ if Instant::now() > due => format!(
+                "rank {} did not answer rank {rank} at {step} within {:?} (GENEVER_TIMEOUT), \
+                 or could not reach rank 0",
+                parent(rank).unwrap_or(0),
+                self.timeout
+            ),
+            _ => return Ok(None),
+        };
+        self.abort.raise(cause.clone());
+        self.abort.fault.note(Error::Remote(cause.clone()));
+        Err(Error::Remote(cause))
+    }
+}
+
+impl Drop for Bootstrap {
+    fn drop(&mut self) {
+        if !is_forked() {
+            let (waiter, told) = channel();
+            self.abort.command(Command::Leave(waiter));
+            // The task drops the sender within `LINGER`.
+            let _ = told.recv();
+        }
+    }
+}

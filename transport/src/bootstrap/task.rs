@@ -1,0 +1,164 @@
+//! A group's task on the control thread: it answers the listener and keeps the tree's connections.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use super::neighbour::Neighbour;
+use super::tree::{Message, Tree};
+use crate::error::{Error, Fault, Result};
+use crate::runtime::Task;
+use crate::socket::{Accepted, Listener, Purpose};
+
+/// How long a rank that closes or exits waits for its neighbours to acknowledge that.
+pub(super) const LINGER: Duration = Duration::from_secs(1);
+const LISTENER_POLL: Duration = Duration::from_millis(10);
+
+/// Takes the connections of one purpose. It runs on the control thread, and must not block.
+pub(super) type Acceptor = Box<dyn Fn(Accepted) + Send>;
+
+/// What the rank tells the task.
+pub(super) enum Command {
+    Tree(Message),
+    Accept(Purpose, Acceptor),
+    /// The process exits with this status. The sender is dropped once the neighbours know.
+    Exit(i32, Sender<()>),
+    /// The rank closes the group. The sender is dropped once the neighbours know.
+    Leave(Sender<()>),
+}
+
+/// What the task tells the rank.
+pub(super) enum Event {
+    Tree(Message),
+    Descriptor { from: usize, number: u32, descriptor: OwnedFd },
+}
+
+pub(super) struct BootstrapTask {
+    pub rank: usize,
+    /// Dropped before the neighbours, so that it is closed by the time that they reconnect.
+    pub listener: Listener,
+    /// Set once the listener has failed, after which a timer takes the place of its events.
+    pub is_listener_polled: bool,
+    pub tree: Tree,
+    pub neighbours: Vec<Neighbour>,
+    pub commands: Receiver<Command>,
+    pub events: Sender<Event>,
+    pub fault: Arc<Fault>,
+    /// Set once a rank has left.
+    pub has_absence: Arc<AtomicBool>,
+    pub acceptors: Vec<(Purpose, Acceptor)>,
+    /// Connections that came before their purpose had an acceptor.
+    pub unclaimed: Vec<Accepted>,
+    /// Threads that wait until the neighbours have every message, each with its deadline.
+    pub waiters: Vec<(Instant, Sender<()>)>,
+}
+
+impl Task for BootstrapTask {
+    fn run(&mut self, now: Instant) -> Result<Option<Instant>> {
+        while let Ok(command) = self.commands.try_recv() {
+            self.obey(command, now);
+        }
+        match self.listener.poll() {
+            Ok(arrivals) => arrivals.into_iter().for_each(|accepted| self.admit(accepted)),
+            Err(error) => {
+                let rank = self.rank;
+                self.tree.fail(format!("the listener of rank {rank} is out of order: {error}"));
+                // A listener stays readable for as long as it cannot accept, and the thread would spin.
+                self.listener.unsubscribe_all();
+                self.is_listener_polled = true;
+            }
+        }
+        let retry = self.is_listener_polled.then(|| now + LISTENER_POLL);
+        if let Some(cause) = self.tree.check_time(now) {
+            self.fault.postpone(Error::Remote(format!("rank {}: {cause}", self.rank)));
+        }
+        self.exchange(now);
+        self.has_absence.store(self.tree.has_absence(), Ordering::Relaxed);
+        let is_settled = self.neighbours.iter().all(Neighbour::is_settled);
+        self.waiters.retain(|&(due, _)| !is_settled && now < due);
+        let waiters = self.waiters.iter().map(|&(due, _)| due);
+        let neighbours = self.neighbours.iter().filter_map(Neighbour::due);
+        Ok(neighbours.chain(waiters).chain(self.tree.due()).chain(retry).min())
+    }
+}
+
+impl BootstrapTask {
+    fn obey(&mut self, command: Command, now: Instant) {
+        match command {
+            Command::Tree(message) => self.tree.receive(self.rank, message, now),
+            Command::Accept(purpose, acceptor) => {
+                let early = self.unclaimed.extract_if(.., |it| it.hello.purpose == purpose);
+                early.for_each(&acceptor);
+                self.acceptors.push((purpose, acceptor));
+            }
+            Command::Exit(status, waiter) => {
+                self.tree.tell_neighbours(&Message::Exiting(status));
+                self.waiters.push((now + LINGER, waiter));
+            }
+            Command::Leave(waiter) => {
+                self.tree.leave();
+                self.waiters.push((now + LINGER, waiter));
+            }
+        }
+    }
+
+    fn neighbour(&mut self, rank: usize) -> Option<&mut Neighbour> {
+        self.neighbours.iter_mut().find(|neighbour| neighbour.rank == rank)
+    }
+
+    fn admit(&mut self, arrival: Accepted) {
+        let (from, number) = (arrival.hello.from.get() as usize, arrival.hello.number.get());
+        match arrival.hello.purpose {
+            Purpose::Tree => {
+                if let Some(neighbour) = self.neighbour(from) {
+                    neighbour.admit(arrival);
+                }
+            }
+            Purpose::Window => match arrival.descriptor {
+                Some(descriptor) => {
+                    let _ = self.events.send(Event::Descriptor { from, number, descriptor });
+                }
+                // Linux drops a descriptor that the process has no room for.
+                None => self.tree.fail(format!(
+                    "rank {} cannot take a window of rank {from} (raise ulimit -n)",
+                    self.rank
+                )),
+            },
+            purpose => match self.acceptors.iter().find(|(its_own, _)| *its_own == purpose) {
+                Some((_, acceptor)) => acceptor(arrival),
+                None => self.unclaimed.push(arrival),
+            },
+        }
+    }
+
+    /// Moves messages between the tree and the sockets until neither has any.
+    fn exchange(&mut self, now: Instant) {
+        loop {
+            for (to, message) in std::mem::take(&mut self.tree.outbox) {
+                if let Some(neighbour) = self.neighbour(to) {
+                    neighbour.send(&message);
+                    continue;
+                }
+                if let Message::Failed(cause) = &message {
+                    self.fault.raise(Error::Remote(format!("rank {}: {cause}", self.rank)));
+                }
+                let _ = self.events.send(Event::Tree(message));
+            }
+            for neighbour in &mut self.neighbours {
+                let mut messages = Vec::new();
+                let result = neighbour.exchange(&mut messages, now);
+                for message in messages {
+                    self.tree.receive(neighbour.rank, message, now);
+                }
+                if let Err(cause) = result {
+                    self.tree.disconnected(neighbour.rank, &cause, now);
+                }
+            }
+            if self.tree.outbox.is_empty() {
+                return;
+            }
+        }
+    }
+}

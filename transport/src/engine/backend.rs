@@ -1,0 +1,220 @@
+//! One group's use of the engine.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Once};
+
+use genever_kernels::engine::SINK_KEY;
+use genever_rdma::{MemoryOrdering, RegisterOptions};
+use parking_lot::Mutex;
+
+use super::link::{Destination, Traffic};
+use super::queue_set::{EngineQueues, QueueStates, Rings};
+use super::stream::Connection;
+use super::verbs::ProvenVerbs;
+use super::{Engine, Routing};
+use crate::backend::{Backend, PostRules, QueueSet, QueueSpec};
+use crate::bootstrap::Setup;
+use crate::error::Result;
+use crate::memory::{Address, MemoryKind};
+use crate::ranks::{Link, Member, Peer, Ranks};
+use crate::settings::Settings;
+use crate::socket::Purpose;
+use crate::topology::Port;
+use crate::verbs::ConnectionManager;
+use crate::window::{Backing, NicRegion, WindowRegistry};
+
+/// What the engine needs to know of a group.
+pub(crate) struct EngineGroup {
+    pub member: Member,
+    /// By rank.
+    pub destinations: Vec<Destination>,
+    /// The other ranks of this host that have a GPU, whose engines may add to the same memory as this one.
+    pub gpu_neighbours: Vec<Peer>,
+    pub verbs: Option<ProvenVerbs>,
+}
+
+pub(crate) struct EngineBackend {
+    pub(super) routing: Arc<Routing>,
+    /// On `verbs`.
+    manager: Option<ConnectionManager>,
+    /// The open sets, whose counts of traffic are not in the meters yet.
+    sets: Mutex<Vec<Arc<QueueStates>>>,
+    has_logged_traffic: Once,
+    pub(super) engine: Arc<Engine>,
+}
+
+impl EngineBackend {
+    /// Joins the process's engine, and starts that if there is none. Every rank of the group must call this.
+    pub fn start(
+        setup: &mut Setup,
+        group: EngineGroup,
+        windows: &Arc<WindowRegistry>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let EngineGroup { member, destinations, gpu_neighbours, verbs } = group;
+        let engine = setup.agree("starting the engine", Engine::shared(windows, settings))?;
+        let routing = Arc::new(Routing {
+            member,
+            destinations,
+            streams: settings.streams(),
+            timeout: settings.timeout,
+            meters: Default::default(),
+            activity: Arc::default(),
+            abort: setup.abort_handle().clone(),
+            span: setup.span.clone(),
+        });
+        engine.add_group(&routing);
+        let backend = Self {
+            routing,
+            manager: verbs.map(|verbs| verbs.manager),
+            sets: Mutex::default(),
+            has_logged_traffic: Once::new(),
+            engine,
+        };
+        backend.engine.exchange_gates(member, &gpu_neighbours, setup.bootstrap)?;
+        backend.accept_peers(setup);
+        Ok(backend)
+    }
+
+    /// Has the connections that peers open passed to the engine.
+    fn accept_peers(&self, setup: &Setup) {
+        let (engine, routing) = (self.engine.clone(), self.routing.clone());
+        setup.bootstrap.accept(Purpose::Stream, move |accepted| {
+            match Connection::accept(routing.member, &routing.span, accepted) {
+                Ok(connection) => engine.hand_over(connection),
+                // The peer sees the connection close.
+                Err(error) => tracing::warn!("a peer's connection is lost: {error}"),
+            }
+        });
+        let (engine, routing) = (self.engine.clone(), self.routing.clone());
+        setup.bootstrap.accept(Purpose::Revoke, move |notice| {
+            if let Err(error) = engine.revoke(routing.member, notice) {
+                routing.abort.fault().raise(error);
+            }
+        });
+        let Some(manager) = &self.manager else { return };
+        let connector = manager.connector.clone();
+        let (engine, routing) = (self.engine.clone(), self.routing.clone());
+        setup.bootstrap.accept(Purpose::RdmaStream, move |accepted| {
+            let peer = accepted.hello.from.get() as usize;
+            let (engine, routing) = (engine.clone(), routing.clone());
+            connector.answer_stream(accepted, move |stream| {
+                engine.hand_over(Connection::accept_rdma(
+                    routing.member,
+                    &routing.span,
+                    peer,
+                    stream,
+                ));
+            });
+        });
+    }
+
+    pub(super) fn add_queues(&self, rings: Rings) -> Result<()> {
+        self.sets.lock().push(rings.states.clone());
+        self.engine.add_queues(self.routing.member, rings)
+    }
+
+    pub(super) fn remove_queues(&self, states: &Arc<QueueStates>) {
+        self.engine.remove_queues(states);
+        self.sets.lock().retain(|set| !Arc::ptr_eq(set, states));
+        self.count_executed(states);
+    }
+
+    /// Adds to the meters what the engine kernel has executed of a set by itself.
+    fn count_executed(&self, states: &QueueStates) {
+        for queue in states.read().unwrap_or_default() {
+            self.routing.meters[Link::Local as usize]
+                .add(Traffic { requests: queue.executed, bytes: queue.executed_bytes });
+        }
+    }
+
+    /// Logs what each link has carried, once: as the group closes, or as the process exits without that.
+    fn log_traffic(&self) {
+        let Routing { member, meters, span, .. } = &*self.routing;
+        self.has_logged_traffic.call_once(|| {
+            self.sets.lock().iter().for_each(|states| self.count_executed(states));
+            for link in Link::ALL {
+                let Traffic { requests, bytes } = meters[link as usize].read();
+                if requests > 0 {
+                    tracing::info!(
+                        parent: span,
+                        "rank {} carried {requests} work requests and {bytes} bytes over {link}",
+                        member.rank
+                    );
+                }
+            }
+        });
+    }
+}
+
+impl Backend for EngineBackend {
+    fn check(&self) -> Result<()> {
+        self.engine.check()
+    }
+
+    fn port(&self) -> Option<&Port> {
+        self.manager.as_ref().map(|manager| &manager.connector.port)
+    }
+
+    fn post_rules(&self) -> PostRules {
+        PostRules { sink_key: SINK_KEY, uses_nic_keys: false, flushes_gets: false }
+    }
+
+    unsafe fn register(
+        &self,
+        part: &Backing,
+        ordering: MemoryOrdering,
+    ) -> Result<Option<NicRegion>> {
+        let Some(port) = self.port() else { return Ok(None) };
+        let (Address { at, kind }, length) = (part.own, part.length as usize);
+        let options = RegisterOptions { ordering, dma_buf: None };
+        // SAFETY: passed on to the caller.
+        let region = unsafe {
+            match self.engine.space().context().filter(|_| kind == MemoryKind::Gpu) {
+                Some(context) => port.register_gpu(context, at, length, ordering),
+                None => Some(port.nic.register(at, length, options)?),
+            }
+        };
+        Ok(region.map(NicRegion::Verbs))
+    }
+
+    fn publish_windows(&self) -> Result<()> {
+        self.engine.publish_windows()
+    }
+
+    fn quiesce_windows(&self) {
+        self.engine.quiesce_windows();
+    }
+
+    fn create_queues(self: Arc<Self>, _: &Ranks, spec: &QueueSpec) -> Result<Arc<dyn QueueSet>> {
+        Ok(Arc::new(EngineQueues::start(self, spec)?))
+    }
+
+    fn prepare(&self) {
+        self.engine.prepare();
+    }
+
+    fn activity(&self) -> u64 {
+        self.routing.activity.load(Ordering::Relaxed)
+    }
+
+    fn finish_at_exit(&self) {
+        self.engine.acknowledge(self.routing.member);
+        self.log_traffic();
+    }
+}
+
+impl Drop for EngineBackend {
+    fn drop(&mut self) {
+        self.log_traffic();
+        // The manager stops first, so that no connection arrives after the engine has closed the group's.
+        self.manager = None;
+        self.engine.remove_group(self.routing.member);
+    }
+}
+
+impl std::fmt::Debug for EngineBackend {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "EngineBackend({:?})", self.routing.member)
+    }
+}

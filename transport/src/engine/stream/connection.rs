@@ -1,0 +1,464 @@
+//! One connection: a byte stream, a role, and what ends it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use genever_rdma::TrafficClass;
+use tracing::{Span, info_span};
+
+use super::byte_stream::ByteStream;
+use super::frame::{self, Position};
+use super::inbox::Inbox;
+use super::outbox::Outbox;
+use super::rdma::RdmaByteStream;
+use super::roles::{Initiator, Target};
+use super::shm::ShmRing;
+use super::{OperationReceiver, Staging};
+use crate::engine::link::{Destination, EngineLink, LinkError};
+use crate::engine::{CopyQueue, Routing};
+use crate::error::{During, Error, Result};
+use crate::ranks::Member;
+use crate::runtime::Subscription;
+use crate::socket::{Accepted, DialTarget, Purpose, ReconnectingSocket};
+use crate::window::WindowTable;
+use crate::wqe::AccessError;
+
+/// What a progress thread lends a connection for one turn.
+pub(crate) struct Resources<'a> {
+    pub copy_queue: &'a mut CopyQueue,
+    pub staging: &'a mut Staging,
+    /// Locked for the turn.
+    pub windows: &'a WindowTable,
+}
+
+/// Why a connection cannot go on.
+#[derive(Debug)]
+pub(super) enum StreamError {
+    Io(io::Error),
+    /// The peer does not have these bytes.
+    Refused(frame::Span),
+    Protocol(&'static str),
+    /// The engine has failed, and the connection is not to blame.
+    Engine(Error),
+}
+
+impl StreamError {
+    pub const BAD_FRAME: Self = Self::Protocol("the peer sent a frame that makes no sense");
+    pub const BAD_RESUME: Self = Self::Protocol("the peer resumed at a place that makes no sense");
+
+    pub fn deregistered(_: AccessError) -> Self {
+        Self::Protocol("a window was deregistered in the middle of a transfer")
+    }
+}
+
+impl From<io::Error> for StreamError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<Error> for StreamError {
+    fn from(error: Error) -> Self {
+        Self::Engine(error)
+    }
+}
+
+pub(super) enum Role {
+    Initiator(Initiator),
+    Target(Target),
+}
+
+pub(crate) struct Connection {
+    member: Member,
+    /// The peer, as messages name it.
+    name: String,
+    /// The index of the initiator's progress thread.
+    number: usize,
+    stream: Box<dyn ByteStream>,
+    role: Role,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// A peer's TCP connection, until the progress thread knows whether it resumes another.
+    arrival: Option<Accepted>,
+    subscription: Option<Subscription>,
+    /// For an initiator: its group's count of activity.
+    activity: Option<Arc<AtomicU64>>,
+    closed: bool,
+}
+
+impl Connection {
+    /// Starts to connect to a peer, to send it `operations`. A failure goes to their sender.
+    pub fn open(
+        routing: &Routing,
+        Destination { peer, link }: &Destination,
+        class: TrafficClass,
+        number: usize,
+        operations: OperationReceiver,
+    ) -> Option<Self> {
+        let (member, handle) = (routing.member, peer.handle);
+        let mut name = format!("rank {}", peer.rank);
+        let stream = match link {
+            EngineLink::Local => {
+                let hello = handle.hello(Purpose::Stream, member.rank, number as u32);
+                ShmRing::open(&handle, hello).map(boxed)
+            }
+            EngineLink::Verbs(link) => {
+                Ok(boxed(RdmaByteStream::Connecting(link.connector.dial(handle, class))))
+            }
+            EngineLink::Tcp => {
+                name = format!("{name} at {}", handle.address());
+                let (from, to) = (member.rank, peer.rank);
+                let target =
+                    DialTarget { handle, purpose: Purpose::Stream, from, number: number as u8 };
+                let socket = ReconnectingSocket::dialling(target, routing.timeout).reporting(
+                    format!("connection {number} to {name}"),
+                    info_span!(parent: &routing.span, "connection", peer = to),
+                    move || genever_telemetry::count_reconnect(member.group, to),
+                );
+                Ok(boxed(socket))
+            }
+        };
+        match stream {
+            Ok(stream) => {
+                let role = Role::Initiator(Initiator::new(operations));
+                let activity = Some(routing.activity.clone());
+                Some(Self { activity, ..Self::new(member, name, number, stream, role) })
+            }
+            Err(cause) => {
+                operations.fail(LinkError::Connect { peer: name, cause });
+                None
+            }
+        }
+    }
+
+    /// Takes a connection that a peer opened. `group` is the span of its group.
+    pub fn accept(member: Member, group: &Span, arrival: Accepted) -> Result<Self> {
+        let peer = arrival.hello.from.get() as usize;
+        let number = ReconnectingSocket::number(&arrival.hello);
+        let (stream, arrival) = match arrival {
+            Accepted { descriptor: Some(memory), socket, .. } => {
+                (boxed(ShmRing::accept(socket, &memory).during("mapping shared memory")?), None)
+            }
+            // Linux drops a descriptor that the process has no room for.
+            _ if arrival.socket.local_addr().is_ok_and(|address| address.is_unix()) => {
+                return Err(Error::System(format!(
+                    "rank {} cannot take the shared memory of rank {peer} (raise ulimit -n)",
+                    member.rank
+                )));
+            }
+            // It needs no timeout: the initiator notices a silent host, and fails the group.
+            _ => (boxed(ReconnectingSocket::accepting(None)), Some(arrival)),
+        };
+        Ok(Self { arrival, ..Self::target(member, group, peer, number, stream) })
+    }
+
+    /// Takes an RDMA byte stream that `peer` opened.
+    pub fn accept_rdma(
+        member: Member,
+        group: &Span,
+        peer: usize,
+        stream: genever_rdma::RdmaStream,
+    ) -> Self {
+        Self::target(member, group, peer, 0, boxed(RdmaByteStream::Open(Box::new(stream))))
+    }
+
+    fn target(
+        member: Member,
+        group: &Span,
+        peer: usize,
+        number: usize,
+        stream: Box<dyn ByteStream>,
+    ) -> Self {
+        let span = info_span!(parent: group, "connection", peer);
+        let role = Role::Target(Target::new(member, peer, span));
+        Self::new(member, format!("rank {peer}"), number, stream, role)
+    }
+
+    pub(super) fn new(
+        member: Member,
+        name: String,
+        number: usize,
+        stream: Box<dyn ByteStream>,
+        role: Role,
+    ) -> Self {
+        Self {
+            member,
+            name,
+            number,
+            stream,
+            role,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            arrival: None,
+            subscription: None,
+            activity: None,
+            closed: false,
+        }
+    }
+
+    pub fn member(&self) -> Member {
+        self.member
+    }
+
+    /// The index of the initiator's progress thread.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// Reports the connection's events to `subscription`.
+    pub fn subscribe(&mut self, subscription: Subscription) -> Result<()> {
+        if let Some(socket) = self.stream.socket() {
+            subscription.add(socket)?;
+        }
+        if let Some(socket) = self.stream.reconnecting() {
+            socket.subscribe(subscription.clone())?;
+        }
+        self.subscription = Some(subscription);
+        let arrival = self.arrival.take();
+        self.answer(arrival)
+    }
+
+    /// Whether `other` is this one, made again.
+    pub fn is_resumed_by(&mut self, other: &Self) -> bool {
+        let is_target = matches!(self.role, Role::Target(_));
+        (self.member, self.number, &self.name) == (other.member, other.number, &other.name)
+            && is_target
+            && other.arrival.is_some()
+            && self.stream.reconnecting().is_some()
+    }
+
+    /// Goes on over the socket of `other`, for which [`Connection::is_resumed_by`] holds.
+    pub fn resume(&mut self, other: Self) -> Result<()> {
+        self.answer(other.arrival)
+    }
+
+    fn answer(&mut self, arrival: Option<Accepted>) -> Result<()> {
+        let Some((socket, arrival)) = self.stream.reconnecting().zip(arrival) else {
+            return Ok(());
+        };
+        socket.accept(arrival).during("answering a peer")
+    }
+
+    /// Notes that the socket has had an event.
+    pub fn signal(&mut self) {
+        self.inbox.signalled = true;
+    }
+
+    /// Whether the connection can be forgotten. A target on TCP never can: if its initiator came back,
+    /// a new one would apply operations a second time.
+    pub fn is_finished(&mut self) -> bool {
+        self.closed
+            && (matches!(self.role, Role::Initiator(_)) || self.stream.reconnecting().is_none())
+    }
+
+    /// Whether the peer waits for something that this end has yet to send.
+    pub fn owes_reply(&mut self) -> bool {
+        let Role::Target(target) = &self.role else { return false };
+        self.stream.reconnecting().is_none_or(|socket| !socket.is_idle())
+            && (target.owes_reply() || !self.outbox.is_empty() || self.stream.holds_bytes())
+    }
+
+    /// Takes one pass. Returns whether anything moved. The connection's own errors close it, and
+    /// only those of the engine are returned.
+    pub fn poll(&mut self, resources: &mut Resources) -> Result<bool> {
+        self.turn(resources).or_else(|cause| self.close(cause, resources.copy_queue).map(|()| true))
+    }
+
+    fn turn(&mut self, resources: &mut Resources) -> Result<bool, StreamError> {
+        if self.stream.reconnecting().is_some_and(|socket| !socket.is_open()) {
+            return self.reconnect(resources);
+        }
+        let Self { member, stream, inbox, outbox, .. } = self;
+        let (member, stream) = (*member, stream.as_mut());
+        if !stream.is_ready()? {
+            return Ok(false);
+        }
+        // In each role, what is urgent comes first: new operations, or their arrival.
+        let moved = match &mut self.role {
+            Role::Initiator(role) => {
+                outbox.poll(stream, member, role, resources)?
+                    | inbox.poll(stream, member, role, resources)?
+                    | role.settle(resources.copy_queue)
+            }
+            Role::Target(role) => {
+                inbox.poll(stream, member, role, resources)?
+                    | role.settle(resources.copy_queue)
+                    | outbox.poll(stream, member, role, resources)?
+            }
+        };
+        if let Some(activity) = self.activity.as_ref().filter(|_| moved) {
+            activity.fetch_add(1, Ordering::Relaxed);
+        }
+        // A break brings no further event, so the thread must come back by itself.
+        Ok(moved || stream.reconnecting().is_some_and(|socket| !socket.is_open()))
+    }
+
+    /// The turn of a TCP connection that is down.
+    fn reconnect(&mut self, resources: &mut Resources) -> Result<bool, StreamError> {
+        let mine = self.stop(resources)?;
+        // An initiator dials only for its operations' sake: the peer may have closed in order.
+        let (settled, is_needed) = match &mut self.role {
+            Role::Initiator(role) => (role.settle(resources.copy_queue), !role.is_idle()),
+            Role::Target(role) => (role.settle(resources.copy_queue), false),
+        };
+        let Some(socket) =
+            self.stream.reconnecting().filter(|socket| is_needed || !socket.is_idle())
+        else {
+            return Ok(settled);
+        };
+        match socket.reconnect(&mine.encode())? {
+            None => return Ok(settled),
+            Some(_) if self.closed => socket.close(),
+            Some(theirs) => self.go_on(Position::decode(theirs))?,
+        }
+        Ok(true)
+    }
+
+    /// Drops what was on its way out. Returns how much has come in.
+    pub(super) fn stop(&mut self, resources: &mut Resources) -> Result<Position> {
+        if !self.outbox.is_empty() {
+            resources.copy_queue.wait(resources.copy_queue.ticket())?;
+            std::mem::take(&mut self.outbox).dispose(resources.staging);
+        }
+        let count = match &self.role {
+            _ if self.closed => return Ok(Position::ENDED),
+            Role::Initiator(role) => role.received(),
+            Role::Target(role) => role.received(),
+        };
+        Ok(Position { count, within: self.inbox.within() })
+    }
+
+    /// Goes on from where the peer has stopped.
+    pub(super) fn go_on(&mut self, theirs: Position) -> Result<(), StreamError> {
+        self.inbox.rewind();
+        self.outbox = Outbox::starting_with(match &mut self.role {
+            _ if theirs == Position::ENDED => {
+                return Err(StreamError::Protocol(
+                    "the peer has given it up, and its log says why",
+                ));
+            }
+            Role::Initiator(role) => role.rewind(theirs)?,
+            Role::Target(role) => role.rewind(theirs)?,
+        });
+        Ok(())
+    }
+
+    /// Ends the connection. An error of the engine is returned instead.
+    #[cold]
+    fn close(&mut self, cause: StreamError, copy_queue: &mut CopyQueue) -> Result<()> {
+        let peer = self.name.clone();
+        let error = match cause {
+            StreamError::Io(cause) => LinkError::Lost { peer, cause },
+            StreamError::Protocol(problem) => LinkError::Protocol { peer, problem },
+            StreamError::Refused(frame::Span { place, length, .. }) => {
+                LinkError::Refused { peer, place, length }
+            }
+            StreamError::Engine(error) => return Err(error),
+        };
+        self.closed = true;
+        if let Some(socket) = self.stream.reconnecting() {
+            socket.close();
+        }
+        match &mut self.role {
+            Role::Initiator(initiator) => {
+                // A peer's last acknowledgement and its closing arrive together.
+                copy_queue.wait(copy_queue.ticket())?;
+                while initiator.settle(copy_queue) {}
+                initiator.operations.fail(error);
+            }
+            // An initiator closes without notice. The bootstrap tree finds out whether its rank is gone.
+            Role::Target(_) if matches!(error, LinkError::Lost { .. }) => {}
+            Role::Target(target) => tracing::warn!(parent: &target.span, "{error}"),
+        }
+        Ok(())
+    }
+
+    /// Returns the connection's staging blocks, which the kernel must have finished with.
+    pub fn dispose(self, staging: &mut Staging) {
+        if let Some((socket, subscription)) = self.stream.socket().zip(self.subscription) {
+            subscription.remove(socket);
+        }
+        self.outbox.dispose(staging);
+    }
+}
+
+fn boxed(stream: impl ByteStream + 'static) -> Box<dyn ByteStream> {
+    Box::new(stream)
+}
+
+impl std::fmt::Debug for Connection {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "Connection(to {}, number {})", self.name, self.number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::fuzzing::loopback;
+    use crate::memory::Space;
+    use crate::runtime::{Interest, Poller};
+    use crate::socket::Listener;
+
+    #[test]
+    fn a_local_connection_whose_memory_was_dropped_is_refused() {
+        let hello = Listener::new(&loopback().0).unwrap().handle().hello(Purpose::Stream, 3, 0);
+        let (socket, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
+        let arrival = Accepted { hello, socket: socket.into(), descriptor: None };
+        let error =
+            Connection::accept(Member { group: 1, rank: 1 }, &Span::none(), arrival).unwrap_err();
+        assert!(error.to_string().ends_with("of rank 3 (raise ulimit -n)"), "{error}");
+    }
+
+    /// A new target would report that it has applied nothing, and be sent everything again.
+    #[test]
+    fn a_target_that_has_given_up_says_so_when_its_initiator_returns() {
+        let (mut listener, timeout) =
+            (Listener::new(&loopback().0).unwrap(), Duration::from_secs(90));
+        let target =
+            DialTarget { handle: listener.handle(), purpose: Purpose::Stream, from: 0, number: 0 };
+        let mut socket = ReconnectingSocket::dialling(target, timeout);
+        let (mut copy_queue, mut staging) =
+            (crate::engine::fuzzing::copy_queue(), Staging::new(&Space::host()).unwrap());
+        let mut resources = Resources {
+            copy_queue: &mut copy_queue,
+            staging: &mut staging,
+            windows: &WindowTable::default(),
+        };
+        let (mut target, mut tokens, start) = (None::<Connection>, Vec::new(), Instant::now());
+        while tokens.len() < 2 {
+            assert!(start.elapsed() < timeout);
+            if socket.is_open() {
+                socket.receive(&mut [0]).unwrap();
+            } else if let Some(token) = socket.reconnect(&[0; _]).unwrap() {
+                tokens.push(Position::decode(token));
+                socket.send_whole(&[0xff; 32]).unwrap();
+            }
+            for arrival in listener.poll().unwrap() {
+                let mut new =
+                    Connection::accept(Member { group: 1, rank: 1 }, &Span::none(), arrival)
+                        .unwrap();
+                if let Some(old) = &mut target {
+                    assert!(!old.is_finished() && old.is_resumed_by(&new));
+                    old.resume(new).unwrap();
+                } else {
+                    new.subscribe(Subscription::new(
+                        &Arc::new(Poller::new().unwrap()),
+                        0,
+                        Interest::Changes,
+                    ))
+                    .unwrap();
+                    target = Some(new);
+                }
+            }
+            if let Some(target) = &mut target {
+                target.signal();
+                target.poll(&mut resources).unwrap();
+            }
+        }
+        assert_eq!(tokens, [Position { count: 0, within: None }, Position::ENDED]);
+    }
+}

@@ -1,0 +1,47 @@
+//! What a set of queues is asked to be.
+
+use super::Layout;
+
+/// What a set of queues has. Each context has one queue to each peer, and signals and counters of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueOptions {
+    /// The layout that kernels expect.
+    pub layout: Layout,
+    /// The number of contexts.
+    pub contexts: usize,
+    /// Signals in each context.
+    pub signals: usize,
+    /// Counters in each context. With any, each queue has a companion that counts its completions.
+    pub counters: usize,
+    /// The minimum number of slots in each queue, or 0 for the default.
+    pub depth: usize,
+    /// Keep the rings in host memory, for a [`Poster`](crate::Poster), even if the group has a GPU.
+    pub for_cpu: bool,
+    /// The RDMA traffic class, or a negative number for the default.
+    pub traffic_class: i32,
+}
+
+impl Default for QueueOptions {
+    fn default() -> Self {
+        Self {
+            layout: Layout::V2,
+            contexts: 1,
+            signals: 0,
+            counters: 0,
+            depth: 0,
+            for_cpu: false,
+            traffic_class: -1,
+        }
+    }
+}
+
+/// Who posts to a set, which decides the doorbell modes that it can have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Writers {
+    /// NCCL's device code.
+    Nccl,
+    /// Kernels that use `genever.cuh`, and whether several senders may add to one of their signals.
+    Header { shares_signals: bool },
+    /// A `Poster`.
+    Cpu,
+}

@@ -1,0 +1,53 @@
+//! Bounding the time that closing spends on a peer that is stuck.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// The timeout of a wait that repeats for every window or connection that closes. After one wait has timed
+/// out, those that follow it get a short timeout, so that an abort does not take the long one for each.
+#[derive(Debug)]
+pub(crate) struct CloseTimeout {
+    long: Duration,
+    short: Duration,
+    last_expiry: Mutex<Option<Instant>>,
+}
+
+impl CloseTimeout {
+    pub fn new(long: Duration, short: Duration) -> Self {
+        Self { long, short, last_expiry: Mutex::default() }
+    }
+
+    /// Returns the timeout of a wait that began at `start`.
+    pub fn limit(&self, start: Instant) -> Duration {
+        let follows_expiry = self.last_expiry.lock().is_some_and(|time| start < time + self.long);
+        if follows_expiry { self.short } else { self.long }
+    }
+
+    /// Returns true, and records the expiry, if a wait that began at `start` must be given up.
+    pub fn has_expired(&self, start: Instant) -> bool {
+        let has_expired = start.elapsed() >= self.limit(start);
+        if has_expired {
+            *self.last_expiry.lock() = Some(Instant::now());
+        }
+        has_expired
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_waits_soon_after_an_expiry_are_short() {
+        let (long, short) = (Duration::from_millis(5), Duration::from_millis(1));
+        let timeout = CloseTimeout::new(long, short);
+        let start = Instant::now();
+        assert_eq!(timeout.limit(start), long);
+        std::thread::sleep(long);
+        let before_expiry = Instant::now();
+        assert!(timeout.has_expired(start));
+        assert_eq!(timeout.limit(before_expiry), short);
+        assert_eq!(timeout.limit(Instant::now() + long), long);
+    }
+}

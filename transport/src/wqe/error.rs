@@ -1,0 +1,78 @@
+//! Why a WQE is not executed.
+
+use genever_gin_abi::mlx5::syndrome;
+use genever_kernels::engine::SINK_KEY;
+
+use super::Place;
+
+/// Which rank's memory an operand names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Local,
+    Remote,
+}
+
+impl std::fmt::Display for Side {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(if *self == Self::Local { "local" } else { "remote" })
+    }
+}
+
+/// Why the bytes that a key and an offset name cannot be accessed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum AccessError {
+    #[error("no window of this communicator has that key")]
+    Key,
+    #[error("that overruns a window of {0} bytes")]
+    Range(u64),
+    #[error("that is not aligned to 8 bytes")]
+    Alignment,
+}
+
+/// Why the engine fails a queue at a WQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum WqeError {
+    #[error(
+        "the slot holds WQE {index} of queue {number:#x}: the ring was overrun, or rung before it was written"
+    )]
+    Stale { index: u16, number: u32 },
+    #[error("opcode {0:#04x} is not one that GIN uses")]
+    Opcode(u8),
+    #[error(
+        "opcode {opcode:#04x} has {segments} segments and modifier {modifier}, not {expected} and 0"
+    )]
+    Segments { opcode: u8, segments: u32, modifier: u8, expected: u32 },
+    #[error("length {length} is not between 1 and {most}")]
+    Length { length: u32, most: u64 },
+    #[error(
+        "the result goes to {length} bytes at offset {} of key {:#x}, but only the sink (key {SINK_KEY:#x}) takes results",
+        place.offset,
+        place.key
+    )]
+    NotSink { length: u32, place: Place },
+    #[error("{name} of {length} bytes at offset {} of {side} key {:#x}: {cause}", place.offset, place.key)]
+    Access { name: &'static str, length: u32, side: Side, place: Place, cause: AccessError },
+    #[error("WAIT names queue {0:#x}, of which this is not the companion")]
+    NotCompanion(u32),
+    #[error("queue {0:#x}, which it waits for, has failed")]
+    AwaitedFailed(u32),
+}
+
+impl WqeError {
+    /// Returns the syndrome that a ConnectX would put in the error completion.
+    pub fn syndrome(&self) -> u8 {
+        match self {
+            Self::Stale { .. }
+            | Self::Opcode(_)
+            | Self::Segments { .. }
+            | Self::NotCompanion(_) => syndrome::LOCAL_OPERATION,
+            Self::Length { .. } => syndrome::LOCAL_LENGTH,
+            Self::NotSink { .. } | Self::Access { side: Side::Local, .. } => {
+                syndrome::LOCAL_PROTECTION
+            }
+            Self::Access { cause: AccessError::Alignment, .. } => syndrome::REMOTE_INVALID_REQUEST,
+            Self::Access { side: Side::Remote, .. } => syndrome::REMOTE_ACCESS,
+            Self::AwaitedFailed(_) => syndrome::FLUSHED,
+        }
+    }
+}
