@@ -8,7 +8,7 @@ use super::nic::Verb;
 use crate::memory::{Address, MemoryKind};
 use crate::ranks::Member;
 use crate::window::{Part, WindowTable};
-use crate::wqe::{AccessError, Operation, Place, Side, WqeError};
+use crate::wqe::{AccessError, Operation, Place, Side, WqeError, WqeResult};
 
 /// A way to the peer. Operations keep their order along one path, but not between two, so a queue
 /// changes paths only when it has nothing in flight.
@@ -47,7 +47,7 @@ impl<'a> Checked<'a> {
         windows: &'a WindowTable,
         Member { group, rank }: Member,
         Destination { peer, link }: &Destination,
-    ) -> Result<Self, WqeError> {
+    ) -> WqeResult<Self> {
         let (length, place) = (operation.length(), operation.remote());
         let is_add = matches!(operation, Operation::Add { .. });
         let name = operation.name();
@@ -126,6 +126,6 @@ fn access_error(
     side: Side,
     place: Place,
     cause: AccessError,
-) -> WqeError {
-    WqeError::Access { name, length: length as u32, side, place, cause }
+) -> Box<WqeError> {
+    WqeError::Access { name, length: length as u32, side, place, cause }.boxed()
 }

@@ -15,7 +15,7 @@ use crate::engine::ring::Ring;
 use crate::engine::stream::Connection;
 use crate::error::{Error, Fault, Result};
 use crate::window::WindowTable;
-use crate::wqe::{Operation, Request, WqeError, decode};
+use crate::wqe::{Operation, Request, WqeError, WqeResult, decode};
 
 /// WQEs that one queue may take in a turn, so that it cannot starve the others.
 const MAX_PER_TURN: u64 = 64;
@@ -156,7 +156,7 @@ impl Executor {
     #[inline(never)]
     fn start_other(
         &mut self,
-        request: Result<Request, WqeError>,
+        request: WqeResult<Request>,
         route: &mut Route,
         awaited: Option<&Self>,
         pass: &mut PassContext,
@@ -165,9 +165,9 @@ impl Executor {
             Ok(Request::Operation(operation)) => return self.start(operation, route, pass),
             Ok(Request::Nothing) => Ok(true),
             Ok(Request::Wait { number, index }) => self.has_completed(awaited, number, index),
-            Err(refusal) => Err(refusal),
+            Err(error) => Err(error),
         };
-        let may_pass = may_pass.unwrap_or_else(|refusal| self.refuse(refusal, route, pass));
+        let may_pass = may_pass.unwrap_or_else(|error| self.refuse(&error, route, pass));
         if may_pass {
             self.take(self.last_ticket(), 0, pass);
         }
@@ -184,7 +184,7 @@ impl Executor {
         let mut checked =
             match Checked::new(operation, pass.windows, pass.routing.member, &route.to) {
                 Ok(checked) => checked,
-                Err(refusal) => return Ok(self.refuse(refusal, route, pass)),
+                Err(error) => return Ok(self.refuse(&error, route, pass)),
             };
         let mut bulk_bytes = 0;
         if matches!(route.to.link, EngineLink::Tcp) && pass.routing.streams > 1 {
@@ -224,8 +224,8 @@ impl Executor {
 
     /// Fails the queue at the next WQE. Returns false.
     #[cold]
-    fn refuse(&mut self, error: WqeError, route: &Route, pass: &PassContext) -> bool {
-        let text = self.fail(route, pass, self.ring.fetched(), error.syndrome(), &error);
+    fn refuse(&mut self, error: &WqeError, route: &Route, pass: &PassContext) -> bool {
+        let text = self.fail(route, pass, self.ring.fetched(), error.syndrome(), error);
         pass.fault.note(Error::Usage(text));
         false
     }
@@ -251,19 +251,14 @@ impl Executor {
 
     /// Whether the WQE that a WAIT names has succeeded. The engine kernel settles the WAITs of its own
     /// queues, and passes on only those that are in error.
-    fn has_completed(
-        &self,
-        awaited: Option<&Self>,
-        number: u32,
-        index: u32,
-    ) -> Result<bool, WqeError> {
+    fn has_completed(&self, awaited: Option<&Self>, number: u32, index: u32) -> WqeResult<bool> {
         let Some(main) = awaited.filter(|main| main.ring.queue.number == number) else {
-            return Err(WqeError::NotCompanion(number));
+            return Err(WqeError::NotCompanion(number).boxed());
         };
         let done =
             !self.is_mirrored() && (main.ring.completed() as u32).wrapping_sub(index) as i32 > 0;
         if !done && main.failure.is_some() && main.in_flight.is_empty() {
-            return Err(WqeError::AwaitedFailed(number));
+            return Err(WqeError::AwaitedFailed(number).boxed());
         }
         Ok(done)
     }

@@ -122,12 +122,12 @@ impl Gates {
 
     fn add(&self, member: Member, listener: Handle, file: &OwnedFd) -> Result<()> {
         let (page, mut known) = (Page::map(file)?, self.known.lock());
-        let place = known.binary_search_by_key(&page.id(), |it| it.page.id());
-        let place = place.unwrap_or_else(|place| {
-            known.insert(place, PeerGate { page, groups: Vec::new() });
-            place
+        let index = known.binary_search_by_key(&page.id(), |it| it.page.id());
+        let index = index.unwrap_or_else(|index| {
+            known.insert(index, PeerGate { page, groups: Vec::new() });
+            index
         });
-        known[place].groups.push((member, listener));
+        known[index].groups.push((member, listener));
         Ok(())
     }
 

@@ -148,7 +148,7 @@ impl QueuePairs {
     /// Returns a producer or consumer index in the structures.
     ///
     /// # Safety
-    /// The set must be in host memory, and the offset must come from its array.
+    /// The set must be in host memory, and the offset must come from its `ContextArray`.
     pub(super) unsafe fn index(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: passed on to the caller.
         unsafe { AtomicU64::from_ptr((self.structures.address() + offset as u64) as *mut u64) }

@@ -21,7 +21,8 @@ pub(super) struct PairState {
 }
 
 impl PairState {
-    /// Updates the state from a copy of the completion ring, made after `posted` was read. Kernels may have lapped it since.
+    /// Updates the state from a copy of the completion ring, made after `posted` was read.
+    /// Kernels may have lapped the ring since.
     fn advance(&mut self, ring: &[Completion]) {
         let depth = ring.len() as u64;
         let kind = |entry: &Completion| entry.op_own >> 4;

@@ -289,7 +289,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_TUNING",
         default: "none",
-        meaning: "A table from `genever tune`, which tells `GENEVER_COLLECTIVES=auto` where Genever is faster on \
+        meaning: "A file from `genever tune`, which tells `GENEVER_COLLECTIVES=auto` where Genever is faster on \
                   this cluster. All ranks must have the same.",
         read: |settings, value| {
             settings.tuning = Some(value.into());

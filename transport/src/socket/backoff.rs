@@ -108,7 +108,7 @@ mod tests {
 
     const TIMEOUT: Duration = Duration::from_secs(40);
 
-    /// How long an backoff lasts if every attempt fails alike after `each`, up to an hour.
+    /// How long the attempts last if every attempt fails alike after `each`, up to an hour.
     fn time_to_give_up(kind: ErrorKind, accepted: bool, each: Duration) -> Option<Duration> {
         let start = Instant::now();
         let mut backoff = Backoff::new(start, TIMEOUT);

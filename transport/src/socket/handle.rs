@@ -176,7 +176,7 @@ pub(crate) fn notice_silence(socket: &Socket, timeout: Duration) {
 pub(crate) enum Purpose {
     /// A child's connection to its parent in the bootstrap tree, or the parent's liveness probe.
     Tree = 1,
-    /// Brings the descriptor of a window's segment. The number gives its round and its place in that.
+    /// Brings the descriptor of a window's segment. The number gives its round and its index in that.
     Window = 2,
     /// Carries queues' operations, or brings shared memory that does. The number is the stream.
     Stream = 3,

@@ -7,7 +7,7 @@ use genever_gin_abi::mlx5::{
 use genever_kernels::engine::SINK_KEY;
 use zerocopy::transmute;
 
-use super::{Place, WqeError};
+use super::{Place, WqeError, WqeResult};
 
 /// The longest inline put: what fits in a slot after the control segment, the remote segment and the length.
 pub(crate) const MAX_INLINE: usize = SLOT_BYTES - 2 * SEGMENT_BYTES - 4;
@@ -87,17 +87,13 @@ pub(crate) enum Request {
 
 /// Decodes a copy of the slot that should hold WQE `index` of queue `number`.
 #[inline(always)]
-pub(crate) fn decode(
-    slot: &[u8; SLOT_BYTES],
-    number: u32,
-    index: u64,
-) -> Result<Request, WqeError> {
+pub(crate) fn decode(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> WqeResult<Request> {
     let [control, first, second, third]: [[u8; SEGMENT_BYTES]; 4] = transmute!(*slot);
     let control: ControlSegment = transmute!(control);
     let (its_number, segments) =
         (control.queue_and_segments.get() >> 8, control.queue_and_segments.get() & 0xff);
     if control.index.get() != index as u16 || its_number != number {
-        return Err(WqeError::Stale { index: control.index.get(), number: its_number });
+        return Err(WqeError::Stale { index: control.index.get(), number: its_number }.boxed());
     }
     let remote: RemoteSegment = transmute!(first);
     let remote = Place { key: remote.key.get(), offset: remote.address.get() };
@@ -139,28 +135,30 @@ pub(crate) fn decode(
             let atomic: AtomicSegment = transmute!(second);
             (Request::Operation(Operation::Add { remote, addend: atomic.addend.get() }), 4)
         }
-        unknown => return Err(WqeError::Opcode(unknown)),
+        unknown => return Err(WqeError::Opcode(unknown).boxed()),
     };
     if segments != expected_segments || control.modifier != 0 {
         let (opcode, modifier) = (control.opcode, control.modifier);
-        return Err(WqeError::Segments { opcode, segments, modifier, expected: expected_segments });
+        return Err(
+            WqeError::Segments { opcode, segments, modifier, expected: expected_segments }.boxed()
+        );
     }
     Ok(request)
 }
 
 /// Length 0 is refused because a ConnectX reads it as 2 GiB; an empty transfer is a NOP.
-fn within(length: u32, most: u64) -> Result<u32, WqeError> {
+fn within(length: u32, most: u64) -> WqeResult<u32> {
     if length == 0 || u64::from(length) > most {
-        return Err(WqeError::Length { length, most });
+        return Err(WqeError::Length { length, most }.boxed());
     }
     Ok(length)
 }
 
 /// Checks that a result goes to the sink. GIN discards what fetch-adds and DUMPs return, so the links do not carry it back.
-fn sink(data: DataSegment, least: u32) -> Result<(), WqeError> {
+fn sink(data: DataSegment, least: u32) -> WqeResult<()> {
     if data.key != SINK_KEY || data.address != 0 || !(least..=8).contains(&data.length.get()) {
         let place = Place { key: data.key.get(), offset: data.address.get() };
-        return Err(WqeError::NotSink { length: data.length.get(), place });
+        return Err(WqeError::NotSink { length: data.length.get(), place }.boxed());
     }
     Ok(())
 }

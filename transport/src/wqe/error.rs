@@ -58,7 +58,16 @@ pub(crate) enum WqeError {
     AwaitedFailed(u32),
 }
 
+/// The result of decoding or checking a WQE. Were the error not boxed, its fields would overlap those of the
+/// operation, which then passes through memory in pieces. That costs the dispatcher a tenth of its speed.
+pub(crate) type WqeResult<T> = Result<T, Box<WqeError>>;
+
 impl WqeError {
+    #[cold]
+    pub fn boxed(self) -> Box<Self> {
+        Box::new(self)
+    }
+
     /// Returns the syndrome that a ConnectX would put in the error completion.
     pub fn syndrome(&self) -> u8 {
         match self {

@@ -8,7 +8,7 @@ mod error;
 pub(crate) use builder::WqeBuilder;
 pub(crate) use decode::{MAX_INLINE, Operation, Request, decode};
 pub(crate) use describe::describe;
-pub(crate) use error::{AccessError, Side, WqeError};
+pub(crate) use error::{AccessError, Side, WqeError, WqeResult};
 use genever_gin_abi::mlx5::SLOT_BYTES;
 
 /// A byte of a window, on whichever rank an operation names.

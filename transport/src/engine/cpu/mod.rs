@@ -31,7 +31,8 @@ const LINGER: Duration = Duration::from_millis(1);
 /// The queues' state in GPU memory, which those who drain or watch them read, is at most this old.
 const LIFETIME: Duration = Duration::from_millis(50);
 
-/// Serves the queues through the copy engines. All its memory is allocated ahead, since the application may block allocation when it is needed.
+/// Serves the queues through the copy engines. All its memory is allocated ahead, since the
+/// application may block allocation when it is needed.
 #[derive(Debug)]
 pub(super) struct CpuService {
     work: Mutex<(Relay, Commands)>,

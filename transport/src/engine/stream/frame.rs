@@ -137,13 +137,13 @@ impl Position {
 
     pub fn encode(self) -> ResumeToken {
         let words = [self.count, self.within.map_or(0, |within| within + 1)].map(U64::new);
-        let mut note = [0; _];
-        note[..size_of_val(&words)].copy_from_slice(words.as_bytes());
-        note
+        let mut token = [0; _];
+        token[..size_of_val(&words)].copy_from_slice(words.as_bytes());
+        token
     }
 
-    pub fn decode(note: ResumeToken) -> Self {
-        let [count, within, ..]: [U64; size_of::<ResumeToken>() / 8] = transmute!(note);
+    pub fn decode(token: ResumeToken) -> Self {
+        let [count, within, ..]: [U64; size_of::<ResumeToken>() / 8] = transmute!(token);
         Self { count: count.get(), within: within.get().checked_sub(1) }
     }
 }

@@ -47,7 +47,7 @@ pub(super) struct Initiator {
     taken: u64,
     /// How many operations the target has had, or will have once the stream delivers.
     sent: u64,
-    /// The gets whose data has not begun to come: each one's place among the operations, and where
+    /// The gets whose data has not begun to come: each one's index among the operations, and where
     /// its data goes.
     gets: VecDeque<(u64, Payload)>,
     /// The gets whose data is whole.

@@ -81,7 +81,7 @@ impl ShmRing {
 }
 
 fn new_file() -> io::Result<OwnedFd> {
-    shared_file::create("genever-pipe", 2 * HALF_BYTES)
+    shared_file::create("genever-stream", 2 * HALF_BYTES)
 }
 
 /// The offset of `position` in a ring, and how many of `wanted` bytes follow it before the ring's end.
