@@ -66,7 +66,7 @@ CONSTANTS = {
         "FAILED": "engine::kFailed",
         "ADD_TO_OWN": "engine::kAddToOwn",
         "ENGINE_THREADS": "engine::kWarps * kWarp",
-        "MOVER_THREADS": "engine::kMoverWarps * kWarp",
+        "COPY_KERNEL_THREADS": "engine::kCopyKernelWarps * kWarp",
     },
     "kernels/src/traffic.rs": {"MAX_WIDTH": "kWarp"},
 }

@@ -23,7 +23,7 @@ const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
 #[derive(Args)]
 #[command(after_help = "Examples:
   genever run -- torchrun --nproc-per-node 8 train.py
-  mpirun -n 16 genever run --collectives always -- all_reduce_perf -b 8 -e 1G -f 2
+  mpirun -n 8 genever run --collectives always -- all_reduce_perf -b 8 -e 1G -f 2
 
 It sets NCCL_NET_PLUGIN, extends LD_PRELOAD and becomes the command. With a launcher that starts ranks
 on other hosts, put `genever run` after the launcher.")]

@@ -1,4 +1,4 @@
-//! That the manual quotes messages which exist.
+//! That the manual quotes messages and names files which exist.
 
 use std::path::Path;
 
@@ -33,4 +33,18 @@ fn troubleshooting_quotes_real_messages() {
         |quote: &&str| code.lines().any(|line| quote.split(" … ").all(|part| line.contains(part)));
     let missing: Vec<_> = quotes.into_iter().filter(|quote| !is_said(quote)).collect();
     assert!(missing.is_empty(), "no message says {missing:#?}");
+}
+
+#[test]
+fn architecture_names_real_files() {
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let page = std::fs::read_to_string(root.join("docs/architecture.md")).unwrap();
+    let is_file =
+        |span: &&str| span.ends_with(".rs") || span.contains('/') && span.ends_with(".cuh");
+    let files: Vec<_> = page.split('`').skip(1).step_by(2).filter(is_file).collect();
+    assert!(files.len() > 20, "{files:?}");
+    let exists =
+        |file: &&str| root.join(file).exists() || root.join("transport/src").join(file).exists();
+    let missing: Vec<_> = files.into_iter().filter(|file| !exists(file)).collect();
+    assert_eq!(missing, [""; 0]);
 }
