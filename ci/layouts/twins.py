@@ -27,7 +27,7 @@ PADDING = {"engine::Mailbox": "unused", "engine::Command": "unused"}
 
 # Where the Rust enum is, its name, the CUDA enum, and how that spells a variant.
 ENUMS = [
-    ("transport/src", "Way", "detail::Way", "k{}"),
+    ("transport/src", "DoorbellMode", "detail::Way", "k{}"),
     ("kernels/src/collective.rs", "Sharing", "collective::Sharing", "k{}Shared"),
     ("collectives/src", "Datatype", "collective::Datatype", "k{}"),
     ("collectives/src", "Operation", "collective::Operation", "k{}"),

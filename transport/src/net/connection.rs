@@ -32,7 +32,7 @@ pub(super) fn watch(link: &'static str, sends: bool, peer: Option<&Handle>) -> W
 }
 
 enum End {
-    /// The network is kept so that later connections find its workers.
+    /// The network is kept so that later connections find its stripe threads.
     Tcp(Box<Messages>, #[expect(dead_code, reason = "only held")] Arc<Network>),
     /// With the peer's address.
     Sending(Box<Sender>, String),

@@ -9,15 +9,16 @@ use socket2::{Domain, Socket, Type};
 use super::replay::{Piece, ReplayBuffer};
 use super::shared::Direction;
 use super::stream::Stream;
+use super::stripes::StripeThreads;
 use super::tcp::Messages;
-use super::workers::Workers;
 use crate::error::Error;
 use crate::fuzzing::{Input, loopback};
 use crate::socket::{Accepted, Listener, Purpose, ReconnectingSocket};
 
 /// A receiver of one stream that never dials, and the socket that feeds it.
 fn receiver() -> (Messages, Socket) {
-    static WORKERS: LazyLock<Arc<Workers>> = LazyLock::new(|| Workers::new(1).unwrap().into());
+    static THREADS: LazyLock<Arc<StripeThreads>> =
+        LazyLock::new(|| StripeThreads::new(1).unwrap().into());
     let (mut ours, socket) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
     let (listener, mut receiver) = (
         Listener::new(&loopback().0).unwrap(),
@@ -27,8 +28,8 @@ fn receiver() -> (Messages, Socket) {
     ours.write_all(&listener.handle().to_bytes()).unwrap();
     receiver.socket.accept(Accepted { hello, socket, descriptor: None }).unwrap();
     receiver.reconnect(&|_| {}).unwrap();
-    let (workers, peer) = (WORKERS.clone(), "the fuzzer".to_owned());
-    (Messages::new(workers, Direction::Receive, peer, listener, vec![receiver]).unwrap(), ours)
+    let (threads, peer) = (THREADS.clone(), "the fuzzer".to_owned());
+    (Messages::new(threads, Direction::Receive, peer, listener, vec![receiver]).unwrap(), ours)
 }
 
 pub(crate) fn receiver_hears_anything(mut input: Input) {

@@ -11,8 +11,8 @@ mod setup;
 mod shared;
 mod splice;
 mod stream;
+mod stripes;
 mod tcp;
-mod workers;
 
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
@@ -24,8 +24,8 @@ use genever_rdma::{DmaBuf, MemoryOrdering, RegisterOptions};
 pub use setup::{Acceptor, Connector};
 use shared::Direction;
 use stream::Stream;
+use stripes::StripeThreads;
 use tcp::Messages;
-use workers::Workers;
 
 use crate::error::{Error, Result};
 use crate::memory::MemoryKind;
@@ -40,7 +40,7 @@ pub const MAX_MESSAGE_BYTES: usize = genever_rdma::MAX_TRANSFER;
 #[derive(Debug)]
 pub struct Network {
     /// Started with the first TCP connection.
-    workers: OnceLock<Result<Arc<Workers>>>,
+    threads: OnceLock<Result<Arc<StripeThreads>>>,
     settings: Settings,
     /// The cores of the thread that made the network. NCCL may pin the thread that connects to fewer.
     cores: usize,
@@ -50,7 +50,7 @@ impl Network {
     /// A network without connections, and so without threads.
     pub fn new(settings: &Settings) -> Arc<Self> {
         let cores = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
-        Arc::new(Self { workers: OnceLock::new(), settings: settings.clone(), cores })
+        Arc::new(Self { threads: OnceLock::new(), settings: settings.clone(), cores })
     }
 
     /// The number of streams that a TCP connection sends on.
@@ -89,11 +89,11 @@ impl Network {
                     self.cores
                 );
             }
-            Workers::new(streams - 1).map(Arc::new)
+            StripeThreads::new(streams - 1).map(Arc::new)
         };
-        let workers = self.workers.get_or_init(start).clone()?;
+        let threads = self.threads.get_or_init(start).clone()?;
         let messages =
-            Messages::new(workers, direction, peer.address().to_string(), listener, streams)?;
+            Messages::new(threads, direction, peer.address().to_string(), listener, streams)?;
         Ok(Connection::over_tcp(messages, self.clone(), watch))
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::shared::{Direction, Shared};
-use super::workers::SharedStream;
+use super::stripes::SharedStream;
 use crate::error::Result;
 use crate::runtime::{Interest, Task};
 use crate::socket::{Accepted, Listener, Purpose, ReconnectingSocket};
@@ -70,7 +70,7 @@ impl Reconnect {
         Ok(())
     }
 
-    /// Works on a sender's stream 0; the workers see to the others.
+    /// Works on a sender's stream 0; the stripe threads see to the others.
     fn catch_up(&mut self, now: Instant) -> io::Result<()> {
         if self.shared.direction == Direction::Receive || self.shared.check().is_err() {
             return Ok(());

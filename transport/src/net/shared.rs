@@ -74,9 +74,9 @@ mod tests {
     use super::*;
     use crate::sync::model::{check, reads, shadow_byte, wait_until, writes};
 
-    /// The first worker's bytes must be published through the second one's release too.
+    /// The first stripe thread's bytes must be published through the second one's release too.
     #[test]
-    fn model_a_request_is_done_when_every_worker_is() {
+    fn model_a_request_is_done_when_every_thread_is() {
         check("net/shared.rs", 2, || {
             static PIECES: [u8; 2] = [0; 2];
             let waker = Waker::unattached();

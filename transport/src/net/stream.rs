@@ -24,7 +24,7 @@ const QUIET_RENEWAL: Duration = Duration::from_millis(20);
 
 pub(super) struct Stream {
     pub socket: ReconnectingSocket,
-    stream: usize,
+    index: usize,
     /// Where the sender listens.
     sender: Option<Handle>,
     /// The bytes that may have to be sent again. Only a sender has them.
@@ -40,17 +40,17 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn outgoing(socket: ReconnectingSocket, stream: usize, listener: Handle) -> Self {
-        let replay = ReplayBuffer::new(if stream == 0 { COPIED_BYTES + SPARE_BYTES } else { 0 });
-        let mut state = Self::incoming(socket, stream);
-        (state.sender, state.replay) = (Some(listener), Some(replay));
-        state
+    pub fn outgoing(socket: ReconnectingSocket, index: usize, listener: Handle) -> Self {
+        let replay = ReplayBuffer::new(if index == 0 { COPIED_BYTES + SPARE_BYTES } else { 0 });
+        let mut stream = Self::incoming(socket, index);
+        (stream.sender, stream.replay) = (Some(listener), Some(replay));
+        stream
     }
 
-    pub fn incoming(socket: ReconnectingSocket, stream: usize) -> Self {
+    pub fn incoming(socket: ReconnectingSocket, index: usize) -> Self {
         Self {
             socket,
-            stream,
+            index,
             sender: None,
             replay: None,
             received: 0,
@@ -82,7 +82,7 @@ impl Stream {
             return replay.acknowledge(position, release).then_some(()).ok_or_else(miscounted);
         }
         let handle = Handle::from_bytes(&theirs).map_err(io::Error::other)?;
-        let number = self.stream as u8;
+        let number = self.index as u8;
         self.socket.probe_at(DialTarget { handle, purpose: Purpose::Messages, from: 0, number });
         self.sender = Some(handle);
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! Stream 0 belongs to the calling thread and carries each message's size and first piece, so a short
 //! message costs one system call on each side and no hand-over. A long one is cut into equal pieces,
-//! and workers carry the others on the other streams.
+//! and stripe threads carry the others on the other streams.
 //!
 //! A sender must be able to send again what a broken connection has lost. It keeps a copy of a short
 //! message, which is done once the socket has it. Any other stays in its buffer, and is done when the
@@ -21,7 +21,7 @@ use super::reconnect::Reconnect;
 use super::replay::Piece;
 use super::shared::{Direction, Shared};
 use super::stream::{COPIED_BYTES, SPARE_BYTES, Stream};
-use super::workers::{SharedStream, Workers};
+use super::stripes::{SharedStream, StripeThreads};
 use crate::error::{Error, Result};
 use crate::runtime::{CONTROL, TaskHandle};
 use crate::socket::Listener;
@@ -31,7 +31,7 @@ const HEADER_BYTES: usize = 4;
 const ACKNOWLEDGE: u32 = 1 << 31;
 /// The longest message that a sender copies.
 const SHORT_BYTES: usize = 16 << 10;
-/// A shorter piece would cost more to hand to a worker than to send.
+/// A shorter piece would cost more to hand to a stripe thread than to send.
 const MIN_PIECE_BYTES: usize = 16 << 10;
 /// A receiver reads this far ahead, to get a size and a short message in one call.
 const LOOKAHEAD_BYTES: usize = 8 << 10;
@@ -52,7 +52,7 @@ struct Request {
 }
 
 pub(super) struct Messages {
-    workers: Arc<Workers>,
+    threads: Arc<StripeThreads>,
     /// Reconnects the streams while the application makes no call.
     reconnect: TaskHandle,
     /// By stream.
@@ -70,7 +70,7 @@ pub(super) struct Messages {
 
 impl Messages {
     pub fn new(
-        workers: Arc<Workers>,
+        threads: Arc<StripeThreads>,
         direction: Direction,
         peer: String,
         listener: Listener,
@@ -81,7 +81,7 @@ impl Messages {
         let streams: Vec<_> = streams.into_iter().map(SharedStream::new).map(Arc::new).collect();
         reconnect.start(Reconnect::new(listener, &streams, &shared)?);
         let messages = Self {
-            workers,
+            threads,
             reconnect,
             streams,
             shared,
@@ -92,7 +92,7 @@ impl Messages {
             used: 0,
         };
         for (index, stream) in messages.streams.iter().enumerate().skip(1) {
-            messages.workers.attach(index, stream, &messages.shared)?;
+            messages.threads.attach(index, stream, &messages.shared)?;
         }
         Ok(messages)
     }
@@ -161,7 +161,7 @@ impl Messages {
     fn check(&self) -> Result<()> {
         self.shared.check()?;
         self.reconnect.fault().check()?;
-        self.workers.check()
+        self.threads.check()
     }
 
     /// The bytes of a message of `size` that stream `index` carries.
@@ -178,7 +178,7 @@ impl Messages {
         Piece { address: address + range.start as u64, length: range.len(), request }
     }
 
-    /// Gives the workers their pieces of a message whose size is known.
+    /// Gives the stripe threads their pieces of a message whose size is known.
     fn share_out(&self, request: usize) {
         for (index, stream) in self.streams.iter().enumerate().skip(1) {
             let piece = self.part(request, index);
@@ -186,7 +186,7 @@ impl Messages {
                 return;
             }
             self.shared.lend(request);
-            self.workers.push(index, stream, piece);
+            self.threads.push(index, stream, piece);
         }
     }
 
@@ -247,7 +247,7 @@ impl Messages {
         if state.replay.as_ref().is_some_and(|it| it.awaits_acknowledgement()) {
             self.read_acks(&mut state);
         }
-        let result = state.send(Some(&self.workers.splicers));
+        let result = state.send(Some(&self.threads.splicers));
         let sent = state.replay.as_ref().map_or(0, |it| it.sent);
         while let Some(&id) = self.order.front().filter(|&&id| self.requests[id].end <= sent) {
             self.requests[id].finished = true;
@@ -307,7 +307,7 @@ impl Messages {
     /// that met a closed socket would reset the connection, and discard what is still on its way.
     fn linger(&self) {
         let start = Instant::now();
-        let timeout = &self.workers.linger;
+        let timeout = &self.threads.linger;
         while self.check().is_ok() && self.streams[0].state.lock().is_undelivered() {
             if timeout.has_expired(start) {
                 return tracing::warn!(
@@ -327,7 +327,7 @@ impl Drop for Messages {
         }
         self.reconnect.stop();
         for (index, stream) in self.streams.iter().enumerate().skip(1) {
-            self.workers.detach(index, stream);
+            self.threads.detach(index, stream);
         }
     }
 }

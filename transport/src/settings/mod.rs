@@ -371,7 +371,7 @@ impl Settings {
         self.tcp_streams.unwrap_or(ENGINE_STREAMS)
     }
 
-    /// The net table's number of streams, for a rank with `cores`. The application spins on one core, and a worker
+    /// The net table's number of streams, for a rank with `cores`. The application spins on one core, and a thread
     /// that has no core to itself costs more than it carries.
     pub(crate) fn net_streams(&self, cores: usize) -> usize {
         self.tcp_streams.unwrap_or(cores.saturating_sub(1).clamp(1, NET_STREAMS))

@@ -29,8 +29,8 @@ impl SharedStream {
     }
 }
 
-/// A stream as its worker has it.
-struct Task {
+/// A stream as its stripe thread has it.
+struct ServedStream {
     stream: Arc<SharedStream>,
     shared: Arc<Shared>,
     /// The rest of the piece that is being received.
@@ -41,7 +41,7 @@ struct Task {
     signalled: bool,
 }
 
-impl Task {
+impl ServedStream {
     /// Makes a few system calls at most. Returns whether anything moved.
     fn step(&mut self, splicers: &Splicers) -> io::Result<bool> {
         let is_busy = self.signalled || self.has_unsent || self.current.is_some();
@@ -94,18 +94,19 @@ impl Task {
     }
 }
 
-struct Worker {
+struct StripeThread {
     poller: Arc<Poller>,
-    tasks: Mutex<Slab<Task>>,
+    streams: Mutex<Slab<ServedStream>>,
 }
 
-impl Worker {
+impl StripeThread {
     fn pass(&self, splicers: &Splicers) -> bool {
-        let (mut tasks, mut moved) = (self.tasks.lock(), false);
-        self.poller.collect(|key| tasks.get_mut(key).map_or((), |task| task.signalled = true));
-        for (_, task) in tasks.iter_mut() {
-            moved |= task.step(splicers).unwrap_or_else(|error| {
-                task.shared.fail(error);
+        let (mut streams, mut moved) = (self.streams.lock(), false);
+        self.poller
+            .collect(|key| streams.get_mut(key).map_or((), |served| served.signalled = true));
+        for (_, served) in streams.iter_mut() {
+            moved |= served.step(splicers).unwrap_or_else(|error| {
+                served.shared.fail(error);
                 false
             });
         }
@@ -113,35 +114,37 @@ impl Worker {
     }
 }
 
-impl std::fmt::Debug for Worker {
+impl std::fmt::Debug for StripeThread {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("Worker")
+        formatter.write_str("StripeThread")
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Workers {
-    workers: Vec<(Arc<Worker>, Thread)>,
+pub(super) struct StripeThreads {
+    threads: Vec<(Arc<StripeThread>, Thread)>,
     fault: Arc<Fault>,
-    /// There is one for each worker, and one that the calling threads share.
+    /// There is one for each stripe thread, and one that the calling threads share.
     pub splicers: Arc<Splicers>,
     /// How long a closing sender waits for its last messages to reach the receiver's host.
     pub linger: CloseTimeout,
 }
 
-impl Workers {
+impl StripeThreads {
     /// Starts at least one, since a peer may use more streams than we do.
     pub fn new(count: usize) -> Result<Self> {
         let splicers = Arc::new(Splicers::new(count + 1));
         // An abort closes many connections to a silent host, and must not wait for each.
         let linger = CloseTimeout::new(Duration::from_secs(2), Duration::ZERO);
-        let mut all = Self { workers: Vec::new(), fault: Arc::default(), splicers, linger };
+        let mut all = Self { threads: Vec::new(), fault: Arc::default(), splicers, linger };
         for _ in 0..count.max(1) {
-            let worker =
-                Arc::new(Worker { poller: Arc::new(Poller::new()?), tasks: Mutex::default() });
-            let (theirs, splicers) = (worker.clone(), all.splicers.clone());
+            let thread = Arc::new(StripeThread {
+                poller: Arc::new(Poller::new()?),
+                streams: Mutex::default(),
+            });
+            let (theirs, splicers) = (thread.clone(), all.splicers.clone());
             let work = move || theirs.poller.run(|_| Duration::MAX, || Ok(theirs.pass(&splicers)));
-            all.workers.push((worker, Thread::spawn("genever-net", all.fault.clone(), work)?));
+            all.threads.push((thread, Thread::spawn("genever-net", all.fault.clone(), work)?));
         }
         Ok(all)
     }
@@ -150,27 +153,33 @@ impl Workers {
         self.fault.check()
     }
 
-    fn worker(&self, index: usize) -> &Worker {
-        &self.workers[(index - 1) % self.workers.len()].0
+    fn thread(&self, index: usize) -> &StripeThread {
+        &self.threads[(index - 1) % self.threads.len()].0
     }
 
-    /// Has a worker serve a connection's stream `index`, which is not 0.
+    /// Has a stripe thread serve a connection's stream `index`, which is not 0.
     pub fn attach(
         &self,
         index: usize,
         stream: &Arc<SharedStream>,
         shared: &Arc<Shared>,
     ) -> Result<()> {
-        let Worker { poller, tasks } = self.worker(index);
-        let mut tasks = tasks.lock();
-        let entry = tasks.vacant_entry();
+        let StripeThread { poller, streams } = self.thread(index);
+        let mut streams = streams.lock();
+        let entry = streams.vacant_entry();
         stream.state.lock().socket.subscribe(Subscription::new(
             poller,
             entry.key(),
             Interest::Changes,
         ))?;
         let (stream, shared) = (stream.clone(), shared.clone());
-        entry.insert(Task { stream, shared, current: None, has_unsent: false, signalled: true });
+        entry.insert(ServedStream {
+            stream,
+            shared,
+            current: None,
+            has_unsent: false,
+            signalled: true,
+        });
         poller.wake();
         Ok(())
     }
@@ -178,17 +187,17 @@ impl Workers {
     pub fn push(&self, index: usize, stream: &SharedStream, piece: Piece) {
         // A request has at most one piece here, so there is room.
         let _ = stream.pieces.push(piece);
-        self.worker(index).poller.wake();
+        self.thread(index).poller.wake();
     }
 
-    /// When this returns, no worker touches the stream's buffers.
+    /// When this returns, no stripe thread touches the stream's buffers.
     pub fn detach(&self, index: usize, stream: &Arc<SharedStream>) {
-        self.worker(index).tasks.lock().retain(|_, task| !Arc::ptr_eq(&task.stream, stream));
+        self.thread(index).streams.lock().retain(|_, served| !Arc::ptr_eq(&served.stream, stream));
     }
 }
 
-impl Drop for Workers {
+impl Drop for StripeThreads {
     fn drop(&mut self) {
-        self.workers.iter().for_each(|(worker, _)| worker.poller.stop());
+        self.threads.iter().for_each(|(thread, _)| thread.poller.stop());
     }
 }
