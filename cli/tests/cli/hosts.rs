@@ -2,9 +2,11 @@
 //!
 //! They belong to a user namespace of the test's own, so the real network is neither used nor changed.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
+
+use genever_harness::skip_outside_ci;
 
 use crate::support::{check_report, failed, genever_behind, succeeded};
 
@@ -82,18 +84,15 @@ impl Network {
         Ok(Self([first, second]))
     }
 
-    /// Two hosts, or a notice where they cannot be had.
+    /// Returns two hosts, or skips the test if this machine allows no namespaces.
     fn new() -> Option<Self> {
-        let skip = |reason: &String| {
-            assert!(
-                std::env::var("CI").as_deref() != Ok("true"),
-                "no network namespaces: {reason}"
-            );
-            // The test runner hides what `eprintln!` prints.
-            let notice = format!("SKIPPED: a test needs network namespaces: {reason}\n");
-            std::io::stderr().write_all(notice.as_bytes()).unwrap();
-        };
-        Self::build().inspect_err(skip).ok()
+        match Self::build() {
+            Ok(network) => Some(network),
+            Err(reason) => {
+                skip_outside_ci(&format!("it needs network namespaces: {reason}"));
+                None
+            }
+        }
     }
 
     /// Runs one job, with each rank on the host that `placement` gives it.

@@ -7,10 +7,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::ptr::{null, null_mut};
 
+use genever_harness::skip;
 use genever_harness::tables::{Contexts, Group, Job, Table, Wqe};
 use serde_json::{Value, json};
 
-use crate::support::{assert_holds, genever, output_of, own_counters, signal, skip};
+use crate::support::{assert_holds, genever, output_of, own_counters, signal};
 
 const AWKWARD_NAME: &str = "a \"b\" \\ c\nd\x1b[31m";
 

@@ -6,11 +6,12 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use genever_harness::skip;
 use genever_harness::tables::{Group, Job, Table, wait_until};
 use serde_json::json;
 
 use crate::support::{
-    Stopped, assert_holds, genever, output_of, own_counters, pids, report_on, signal, skip,
+    Stopped, assert_holds, genever, output_of, own_counters, pids, report_on, signal,
 };
 
 const NOBODY: u32 = 65_534;

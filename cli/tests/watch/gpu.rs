@@ -7,14 +7,11 @@ use genever_harness::tables::{
 };
 
 use crate::support::{
-    Stopped, assert_holds, await_warnings, find, folder, numbers, own_counters, pids, skip,
+    Stopped, assert_holds, await_warnings, find, folder, numbers, own_counters, pids,
 };
 
 fn on_emulated_gpu(job: Job, scenario: impl Fn(&Rank)) {
-    if std::env::var("HARNESS_MEMORY").as_deref() != Ok("emulated-gpu") {
-        return skip("it needs HARNESS_MEMORY=emulated-gpu");
-    }
-    job.once().env("EMULATED_CUDA_HOLD", folder()).run(scenario);
+    job.on_a_gpu().once().env("EMULATED_CUDA_HOLD", folder()).run(scenario);
 }
 
 fn engine<const N: usize>(keys: [&str; N]) -> [u64; N] {

@@ -1,6 +1,5 @@
 //! What several scenarios share.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -117,10 +116,4 @@ pub fn folder() -> PathBuf {
 /// Whether this is the test's own process, and not one of its ranks.
 pub fn is_first_process() -> bool {
     std::env::var_os("HARNESS_ROLE").is_none()
-}
-
-/// Says so past the test runner's capture.
-pub fn skip(reason: &str) {
-    let test = std::thread::current().name().unwrap().to_owned();
-    std::io::stderr().write_all(format!("SKIPPED: {test}: {reason}\n").as_bytes()).unwrap();
 }

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use super::library::library_path;
 use super::rank::{self, Rank};
 use super::setup::Setup;
+use crate::skip;
 
 /// The exit code of a rank that reached its scenario's end. The test runner itself never gives it.
 const FINISHED: i32 = 77;
@@ -29,7 +30,8 @@ thread_local! {
 pub struct Job {
     ranks: usize,
     setups: usize,
-    link: Option<&'static str>,
+    /// The links that the scenario can run on. `None` stands for all.
+    links: Option<Vec<&'static str>>,
     needs_gpu: bool,
     variables: Vec<(&'static str, OsString)>,
     /// The ranks that do not reach the scenario's end, and how they end.
@@ -42,7 +44,7 @@ impl Job {
         Self {
             ranks,
             setups: usize::MAX,
-            link: None,
+            links: None,
             needs_gpu: false,
             variables: Vec::new(),
             endings: Vec::new(),
@@ -72,23 +74,39 @@ impl Job {
         Self { setups: 1, ..self }
     }
 
-    /// Runs on this link only, if the set-ups have it.
+    /// Runs on this link only. The test is skipped if `HARNESS_LINKS` lacks it.
     pub fn on(self, link: &'static str) -> Self {
-        Self { link: Some(link), ..self }
+        self.on_any(&[link])
     }
 
-    /// Runs on the emulated GPU only, and says so if the set-ups lack it.
+    /// Runs on these links only. The test is skipped if `HARNESS_LINKS` has none of them.
+    pub fn on_any(self, links: &[&'static str]) -> Self {
+        Self { links: Some(links.to_vec()), ..self }
+    }
+
+    /// Runs on the links that connect hosts, which are all but `local`.
+    pub fn on_a_network(self) -> Self {
+        self.on_any(&["tcp", "verbs", "mlx5"])
+    }
+
+    /// Runs on the emulated GPU only. The test is skipped on host memory.
     pub fn on_a_gpu(self) -> Self {
         Self { needs_gpu: true, ..self }
     }
 
     /// Runs `scenario` on every rank, once for each set-up.
     pub fn run(&self, scenario: impl Fn(&Rank)) {
-        if self.needs_gpu && !Setup::all().iter().any(|setup| setup.emulated_gpu) {
-            return println!("SKIPPED: this needs HARNESS_MEMORY=emulated-gpu");
+        let mut setups = Setup::all();
+        if self.needs_gpu && !setups.iter().any(|setup| setup.emulated_gpu) {
+            return skip("it needs HARNESS_MEMORY=emulated-gpu");
         }
-        let fits = |setup: &Setup| self.link.is_none_or(|link| link == setup.link);
-        for setup in Setup::all().into_iter().filter(fits).take(self.setups) {
+        if let Some(links) = &self.links {
+            setups.retain(|setup| links.contains(&setup.link.as_str()));
+            if setups.is_empty() {
+                return skip(&format!("it needs {} in HARNESS_LINKS", links.join(" or ")));
+            }
+        }
+        for setup in setups.into_iter().take(self.setups) {
             let start = STARTS.replace(STARTS.get() + 1);
             let Ok(role) = std::env::var("HARNESS_ROLE") else {
                 self.supervise(start, &setup);

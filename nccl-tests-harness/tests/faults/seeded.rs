@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Instant, SystemTime};
 
+use genever_harness::skip_outside_ci;
 use genever_harness::tables::{Job, log};
 
 use crate::network::{INTERFACE, build_switch, this_test_apart};
@@ -54,10 +55,7 @@ fn no_fault_hangs_or_corrupts() {
     while faults < wanted {
         let mut job = match this_test_apart() {
             Ok(job) => job,
-            Err(reason) if std::env::var("CI").as_deref() == Ok("true") => panic!("{reason}"),
-            Err(reason) => {
-                return say(format!("SKIPPED: the fault test needs namespaces: {reason}"));
-            }
+            Err(reason) => return skip_outside_ci(&format!("it needs namespaces: {reason}")),
         };
         let plan = Plan::new(seed);
         job.env("FAULT_JOB", seed.to_string()).env("FAULT_REPORT", &report);

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use genever_gin_abi::mlx5::syndrome::REMOTE_ACCESS;
 use genever_gin_abi::nccl::Status;
+use genever_harness::skip;
 use genever_harness::tables::{
     Contexts, Gin, Group, Job, Kind, Listening, Net, NetTable, Place, Table, Wqe, linger, log, ok,
     pattern, wait_for, wait_until,
@@ -15,7 +16,7 @@ use socket2::{SockAddr, Socket, Type};
 
 use crate::scenarios::{all_to_all, exercise, pass_message};
 use crate::sockets;
-use crate::support::{TABLES, expect_error, skip};
+use crate::support::{TABLES, expect_error};
 use crate::usage::Usage;
 
 /// Where a handle has its protocol's number, and its secret.

@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
+use genever_harness::skip;
 use genever_harness::tables::{Job, Listening, Rank, Table, log, wait_until};
 
 use crate::sockets;
-use crate::support::{skip, use_all_tables};
+use crate::support::use_all_tables;
 
 fn ip(arguments: &str) -> String {
     let output = Command::new("ip").args(arguments.split(' ')).output().unwrap();

@@ -1,6 +1,5 @@
 //! What several scenarios share.
 
-use std::io::Write;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -69,12 +68,6 @@ pub fn net_round(rank: &Rank) {
 pub fn use_all_tables(rank: &Rank) {
     TABLES.into_iter().for_each(|table| one_sided_round(rank, table));
     net_round(rank);
-}
-
-/// Says that a test cannot run here, even if its output is captured.
-pub fn skip(why: &str) {
-    let line = format!("SKIPPED: {}: {why}\n", std::thread::current().name().unwrap());
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Waits for `queryLastError`, which must come within `seconds` and with a warning that holds `parts`.

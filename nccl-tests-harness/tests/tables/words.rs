@@ -2,9 +2,11 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use genever_harness::tables::{Gin, Group, Kind, Rank, Window, Wqe, wait_until};
+use genever_harness::tables::{
+    Contexts, Gin, Group, Job, Kind, Rank, Table, Window, Wqe, wait_until,
+};
 
-use crate::support::{kind_pairs, with_gin};
+use crate::support::kind_pairs;
 
 /// Short puts at every alignment, and long ones that cross the ends of staging blocks and of stripes.
 fn puts(rank: &Rank) -> impl Iterator<Item = (usize, usize, usize)> {
@@ -76,16 +78,15 @@ pub fn windows<'a>(group: &'a Group, (source, target): (Kind, Kind)) -> (Window<
     (group.window_in(source, ROOM), group.window_in(target, ROOM))
 }
 
+/// On `verbs` and `mlx5` the NIC writes the words, and the software NICs of the tests tear them.
 #[test]
 fn every_aligned_word_lands_whole_and_once() {
-    with_gin(2, |rank, group, gin| {
-        if matches!(rank.link(), "verbs" | "mlx5") {
-            return rank
-                .announce("SKIPPED: the NIC writes the words, and a software one tears them");
-        }
+    Job::new(2).on_any(&["local", "tcp"]).run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let contexts = Contexts::small(&group);
         for kinds in kind_pairs(rank) {
-            let (source, target) = windows(group, kinds);
-            poll_words(rank, gin, &source, &target);
+            let (source, target) = windows(&group, kinds);
+            poll_words(rank, contexts.gin(0), &source, &target);
         }
     });
 }
