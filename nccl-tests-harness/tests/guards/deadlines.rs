@@ -62,7 +62,7 @@ fn a_rank_that_never_registers_is_named_on_the_rma_table() {
 
 #[test]
 fn a_late_sender_is_reported_once_and_still_accepted() {
-    Job::new(1).on("tcp").env("GENEVER_TIMEOUT", "3s").run(|rank| {
+    Job::new(1).on_a_network().env("GENEVER_TIMEOUT", "3s").run(|rank| {
         let net = Net::new(rank, NetTable::V12);
         let ((mut handle, listener), start) = (net.listen(0).unwrap(), Instant::now());
         // SAFETY: the listener is open until there is a receiver.

@@ -103,6 +103,7 @@ fn a_host_beyond_a_partition_is_named_within_the_timeout() {
     }
 }
 
+/// The partition is a filter on TCP sockets, which RDMA traffic does not pass through.
 #[test]
 fn a_receive_from_beyond_a_partition_fails_within_the_timeout() {
     Job::new(2).on("tcp").env("GENEVER_TIMEOUT", "4s").run(|rank| {
@@ -180,7 +181,7 @@ fn more_operations_than_a_connection_holds_wait_for_a_stopped_rank() {
     }
 }
 
-/// Its four streams need about three seconds, in which no work request completes.
+/// Four throttled TCP streams need about three seconds for the put, in which no work request completes.
 #[test]
 fn closing_waits_for_a_long_put_on_a_slow_network() {
     const LENGTH: usize = 12 << 20;
@@ -301,7 +302,7 @@ fn an_exit_without_closing_loses_nothing_and_fails_only_later_puts() {
 #[test]
 fn a_message_arrives_though_its_sender_exits_at_once() {
     const LENGTH: usize = 3 << 20;
-    Job::new(2).on("tcp").exits(0, 0).run(|rank| {
+    Job::new(2).on_a_network().exits(0, 0).run(|rank| {
         let net = Net::new(rank, NetTable::V12);
         let (sender, receiver) = net.ring();
         if rank.me == 0 {

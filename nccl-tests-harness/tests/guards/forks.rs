@@ -55,7 +55,7 @@ fn a_child_that_closes_everything_and_exits_harms_nothing() {
 
 #[test]
 fn a_child_that_lives_on_does_not_hide_its_parents_death() {
-    Job::new(2).on("tcp").victim(1).run(|rank| {
+    Job::new(2).on_a_network().victim(1).run(|rank| {
         let (group, net) = (Group::connect(rank, Table::LATEST), Net::new(rank, NetTable::V12));
         let (contexts, ring) = (Contexts::small(&group), net.ring());
         group.expect_faults();
@@ -93,7 +93,7 @@ fn files() -> Vec<String> {
 
 #[test]
 fn a_killed_rank_leaves_no_file_and_no_socket() {
-    Job::new(2).on("local").victim(1).run(|rank| {
+    Job::new(2).once().victim(1).run(|rank| {
         let net = Net::new(rank, NetTable::V12);
         let (before, group) = (files(), Group::connect(rank, Table::LATEST));
         let (contexts, _ring) = (Contexts::small(&group), net.ring());

@@ -62,7 +62,7 @@ fn a_registration_that_fails_on_one_rank_leaves_no_descriptor() {
 /// As when a communicator is aborted while it connects.
 #[test]
 fn a_connection_that_is_given_up_half_made_leaves_nothing() {
-    leaves_nothing(Job::new(1).on("tcp"), 5, |rank, _| {
+    leaves_nothing(Job::new(1).on_a_network(), 5, |rank, _| {
         let net = Net::new(rank, NetTable::V12);
         let (mut handle, listener) = net.listen(0).unwrap();
         crate::sockets::fall_silent();
@@ -74,7 +74,7 @@ fn a_connection_that_is_given_up_half_made_leaves_nothing() {
 
 #[test]
 fn a_hundred_reloads_leave_nothing() {
-    leaves_nothing(Job::new(1).on("tcp"), 100, |rank, _| {
+    leaves_nothing(Job::new(1).on_a_network(), 100, |rank, _| {
         // SAFETY: each round looks its tables up afresh.
         unsafe { unload() };
         use_all_tables(rank);
@@ -108,7 +108,7 @@ fn order<T>(things: [T; 4], mut index: usize) -> Vec<T> {
 /// The two ranks take different orders, and do not wait for each other.
 #[test]
 fn a_group_can_be_closed_in_any_order() {
-    leaves_nothing(Job::new(2).on("tcp"), 48, |rank, index| {
+    leaves_nothing(Job::new(2).on_a_network(), 48, |rank, index| {
         let table = TABLES[index / 24];
         let (spare, group) = (Listening::new(rank, table), Group::connect(rank, table));
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, 4000));
@@ -132,7 +132,7 @@ fn a_group_can_be_closed_in_any_order() {
 
 #[test]
 fn net_connections_can_be_closed_in_any_order() {
-    leaves_nothing(Job::new(2).on("tcp"), 24, |rank, index| {
+    leaves_nothing(Job::new(2).on_a_network(), 24, |rank, index| {
         let net = Net::new(rank, NetTable::V12);
         let (ring, (_, spare)) = (net.ring(), net.listen(0).unwrap());
         pass_message(rank, &ring, Kind::Heap, 600_000);
@@ -153,7 +153,7 @@ fn net_connections_can_be_closed_in_any_order() {
 
 #[test]
 fn idle_communicators_take_under_two_percent_of_a_core() {
-    Job::new(2).on("tcp").run(|rank| {
+    Job::new(2).on_a_network().run(|rank| {
         let groups = TABLES.map(|table| Group::connect(rank, table));
         let contexts = groups.each_ref().map(Contexts::small);
         let (net, window) = (Net::new(rank, NetTable::V12), groups[0].window(2_400_000));

@@ -133,7 +133,7 @@ fn a_group_can_fail_at_each_step() {
 /// A sender tries again for a third of the timeout.
 #[test]
 fn a_net_connection_can_fail_at_each_step() {
-    at_each_step(Job::new(1).on("tcp").env("GENEVER_TIMEOUT", "3s"), 0, |rank, begin| {
+    at_each_step(Job::new(1).on_a_network().env("GENEVER_TIMEOUT", "3s"), 0, |rank, begin| {
         let net = Net::new(rank, NetTable::V12);
         begin();
         let ((mut handle, listener), mut receiver) = (net.listen(0)?, null_mut());

@@ -62,7 +62,19 @@ impl Usage {
     }
 }
 
-fn cpu_time() -> Duration {
+/// The CPU time of the virtual ConnectX's thread, which polls for doorbells in place of hardware.
+fn virtual_nic_time() -> Duration {
+    for thread in read_dir("/proc/self/task").unwrap() {
+        let read = |file| read_to_string(thread.as_ref().unwrap().path().join(file));
+        if read("comm").is_ok_and(|name| name.trim() == "virtual-nic") {
+            let nanoseconds = read("schedstat").unwrap().split(' ').next().unwrap().parse();
+            return Duration::from_nanos(nanoseconds.unwrap());
+        }
+    }
+    Duration::ZERO
+}
+
+fn process_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the output is valid.
     assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) }, 0);
@@ -70,10 +82,15 @@ fn cpu_time() -> Duration {
 }
 
 /// The share of a core that the process takes while this thread sleeps, once the library has had
-/// the two seconds after which it calls itself idle. Waiting for a core does not count.
+/// the two seconds after which it calls itself idle. Waiting for a core does not count, and neither
+/// does the virtual ConnectX.
 pub fn idle_share() -> f64 {
     std::thread::sleep(Duration::from_millis(2100));
-    let (start, before) = (Instant::now(), cpu_time());
+    let nic_before = virtual_nic_time();
+    let process_before = process_time();
+    let start = Instant::now();
     std::thread::sleep(Duration::from_secs(1));
-    (cpu_time() - before).div_duration_f64(start.elapsed())
+    let process = process_time() - process_before;
+    let nic = virtual_nic_time() - nic_before;
+    process.saturating_sub(nic).div_duration_f64(start.elapsed())
 }
