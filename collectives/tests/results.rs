@@ -1,7 +1,7 @@
 //! Every collective, type and operation against plain arithmetic, with threads as ranks.
 //!
-//! They run in CPU threads on host memory. Where a CUDA driver is found, `ci/emulated-cuda`'s included,
-//! they run in the kernel instead.
+//! They run in CPU threads on host memory. With `HARNESS_MEMORY=gpu`, or `emulated-gpu` and
+//! `ci/emulated-cuda` in `LD_LIBRARY_PATH`, they must run in the collective kernel instead.
 
 mod support;
 
@@ -82,7 +82,7 @@ fn registered_buffers_are_right_in_place_and_not() {
     }
 }
 
-/// The kernel has a path of its own for these, and leaves the last bytes to the general one.
+/// The kernel has a fast path for aligned floats, and leaves the last bytes to the general path.
 #[test]
 fn aligned_sums_and_averages_of_floats_are_right() {
     job(4, &settings(LinkChoice::Local, 8 << 20), |rank| {

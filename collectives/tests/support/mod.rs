@@ -1,12 +1,14 @@
 //! Threads as ranks, and running one case on them.
 
+mod processor;
 mod reference;
 
 use std::sync::Mutex;
 
 use genever_collectives::{Algorithm, Call, Collective, Communicator, Datatype, Operation};
-use genever_kernels::{Gpu, Stream, gpu_count};
-use genever_transport::{Buffer, Group, Listener, Settings, Space, devices};
+use genever_kernels::Stream;
+use genever_transport::{Buffer, Group, Listener, Settings, devices};
+use processor::Processor;
 
 const BUFFER_BYTES: usize = 2 << 20;
 /// Bytes around an output that must stay as they are.
@@ -45,7 +47,7 @@ impl Case {
 pub struct Rank {
     pub index: usize,
     pub communicator: Communicator,
-    /// Calls alternate between them.
+    /// Successive calls alternate between these streams.
     streams: Vec<Stream>,
     buffers: [Buffer; 2],
     calls: usize,
@@ -65,10 +67,7 @@ pub fn job<T: Send>(
     let listeners: Vec<_> = (0..ranks).map(|_| Listener::new(device).unwrap()).collect();
     let handles: Vec<_> = listeners.iter().map(Listener::handle).collect();
     let rank = |index, listener| {
-        let space = match gpu_count().unwrap() {
-            0 => Space::host(),
-            gpus => Space::gpu(Gpu::new(index % gpus).unwrap()).unwrap(),
-        };
+        let space = Processor::chosen().space(index);
         let group = Group::connect(listener, &handles, index, &space, settings, &|| false).unwrap();
         let streams = space
             .context()
@@ -119,9 +118,13 @@ impl Rank {
         let call = Call { collective, input, output, count, datatype, operation, root, algorithm };
         self.calls += 1;
         let stream = self.streams.get(self.calls % 2).map(Stream::raw).unwrap_or_default();
+        let launches = Processor::chosen().launches();
         // SAFETY: the images have shown that the call fits the buffers, which nothing else uses.
         unsafe { self.communicator.enqueue(&call, stream) }.unwrap();
         self.communicator.wait().unwrap();
+        if launches.is_some() && count > 0 {
+            assert!(Processor::chosen().launches() > launches, "{case:?} launched no kernel");
+        }
 
         let mut after = images.clone();
         self.buffers
