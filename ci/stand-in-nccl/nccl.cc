@@ -1,7 +1,10 @@
 // A stand-in libnccl.so.2 for ci/emulated-cuda: enough to make communicators, for testing the drop-in.
 //
-// Ranks talk through files in HARNESS_FOLDER. It has no all-reduce or broadcast, so a call that reaches
-// it fails. Like NCCL, it calls its own ncclCommGetAsyncError through the dynamic linker.
+// Ranks talk through files in HARNESS_FOLDER. Like NCCL, it calls its own ncclCommGetAsyncError through the
+// dynamic linker.
+//
+// Of the collectives it executes only the all-gather of bytes, which the drop-in needs for its set-up. It
+// refuses the others, unless a test has announced the call with stand_in_nccl_expect.
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,13 +14,15 @@
 #include <deque>
 #include <fstream>
 #include <functional>
+#include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
 
-constexpr int kInvalidArgument = 4, kInProgress = 7;
+constexpr int kInvalidArgument = 4, kInvalidUsage = 5, kInProgress = 7;
 constexpr size_t kGranule = 2 << 20;
 
 struct UniqueId {
@@ -38,6 +43,18 @@ struct Comm {
   std::atomic<int> state = 0;
 };
 
+// A call of a collective. `op_or_root` is 0 for those that have neither.
+struct Call {
+  std::string name;
+  const void* input;
+  void* output;
+  size_t count;
+  int datatype, op_or_root;
+  Comm* comm;
+  void* stream;
+};
+
+thread_local std::optional<Call> expected;
 thread_local int depth;
 thread_local std::deque<std::function<void()>> grouped;
 
@@ -70,6 +87,16 @@ int perform(Comm* comm, std::function<void()> work) {
   return kInProgress;
 }
 
+// Compares a call with the expected one, and names the first argument that differs.
+int check(const Call& call) {
+  if (!expected) return kInvalidArgument;
+  const Call wanted = *std::exchange(expected, std::nullopt);
+#define COMPARE(field) \
+  if (call.field != wanted.field) return fprintf(stderr, "%s: wrong " #field "\n", call.name.c_str()), kInvalidUsage;
+  COMPARE(name) COMPARE(input) COMPARE(output) COMPARE(count) COMPARE(datatype) COMPARE(op_or_root) COMPARE(comm) COMPARE(stream)
+  return 0;
+}
+
 int init(Comm** out, const std::string& name, int ranks, int rank, const Config* config) {
   Comm* comm = *out = new Comm{name, ranks, rank, !config || config->blocking};
   return perform(comm, [=] { meet(*comm); });
@@ -85,6 +112,15 @@ int cuMemAddressReserve(void**, size_t, size_t, void*, unsigned long long);
 int cuMemMap(void*, size_t, size_t, void*, unsigned long long);
 int cuMemSetAccess(void*, size_t, const void*, size_t);
 
+// The calling thread's next collective must be this one. It then succeeds, and moves no data.
+void stand_in_nccl_expect(const char* name, const void* input, void* output, size_t count, int datatype, int op_or_root,
+                          Comm* comm, void* stream) {
+  expected = Call{name, input, output, count, datatype, op_or_root, comm, stream};
+}
+
+// Returns 1 if the expected collective has not been called yet.
+int stand_in_nccl_is_expecting() { return expected.has_value(); }
+
 #define API(name, ...)                                            \
   int name(__VA_ARGS__) __attribute__((weak, alias("p" #name))); \
   int p##name(__VA_ARGS__)
@@ -97,8 +133,6 @@ API(ncclCommFinalize, Comm*) { return 0; }
 API(ncclCommDestroy, Comm* comm) { return delete comm, 0; }
 API(ncclCommAbort, Comm* comm) { return delete comm, 0; }
 API(ncclCommRevoke, Comm*, int flags) { return flags ? kInvalidArgument : 0; }
-API(ncclAllReduce, void) { return kInvalidArgument; }
-API(ncclBroadcast, void) { return kInvalidArgument; }
 API(ncclCommWindowDeregister, Comm*, void*) { return 0; }
 API(ncclGroupStart, void) { return depth++, 0; }
 
@@ -129,7 +163,7 @@ API(ncclCommInitAll, Comm** comms, int count, const int*) {
   return 0;
 }
 
-// As in NCCL, the child appears only at the end, and a non-blocking split does not say that it goes on.
+// As in NCCL, the child is written only when the split has finished, and a non-blocking split returns success.
 API(ncclCommSplit, Comm* parent, int color, int key, Comm** child, Config*) {
   *child = nullptr;
   perform(parent, [=] {
@@ -172,8 +206,25 @@ API(ncclMemAlloc, void** memory, size_t bytes) {
          cuMemMap(*memory, bytes, 0, handle, 0) || cuMemSetAccess(*memory, bytes, access, 1);
 }
 
-// Bytes only. It fails while STAND_IN_NCCL_REFUSES is set.
-API(ncclAllGather, const void* input, void* output, size_t count, int, Comm* comm, void* stream) {
+API(ncclAllReduce, const void* input, void* output, size_t count, int datatype, int op, Comm* comm, void* stream) {
+  return check({"ncclAllReduce", input, output, count, datatype, op, comm, stream});
+}
+
+API(ncclReduceScatter, const void* input, void* output, size_t count, int datatype, int op, Comm* comm, void* stream) {
+  return check({"ncclReduceScatter", input, output, count, datatype, op, comm, stream});
+}
+
+API(ncclBroadcast, const void* input, void* output, size_t count, int datatype, int root, Comm* comm, void* stream) {
+  return check({"ncclBroadcast", input, output, count, datatype, root, comm, stream});
+}
+
+API(ncclAlltoAll, const void* input, void* output, size_t count, int datatype, Comm* comm, void* stream) {
+  return check({"ncclAlltoAll", input, output, count, datatype, 0, comm, stream});
+}
+
+// The all-gather takes every element for a byte. It fails while STAND_IN_NCCL_REFUSES is set.
+API(ncclAllGather, const void* input, void* output, size_t count, int datatype, Comm* comm, void* stream) {
+  if (expected) return check({"ncclAllGather", input, output, count, datatype, 0, comm, stream});
   int state;
   if (ncclCommGetAsyncError(comm, &state) || state || getenv("STAND_IN_NCCL_REFUSES")) return kInvalidArgument;
   return perform(comm, [=] { cuStreamSynchronize(stream), exchange(*comm, input, output, count); });

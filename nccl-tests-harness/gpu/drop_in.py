@@ -8,6 +8,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 from raw_nccl import (
     CUDA,
+    NCCL,
     RANK,
     RANKS,
     config,
@@ -25,8 +26,9 @@ from raw_nccl import (
     until,
 )
 
-INT32, SUM = 2, 0
-INVALID_ARGUMENT, REMOTE_ERROR = 4, 6
+INT32, FLOAT32 = 2, 7
+SUM, MAX, MIN = 0, 2, 3
+INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR = 4, 5, 6
 NO_COLOR, SYMMETRIC, SHRINK_ABORT, NOT_READY = -1, 1, 1, 600
 LAST = RANKS - 1
 
@@ -213,7 +215,7 @@ def a_dead_peer_is_an_asynchronous_error() -> None:
 
 
 def one_thread_drives_two_ranks() -> None:
-    """Both are on this GPU, which only the stand-in NCCL allows."""
+    """Both ranks are on this GPU, which only the stand-in NCCL allows."""
     comms, vectors = (c_void_p * 2)(), [Vector(1), Vector(2)]
     nccl("ncclCommInitAll", comms, 2, None)
     nccl("ncclGroupStart")
@@ -225,11 +227,34 @@ def one_thread_drives_two_ranks() -> None:
         nccl("ncclCommDestroy", c_void_p(comm))
 
 
-def a_good_call_reaches_nccl() -> None:
-    """The stand-in NCCL refuses every all-reduce."""
-    comm, vector = connect("passed-on"), Vector()
-    call = (vector.address, vector.address, vector.count, INT32, SUM, comm, vector.stream)
-    assert try_nccl("ncclAllReduce", *call) == INVALID_ARGUMENT
+def calls_reach_nccl_with_their_arguments() -> None:
+    """The stand-in NCCL compares each call with the one that it is told to expect."""
+    comm, source, target = connect("passed-on"), Vector(), Vector()
+    # No two integers are equal, so that a swap shows.
+    buffers_and_type = (source.address, target.address, c_size_t(1000), FLOAT32)
+    rest = (comm, source.stream)
+    for name, op_or_root in (
+        ("ncclAllReduce", (MAX,)),
+        ("ncclReduceScatter", (MIN,)),
+        ("ncclBroadcast", (1,)),
+        ("ncclAllGather", ()),
+        ("ncclAlltoAll", ()),
+    ):
+        arguments = (*buffers_and_type, *op_or_root, *rest)
+        expected = (name.encode(), *buffers_and_type, *(op_or_root or (0,)), *rest)
+        NCCL.stand_in_nccl_expect(*expected)
+        assert try_nccl(name, *arguments) == 0, f"{name} was passed on with other arguments"
+        assert not NCCL.stand_in_nccl_is_expecting(), f"{name} was not passed on"
+        # The stand-in must notice a change in any one argument. These calls bypass the drop-in.
+        for index in range(len(arguments)):
+            NCCL.stand_in_nccl_expect(*expected)
+            changed = (*arguments[:index], c_size_t(0), *arguments[index + 1 :])
+            assert getattr(NCCL, f"p{name}")(*changed) == INVALID_USAGE, (name, index)
+
+    in_place = (target.address, c_size_t(1000), FLOAT32, 1, *rest)
+    NCCL.stand_in_nccl_expect(b"ncclBroadcast", target.address, *in_place)
+    assert try_nccl("ncclBcast", *in_place) == 0
+    assert not NCCL.stand_in_nccl_is_expecting()
     nccl("ncclCommDestroy", comm)
 
 
@@ -253,10 +278,10 @@ def main() -> None:
     elif sys.argv[1:] == ["one-thread"]:
         one_thread_drives_two_ranks()
     elif sys.argv[1:] == ["passed-on"]:
-        a_good_call_reaches_nccl()
+        calls_reach_nccl_with_their_arguments()
     elif sys.argv[1:] == ["one-rank-lacks-sms"]:
         os.environ["GENEVER_SMS"] = "200" if RANK == 1 else "0"
-        a_good_call_reaches_nccl()
+        calls_reach_nccl_with_their_arguments()
     elif sys.argv[1:] == ["refused"]:
         a_failed_exchange_of_addresses_fails_the_communicator()
     else:
