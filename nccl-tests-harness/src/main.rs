@@ -37,7 +37,10 @@ pub struct Options {
     /// are skipped
     #[arg(long, value_name = "FOLDER")]
     pub nccl_examples: Option<PathBuf>,
-    /// Run only the checks whose names contain one of these
+    /// Run only the checks of this set
+    #[arg(long)]
+    pub set: Option<gpu::Set>,
+    /// Run only the checks whose names contain one of these. Each must match a check
     #[arg(long, value_name = "TEXT")]
     pub only: Vec<String>,
     /// How many checks run at once. With several, their waiting kernels can take every SM between them

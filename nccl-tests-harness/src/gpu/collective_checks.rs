@@ -6,10 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::output::Output;
 use super::run::{Job, Site};
-use super::{Check, Sharing};
+use super::{Check, RELEASE, Sharing};
 
 const LINKS: [&str; 2] = ["local", "tcp"];
-const RELEASE: &str = "2.32.7";
 const TESTS: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast"];
 /// Four sizes that are no powers of two: from less than a vector to many pieces.
 const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";

@@ -11,9 +11,8 @@ use anyhow::{Result, ensure};
 use super::mlx5_checks::{self, Setup};
 use super::output::Output;
 use super::run::{Job, Site};
-use super::{Body, Check, Sharing, given};
+use super::{Body, Check, RELEASE, Sharing, given};
 
-const RELEASE: &str = "2.32.7";
 /// How many cases `test_ep.py` has.
 const CASES: usize = 144;
 /// The least that a rank puts in a case: five dispatches and two combines of 7,168 values, for the

@@ -7,9 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::output::Output;
 use super::run::{Job, Site};
-use super::{Check, Sharing};
-
-const RELEASE: &str = "2.32.7";
+use super::{Check, RELEASE, Sharing};
 
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();

@@ -9,10 +9,9 @@ use super::collective_checks::{preloaded, require_served, train};
 use super::device_checks::{DEVICE_PROGRAMS, device_program, file_name};
 use super::output::Output;
 use super::run::{Job, Site};
-use super::{Body, Check, Sharing};
+use super::{Body, Check, RELEASE, Sharing};
 
 const RANKS: usize = 2;
-const RELEASE: &str = "2.32.7";
 /// The 13 sizes from 1 KiB to 4 MiB.
 const SIZES: &str = "-b 1K -e 4M -f 2 -w 1 -n 3";
 /// What both ranks' buffers hold in all calls: for each size a warm-up and then, out of place and in
@@ -78,7 +77,9 @@ pub fn all() -> Vec<Check> {
     for setup in [GPU, VERBS] {
         add("pytorch", setup, Box::new(move |site| training(site, setup)));
         add("all-reduce", setup, Box::new(move |site| all_reduce(site, setup)));
+        add("put-signal", setup, Box::new(move |site| put_signal(site, setup)));
     }
+    add("net table", VERBS, Box::new(net_table));
     for (release, setup) in
         [("2.30.7", GPU), (RELEASE, CPU), (RELEASE, RECORDLESS), (RELEASE, VERBS)]
     {
@@ -91,7 +92,7 @@ pub fn all() -> Vec<Check> {
     for setup in [GPU, RECORDLESS, CPU] {
         add("operations", setup, Box::new(move |site| operations(site, setup)));
     }
-    for setup in [BLUE_FLAME, GPU, RECORDLESS, CPU] {
+    for setup in [BLUE_FLAME, GPU, RECORDLESS, CPU, VERBS] {
         add("device api", setup, Box::new(move |site| device_api(site, setup)));
     }
     add("broken queue", GPU, Box::new(broken_queue));
@@ -154,6 +155,27 @@ fn all_reduce(site: &Site, setup: Setup) -> Result<String> {
     Ok(format!("{}; {served}", setup.require(&output, &card, PAYLOAD..=PAYLOAD + PROBES)?))
 }
 
+/// The RMA table, around a ring of three ranks.
+fn put_signal(site: &Site, setup: Setup) -> Result<String> {
+    const LONGEST_PUT: u64 = 16 << 20;
+    let (job, card) = setup.apply(site, site.job(setup.link, 3).on(RELEASE)?)?;
+    let output = job.program("put_signal", "")?;
+    output.require_verdicts()?;
+    output.require_queue_traffic(setup.link, 0)?;
+    Ok(format!("{} bytes", card.require_carried(setup.link, 3 * LONGEST_PUT)?))
+}
+
+/// NCCL's own all-reduce, in which each of two ranks sends as many bytes as a buffer holds.
+fn net_table(site: &Site) -> Result<String> {
+    /// The three timed calls at the largest size.
+    const SENT: u64 = 3 * (4 << 20);
+    let (job, card) = VERBS.apply(site, site.job("verbs", RANKS).on(RELEASE)?)?;
+    let output = job.nccl_test("all_reduce_perf", SIZES)?;
+    output.require_rows(13)?;
+    output.require_net_traffic("verbs", SENT)?;
+    Ok(format!("{} bytes", card.require_carried("verbs", RANKS as u64 * SENT)?))
+}
+
 fn training(site: &Site, setup: Setup) -> Result<String> {
     /// The model's parameters, as floats.
     const MODEL: u64 = 4 * 1_612_352;
@@ -177,24 +199,30 @@ fn operations(site: &Site, setup: Setup) -> Result<String> {
 }
 
 fn device_api(site: &Site, setup: Setup) -> Result<String> {
+    let (carried, counter) = match setup.link {
+        "mlx5" => (" work requests over mlx5", "wqes"),
+        _ => (" bytes over verbs", "requests"),
+    };
     let (mut requests, mut whole) = (0, 0);
     for (source, ranks) in DEVICE_PROGRAMS {
         let (job, card) = setup.apply(site, site.stock_job(file_name(source), ranks))?;
         let output = device_program(site, job, source)?;
         output.require_verdicts()?;
         // Without NCCL the log is on standard error.
-        for text in [setup.logged, " work requests over mlx5"] {
+        for text in [setup.logged, carried] {
             let count = output.text.matches(text).count();
             ensure!(count == ranks, "{source}: {count} of {ranks} ranks logged {text:?}");
         }
         card.require_clean()?;
-        (requests, whole) = (requests + card.count("wqes")?, whole + card.count("blueflames")?);
+        requests += card.count(counter)?;
+        whole += card.count("blueflames")?;
     }
+    ensure!(requests > 0, "the virtual ConnectX executed nothing");
     ensure!(
         (whole > 0) == (setup.doorbell == "blueflame"),
         "{whole} WQEs were written to a register"
     );
-    Ok(format!("{requests} WQEs, and {whole} seen whole in a register"))
+    Ok(format!("{requests} requests, and {whole} seen whole in a register"))
 }
 
 /// The kernels wait on, and so does the application, while the host reads the cause from GPU memory.

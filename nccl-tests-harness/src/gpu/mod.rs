@@ -13,18 +13,24 @@ mod nccl_program_checks;
 mod output;
 mod pattern_checks;
 mod plugin_checks;
+mod programs;
 mod run;
+mod selection;
 mod speed;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mps::Mps;
 use run::Site;
+pub use selection::Set;
 
 use crate::Options;
+
+/// The NCCL release of the checks that name no other.
+const RELEASE: &str = "2.32.7";
 
 /// How a check shares the GPU. Checks run in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +86,7 @@ enum Verdict {
     Skipped,
 }
 
-/// Runs the chosen checks, and returns true if none failed.
-pub fn run(mut options: Options) -> Result<bool> {
+fn all_checks() -> Vec<Check> {
     let mut checks = plugin_checks::all();
     checks.extend(collective_checks::all());
     checks.extend(device_checks::all());
@@ -93,10 +98,12 @@ pub fn run(mut options: Options) -> Result<bool> {
     checks.extend(deepep_checks::all());
     checks.extend(nccl_program_checks::all());
     checks.extend(speed::all());
-    checks.retain(|check| {
-        options.only.is_empty() || options.only.iter().any(|text| check.name.contains(text))
-    });
-    ensure!(!checks.is_empty(), "no check's name contains any of {:?}", options.only);
+    checks
+}
+
+/// Runs the chosen checks, and returns true if none failed.
+pub fn run(mut options: Options) -> Result<bool> {
+    let checks = selection::select(all_checks(), options.set, &options.only)?;
     if options.list {
         checks.iter().for_each(|check| println!("{}", check.name));
         return Ok(true);
@@ -115,6 +122,12 @@ pub fn run(mut options: Options) -> Result<bool> {
         "GPU and driver: {}",
         String::from_utf8_lossy(&gpu.context("running nvidia-smi")?.stdout).trim()
     );
+
+    if options.set.is_some() {
+        let start = Instant::now();
+        programs::build_all(&options.programs, &options.releases.join(RELEASE))?;
+        println!("Built the programs in {} s", start.elapsed().as_secs());
+    }
 
     let mut verdicts = Vec::new();
     for sharing in [Sharing::Alone, Sharing::Together, Sharing::WithoutMps] {

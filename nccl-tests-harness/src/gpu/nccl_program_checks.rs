@@ -3,9 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::run::Site;
-use super::{Check, Sharing, given};
+use super::{Check, RELEASE, Sharing, given};
 
-const RELEASE: &str = "2.32.7";
 const MIB: u64 = 1 << 20;
 
 /// One way to run one of NCCL's examples.

@@ -4,9 +4,8 @@ use anyhow::{Result, ensure};
 
 use super::output::Output;
 use super::run::{Job, Site};
-use super::{Body, Check, Sharing, mlx5_checks};
+use super::{Body, Check, RELEASE, Sharing, mlx5_checks};
 
-const RELEASE: &str = "2.32.7";
 /// The short puts of `polled_words.cu` have about 520 bytes on average.
 const POLLED_BYTES: u64 = 400;
 /// The sum of the pieces in `segments.cu`.

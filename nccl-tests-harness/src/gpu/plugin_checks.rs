@@ -85,7 +85,7 @@ pub fn all() -> Vec<Check> {
     add("gin plugin alone 2.32.7".to_owned(), Sharing::Together, Box::new(body));
     for (release, table) in [("2.27.7", 10), ("2.28.9", 11), ("2.32.7", 12)] {
         add(
-            format!("net table {release}"),
+            format!("net table {release} tcp"),
             Sharing::Together,
             Box::new(move |site| net_table(site, release, table)),
         );

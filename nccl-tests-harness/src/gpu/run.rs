@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::mps::Mps;
 use super::output::Output;
+use super::programs;
 use crate::Options;
 
 /// Where one check runs.
@@ -197,31 +198,9 @@ impl Job<'_> {
     /// Runs one of our test programs, building it first if the release lacks it.
     pub fn program(self, name: &str, arguments: &str) -> Result<Output> {
         static BUILDING: Mutex<()> = Mutex::new(());
-        let binary = self.binary(name)?;
+        let release = self.release.as_ref().context("the job has no NCCL release")?;
         let building = BUILDING.lock();
-        if let Some(release) = self.release.as_ref().filter(|_| !binary.exists()) {
-            std::fs::create_dir_all(release.join("bin"))?;
-            let mut nvcc = Command::new("nvcc");
-            nvcc.args([
-                "-std=c++17",
-                "--extended-lambda",
-                "-O2",
-                "-arch=native",
-                "-l:libnccl.so.2",
-                "-o",
-            ])
-            .arg(&binary);
-            nvcc.arg("-I").arg(release.join("include")).arg("-L").arg(release.join("lib"));
-            let built = nvcc
-                .arg(self.site.options.programs.join(name).with_extension("cu"))
-                .output()
-                .context("running nvcc")?;
-            ensure!(
-                built.status.success(),
-                "{name} does not build: {}",
-                String::from_utf8_lossy(&built.stderr)
-            );
-        }
+        let binary = programs::build(&self.site.options.programs, release, name)?;
         drop(building);
         self.each_rank(
             &binary,

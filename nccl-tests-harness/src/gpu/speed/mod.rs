@@ -9,9 +9,7 @@ mod record;
 mod sweeps;
 
 use super::run::Site;
-use super::{Check, Sharing};
-
-const RELEASE: &str = "2.32.7";
+use super::{Check, RELEASE, Sharing};
 
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();
