@@ -5,7 +5,7 @@
 #include "rank.cuh"
 
 constexpr int kBlocks = 32, kThreads = 256, kContexts = 8;
-// Above the sizes from which the movers copy and TCP stripes.
+// This is above the sizes from which the copy kernel takes a put and TCP stripes it.
 constexpr uint32_t kLongest = 160 << 10;
 
 struct Counts {

@@ -118,7 +118,7 @@ void rate(const Bench& bench) {
 constexpr int kLongPuts = 12;
 constexpr size_t kLongBytes = 64 << 20;
 
-// Each put has a source and a target of its own. Those before 0 start the engine and its movers.
+// Each put has a source and a target of its own. Puts with a negative index warm up the engine and its copy kernel.
 __global__ void time_puts(const ncclDevComm device, Window source, Window target, bool one_at_a_time, Results* results) {
   ncclGin gin(device, 0);
   uint64_t start = 0;

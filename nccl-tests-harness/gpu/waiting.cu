@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) fill_and_wait(const nc
   __syncthreads();
 }
 
-__global__ void squat(Shared* shared) {
+__global__ void stay_resident(Shared* shared) {
   within(2000, [&] { return shared->over; });
 }
 
@@ -72,7 +72,7 @@ void full(Shared* shared) {
   const ncclDevComm device = alone.device(1, 1, 0, 0);
   fill_and_wait<<<all_blocks(), kThreads, 0, alone.stream>>>(device, zeros<unsigned>(1), shared);
   CHECK(cudaGetLastError());
-  // Late is not lost.
+  // The signal must still arrive, even if the first kernel gave up on it.
   await_signal<<<1, 1, 0, alone.stream>>>(device, 1, shared);
   CHECK(cudaStreamSynchronize(alone.stream));
   printf("figure: %s\n", shared->gave_up ? "stalled" : "finished");
@@ -113,10 +113,10 @@ void idle(Shared* shared) {
   printf("figure: the idle threads take %.2f%% of a core\n", 100 * share);
   shared->wrong += before == 0 || share >= 0.02;
 
-  // One thread on the GPU must be enough to show.
+  // The check must be able to notice even a single thread that stays on the GPU.
   cudaStream_t other;
   CHECK(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
-  squat<<<1, 1, 0, other>>>(shared);
+  stay_resident<<<1, 1, 0, other>>>(shared);
   usleep(30000);
   if (has_room()) puts("a resident kernel went unnoticed"), shared->wrong++;
   shared->over = true;

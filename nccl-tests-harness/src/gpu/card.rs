@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::run::{Job, Site};
 
-/// The virtual ConnectX of one job, and what it has recorded.
-pub(super) struct Card {
+/// What the virtual ConnectX of one job has recorded.
+pub(super) struct NicRecords {
     records: PathBuf,
 }
 
@@ -16,7 +16,7 @@ pub(super) fn on_virtual_connectx<'a>(
     site: &Site,
     job: Job<'a>,
     link: &str,
-) -> Result<(Job<'a>, Card)> {
+) -> Result<(Job<'a>, NicRecords)> {
     let libraries = site.options.build.join("virtual-connectx");
     ensure!(
         libraries.join("libibverbs.so.1").exists(),
@@ -31,10 +31,10 @@ pub(super) fn on_virtual_connectx<'a>(
         // The device has no sysfs, from which NCCL would learn GID types and its distance to the GPU.
         .with("NCCL_NET_GDR_LEVEL", "SYS");
     let job = if link == "roce" { job.with("NCCL_IB_GID_INDEX", "3") } else { job };
-    Ok((job, Card { records }))
+    Ok((job, NicRecords { records }))
 }
 
-impl Card {
+impl NicRecords {
     /// One of the counts that docs/virtual-connectx.md lists, summed over the job's processes.
     pub(super) fn count(&self, name: &str) -> Result<u64> {
         let mut counts = Vec::new();

@@ -26,7 +26,7 @@ pub fn all() -> Vec<Check> {
         add(format!("pytorch {link}"), together, Box::new(move |site| training(site, link)));
         add(format!("4 GiB {link}"), together, Box::new(move |site| four_gib(site, link)));
     }
-    // Neighbours differ in size, so that their waiting blocks cannot fill the GPU between them.
+    // Consecutive checks differ in their ranks, so that with --jobs their waiting blocks cannot fill the GPU.
     for test in TESTS {
         for (graphs, how) in [(0, "plain"), (2, "graphs")] {
             for (ranks, link) in
@@ -57,7 +57,7 @@ pub fn all() -> Vec<Check> {
     checks
 }
 
-/// `name` tells the job from the check's others.
+/// A job with the drop-in preloaded. `name` distinguishes it from the check's other jobs.
 pub(super) fn preloaded<'a>(site: &'a Site, name: &str, link: &str, ranks: usize) -> Job<'a> {
     site.stock_job(name, ranks)
         .with("NCCL_NET_PLUGIN", site.library())
@@ -203,7 +203,7 @@ fn latency(site: &Site, way: &str) -> Result<String> {
         .with("GENEVER_SMS", if way == "green" { "8" } else { "0" });
     let arguments = format!("{way} --init-method file://{}", store.display());
     let output = job.python("../../examples/green_context.py", &arguments)?;
-    // That happens before NCCL has brought its logger.
+    // The SMs are reserved before NCCL passes its logger, so that line is on standard error.
     let reservations = output.text.matches("8 SMs are reserved").count();
     ensure!(way != "green" || reservations == 2, "{reservations} of 2 ranks reserved SMs");
     require_served(&output, false)?;

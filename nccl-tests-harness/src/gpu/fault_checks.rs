@@ -57,9 +57,9 @@ fn ordering(site: &Site, link: &str, adds: &str, signals: u64) -> Result<String>
 
 fn killed(site: &Site, drop_in: bool) -> Result<String> {
     let job = pair(site, drop_in).with("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000");
-    let output = job.doomed().python("killed.py", "")?;
+    let output = job.may_fail().python("killed.py", "")?;
     let [(survivor, ended), (victim, _)] = output.endings[..] else { bail!("not two ranks") };
-    ensure!(victim.signal() == Some(libc::SIGKILL), "rank 1: {victim}: {}", output.last_words());
+    ensure!(victim.signal() == Some(libc::SIGKILL), "rank 1: {victim}: {}", output.failure_cause());
     let sums = output.labelled("sum: ");
     ensure!(sums == ["3.0"; 10], "the sums are {sums:?}, and five steps had both ranks");
     let since: f64 = output.labelled("killed at: ").first().context("no time of death")?.parse()?;

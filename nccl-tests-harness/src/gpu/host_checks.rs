@@ -12,26 +12,26 @@ const SHARE: u64 = 1 << 20;
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();
     for link in ["local", "tcp"] {
-        for (ranks, rails_meet) in [(2, true), (4, true), (2, false)] {
-            let rails = if rails_meet { "" } else { " separate rails" };
+        for (ranks, cross_nic) in [(2, true), (4, true), (2, false)] {
+            let rails = if cross_nic { "" } else { " separate rails" };
             let name = format!("hosts {HOSTS}x{ranks}{rails} {link}");
-            let body = move |site: &Site| gather_and_reduce(site, link, ranks, rails_meet);
+            let body = move |site: &Site| gather_and_reduce(site, link, ranks, cross_nic);
             checks.push(Check::new(name, Sharing::Together, body));
         }
     }
     checks
 }
 
-/// Where rails do not meet, NCCL lets a kernel address only its own rail.
+/// With `NCCL_CROSS_NIC=0`, NCCL lets a kernel address only its own rail.
 fn gather_and_reduce(
     site: &Site,
     link: &str,
     ranks_per_host: usize,
-    rails_meet: bool,
+    cross_nic: bool,
 ) -> Result<String> {
     let ranks = HOSTS * ranks_per_host;
     let job = site.genever_run(link, ranks).on_hosts_of(ranks_per_host).on("2.32.7")?.within(25);
-    let (job, teams, peers) = if rails_meet {
+    let (job, teams, peers) = if cross_nic {
         (job, "rail world", HOSTS + ranks)
     } else {
         (job.with("NCCL_CROSS_NIC", "0"), "rail", HOSTS)

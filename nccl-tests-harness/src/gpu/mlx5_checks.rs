@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::card::{Card, on_virtual_connectx};
+use super::card::{NicRecords, on_virtual_connectx};
 use super::collective_checks::{preloaded, require_served, train};
 use super::device_checks::{DEVICE_PROGRAMS, device_program, file_name};
 use super::output::Output;
@@ -40,7 +40,7 @@ pub(super) const GPU: Setup = Setup {
     without: "no-dbr",
     logged: "uses mlx5 with the gpu doorbell and rings in GPU memory",
 };
-const RECORDLESS: Setup = Setup {
+const NO_DOORBELL_RECORD: Setup = Setup {
     name: "recordless",
     doorbell: "auto",
     without: "",
@@ -81,7 +81,7 @@ pub fn all() -> Vec<Check> {
     }
     add("net table", VERBS, Box::new(net_table));
     for (release, setup) in
-        [("2.30.7", GPU), (RELEASE, CPU), (RELEASE, RECORDLESS), (RELEASE, VERBS)]
+        [("2.30.7", GPU), (RELEASE, CPU), (RELEASE, NO_DOORBELL_RECORD), (RELEASE, VERBS)]
     {
         add(
             &format!("alltoall {release}"),
@@ -89,10 +89,10 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| all_to_all(site, release, setup)),
         );
     }
-    for setup in [GPU, RECORDLESS, CPU] {
+    for setup in [GPU, NO_DOORBELL_RECORD, CPU] {
         add("operations", setup, Box::new(move |site| operations(site, setup)));
     }
-    for setup in [BLUE_FLAME, GPU, RECORDLESS, CPU, VERBS] {
+    for setup in [BLUE_FLAME, GPU, NO_DOORBELL_RECORD, CPU, VERBS] {
         add("device api", setup, Box::new(move |site| device_api(site, setup)));
     }
     add("broken queue", GPU, Box::new(broken_queue));
@@ -101,7 +101,7 @@ pub fn all() -> Vec<Check> {
 }
 
 impl Setup {
-    pub(super) fn apply<'a>(self, site: &Site, job: Job<'a>) -> Result<(Job<'a>, Card)> {
+    pub(super) fn apply<'a>(self, site: &Site, job: Job<'a>) -> Result<(Job<'a>, NicRecords)> {
         let job = job
             .with("GENEVER_LINK", self.link)
             .with("GENEVER_DOORBELL", self.doorbell)
@@ -111,7 +111,12 @@ impl Setup {
 
     /// Requires that the job used this set-up without a warning or a leak, and that the card moved so
     /// many bytes straight between the GPU's buffers.
-    fn require(self, output: &Output, card: &Card, bytes: RangeInclusive<u64>) -> Result<String> {
+    fn require(
+        self,
+        output: &Output,
+        card: &NicRecords,
+        bytes: RangeInclusive<u64>,
+    ) -> Result<String> {
         output.require_logged(self.logged)?;
         output.require_queue_traffic(self.link, 0)?;
         card.require_clean()?;
@@ -179,7 +184,7 @@ fn net_table(site: &Site) -> Result<String> {
 fn training(site: &Site, setup: Setup) -> Result<String> {
     /// The model's parameters, as floats.
     const MODEL: u64 = 4 * 1_612_352;
-    /// Those of its two blocks.
+    /// The parameters of the model's two transformer blocks.
     const BLOCKS: u64 = 4 * 2 * 789_760;
     /// DDP broadcasts the model once. In each of 50 steps the two ranks together send it twice for DDP's
     /// all-reduce, once each for FSDP's reduce-scatter and all-gather, and the blocks again for the way back.
@@ -225,11 +230,12 @@ fn device_api(site: &Site, setup: Setup) -> Result<String> {
     Ok(format!("{requests} requests, and {whole} seen whole in a register"))
 }
 
-/// The kernels wait on, and so does the application, while the host reads the cause from GPU memory.
+/// A queue pair fails while kernels and the application keep waiting. The host must read the cause from
+/// GPU memory.
 fn broken_queue(site: &Site) -> Result<String> {
     let (source, ranks) = DEVICE_PROGRAMS[0];
     let (job, _) = GPU.apply(site, site.stock_job("genever", ranks))?;
-    let job = job.with("VIRTUAL_CONNECTX_BREAK", "300").with("GENEVER_TIMEOUT", "6").doomed();
+    let job = job.with("VIRTUAL_CONNECTX_BREAK", "300").with("GENEVER_TIMEOUT", "6").may_fail();
     let output = device_program(site, job, source)?;
     ensure!(
         output.endings.iter().all(|(status, _)| status.code() == Some(1)),

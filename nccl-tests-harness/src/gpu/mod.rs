@@ -43,7 +43,7 @@ enum Sharing {
     WithoutMps,
 }
 
-/// Returns a few words for the summary.
+/// Runs a check, and returns a few words for the summary.
 type Body = Box<dyn Fn(&Site) -> Result<String> + Send + Sync>;
 
 struct Check {
@@ -161,7 +161,7 @@ fn run_group(checks: &[&Check], jobs: u8, options: &Options, mps: &Mps) -> Vec<V
         println!("{word} {:<40} {:>3} s  {text}", check.name, start.elapsed().as_secs());
         // With several jobs, a restart would also end the checks that are running.
         if jobs == 1
-            && let Err(error) = mps.restart_if_spoiled()
+            && let Err(error) = mps.restart_if_requested()
         {
             eprintln!("genever-harness: {error:#}");
         }

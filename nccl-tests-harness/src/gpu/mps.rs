@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-/// A folder in which clients look for a daemon, and perhaps a daemon in it.
+/// The folder in which clients look for an MPS daemon, and the daemon if one is started.
 pub struct Mps {
     pipes: PathBuf,
     logs: PathBuf,
     running: bool,
-    spoiled: AtomicBool,
+    needs_restart: AtomicBool,
 }
 
 impl Mps {
@@ -22,7 +22,8 @@ impl Mps {
         // A socket's path must be short.
         let pipes = std::env::temp_dir().join(format!("genever-mps-{}", std::process::id()));
         std::fs::create_dir(&pipes).with_context(|| format!("creating {}", pipes.display()))?;
-        let mut mps = Self { pipes, logs: logs.to_owned(), running: false, spoiled: false.into() };
+        let mut mps =
+            Self { pipes, logs: logs.to_owned(), running: false, needs_restart: false.into() };
         if start {
             mps.start()?;
             mps.running = true;
@@ -37,13 +38,13 @@ impl Mps {
         Ok(())
     }
 
-    /// Notes that a client may have been killed, which leaves the server in an undefined state.
-    pub fn spoil(&self) {
-        self.spoiled.store(true, Ordering::Relaxed);
+    /// Call this when a client may have been killed, which leaves the server in an undefined state.
+    pub fn request_restart(&self) {
+        self.needs_restart.store(true, Ordering::Relaxed);
     }
 
-    pub fn restart_if_spoiled(&self) -> Result<()> {
-        if !self.running || !self.spoiled.swap(false, Ordering::Relaxed) {
+    pub fn restart_if_requested(&self) -> Result<()> {
+        if !self.running || !self.needs_restart.swap(false, Ordering::Relaxed) {
             return Ok(());
         }
         self.quit().context("stopping the MPS daemon")?;

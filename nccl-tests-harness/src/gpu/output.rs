@@ -44,8 +44,8 @@ impl Output {
     }
 
     /// What most likely explains a failure.
-    pub fn last_words(&self) -> String {
-        /// Of nccl-tests and mpirun, whose last lines are only a banner.
+    pub fn failure_cause(&self) -> String {
+        /// Parts of the error messages of nccl-tests and mpirun, whose last lines are only a banner.
         const CAUSES: [&str; 3] = [" failure ", "exited on signal", "time limit for job"];
         self.warning()
             .or(self.text.lines().find(|line| CAUSES.iter().any(|cause| line.contains(cause))))
@@ -107,7 +107,7 @@ impl Output {
     /// The first of the library's warnings that contains `text`.
     pub fn warned(&self, text: &str) -> Result<&str> {
         let found = self.warnings().find(|warning| warning.contains(text));
-        found.with_context(|| format!("no warning holds {text:?}: {}", self.last_words()))
+        found.with_context(|| format!("no warning holds {text:?}: {}", self.failure_cause()))
     }
 
     /// Requires that the queues of the job's ranks carried at least `bytes` each on average over `link`.
@@ -116,14 +116,14 @@ impl Output {
         self.require_traffic(" work requests and ", link, bytes)
     }
 
-    /// The same for a job that may force the library onto a slow path, of which it warns. Returns
+    /// Requires that queue traffic, but lets the library warn that it has taken a slow path. Returns
     /// the first warning, as the end of a summary.
     pub fn require_queue_traffic_on_any_path(&self, link: &str, bytes: u64) -> Result<String> {
         self.require_traffic(" work requests and ", link, bytes)?;
         Ok(self.warnings().next().map(|first| format!(" (warned: {first})")).unwrap_or_default())
     }
 
-    /// The same for the net table.
+    /// Requires that the net table carried at least `bytes` for each rank on average over `link`.
     pub fn require_net_traffic(&self, link: &str, bytes: u64) -> Result<()> {
         self.require_no_warning()?;
         self.require_traffic(" messages and ", link, bytes)
@@ -162,10 +162,10 @@ mod tests {
     }
 
     #[test]
-    fn the_last_words_are_no_banner() {
+    fn the_failure_cause_is_not_a_banner() {
         let signal = "mpirun noticed that process rank 2 exited on signal 13 (Broken pipe).";
-        assert_eq!(output(&format!("---\n{signal}\nmore\n---\n"), "").last_words(), signal);
-        assert_eq!(output("first\nlast\n---\n\n", "").last_words(), "last");
+        assert_eq!(output(&format!("---\n{signal}\nmore\n---\n"), "").failure_cause(), signal);
+        assert_eq!(output("first\nlast\n---\n\n", "").failure_cause(), "last");
     }
 
     #[test]

@@ -19,9 +19,9 @@ const RELEASES: [(&str, u32); 6] = [
 const MIB: u64 = 1 << 20;
 /// The cases of `blocking.cu`.
 pub(super) const BLOCKING_CALLS: &str = "plain synchronize streams free lazy-load";
-/// Those that are tried with `CUDA_DEVICE_MAX_CONNECTIONS=1`.
+/// The cases that also run with `CUDA_DEVICE_MAX_CONNECTIONS=1`.
 pub(super) const ON_ONE_CONNECTION: &str = "plain queued";
-/// 19 sizes.
+/// The 19 sizes from 1 KiB to 256 MiB.
 const FROM_1K: &str = "-b 1K -e 256M -f 2 -w 1 -n 3";
 
 pub fn all() -> Vec<Check> {

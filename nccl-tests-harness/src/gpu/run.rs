@@ -16,7 +16,7 @@ use super::output::Output;
 use super::programs;
 use crate::Options;
 
-/// Where one check runs.
+/// What one check runs with: the options, the MPS daemon and a folder for its logs.
 pub struct Site<'a> {
     pub options: &'a Options,
     mps: &'a Mps,
@@ -37,7 +37,7 @@ pub struct Job<'a> {
     spawns: bool,
     variables: BTreeMap<String, OsString>,
     release: Option<PathBuf>,
-    doomed: bool,
+    may_fail: bool,
 }
 
 impl<'a> Site<'a> {
@@ -62,7 +62,7 @@ impl<'a> Site<'a> {
             spawns: false,
             variables: BTreeMap::new(),
             release: None,
-            doomed: false,
+            may_fail: false,
         };
         let (mps_name, mps_pipes) = self.mps.variable();
         job.with(mps_name, mps_pipes)
@@ -105,7 +105,7 @@ impl Job<'_> {
         self
     }
 
-    /// Gives each run of so many ranks one host id.
+    /// Gives each `ranks_per_host` consecutive ranks one host id.
     pub fn on_hosts_of(self, ranks_per_host: usize) -> Self {
         // NCCL's kernels wait for ever if their ranks' blocks do not all fit on the one GPU.
         let job = Self { ranks_per_host, ..self }.with("NCCL_MAX_CTAS", "4");
@@ -129,8 +129,8 @@ impl Job<'_> {
     }
 
     /// Lets the processes fail, and leaves it to the check to judge how they ended.
-    pub fn doomed(self) -> Self {
-        Self { doomed: true, ..self }
+    pub fn may_fail(self) -> Self {
+        Self { may_fail: true, ..self }
     }
 
     /// Uses this NCCL release instead of whichever the program would find.
@@ -184,7 +184,7 @@ impl Job<'_> {
         // Several mpiruns would race to create the same folder.
         mpirun.env("TMPDIR", &self.folder).args(["--timeout", &self.seconds().to_string()]);
         for rank in 0..self.ranks {
-            // Through `env`, so that mpirun itself gets none of the job's variables.
+            // Each rank starts through `env`, so that mpirun itself gets none of the job's variables.
             mpirun.args((rank > 0).then_some(":")).args(["-np", "1", "env"]);
             mpirun.args(
                 self.variables_of(rank)
@@ -254,14 +254,14 @@ impl Job<'_> {
                 child.with_context(|| format!("running {}", command.get_program().display()))?,
             );
         }
-        // mpirun has the time itself, and needs a moment to end its ranks.
-        let ended = children.wait(Duration::from_secs(self.seconds() + 3), self.doomed);
+        // mpirun enforces the time limit itself, and needs a moment more to end its ranks.
+        let ended = children.wait(Duration::from_secs(self.seconds() + 3), self.may_fail);
         drop(children);
         if ended.is_err() {
-            self.site.mps.spoil();
+            self.site.mps.request_restart();
         }
         let mut output = Output::read(&self.folder, self.ranks)?;
-        output.endings = ended.with_context(|| output.last_words())?;
+        output.endings = ended.with_context(|| output.failure_cause())?;
         Ok(output)
     }
 }

@@ -15,9 +15,9 @@ use super::{Gin, Group, Table, ok, outcome};
 pub struct Shape {
     /// The number of contexts.
     pub contexts: c_int,
-    /// Signals in each.
+    /// The number of signals in each context.
     pub signals: c_int,
-    /// Counters in each.
+    /// The number of counters in each context.
     pub counters: c_int,
     /// Slots in each queue, or 0 for the default.
     pub depth: c_int,
@@ -57,7 +57,7 @@ impl<'a> Contexts<'a> {
         Self::create_for(group, shape, Addressed::ALL)
     }
 
-    /// The same, for some ranks only.
+    /// Calls `createContext` for the `addressed` ranks only.
     pub fn create_for(
         group: &'a Group<'a>,
         shape: Shape,
@@ -102,7 +102,7 @@ impl<'a> Contexts<'a> {
         Self::create(group, Shape::SMALL).unwrap()
     }
 
-    /// What the table's slots take.
+    /// The pointer that the table's functions take for this object.
     pub fn pointer(&self) -> Opaque {
         self.pointer
     }
@@ -112,7 +112,7 @@ impl<'a> Contexts<'a> {
         self.count
     }
 
-    /// What a kernel has of context `index`.
+    /// Context `index`, as a kernel sees it.
     pub fn gin(&self, index: usize) -> Gin<'_> {
         assert!(index < self.count);
         // SAFETY: the handle lives as long as the contexts.

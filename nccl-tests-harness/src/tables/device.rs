@@ -1,4 +1,4 @@
-//! NCCL's GDA-KI device code, played by CPU threads.
+//! NCCL's GDA-KI device code, ported to CPU threads.
 //!
 //! It knows the library only through the device structures, and reads those at the byte offsets of
 //! NCCL's headers.
@@ -257,7 +257,7 @@ impl Queue<'_> {
         let count = wqes.len() as u64;
         let first = self.fields.long(0).fetch_add(count, Relaxed);
         if let Some(credit) = (first + count - 1).checked_sub(self.depth()) {
-            // Kernels discard an error.
+            // NCCL's kernels ignore an error completion here.
             let _ = self.completion(credit);
         }
         let (ring, mask) = (self.fields.follow(64), self.fields.get::<u16>(self.lock + 6));

@@ -46,7 +46,7 @@ impl<'a> Listening<'a> {
         Self::with_context(rank, table, context)
     }
 
-    /// As up to NCCL 2.29.7, where only a process's first communicator calls `init`.
+    /// Listens without calling `init`. Up to NCCL 2.29.7, only a process's first communicator calls `init`.
     pub fn without_init(rank: &'a Rank, table: Table) -> Self {
         Self::with_context(rank, table, null_mut())
     }
@@ -147,7 +147,7 @@ impl<'a> Group<'a> {
         Listening::new(rank, table).connect().unwrap()
     }
 
-    /// What the table's slots take.
+    /// The pointer that the table's functions take for this object.
     pub fn pointer(&self) -> Opaque {
         self.pointer
     }
@@ -217,7 +217,7 @@ pub struct Window<'a> {
 }
 
 impl Window<'_> {
-    /// What the table's slots take.
+    /// The pointer that the table's functions take for this object.
     pub fn pointer(&self) -> Opaque {
         self.pointer
     }

@@ -1,7 +1,7 @@
 //! Running a scenario in several processes.
 //!
 //! A test calls [`Job::run`], which starts the test binary again for each rank. There the same test
-//! runs, passes over its earlier jobs, and plays its rank in the one that it was started for.
+//! runs, skips its earlier jobs, and acts as its rank in the job that it was started for.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -17,9 +17,9 @@ use super::rank::{self, Rank};
 use super::setup::Setup;
 use crate::skip;
 
-/// The exit code of a rank that reached its scenario's end. The test runner itself never gives it.
+/// The exit code of a rank that reached its scenario's end. libtest never exits with it.
 const FINISHED: i32 = 77;
-const TIME_LIMIT: Duration = Duration::from_secs(400);
+const JOB_TIMEOUT: Duration = Duration::from_secs(400);
 
 thread_local! {
     /// How many times the current test has started ranks.
@@ -57,13 +57,13 @@ impl Job {
         self
     }
 
-    /// Announces that `rank` will end in [`Rank::die`].
+    /// Declares that `rank` will end in [`Rank::die`].
     pub fn victim(mut self, rank: usize) -> Self {
         self.endings.push((rank, ExitStatus::from_raw(libc::SIGKILL)));
         self
     }
 
-    /// Announces that `rank` will call `exit` with `code`.
+    /// Declares that `rank` will call `exit` with `code`.
     pub fn exits(mut self, rank: usize, code: i32) -> Self {
         self.endings.push((rank, ExitStatus::from_raw(code << 8)));
         self
@@ -114,10 +114,10 @@ impl Job {
             };
             let (its_start, rank) = role.split_once(':').unwrap();
             if its_start.parse() == Ok(start) {
-                // Rust ignores this signal, and most programs that load NCCL do not.
+                // Rust programs ignore SIGPIPE, but most programs that load NCCL do not.
                 // SAFETY: no handler is installed.
                 unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-                Rank::play(rank.parse().unwrap(), self.ranks, setup, &scenario);
+                Rank::run(rank.parse().unwrap(), self.ranks, setup, &scenario);
                 std::process::exit(FINISHED);
             }
         }
@@ -141,11 +141,11 @@ impl Job {
                 .spawn();
             (child.unwrap(), ours)
         };
-        let (mut children, lines): (Vec<_>, Vec<_>) = (0..self.ranks).map(spawn).unzip();
+        let (mut children, sockets): (Vec<_>, Vec<_>) = (0..self.ranks).map(spawn).unzip();
         drop(sink);
         let mut transcript = Vec::new();
         let verdict = std::thread::scope(|scope| {
-            scope.spawn(|| rank::relay(lines));
+            scope.spawn(|| rank::relay(sockets));
             scope.spawn(|| output.read_to_end(&mut transcript));
             let verdict = self.watch(&mut children);
             for child in &mut children {
@@ -154,7 +154,8 @@ impl Job {
             verdict
         });
         let transcript = String::from_utf8_lossy(&transcript);
-        for (_, text) in transcript.lines().filter_map(|line| line.split_once(rank::ANNOUNCEMENT)) {
+        for (_, text) in transcript.lines().filter_map(|line| line.split_once(rank::FIGURE_PREFIX))
+        {
             println!("{text}");
         }
         if let Err(failure) = verdict {
@@ -165,7 +166,7 @@ impl Job {
     /// Waits until all ranks have ended as they should, or one has not.
     fn watch(&self, children: &mut [Child]) -> Result<(), String> {
         let start = Instant::now();
-        while start.elapsed() < TIME_LIMIT {
+        while start.elapsed() < JOB_TIMEOUT {
             let mut running = false;
             for (rank, child) in children.iter_mut().enumerate() {
                 let ending = self.endings.iter().find(|(its_rank, _)| *its_rank == rank);
@@ -181,6 +182,6 @@ impl Job {
             }
             std::thread::sleep(Duration::from_millis(5));
         }
-        Err(format!("it did not end within {TIME_LIMIT:?}"))
+        Err(format!("it did not end within {JOB_TIMEOUT:?}"))
     }
 }

@@ -1,4 +1,4 @@
-//! The logger that the library is given, and what it has heard in this rank.
+//! The logger that the library is given, and the lines that it has recorded in this rank.
 
 use std::ffi::{CStr, c_char, c_int, c_ulong};
 use std::sync::Mutex;
@@ -24,7 +24,7 @@ unsafe extern "C" fn record(
     LINES.lock().unwrap().push((level, text));
 }
 
-/// What every `init` is passed.
+/// The logger that every `init` is passed.
 pub fn logger() -> Option<Logger> {
     // SAFETY: Linux on x86-64 and AArch64 passes variadic pointers as it passes fixed ones.
     Some(unsafe { std::mem::transmute::<*const (), Logger>(record as *const ()) })
@@ -54,7 +54,7 @@ pub fn expect_warning(parts: &[&str]) {
 }
 
 /// Removes the lines that say "`verb` N things and B bytes over `link`", and sums N and B.
-/// Those of `mlx5` have no B.
+/// The lines of `mlx5` have no B.
 pub(super) fn take_traffic(verb: &str, link: &str) -> (u64, u64) {
     let (verb, link) = (format!("{verb} "), format!(" over {link}"));
     let number = |text: Option<&str>| text.unwrap().parse::<u64>().unwrap();

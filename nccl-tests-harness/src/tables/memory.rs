@@ -26,9 +26,9 @@ pub enum Kind {
 pub enum Segment {
     /// In GPU memory, as from `ncclMemAlloc`.
     Gpu,
-    /// The same, made without the means to share it.
+    /// In GPU memory, without a handle type that can be exported.
     Unshareable,
-    /// The same, imported from a descriptor. The driver refuses to export it again.
+    /// In GPU memory, imported from a descriptor. The driver refuses to export it again.
     Imported,
     /// In host memory, with access for the GPU and the CPU.
     Host,
@@ -129,7 +129,7 @@ fn map_segments(segments: &[Option<Segment>], length: usize) -> usize {
 pub struct Memory {
     pointer_type: c_int,
     allocation: usize,
-    /// Empty on the heap.
+    /// There are no segments if the memory is on the heap.
     segments: Vec<Option<Segment>>,
     segment_bytes: usize,
     length: usize,
@@ -182,7 +182,7 @@ impl Memory {
         self
     }
 
-    /// On a page, as NCCL's windows are.
+    /// The memory starts on a page boundary, as NCCL's windows do.
     fn start(&self) -> usize {
         (self.allocation + GUARD.len()).next_multiple_of(PAGE)
     }

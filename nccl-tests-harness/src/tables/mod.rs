@@ -1,5 +1,5 @@
-//! Plays NCCL to the built library: its host code through the exported tables, and its device code on
-//! CPU threads. The scenarios are in `tests/tables`.
+//! Calls the built library as NCCL does: the exported tables as its host code would, and the queues as its
+//! device code would, from CPU threads. The scenarios are in `tests/tables`.
 //!
 //! | Variable | Default | Meaning |
 //! |---|---|---|
@@ -38,8 +38,8 @@ pub use rank::Rank;
 pub use table::{Slots, Table};
 pub use wqe::{Place, Wqe};
 
-/// No single wait of a healthy run comes near this, even on a busy or emulated machine.
-const PATIENCE: Duration = Duration::from_secs(90);
+/// No single wait of a healthy run comes near this timeout, even on a busy or emulated machine.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Polls until `attempt` gives a value.
 #[track_caller]
@@ -50,7 +50,7 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         let waited = start.elapsed();
-        assert!(waited < PATIENCE, "gave up waiting for {what}");
+        assert!(waited < WAIT_TIMEOUT, "gave up waiting for {what}");
         // There are more threads than cores, so spinning would delay the one that is awaited.
         std::thread::sleep((waited / 8).min(Duration::from_millis(5)));
     }
@@ -62,7 +62,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
 }
 
-/// Gives something that must not happen the time to happen.
+/// Sleeps briefly, before a test asserts that something has not happened.
 pub fn linger() {
     std::thread::sleep(Duration::from_millis(30));
 }

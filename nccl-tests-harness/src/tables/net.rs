@@ -196,7 +196,7 @@ pub struct End<'a> {
 }
 
 impl End<'_> {
-    /// What the table's slots take.
+    /// The pointer that the table's functions take for this object.
     pub fn pointer(&self) -> Opaque {
         self.pointer
     }

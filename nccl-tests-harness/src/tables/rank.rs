@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use super::setup::Setup;
 use super::{Kind, log, memory};
 
-pub(super) const ANNOUNCEMENT: &str = "FIGURE ";
+pub(super) const FIGURE_PREFIX: &str = "FIGURE ";
 
 static INDEX: OnceLock<usize> = OnceLock::new();
 
@@ -21,9 +21,9 @@ pub(super) fn index() -> usize {
 
 /// Adds a line to the transcript that a failed job prints.
 pub(super) fn report(text: &str) {
-    let line = format!("[{}] {text}\n", index());
+    let entry = format!("[{}] {text}\n", index());
     // One write keeps the ranks' lines apart. It fails only if nobody is left to read it.
-    let _ = io::stderr().write_all(line.as_bytes());
+    let _ = io::stderr().write_all(entry.as_bytes());
 }
 
 /// This process's part in a job.
@@ -33,11 +33,11 @@ pub struct Rank {
     /// The number of ranks.
     pub count: usize,
     setup: Setup,
-    line: UnixStream,
+    socket: UnixStream,
 }
 
 impl Rank {
-    pub(super) fn play(me: usize, count: usize, setup: Setup, scenario: &impl Fn(&Self)) {
+    pub(super) fn run(me: usize, count: usize, setup: Setup, scenario: &impl Fn(&Self)) {
         INDEX.set(me).unwrap();
         // Unwinding would run destructors that wait for the other ranks.
         std::panic::set_hook(Box::new(|panic| {
@@ -49,9 +49,9 @@ impl Rank {
         if setup.emulated_gpu {
             memory::select_gpu();
         }
-        let line = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        let socket = io::stdin().as_fd().try_clone_to_owned().unwrap().into();
         let emulated_gpu = setup.emulated_gpu;
-        scenario(&Self { me, count, setup, line });
+        scenario(&Self { me, count, setup, socket });
         let mut warnings = log::take_warnings();
         // An emulated kernel is a thread, which starts late on a busy host.
         warnings.retain(|text| !(emulated_gpu && text.contains("often cannot start")));
@@ -78,7 +78,7 @@ impl Rank {
         if self.setup.emulated_gpu { &[Kind::Gpu, Kind::Heap] } else { &[Kind::Heap] }
     }
 
-    /// `rounds`, or fewer where the GPU or the NIC is emulated.
+    /// Returns `rounds`, or fewer where the GPU or the NIC is emulated.
     pub fn scaled(&self, rounds: usize) -> usize {
         let is_slow = self.setup.emulated_gpu || matches!(self.link(), "verbs" | "mlx5");
         if is_slow { rounds.div_ceil(8) } else { rounds }
@@ -87,14 +87,14 @@ impl Rank {
     /// Has the test print a line, if this is rank 0.
     pub fn announce(&self, text: &str) {
         if self.me == 0 {
-            report(&format!("{ANNOUNCEMENT}{} ranks on {}: {text}", self.count, self.link()));
+            report(&format!("{FIGURE_PREFIX}{} ranks on {}: {text}", self.count, self.link()));
         }
     }
 
-    /// Every rank's bytes. Those of a rank that has ended are empty.
+    /// Returns every rank's bytes. The entry of a rank that has ended is empty.
     pub fn all_gather(&self, mine: &[u8]) -> Vec<Vec<u8>> {
-        send(&self.line, mine).unwrap();
-        (0..self.count).map(|_| receive(&self.line).unwrap()).collect()
+        send(&self.socket, mine).unwrap();
+        (0..self.count).map(|_| receive(&self.socket).unwrap()).collect()
     }
 
     /// Waits for every rank that has not ended, without the library's help.
@@ -116,28 +116,28 @@ impl Rank {
 }
 
 /// Serves all-gathers until every rank has ended.
-pub(super) fn relay(lines: Vec<UnixStream>) {
+pub(super) fn relay(sockets: Vec<UnixStream>) {
     loop {
-        let messages: Vec<_> = lines.iter().map(|line| receive(line).ok()).collect();
+        let messages: Vec<_> = sockets.iter().map(|socket| receive(socket).ok()).collect();
         if messages.iter().all(Option::is_none) {
             return;
         }
-        for line in &lines {
-            // How a rank ended is judged by its exit status.
+        for socket in &sockets {
+            // A failed send means that the rank has ended, and the job checks its exit status.
             let _ =
-                messages.iter().try_for_each(|bytes| send(line, bytes.as_deref().unwrap_or(&[])));
+                messages.iter().try_for_each(|bytes| send(socket, bytes.as_deref().unwrap_or(&[])));
         }
     }
 }
 
-fn send(mut line: &UnixStream, bytes: &[u8]) -> io::Result<()> {
-    line.write_all(&[&bytes.len().to_ne_bytes(), bytes].concat())
+fn send(mut socket: &UnixStream, bytes: &[u8]) -> io::Result<()> {
+    socket.write_all(&[&bytes.len().to_ne_bytes(), bytes].concat())
 }
 
-fn receive(mut line: &UnixStream) -> io::Result<Vec<u8>> {
+fn receive(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
     let mut length = [0; size_of::<usize>()];
-    line.read_exact(&mut length)?;
+    socket.read_exact(&mut length)?;
     let mut bytes = vec![0; usize::from_ne_bytes(length)];
-    line.read_exact(&mut bytes)?;
+    socket.read_exact(&mut bytes)?;
     Ok(bytes)
 }

@@ -28,7 +28,7 @@ impl Setup {
         all
     }
 
-    /// What the library is told.
+    /// The environment variables that select this set-up in the library.
     pub fn variables(&self) -> [(&str, &str); 5] {
         [
             ("GENEVER_LINK", &self.link),

@@ -16,7 +16,7 @@ pub struct Place {
     pub offset: u64,
 }
 
-/// A work request before it has a slot. The fields are open, so that a test can spoil them.
+/// A work request before it has a slot. The fields are public, so that a test can corrupt them.
 #[derive(Clone, Copy, Debug)]
 pub struct Wqe {
     /// `MLX5_OPCODE_*`.

@@ -13,16 +13,16 @@ use crate::plan::{Fault, Plan, Round, TIMEOUT, Transfer};
 use crate::sockets;
 use crate::traffic::{Messages, OneSided, Sources, Traffic};
 
-/// The promise for a killed peer.
-const KILL_LIMIT: Duration = Duration::from_secs(5);
-/// What a busy machine may add to a promise.
+/// The documented time within which a killed peer is reported.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// What a busy machine may add to a documented time.
 const SLACK: Duration = Duration::from_secs(5);
 
-struct Player<'a> {
+struct SeededRank<'a> {
     rank: &'a Rank,
-    /// On the `tcp` link.
+    /// This rank's network namespace, which it has only on the `tcp` link.
     host: Option<Host>,
-    /// By rank.
+    /// The process id of each rank.
     processes: Vec<libc::pid_t>,
     sources: &'a Sources,
     tables: &'a [OneSided<'a>; 2],
@@ -40,7 +40,7 @@ pub fn play(rank: &Rank, plan: &Plan) {
     let tables = &[0, 1].map(|at| OneSided::new(rank, &groups[at], at == 1, sources));
     let net = Net::new(rank, NetTable::V12);
     net.expect_faults();
-    let player = Player { rank, host, processes, sources, tables, ends: &net.ring() };
+    let player = SeededRank { rank, host, processes, sources, tables, ends: &net.ring() };
     for (number, round) in plan.rounds.iter().enumerate() {
         if rank.me == 0 {
             eprintln!("round {number}: {round:?}");
@@ -57,12 +57,13 @@ fn record(name: &str, value: u128) {
 }
 
 fn expect_in_time(fault: Fault, what: &str, since: Instant) {
-    let (took, limit) = (since.elapsed(), if fault == Fault::Kill { KILL_LIMIT } else { TIMEOUT });
+    let (took, limit) =
+        (since.elapsed(), if fault == Fault::Kill { KILL_TIMEOUT } else { TIMEOUT });
     record(&format!("slowest failure of {what} after a {}, in ms", fault.name()), took.as_millis());
     assert!(took < limit + SLACK, "the failure of {what} took {took:?}");
 }
 
-/// Resets each of this process's connections, or not.
+/// Resets a random subset of this process's connections.
 fn reset_some(random: &mut Rng) {
     let share = random.choice([0.1, 0.5, 1.0]).unwrap();
     let chosen = sockets::connections().into_iter().filter(|_| random.f32() < share);
@@ -75,7 +76,7 @@ pub fn signal(process: libc::pid_t, signal: libc::c_int) {
     assert_eq!(unsafe { libc::kill(process, signal) }, 0);
 }
 
-impl Player<'_> {
+impl SeededRank<'_> {
     fn play(&self, round: &Round) {
         let (rank, is_actor) = (self.rank, self.rank.me == round.actor);
         let messages = Messages::new(rank, round, self.ends, self.sources);
@@ -96,7 +97,7 @@ impl Player<'_> {
                     traffic.start_next();
                     if strike_at.take_if(|left| traffic.steps_left() <= *left).is_some() {
                         std::thread::sleep(Duration::from_micros(random.u64(..1500)));
-                        let rest = self.strike(round, spare.as_ref(), random.fork());
+                        let rest = self.inject(round, spare.as_ref(), random.fork());
                         scope.spawn(rest);
                     }
                 }
@@ -104,7 +105,7 @@ impl Player<'_> {
             });
         });
         if matches!(round.fault, Fault::Kill | Fault::Silence) {
-            self.see_the_end(round, start);
+            self.expect_failure(round, start);
             // No signal may be forged as the group fails.
             traffic.poll();
             return;
@@ -125,8 +126,8 @@ impl Player<'_> {
         self.read_log(round);
     }
 
-    /// Begins the round's fault. Returns the rest of it, which goes on beside the traffic.
-    fn strike(
+    /// Begins the round's fault. Returns a function for the rest of the fault, which runs beside the traffic.
+    fn inject(
         &self,
         round: &Round,
         spare: Option<&Contexts>,
@@ -142,8 +143,8 @@ impl Player<'_> {
             Fault::Kill => self.rank.die(),
         }
         move || match fault {
-            Fault::Reset { volleys } => {
-                for _ in 1..volleys {
+            Fault::Reset { repeats } => {
+                for _ in 1..repeats {
                     std::thread::sleep(Duration::from_micros(random.u64(..4000)));
                     reset_some(&mut random);
                 }
@@ -198,7 +199,7 @@ impl Player<'_> {
     }
 
     /// Every table of every rank that is left must fail in time, and name the actor.
-    fn see_the_end(&self, round: &Round, start: Instant) {
+    fn expect_failure(&self, round: &Round, start: Instant) {
         let (rank, actor) = (self.rank, round.actor);
         for table in self.tables {
             wait_until("queryLastError", || table.contexts.has_error());

@@ -1,4 +1,4 @@
-//! Faults that strike the built library while all its tables carry traffic: see `docs/faults.md`.
+//! Faults that are injected into the built library while all its tables carry traffic: see `docs/faults.md`.
 //!
 //! | Variable | Default | Meaning |
 //! |---|---|---|

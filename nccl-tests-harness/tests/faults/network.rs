@@ -19,7 +19,7 @@ fn run(line: &str) -> String {
 }
 
 /// A command that runs the current test again, in new namespaces. Fails if there can be none.
-pub fn this_test_apart() -> Result<Command, String> {
+pub fn this_test_in_namespaces() -> Result<Command, String> {
     let unshare = || {
         let mut command = Command::new("unshare");
         command.args(["--map-root-user", "--net"]);
@@ -90,7 +90,7 @@ impl Host {
         self.at_switch("link set", "master switch up");
     }
 
-    /// The host keeps its carrier, and nobody is told.
+    /// Drops the host's packets. Its link stays up, so no socket gets an error.
     pub fn cut_off(&self) {
         self.at_switch("link set", "nomaster");
     }

@@ -15,12 +15,12 @@ pub const INBOX_BYTES: usize = 2 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// The actor resets some of its connections, and does so again as they resume.
-    Reset { volleys: u32 },
+    Reset { repeats: u32 },
     /// The actor stops the next rank's process.
     Stall { lasting: Duration, with_reset: bool },
     /// The actor's host loses every packet.
     Partition { lasting: Duration, with_reset: bool },
-    /// The actor posts one to a queue of the GIN table, or of the RMA table.
+    /// The actor posts a bad WQE to a queue of the GIN table, or of the RMA table.
     BadWqe { on_rma: bool },
     /// The actor is killed.
     Kill,
@@ -79,7 +79,7 @@ fn passing(random: &mut Rng, link: &str) -> Fault {
         1..50 => Fault::Stall { lasting, with_reset },
         50..90 => Fault::BadWqe { on_rma: random.bool() },
         90..135 if link == "tcp" => Fault::Partition { lasting, with_reset },
-        _ => Fault::Reset { volleys: random.u32(1..5) },
+        _ => Fault::Reset { repeats: random.u32(1..5) },
     }
 }
 

@@ -1,4 +1,4 @@
-//! The corners of resumption that a seed would seldom find.
+//! Edge cases of reconnecting after a reset, which the seeded test would seldom reach.
 
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;

@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use genever_harness::skip_outside_ci;
 use genever_harness::tables::{Job, log};
 
-use crate::network::{INTERFACE, build_switch, this_test_apart};
+use crate::network::{INTERFACE, build_switch, this_test_in_namespaces};
 use crate::plan::{Fault, Plan, RANKS, TIMEOUT};
 
 fn number(name: &str) -> Option<u64> {
@@ -16,7 +16,7 @@ fn number(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, not a number")))
 }
 
-/// The test runner hides what `eprintln!` prints.
+/// Prints a line that libtest does not capture.
 fn say(line: String) {
     std::io::stderr().write_all((line + "\n").as_bytes()).unwrap();
 }
@@ -53,7 +53,7 @@ fn no_fault_hangs_or_corrupts() {
     say(format!("FAULT_SEED={first}"));
     let (mut seed, mut faults, mut figures) = (first, 0, BTreeMap::<String, u128>::new());
     while faults < wanted {
-        let mut job = match this_test_apart() {
+        let mut job = match this_test_in_namespaces() {
             Ok(job) => job,
             Err(reason) => return skip_outside_ci(&format!("it needs namespaces: {reason}")),
         };

@@ -14,7 +14,7 @@ use genever_harness::tables::{
 
 use crate::plan::{INBOX_BYTES, Purpose, RANKS, Round, SOURCE_BYTES, Transfer};
 
-/// A window holds its rank's source, then these.
+/// A window holds its rank's source, and then the signals and inboxes at these offsets.
 const SIGNALS: usize = SOURCE_BYTES;
 const PUT_INBOXES: usize = SIGNALS + 8 * RANKS;
 const GET_INBOXES: usize = PUT_INBOXES + RANKS * INBOX_BYTES;
@@ -215,7 +215,7 @@ impl<'a> Messages<'a> {
 pub struct Traffic<'a> {
     tables: &'a [OneSided<'a>; 2],
     messages: &'a Messages<'a>,
-    /// Last first.
+    /// The steps that are left, in reverse order.
     steps: Vec<Step>,
     tickets: Vec<(Step, Ticket)>,
     requests: Vec<(Step, Request<'a>)>,

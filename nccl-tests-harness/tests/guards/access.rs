@@ -1,4 +1,4 @@
-//! Who gets in at a rank's own listeners, and what those who do not can cost it.
+//! Which connections a rank's own listeners accept, and what the rejected ones can cost it.
 
 use std::io::Read;
 use std::net::Ipv4Addr;
@@ -23,7 +23,7 @@ use crate::usage::Usage;
 const PROTOCOL: usize = 8;
 const SECRET: Range<usize> = 12..28;
 
-/// Those for peers, and not the one that `genever top` reads.
+/// The addresses of this process's listeners for peers, without the one that `genever top` reads.
 fn own_listeners() -> Vec<SockAddr> {
     let listeners = sockets::all().into_iter().filter(|socket| socket.is_listener().unwrap());
     let is_for_peers = |name: &[u8]| {

@@ -13,7 +13,7 @@ use crate::support::register;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Rank 2 takes the steps before `step`.
+/// Rank 2 stops before `step`, and the others must time out and name it.
 fn is_named_at(step: &str, table: Table) {
     Job::new(3).once().env("GENEVER_TIMEOUT", "3s").run(|rank| {
         let expect_failure = |call: &mut dyn FnMut() -> Option<Status>| {

@@ -1,4 +1,4 @@
-//! Telling a rank that is killed, exits or falls silent from one that is slow or has had a reset.
+//! A rank that is killed, exits or is partitioned must be told apart from one that is slow or has had a reset.
 
 use std::process::exit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -19,7 +19,7 @@ fn process_of(rank: &Rank, peer: usize) -> u32 {
     u32::from_ne_bytes(all.remove(peer).try_into().unwrap())
 }
 
-/// The root, a rank inside the tree, and a leaf.
+/// The victims are the root of the bootstrap tree, an inner rank and a leaf.
 #[test]
 fn a_killed_rank_is_named_within_five_seconds_even_after_resets() {
     for (table, victim) in [(Table::LATEST, 0), (Table::Rma, 1), (Table::V11, 4)] {
@@ -79,7 +79,7 @@ fn a_rank_that_is_killed_before_it_connects_is_named_long_before_the_timeout() {
     }
 }
 
-/// With nothing to send, keep-alive probes go unanswered. After a reset, the new connection does.
+/// An idle connection fails when its keep-alive probes go unanswered. After a reset, the reconnect times out.
 #[test]
 fn a_host_beyond_a_partition_is_named_within_the_timeout() {
     for (table, after_reset) in [(Table::LATEST, false), (Table::Rma, true)] {
@@ -88,7 +88,7 @@ fn a_host_beyond_a_partition_is_named_within_the_timeout() {
             group.expect_faults();
             let contexts = Contexts::small(&group);
             rank.barrier();
-            sockets::fall_silent();
+            sockets::drop_all_packets();
             rank.barrier();
             if rank.me != 0 {
                 if after_reset {
@@ -112,7 +112,7 @@ fn a_receive_from_beyond_a_partition_fails_within_the_timeout() {
         let buffer = receiver.buffer(Kind::Heap, &[0; 64]);
         let request = receiver.receive(&buffer);
         rank.barrier();
-        sockets::fall_silent();
+        sockets::drop_all_packets();
         let start = Instant::now();
         assert_eq!(request.wait(), Err(Status::REMOTE_ERROR));
         assert!(start.elapsed().as_secs() < 4 + 2, "it took {:?}", start.elapsed());
@@ -122,27 +122,27 @@ fn a_receive_from_beyond_a_partition_fails_within_the_timeout() {
     });
 }
 
-/// It is stopped for longer than the timeout, with a reset connection and more on the way to it than
-/// sockets and rings hold.
+/// Rank 1 is stopped for longer than the timeout. Its connections are reset, and more data is on the way
+/// to it than sockets and rings hold.
 #[test]
 fn a_stopped_rank_is_waited_for_and_loses_nothing() {
     const LENGTH: usize = 24 << 20;
     Job::new(2).env("GENEVER_TIMEOUT", "3s").run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
-        let (gin, sleeper) = (contexts.gin(0), process_of(rank, 1));
+        let (gin, stopped) = (contexts.gin(0), process_of(rank, 1));
         if rank.me == 1 {
             gin.wait_signal(0, 1);
             return window.expect(0, &pattern(&[], LENGTH));
         }
-        signal(sleeper, libc::SIGSTOP);
+        signal(stopped, libc::SIGSTOP);
         assert!(sockets::connections().iter().all(sockets::reset));
         window.write(0, &pattern(&[], LENGTH));
         let put = Wqe::write(window.local(0), window.remote(1, 0), LENGTH);
         let posted = gin.queue(1).post(&[put, gin.signal_add(1, 0, 1)]);
         sleep(Duration::from_millis(4500));
         assert!(gin.queue(1).poll(posted.end - 1).is_none() && !contexts.has_error());
-        signal(sleeper, libc::SIGCONT);
+        signal(stopped, libc::SIGCONT);
         gin.flush();
     });
 }
@@ -155,7 +155,7 @@ fn more_operations_than_a_connection_holds_wait_for_a_stopped_rank() {
         Job::new(2).run(|rank| {
             let group = Group::connect(rank, Table::LATEST);
             let shape = Shape { contexts: count as _, signals: 0, counters: 0, depth: 128 };
-            let (contexts, sleeper) =
+            let (contexts, stopped) =
                 (Contexts::create(&group, shape).unwrap(), process_of(rank, 1));
             // Long operations overlap, to keep the window small.
             let total = 8 * (count * EACH - 1) + length;
@@ -165,14 +165,14 @@ fn more_operations_than_a_connection_holds_wait_for_a_stopped_rank() {
             }
             rank.barrier();
             if rank.me == 0 {
-                signal(sleeper, libc::SIGSTOP);
+                signal(stopped, libc::SIGSTOP);
                 for index in 0..count * EACH {
                     let transfer = if gets { Wqe::read } else { Wqe::write };
                     let (here, there) = (window.local(8 * index), window.remote(1, 8 * index));
                     contexts.gin(index / EACH).queue(1).post(&[transfer(here, there, length)]);
                 }
                 sleep(Duration::from_millis(200));
-                signal(sleeper, libc::SIGCONT);
+                signal(stopped, libc::SIGCONT);
                 (0..count).for_each(|context| contexts.gin(context).flush());
             }
             rank.barrier();
@@ -202,16 +202,16 @@ fn closing_waits_for_a_long_put_on_a_slow_network() {
     });
 }
 
-/// As `ncclCommAbort` does it.
+/// `ncclCommAbort` closes a group in this way.
 #[test]
 fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
     Job::new(2).run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         group.expect_faults();
         let (contexts, staged) = (Contexts::small(&group), group.window_in(Kind::Heap, 64));
-        let (others, sleeper) = ([(); 8].map(|()| group.window(64)), process_of(rank, 1));
+        let (others, stopped) = ([(); 8].map(|()| group.window(64)), process_of(rank, 1));
         if rank.me == 0 {
-            signal(sleeper, libc::SIGSTOP);
+            signal(stopped, libc::SIGSTOP);
             (0..10).for_each(|_| linger());
             contexts.gin(0).queue(1).post(&[Wqe::inline(b"stuck", staged.remote(1, 0))]);
             let start = Instant::now();
@@ -219,7 +219,7 @@ fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
             ok(unsafe { (Table::LATEST.slots().close_coll)(group.pointer()) });
             assert!(start.elapsed().as_secs() < 5, "it took {:?}", start.elapsed());
             log::expect_warning(&["1 work requests incomplete"]);
-            signal(sleeper, libc::SIGCONT);
+            signal(stopped, libc::SIGCONT);
         }
         drop((others, staged));
         std::mem::forget(contexts);
@@ -228,7 +228,7 @@ fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
     });
 }
 
-/// Rank 0 holds the others' arrivals, and rank 1 is the way to it from rank 3.
+/// Rank 0 is the root of the bootstrap tree, and rank 1 relays between it and rank 3.
 #[test]
 fn a_rank_that_closes_while_the_others_wait_for_it_is_named_long_before_the_timeout() {
     for leaver in [0, 1] {
@@ -318,7 +318,7 @@ fn a_message_arrives_though_its_sender_exits_at_once() {
     });
 }
 
-/// A kernel may be waiting for the rank's signal.
+/// The exit must become an error, since a kernel may be waiting for the rank's signal.
 #[test]
 fn an_exit_without_closing_is_an_error_for_who_asks_after_the_timeout() {
     Job::new(3).once().env("GENEVER_TIMEOUT", "3s").exits(2, 0).run(|rank| {

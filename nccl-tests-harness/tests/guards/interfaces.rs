@@ -15,7 +15,7 @@ fn ip(arguments: &str) -> String {
 }
 
 /// Moves this thread, and all that it starts, to a new namespace.
-fn leave_the_host() -> bool {
+fn unshare_network() -> bool {
     // SAFETY: this touches no memory.
     unsafe { libc::unshare(libc::CLONE_NEWNET) == 0 }
 }
@@ -23,7 +23,7 @@ fn leave_the_host() -> bool {
 /// Joins the ranks by `eth7`, with these addresses, where `N` is the rank plus one. Before it come
 /// interfaces that lead nowhere, and more on one rank, so that its index differs.
 fn build_network(rank: &Rank, addresses: &[&str]) {
-    assert!(leave_the_host());
+    assert!(unshare_network());
     ip("link set lo up");
     let decoys = [("docker0", "up"), ("veth1a", "up"), ("eth0", "down"), ("ib0", "down")];
     for (index, (name, other_end)) in decoys[..3 + rank.me].iter().enumerate() {
@@ -52,7 +52,7 @@ fn build_network(rank: &Rank, addresses: &[&str]) {
 /// Every table must work, over `eth7` and an address that starts with `expected`.
 fn works(addresses: &[&str], [names, family]: [&str; 2], expected: &str) {
     let has_ip = Command::new("ip").arg("-V").output().is_ok();
-    if !has_ip || !std::thread::spawn(leave_the_host).join().unwrap() {
+    if !has_ip || !std::thread::spawn(unshare_network).join().unwrap() {
         return skip("it needs `ip`, and the right to make network namespaces");
     }
     if expected.starts_with('[') && !std::fs::exists("/proc/net/if_inet6").unwrap() {

@@ -1,4 +1,4 @@
-//! A rank goes at a random moment of set-up. The others must name it, and not wait for the timeout.
+//! A rank leaves at a random moment of set-up. The others must name it, and not wait for the timeout.
 //!
 //! `INTERRUPTIONS=N` tries more seeds.
 
@@ -14,10 +14,10 @@ const RANKS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ending {
-    /// From another thread, whatever the rank is doing.
+    /// Another thread kills the rank, whatever it is doing.
     Kill,
     Exit(i32),
-    /// Between two steps.
+    /// The rank closes the group between two steps.
     Close,
 }
 
@@ -30,7 +30,7 @@ fn set_up(
     let group = listening.connect()?;
     group.expect_faults();
     while !is_over() {
-        // They go with the group, and dropping them would wait for the rank that is gone.
+        // The contexts close with the group. Dropping them would wait for the rank that is gone.
         std::mem::forget(Contexts::create(&group, Shape::SMALL)?);
         register(table, &group, memory)?;
         std::thread::sleep(Duration::from_millis(1));
@@ -41,20 +41,20 @@ fn set_up(
 fn interrupt(ending: Ending) {
     let seeds = std::env::var("INTERRUPTIONS").map_or(RANKS, |count| count.parse().unwrap());
     for seed in 0..seeds {
-        let (goer, table) = (seed % RANKS, TABLES[seed % TABLES.len()]);
+        let (leaver, table) = (seed % RANKS, TABLES[seed % TABLES.len()]);
         // Each power of two is as likely, since steps take from microseconds to many milliseconds.
         let delay = Duration::from_micros(100)
             .mul_f64(1000f64.powf(fastrand::Rng::with_seed(seed as u64).f64()));
         let job = Job::new(RANKS).env("GENEVER_TIMEOUT", "1h");
         let job = match ending {
-            Ending::Kill => job.victim(goer),
-            Ending::Exit(status) => job.exits(goer, status),
+            Ending::Kill => job.victim(leaver),
+            Ending::Exit(status) => job.exits(leaver, status),
             Ending::Close => job,
         };
         job.run(|rank| {
             let memory = Memory::new(rank.kinds()[0], 64);
             let (listening, start) = (Listening::new(rank, table), Instant::now());
-            if rank.me == goer && ending != Ending::Close {
+            if rank.me == leaver && ending != Ending::Close {
                 std::thread::spawn(move || {
                     std::thread::sleep(delay);
                     match ending {
@@ -63,15 +63,15 @@ fn interrupt(ending: Ending) {
                     }
                 });
             }
-            let closes = || rank.me == goer && ending == Ending::Close && start.elapsed() > delay;
+            let closes = || rank.me == leaver && ending == Ending::Close && start.elapsed() > delay;
             let outcome = set_up((listening, table), &memory, closes);
             let warnings = log::take_warnings().join("\n");
-            if rank.me != goer {
+            if rank.me != leaver {
                 assert_eq!(outcome, Err(Status::REMOTE_ERROR), "seed {seed}");
                 // A rank that connects last can find that its parent has failed and closed already.
                 let is_orphan = warnings.contains("connect: ") && warnings.contains(" is gone");
                 assert!(
-                    warnings.contains(&format!("rank {goer} ")) || is_orphan,
+                    warnings.contains(&format!("rank {leaver} ")) || is_orphan,
                     "seed {seed}: {warnings}"
                 );
                 assert!(start.elapsed().as_secs() < 10, "seed {seed} took {:?}", start.elapsed());

@@ -36,7 +36,7 @@ fn a_thousand_rounds_leave_nothing() {
     });
 }
 
-/// On a GPU the first rank has passed its memory to the other by then.
+/// On a GPU, rank 0 has already sent its memory's descriptor when rank 1's registration fails.
 #[test]
 fn a_registration_that_fails_on_one_rank_leaves_no_descriptor() {
     Job::new(2).run(|rank| {
@@ -54,18 +54,18 @@ fn a_registration_that_fails_on_one_rank_leaves_no_descriptor() {
         }
         log::expect_warning(&["cannot be a window"]);
         log::take_warnings();
-        // The last one may still be on its way.
+        // The last descriptor may still be on its way.
         assert!(Usage::now().descriptors <= before + 2, "{before} before, and {:?}", Usage::now());
     });
 }
 
-/// As when a communicator is aborted while it connects.
+/// This happens when a communicator is aborted while it connects.
 #[test]
 fn a_connection_that_is_given_up_half_made_leaves_nothing() {
     leaves_nothing(Job::new(1).on_a_network(), 5, |rank, _| {
         let net = Net::new(rank, NetTable::V12);
         let (mut handle, listener) = net.listen(0).unwrap();
-        crate::sockets::fall_silent();
+        crate::sockets::drop_all_packets();
         assert!(net.connect(&mut handle).unwrap().is_none(), "the listener hears nothing");
         // SAFETY: the listener is open.
         ok(unsafe { (net.slots.close_listen)(listener) });
@@ -81,7 +81,7 @@ fn a_hundred_reloads_leave_nothing() {
     });
 }
 
-/// The engine's threads run on, and at the end the exit handler does.
+/// The engine's threads keep running after `dlclose`, and the exit handler runs at the end.
 #[test]
 fn unloading_with_a_communicator_open_does_no_harm() {
     Job::new(2).once().run(|rank| {
@@ -94,7 +94,7 @@ fn unloading_with_a_communicator_open_does_no_harm() {
     });
 }
 
-/// Order number `index` of the 24 in which four things can come.
+/// Returns permutation number `index` of the 24 that four things have.
 fn order<T>(things: [T; 4], mut index: usize) -> Vec<T> {
     let mut things = Vec::from(things);
     let mut take = |count| {

@@ -42,14 +42,14 @@ fn short_net_messages_share_acks_from_the_start_and_after_a_pause() {
             // A busy host lets delayed ACKs fall due, so the best batch counts.
             let fewest = (0..20).map(batch).min().unwrap();
             assert!((1..=BATCH * 3 / 4).contains(&fewest), "{fewest} ACKs for {BATCH} messages");
-            // An odd one out leaves an ACK to fall due.
+            // An odd number of messages leaves a delayed ACK pending, which the sleep lets expire.
             pass();
             std::thread::sleep(Duration::from_millis(250));
         }
     });
 }
 
-/// As under `mpirun`, which binds a rank to one core.
+/// The rank is bound to one core, as `mpirun` would bind it.
 #[test]
 fn a_rank_on_one_core_stripes_net_messages_only_if_told() {
     for (setting, streams) in [("", 1), ("3", 3)] {
@@ -88,7 +88,7 @@ fn a_long_put_is_striped_over_two_connections_unless_told() {
                 gin.wait_signal(0, 1);
                 window.expect(0, &pattern(&[], LENGTH));
             }
-            // The signal has one of its own.
+            // The signal has a connection of its own.
             assert_eq!(sockets::connections().len() - unrelated, streams + 1);
             rank.barrier();
         });

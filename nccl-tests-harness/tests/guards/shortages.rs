@@ -36,7 +36,7 @@ enum Shortage {
 }
 
 impl Shortage {
-    /// Returns what ends the shortage, and says whether it is sure to have been felt.
+    /// Returns a function that ends the shortage. That returns true if a call is known to have failed.
     fn begin(self, allowance: usize) -> Box<dyn FnOnce() -> bool> {
         if let Self::Call = self {
             // SAFETY: the shim is preloaded, and defines this as an atomic int.
@@ -58,11 +58,11 @@ impl Shortage {
     }
 }
 
-/// Runs `set_up` with ever more allowance on rank `poor`, until it has had enough. `set_up` starts the
+/// Runs `set_up` with ever more allowance on rank `limited`, until it has had enough. `set_up` starts the
 /// shortage by calling its argument.
 fn at_each_step(
     job: Job,
-    poor: usize,
+    limited: usize,
     set_up: impl Fn(&Rank, &mut dyn FnMut()) -> Result<(), Status>,
 ) {
     let job = job.env("LD_PRELOAD", &*SHIM).env("GLIBC_TUNABLES", EXACT_MEMORY);
@@ -76,12 +76,12 @@ fn at_each_step(
         for shortage in [Shortage::Descriptors, Shortage::Call].into_iter().take(kinds) {
             for allowance in 0.. {
                 let mut end = None;
-                let mut begin = || end = (rank.me == poor).then(|| shortage.begin(allowance));
+                let mut begin = || end = (rank.me == limited).then(|| shortage.begin(allowance));
                 let result = set_up(rank, &mut begin);
                 let was_felt = end.is_some_and(|end| end()) || result.is_err();
                 assert_ne!(result, Err(Status::INTERNAL_ERROR));
                 let causes: &[_] =
-                    if rank.me == poor { &["os error", "ulimit", "cuMem"] } else { &["rank"] };
+                    if rank.me == limited { &["os error", "ulimit", "cuMem"] } else { &["rank"] };
                 let warnings = log::take_warnings().concat();
                 let has_cause = causes.iter().any(|cause| warnings.contains(cause));
                 assert!(result.is_ok() || has_cause, "{warnings}");
@@ -118,12 +118,12 @@ fn listening_can_fail_at_each_step() {
 /// The parent in the tree runs short on one table, and the child on the other.
 #[test]
 fn a_group_can_fail_at_each_step() {
-    for (poor, table) in TABLES.into_iter().enumerate() {
-        at_each_step(Job::new(2).once().env("GENEVER_TIMEOUT", "1h"), poor, |rank, begin| {
+    for (limited, table) in TABLES.into_iter().enumerate() {
+        at_each_step(Job::new(2).once().env("GENEVER_TIMEOUT", "1h"), limited, |rank, begin| {
             let (memory, listening) = (Memory::new(Kind::Heap, 64), Listening::new(rank, table));
             begin();
             let group = listening.connect()?;
-            // They go with the group, and dropping them would wait for a rank that has none.
+            // The contexts close with the group. Dropping them would wait for a rank that may have none.
             std::mem::forget(Contexts::create(&group, Shape::SMALL)?);
             register(table, &group, &memory).map(drop)
         });

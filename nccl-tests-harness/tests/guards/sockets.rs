@@ -30,7 +30,7 @@ pub fn connections() -> Vec<Socket> {
     tcp().filter(|socket| socket.peer_addr().is_ok()).collect()
 }
 
-/// Resets a connection at both ends. Returns whether that worked.
+/// Resets a connection at both ends. Returns true if it was reset.
 pub fn reset(socket: &Socket) -> bool {
     let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
     // SAFETY: the address has the stated size.
@@ -51,7 +51,7 @@ pub fn throttle(rate: u32) {
 }
 
 /// Drops every packet for the TCP sockets, as a partition does.
-pub fn fall_silent() {
+pub fn drop_all_packets() {
     let keep_nothing = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];
     tcp().for_each(|socket| socket.attach_filter(&keep_nothing).unwrap());
 }

@@ -13,7 +13,7 @@ use crate::scenarios::{all_to_all, pass_message};
 /// One table of each kind that has groups.
 pub const TABLES: [Table; 2] = [Table::LATEST, Table::Rma];
 
-/// Calls `regMrSym`. The memory must outlive the group, with which the window goes.
+/// Calls `regMrSym`. The memory must outlive the group, which deregisters the window as it closes.
 pub fn register(table: Table, group: &Group, memory: &Memory) -> Result<Opaque, Status> {
     let (on, length, kind) = (group.pointer(), memory.length(), memory.pointer_type());
     let (data, mut window) = (memory.span(0, length), null_mut());
@@ -58,7 +58,7 @@ pub fn one_sided_round(rank: &Rank, table: Table) {
     window.expect(2000, &pattern(&[rank.previous()], 2000));
 }
 
-/// The same for a ring of net connections.
+/// Sets a ring of net connections up, uses it and closes it.
 pub fn net_round(rank: &Rank) {
     let net = Net::new(rank, NetTable::V12);
     pass_message(rank, &net.ring(), Kind::Heap, 4000);

@@ -42,13 +42,13 @@ impl Usage {
     #[track_caller]
     pub fn expect_again(self) {
         log::take_notes();
-        // The virtual ConnectX keeps room for the packets that it has had at once.
+        // The virtual ConnectX keeps buffers for the most packets that it has held at once.
         let is_on_a_card =
             std::env::var("GENEVER_LINK").is_ok_and(|it| it == "mlx5" || it == "verbs");
         let (slack, start) = (if is_on_a_card { 48 << 10 } else { 8 << 10 }, Instant::now());
         loop {
             let now = Self::now();
-            // Lists keep their room, and the heap its pages.
+            // Vectors keep their capacity, and the heap keeps its pages.
             let memory = now.heap < self.heap + slack && now.mapped < self.mapped + (1 << 20);
             if memory && (now.threads, now.descriptors) == (self.threads, self.descriptors) {
                 return;

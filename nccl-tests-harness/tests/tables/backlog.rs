@@ -64,7 +64,7 @@ fn a_signal_publishes_a_long_run_of_tokens_on_one_queue() {
 fn signals_publish_short_runs_of_tokens_on_many_queues() {
     Job::new(2).run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
-        // The second time the workers come with the engine.
+        // In the second round, the workers are launched together with the engine kernel.
         (0..2).for_each(|_| put_tokens(rank, &group, 40, 4));
     });
 }

@@ -199,7 +199,7 @@ fn the_bounds_are_those_of_the_peers_window() {
     });
 }
 
-/// Only the owner knows of this, so the refusal has to travel back.
+/// Only the window's owner can detect this fault, so its refusal must travel back to the sender.
 fn put_to_a_window_that_its_owner_has_deregistered(rank: &Rank, group: &Group, length: usize) {
     group.expect_faults();
     let (contexts, window) = (Contexts::small(group), group.window(length));
@@ -211,7 +211,7 @@ fn put_to_a_window_that_its_owner_has_deregistered(rank: &Rank, group: &Group, l
     if kept.is_none() {
         rank.barrier();
     }
-    // The owner may say so too.
+    // The owner may log a warning too.
     linger();
     log::take_warnings();
 }

@@ -36,7 +36,7 @@ fn closing_a_group_returns_threads_and_descriptors() {
     });
 }
 
-/// NCCL does this with what the application has not destroyed.
+/// NCCL closes a group with whatever the application has not destroyed.
 #[test]
 fn closing_a_group_takes_its_contexts_and_windows_along() {
     leaves_nothing(|rank, while_open| {
@@ -52,7 +52,7 @@ fn closing_a_group_takes_its_contexts_and_windows_along() {
 fn closing_net_connections_returns_threads_and_descriptors() {
     leaves_nothing(|rank, while_open| {
         let net = Net::new(rank, NetTable::V12);
-        // An RDMA connection has neither once it is made.
+        // An established RDMA connection has no thread and no descriptor, so look while it listens.
         let ring = net.ring_after(while_open);
         pass_message(rank, &ring, Kind::Heap, 600_000);
     });

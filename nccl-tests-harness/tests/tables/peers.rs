@@ -1,4 +1,4 @@
-//! Ranks that die, leave, come late or never come, and strangers at the door.
+//! Ranks that die, leave, come late or never come, and connections from processes that are no peers.
 
 use std::collections::BTreeSet;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -97,14 +97,14 @@ fn what_was_posted_before_closing_arrives() {
 }
 
 /// Three ranks that do not wait long for each other.
-fn impatient() -> Job {
+fn with_short_timeout() -> Job {
     Job::new(3).env("GENEVER_TIMEOUT", "2s")
 }
 
 #[test]
 fn a_rank_that_never_connects_is_named() {
     for absent in [0, 2] {
-        impatient().run(|rank| {
+        with_short_timeout().run(|rank| {
             let listening = Listening::new(rank, Table::V14(2));
             if rank.me != absent {
                 assert_eq!(listening.connect().err(), Some(Status::REMOTE_ERROR));
@@ -118,7 +118,7 @@ fn a_rank_that_never_connects_is_named() {
 
 #[test]
 fn a_rank_that_never_creates_its_contexts_is_named() {
-    impatient().run(|rank| {
+    with_short_timeout().run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         if rank.me != 1 {
             assert_eq!(Contexts::create(&group, Shape::SMALL).err(), Some(Status::REMOTE_ERROR));
@@ -143,7 +143,7 @@ fn ranks_that_ask_for_different_contexts_are_all_told() {
     });
 }
 
-/// The timeout is beyond the job's own, so only the flag can end the wait.
+/// `GENEVER_TIMEOUT` is longer than the job may take, so only the flag can end the wait.
 #[test]
 fn the_abort_flag_ends_a_connect() {
     static ABORTED: AtomicU32 = AtomicU32::new(0);
@@ -182,7 +182,7 @@ fn listening_descriptors() -> BTreeSet<RawFd> {
 
 /// Sends junk to the listeners that the library has opened in this process since `earlier`, and
 /// returns the connections, of which some stay silent.
-fn pester(earlier: &BTreeSet<RawFd>) -> Vec<Socket> {
+fn send_junk(earlier: &BTreeSet<RawFd>) -> Vec<Socket> {
     let junk =
         [vec![], vec![0], vec![0xff; 4096], b"GET / HTTP/1.1\r\n\r\n".into(), pattern(&[], 999)];
     let strangers = std::cell::RefCell::new(Vec::new());
@@ -205,9 +205,9 @@ fn junk_on_a_groups_listener_harms_nobody() {
     Job::new(2).run(|rank| {
         let earlier = listening_descriptors();
         let listening = Listening::new(rank, Table::LATEST);
-        let _before_connecting = pester(&earlier);
+        let _before_connecting = send_junk(&earlier);
         let group = listening.connect().unwrap();
-        let _while_connected = pester(&earlier);
+        let _while_connected = send_junk(&earlier);
         exercise(rank, &group, 0);
     });
 }
@@ -217,7 +217,7 @@ fn junk_on_a_net_listener_harms_nobody() {
     Job::new(2).run(|rank| {
         let (earlier, mut strangers) = (listening_descriptors(), Vec::new());
         let net = Net::new(rank, NetTable::V12);
-        let ring = net.ring_after(|| strangers = pester(&earlier));
+        let ring = net.ring_after(|| strangers = send_junk(&earlier));
         pass_message(rank, &ring, Kind::Heap, 600_000);
     });
 }

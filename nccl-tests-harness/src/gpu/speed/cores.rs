@@ -5,7 +5,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 const WINDOW: Duration = Duration::from_millis(250);
-/// `/proc` counts in these.
+/// `/proc` gives CPU time in clock ticks.
 const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Runs `job`. Also returns the most cores that one of our descendants used in any window.
@@ -30,7 +30,7 @@ pub fn watch<T>(job: impl FnOnce() -> T) -> (T, f64) {
     })
 }
 
-/// The CPU time of our children and of theirs, which mpirun's ranks are.
+/// The CPU time of our children and grandchildren. mpirun's ranks are grandchildren.
 fn ticks_of_descendants() -> BTreeMap<u64, u64> {
     let read = |entry: std::fs::DirEntry| {
         let process: u64 = entry.file_name().to_str()?.parse().ok()?;

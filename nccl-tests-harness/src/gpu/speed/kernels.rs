@@ -19,7 +19,7 @@ pub fn tokens(site: &Site, link: &str) -> Result<String> {
     Ok(record.keep(site, &format!("tokens on {link}"))? + &warning)
 }
 
-/// Round trips while the application blocks its context. The case `plain` is their peer.
+/// Round trips while the application blocks its context. The case `plain` is the baseline.
 pub fn blocked(site: &Site, link: &str) -> Result<String> {
     let mut record = Record::default();
     record.add_measured(&blocking(site.job(link, 1), link, BLOCKING_CALLS)?.0)?;

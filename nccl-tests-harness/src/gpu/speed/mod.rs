@@ -1,4 +1,4 @@
-//! The benchmarks, each beside a like-for-like peer. They fail on a wrong result, never on a time.
+//! The benchmarks, each beside a like-for-like baseline. They fail on a wrong result, never on a time.
 
 mod cores;
 mod deepep;

@@ -8,7 +8,7 @@ use super::record::{Record, median};
 use super::{RELEASE, cores};
 use crate::gpu::run::{Job, Site};
 
-/// With NCCL's device code: on our queues (`gin_type` 3), or on NCCL's proxy over our RMA table (2).
+/// Times puts from NCCL's device code: on our queues (`gin_type` 3), or on NCCL's proxy over our RMA table (2).
 pub fn gin(site: &Site, link: &str, gin_type: &str) -> Result<String> {
     let parts = if gin_type == "3" { "round-trip rate bandwidth" } else { "round-trip" };
     let name = if gin_type == "3" { format!("gin on {link}") } else { "proxy backend".to_owned() };
@@ -33,7 +33,7 @@ fn program(job: Job, link: &str, parts: &str) -> Result<Record> {
     Ok(record)
 }
 
-/// With our device header.
+/// Times puts from our device header.
 pub fn header(site: &Site, link: &str) -> Result<String> {
     let mut record = Record::default();
     let job = |name: &str| site.stock_job(name, 1).with("GENEVER_LINK", link);

@@ -12,7 +12,7 @@ use crate::gpu::run::Site;
 #[derive(Serialize)]
 pub struct Curve {
     pub name: &'static str,
-    /// Of the busiest rank, in its busiest quarter of a second.
+    /// The cores that the busiest rank used, in its busiest quarter of a second.
     pub cores: f64,
     pub points: Vec<Point>,
 }
@@ -27,7 +27,7 @@ pub struct Point {
 /// One benchmark's results.
 #[derive(Default, Serialize)]
 pub struct Record {
-    /// By name, which ends in the unit.
+    /// The figures by name. A name ends in its unit.
     pub figures: BTreeMap<String, f64>,
     pub curves: Vec<Curve>,
 }
@@ -44,7 +44,7 @@ impl Record {
         self.add_measured_as("", output)
     }
 
-    /// The same, with `prefix` before each name.
+    /// Like [`Self::add_measured`], with `prefix` before each name.
     pub fn add_measured_as(&mut self, prefix: &str, output: &Output) -> Result<()> {
         let mut all = BTreeMap::<_, Vec<f64>>::new();
         for line in output.labelled("measured: ") {

@@ -11,11 +11,11 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const TO_256M: &str = "-b 4 -e 256M -f 4";
 
-/// One way to run one of nccl-tests. Ours come first.
+/// One way to run one of nccl-tests. Genever's sides come first in a list.
 struct Side {
     name: &'static str,
     prepare: for<'a> fn(Job<'a>, &Site) -> Job<'a>,
-    /// Proves who did the work.
+    /// Checks in the log that the intended library did the work.
     verify: fn(&Output) -> Result<()>,
     /// Arguments that only this side has.
     arguments: &'static str,
@@ -26,7 +26,7 @@ fn on_one_host(job: Job) -> Job {
     job.with("NCCL_HOSTID", "one").with("NCCL_MULTI_RANK_GPU_ENABLE", "1")
 }
 
-/// As `genever run` does it.
+/// Sets a job up as `genever run` would.
 fn preloaded<'a>(job: Job<'a>, site: &Site) -> Job<'a> {
     on_one_host(job).with("LD_PRELOAD", site.library()).with("NCCL_NET_PLUGIN", site.library())
 }
@@ -137,7 +137,7 @@ fn points(output: &Output) -> Result<Vec<Point>> {
         Ok(Point { bytes: row[0].parse()?, time_us: row[5].parse()?, busbw_gb_s: row[7].parse()? })
     };
     let rows = output.checked_rows()?;
-    ensure!(!rows.is_empty(), "no rows: {}", output.last_words());
+    ensure!(!rows.is_empty(), "no rows: {}", output.failure_cause());
     rows.into_iter().map(point).collect()
 }
 
