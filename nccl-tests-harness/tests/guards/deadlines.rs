@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
     Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Shape, Table, linger, log,
-    wait_for,
+    wait_for, wait_until,
 };
 
 use crate::scenarios::pass_message;
@@ -74,7 +74,13 @@ fn a_late_sender_is_reported_once_and_still_accepted() {
         assert!(warnings[0].starts_with("no sender has connected to 127.0.0.1:"), "{warnings:?}");
         assert!(start.elapsed() >= TIMEOUT);
         linger();
-        let sender = wait_for("connect", || net.connect(&mut handle).unwrap());
-        pass_message(rank, &(sender, wait_for("accept", accept)), Kind::Heap, 100);
+        // Over RDMA, neither end finishes unless the other is polled too.
+        let (mut sender, mut receiver) = (None, None);
+        wait_until("connect and accept", || {
+            sender = sender.take().or_else(|| net.connect(&mut handle).unwrap());
+            receiver = receiver.take().or_else(accept);
+            sender.is_some() && receiver.is_some()
+        });
+        pass_message(rank, &sender.zip(receiver).unwrap(), Kind::Heap, 100);
     });
 }

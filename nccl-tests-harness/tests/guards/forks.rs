@@ -4,7 +4,7 @@ use std::fs::{read_dir, read_link, read_to_string};
 use std::time::Instant;
 
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Net, NetTable, Table, linger, log, ok, wait_until,
+    Contexts, Group, Job, Kind, Net, NetTable, Rank, Table, linger, log, ok, wait_until,
 };
 
 use crate::scenarios::{all_to_all, pass_message};
@@ -53,42 +53,57 @@ fn a_child_that_closes_everything_and_exits_harms_nothing() {
     });
 }
 
+/// Rank 1 forks a child that sleeps, and is then killed. Returns the child's process id on rank 0.
+fn leave_an_orphan(rank: &Rank) -> u32 {
+    let sleep = || {
+        loop {
+            linger()
+        }
+    };
+    let child = if rank.me == 1 { fork(sleep) } else { 0 };
+    let child = rank.all_gather(&child.to_ne_bytes()).remove(1);
+    if rank.me == 1 {
+        rank.die();
+    }
+    u32::from_ne_bytes(child.try_into().unwrap())
+}
+
 #[test]
 fn a_child_that_lives_on_does_not_hide_its_parents_death() {
     Job::new(2).on_a_network().victim(1).run(|rank| {
-        let (group, net) = (Group::connect(rank, Table::LATEST), Net::new(rank, NetTable::V12));
-        let (contexts, ring) = (Contexts::small(&group), net.ring());
+        let group = Group::connect(rank, Table::LATEST);
+        let contexts = Contexts::small(&group);
         group.expect_faults();
-        let child = if rank.me == 1 {
-            fork(|| {
-                loop {
-                    linger()
-                }
-            })
-        } else {
-            0
-        };
-        let child = rank.all_gather(&child.to_ne_bytes()).remove(1);
-        if rank.me == 1 {
-            rank.die();
-        }
-        let (start, buffer) = (Instant::now(), ring.1.buffer(Kind::Heap, &[0; 64]));
+        let child = leave_an_orphan(rank);
         expect_error(&contexts, 5, &["rank 1 is gone"]);
-        let request = ring.1.try_receive(&[(&buffer, 0)], false);
-        assert!(request.and_then(|request| request.unwrap().wait()).is_err());
-        assert!(start.elapsed().as_secs() < 5);
-        log::expect_warning(&["the connection from"]);
-        signal(u32::from_ne_bytes(child.try_into().unwrap()), libc::SIGKILL);
+        signal(child, libc::SIGKILL);
     });
 }
 
-/// The files that this process has open or mapped.
+/// This holds for TCP only. A child inherits the open RDMA device, which keeps its parent's queue pairs alive.
+#[test]
+fn a_child_that_lives_on_does_not_hide_its_parents_death_from_a_receive() {
+    Job::new(2).on("tcp").victim(1).run(|rank| {
+        let net = Net::new(rank, NetTable::V12);
+        let ring = net.ring();
+        let child = leave_an_orphan(rank);
+        let (start, buffer) = (Instant::now(), ring.1.buffer(Kind::Heap, &[0; 64]));
+        let request = ring.1.try_receive(&[(&buffer, 0)], false);
+        assert!(request.and_then(|request| request.unwrap().wait()).is_err());
+        assert!(start.elapsed().as_secs() < 5, "it took {:?}", start.elapsed());
+        log::expect_warning(&["the connection from"]);
+        signal(child, libc::SIGKILL);
+    });
+}
+
+/// The files that this process has open or mapped, other than shared libraries.
 fn files() -> Vec<String> {
     let open = read_dir("/proc/self/fd").unwrap().filter_map(|it| read_link(it.ok()?.path()).ok());
     let maps = read_to_string("/proc/self/maps").unwrap();
     let mapped = maps.lines().filter_map(|line| Some(line[line.find('/')?..].to_owned()));
     let all = open.map(|path| path.display().to_string()).chain(mapped);
-    all.filter(|path| path.starts_with('/') && !path.starts_with("/proc/")).collect()
+    let is_file = |path: &String| path.starts_with('/') && !path.starts_with("/proc/");
+    all.filter(|path| is_file(path) && !path.contains(".so.")).collect()
 }
 
 #[test]
@@ -102,7 +117,8 @@ fn a_killed_rank_leaves_no_file_and_no_socket() {
         all_to_all(rank, contexts.gin(0), &window, 0);
 
         let new: Vec<_> = files().into_iter().filter(|file| !before.contains(file)).collect();
-        assert!(!new.is_empty() && new.iter().all(|file| file.starts_with("/memfd:")), "{new:?}");
+        assert!(new.iter().all(|file| file.starts_with("/memfd:")), "{new:?}");
+        assert!(rank.link() != "local" || !new.is_empty(), "`local` shares no memory");
         let addresses = sockets::all().into_iter().map(|socket| socket.local_addr().unwrap());
         let names = addresses.filter_map(|address| {
             assert_eq!(address.as_pathname(), None);

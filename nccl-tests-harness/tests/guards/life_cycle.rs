@@ -135,7 +135,8 @@ fn net_connections_can_be_closed_in_any_order() {
     leaves_nothing(Job::new(2).on_a_network(), 24, |rank, index| {
         let net = Net::new(rank, NetTable::V12);
         let (ring, (_, spare)) = (net.ring(), net.listen(0).unwrap());
-        pass_message(rank, &ring, Kind::Heap, 600_000);
+        // TCP stripes a long message. The virtual ConnectX would keep buffers for one, like a leak.
+        pass_message(rank, &ring, Kind::Heap, if rank.link() == "tcp" { 600_000 } else { 4000 });
         let (slots, buffer) = (&net.slots, ring.0.buffer(Kind::Heap, &[0; 64]).into());
         let buffer: std::cell::Cell<Option<_>> = std::cell::Cell::new(buffer);
         // SAFETY: as above.

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
-use genever_gin_abi::nccl::{HANDLE_BYTES, Status};
+use genever_gin_abi::nccl::{HANDLE_BYTES, Opaque, Status};
 use genever_harness::tables::{
     Contexts, Job, Kind, Listening, Memory, Net, NetTable, Rank, Shape, Table, linger, log, ok,
     wait_for,
@@ -136,19 +136,25 @@ fn a_net_connection_can_fail_at_each_step() {
     at_each_step(Job::new(1).on_a_network().env("GENEVER_TIMEOUT", "3s"), 0, |rank, begin| {
         let net = Net::new(rank, NetTable::V12);
         begin();
-        let ((mut handle, listener), mut receiver) = (net.listen(0)?, null_mut());
-        let sender = wait_for("connect", || net.connect(&mut handle).transpose());
+        let (mut handle, listener) = net.listen(0)?;
+        let mut receiver: Opaque = null_mut();
+        let mut sender = None;
         // SAFETY: the listener is open until the end, and the outputs are valid.
         unsafe {
-            let accepted = sender.as_ref().map_err(|&status| status).and_then(|_| {
-                wait_for("accept", || {
-                    let status = (net.slots.accept)(listener, &mut receiver, &mut null_mut());
-                    (status != Status::SUCCESS || !receiver.is_null()).then_some(outcome(status))
-                })
-            });
+            let mut poll = || {
+                if sender.is_none() {
+                    sender = net.connect(&mut handle)?;
+                }
+                // A TCP sender finishes alone. Over RDMA, both ends must be polled.
+                if receiver.is_null() && (sender.is_some() || rank.link() != "tcp") {
+                    outcome((net.slots.accept)(listener, &mut receiver, &mut null_mut()))?;
+                }
+                Ok((sender.is_some() && !receiver.is_null()).then_some(()))
+            };
+            let connected = wait_for("connect and accept", || poll().transpose());
             ok((net.slots.close_recv)(receiver));
             ok((net.slots.close_listen)(listener));
-            accepted
+            connected
         }
     });
 }
