@@ -1,7 +1,7 @@
 //! The engine's links: how it reaches each peer, how that can fail, and what each link has carried.
 //!
-//! A new link is a variant of [`EngineLink`]. No match on it has a default, so the compiler lists what the
-//! link must provide: its paths in `check.rs`, and its byte stream in `stream/connection.rs`.
+//! A new link is a variant of [`EngineLink`]. The matches that choose its path and open its byte stream
+//! have no default. `docs/architecture.md` lists all that a link must provide.
 
 use std::io;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The interface of a byte stream. A new link that moves bytes needs to implement only this.
+//! The interface of a byte stream. The engine's stream protocol can carry every operation over one.
 
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
