@@ -26,7 +26,7 @@ use crate::send_queue::SendQueue;
 use crate::{Address, Error, Nic, Result, TrafficClass, probe};
 
 /// A kind of connection that a [`Handshake`] can make. [`OneSided`](crate::OneSided) and
-/// [`RdmaStream`](crate::Pipe) connect to their own kind, and a [`Sender`](crate::Sender) connects
+/// [`RdmaStream`](crate::RdmaStream) connect to their own kind, and a [`Sender`](crate::Sender) connects
 /// to a [`Receiver`](crate::Receiver). Either may dial.
 pub trait Endpoint: Role + Send {}
 

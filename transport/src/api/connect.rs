@@ -62,12 +62,13 @@ pub(super) fn connect(
     let member = Member { group: GROUPS.fetch_add(1, Ordering::Relaxed) % u32::MAX + 1, rank };
     let span = tracing::info_span!("group", communicator = member.group, rank);
     let _entered = span.enter();
+    // The timeline starts first, so that it is written out after the group's exit hooks have run.
+    let timeline = settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage);
     let port = listener.port().cloned();
     let mut bootstrap = Bootstrap::start(listener, handles, rank, settings.timeout, span.clone())?;
     let mut setup = Setup { bootstrap: &mut bootstrap, rank, aborted, span: &span };
 
-    // A rank that fails here still takes the first step, to tell the others why.
-    let timeline = settings.trace.as_deref().map_or(Ok(()), trace::start).map_err(Error::Usage);
+    // A rank that has failed so far still takes the first step, to tell the others why.
     let windows = timeline.and_then(|()| WindowRegistry::shared(space));
     let survey = windows
         .and_then(|windows| Ok((windows, Survey::take(handles, port.is_some(), settings, space)?)));

@@ -45,7 +45,9 @@ impl Drop for Key {
             let peers = parts.ranks.local_peers().map(|peer| &peer.handle);
             parts.teardown.revoker.revoke(self.group.rank(), self.value, peers);
         }
-        parts.windows.table.write().release(self.value);
+        let entry = parts.windows.table.write().release(self.value);
+        // The NIC loses access only now that the table is unlocked, so that other groups do not wait for it.
+        drop(entry);
         parts.backend.quiesce_windows();
     }
 }

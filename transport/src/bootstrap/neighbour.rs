@@ -108,8 +108,8 @@ impl Neighbour {
     }
 
     /// Returns when [`Neighbour::exchange`] has something to do even without an event.
-    pub fn due(&self) -> Option<Instant> {
-        self.first_probe
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        self.first_probe.or(self.socket.due(now))
     }
 
     /// Sends and receives what it can. An error says why the neighbour is gone, and comes once.

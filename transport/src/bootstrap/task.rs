@@ -79,7 +79,7 @@ impl Task for BootstrapTask {
         let is_settled = self.neighbours.iter().all(Neighbour::is_settled);
         self.waiters.retain(|&(due, _)| !is_settled && now < due);
         let waiters = self.waiters.iter().map(|&(due, _)| due);
-        let neighbours = self.neighbours.iter().filter_map(Neighbour::due);
+        let neighbours = self.neighbours.iter().filter_map(|neighbour| neighbour.due(now));
         Ok(neighbours.chain(waiters).chain(self.tree.due()).chain(retry).min())
     }
 }

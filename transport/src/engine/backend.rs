@@ -88,7 +88,7 @@ impl EngineBackend {
         });
         let (engine, routing) = (self.engine.clone(), self.routing.clone());
         setup.bootstrap.accept(Purpose::Revoke, move |notice| {
-            if let Err(error) = engine.revoke(routing.member, notice) {
+            if let Err(error) = engine.revoke(&routing, notice) {
                 routing.abort.fault().raise(error);
             }
         });

@@ -100,7 +100,7 @@ impl Dispatcher {
         }
     }
 
-    /// Gives each queue that has work one pass. Returns whether anything moved.
+    /// Gives each queue that has work one turn. Returns whether anything moved.
     pub fn poll(
         &mut self,
         core: &Core,

@@ -50,7 +50,7 @@ pub(crate) use link::{Destination, EngineLink};
 use parking_lot::Mutex;
 use progress::ProgressThread;
 use queue_set::{QueueStates, Rings};
-use revoke::Revocations;
+use revoke::{Notice, Revocations};
 use stream::{Connection, Staging};
 pub(crate) use verbs::{ProvenVerbs, probe_verbs};
 use watch::Watches;
@@ -91,11 +91,11 @@ struct Core {
 }
 
 impl Engine {
-    /// Returns the process's engine for the space of `windows`. It starts one if there is none that works.
+    /// Returns the process's engine for the space of `windows`. It starts one if there is none.
     fn shared(windows: &Arc<WindowRegistry>, settings: &Settings) -> Result<Arc<Self>> {
         static ENGINES: PerProcess<Engine> = PerProcess::new();
         ENGINES.get(
-            |engine| Arc::ptr_eq(&engine.core.windows, windows) && engine.check().is_ok(),
+            |engine| Arc::ptr_eq(&engine.core.windows, windows),
             || Self::start(windows, settings.streams()),
         )
     }
@@ -103,7 +103,7 @@ impl Engine {
     fn start(windows: &Arc<WindowRegistry>, streams: usize) -> Result<Self> {
         let _step = trace::step("starting the engine");
         let space = &windows.space;
-        let fault = Arc::new(Fault::default());
+        let fault = windows.fault.clone();
         let pollers = (0..=streams).map(|_| Poller::new().map(Arc::new));
         let pollers: Vec<_> = pollers.collect::<Result<_>>()?;
         let launcher = space
@@ -214,8 +214,9 @@ impl Engine {
     }
 
     /// Takes a peer's notice that it revokes a window. It never blocks.
-    fn revoke(&self, member: Member, notice: Accepted) -> Result<()> {
-        self.revocations.push(&self.core, (member, notice))
+    fn revoke(&self, group: &Routing, socket: Accepted) -> Result<()> {
+        let fault = group.abort.fault().clone();
+        self.revocations.push(&self.core, Notice { member: group.member, fault, socket })
     }
 
     fn add_queues(&self, member: Member, rings: Rings) -> Result<()> {

@@ -75,7 +75,7 @@ impl Connections {
         }
     }
 
-    /// Gives each connection one pass. Returns whether anything moved or waits for the GPU.
+    /// Gives each connection one turn. Returns whether anything moved or waits for the GPU.
     pub fn poll(&mut self, windows: &WindowTable) -> Result<bool> {
         if !self.arrivals.is_empty() {
             self.adopt_arrivals();

@@ -10,17 +10,23 @@ use genever_kernels::engine::View;
 use parking_lot::Mutex;
 
 use super::Core;
-use crate::error::Result;
+use crate::error::{Fault, Result};
 use crate::ranks::Member;
 use crate::runtime::Thread;
-use crate::socket::Accepted;
+use crate::socket::{Accepted, Hello};
 
 /// The thread, which starts with the first notice. It ends when the sender is dropped.
 #[derive(Debug, Default)]
 pub(super) struct Revocations(Mutex<Option<(Sender<Notice>, Thread)>>);
 
-/// A group, and the connection on which one of its ranks revokes a window. Closing it is the answer.
-type Notice = (Member, Accepted);
+/// A peer's notice that it revokes a window.
+pub(super) struct Notice {
+    pub member: Member,
+    /// The fault of the window's group.
+    pub fault: Arc<Fault>,
+    /// Its greeting names the peer and the key. Closing it is the answer.
+    pub socket: Accepted,
+}
 
 impl Revocations {
     /// Queues a notice. It never blocks.
@@ -40,9 +46,13 @@ fn start(core: Arc<Core>) -> Result<(Sender<Notice>, Thread)> {
     let (sender, notices) = channel::<Notice>();
     let fault = core.fault.clone();
     let work = move || {
-        notices.into_iter().try_for_each(|(member, notice)| {
-            unmap(&core, member, notice.hello.from.get() as usize, notice.hello.number.get())
-        })
+        for Notice { member, fault, socket } in notices {
+            let Hello { from, number, .. } = socket.hello;
+            if let Err(error) = unmap(&core, member, from.get() as usize, number.get()) {
+                fault.raise(error);
+            }
+        }
+        Ok(())
     };
     Ok((sender, Thread::spawn("genever-revoke", fault, work)?))
 }

@@ -66,16 +66,15 @@ pub(crate) fn probe_verbs(
 ) -> Result<ProvenVerbs> {
     let next = (setup.rank + 1) % handles.len();
     let manager = ConnectionManager::start(port, setup, settings.timeout);
-    let mine = manager.as_ref().map_err(Clone::clone).and_then(|manager| {
-        let end = connect(setup, &manager.connector, next, handles[next], settings.timeout)?;
-        Ok((Sink::new(port)?, end.has_atomics() && !settings.owner_adds))
-    });
+    let manager = setup.agree("starting RDMA", manager)?;
+    let mine = connect(setup, &manager.connector, next, handles[next], settings.timeout)
+        .and_then(|end| Ok((Sink::new(port)?, end.has_atomics() && !settings.owner_adds)));
     let report = mine.as_ref().map_err(Clone::clone).map(|(sink, has_atomics)| {
         let sink: [u8; size_of::<RemoteRegion>()] = transmute!(sink.region.remote());
         (sink, *has_atomics)
     });
     let reports = setup.all_gather("probing RDMA", report)?;
-    let (manager, (sink, _)) = (manager?, mine?);
+    let (sink, _) = mine?;
     let has_atomics = reports.iter().all(|&(_, has_atomics)| has_atomics);
     if !has_atomics {
         tracing::info!("{}: signals are added by their owners, not by the NICs", port.nic);

@@ -79,8 +79,10 @@ impl Reconnect {
         let release = |request| self.shared.release(request);
         while stream.read_acks(&release)? {}
         stream.reconnect(&release)?;
-        while stream.send(None)? {
+        // One send a run, since other tasks share the thread.
+        if stream.send(None)? {
             self.stalled_since = None;
+            self.shared.reconnect.wake();
         }
         self.stalled_since = stream.is_behind().then(|| self.stalled_since.unwrap_or(now));
         Ok(())

@@ -27,6 +27,8 @@ pub struct Acceptor {
     streams: Vec<Option<Stream>>,
     /// Over RDMA.
     attempt: Option<RdmaAttempt>,
+    /// When the last attempt broke, and its host, until the sender makes another.
+    abandoned: Option<(Instant, String)>,
     first_poll: Option<Instant>,
     has_warned: bool,
 }
@@ -48,6 +50,7 @@ impl Acceptor {
             listener: Some(listener),
             streams: Vec::new(),
             attempt: None,
+            abandoned: None,
             first_poll: None,
             has_warned: false,
         })
@@ -72,11 +75,20 @@ impl Acceptor {
         let Some(listener) = &mut self.listener else { return Ok(None) };
         listener.poll()?.into_iter().try_for_each(|accepted| self.admit(accepted))?;
         self.warn_if_late();
+        let timeout = self.network.settings.timeout;
+        if let Some((_, host)) = self.abandoned.take_if(|(since, _)| since.elapsed() > timeout) {
+            return Err(Error::Remote(format!(
+                "accepting a connection from {host}: {}, and no other came within {timeout:?} (GENEVER_TIMEOUT)",
+                ConnectError::Abandoned
+            )));
+        }
         if let Some(mut attempt) = self.attempt.take() {
             match attempt.exchange.poll() {
                 Ok(Some(receiver)) => return Ok(Some(Connection::receiving(receiver))),
                 Ok(None) => self.attempt = Some(attempt),
-                Err(ConnectError::Abandoned) => {}
+                Err(ConnectError::Abandoned) => {
+                    self.abandoned = Some((Instant::now(), attempt.host))
+                }
                 Err(error) => {
                     let what = format!("accepting a connection from {}", attempt.host);
                     return Err(Error::from(error).within(what));
@@ -134,6 +146,7 @@ impl Acceptor {
                 let from = accepted.socket.peer_addr().ok().and_then(|it| it.as_socket());
                 let host = from.map_or("a peer".to_owned(), |it| it.ip().to_string());
                 let exchange = Exchange::answer(&port.nic, options, accepted, timeout);
+                self.abandoned = None;
                 self.attempt = Some(RdmaAttempt { exchange, number, host });
             }
             (Purpose::Messages, Some(_)) | (Purpose::RdmaMessages, None) => {

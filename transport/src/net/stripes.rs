@@ -167,7 +167,7 @@ impl StripeThreads {
         let StripeThread { poller, streams } = self.thread(index);
         let mut streams = streams.lock();
         let entry = streams.vacant_entry();
-        stream.state.lock().socket.subscribe(Subscription::new(
+        stream.state.lock().socket.subscribe_with_timer(Subscription::new(
             poller,
             entry.key(),
             Interest::Changes,

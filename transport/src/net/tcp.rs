@@ -27,7 +27,7 @@ use crate::runtime::{CONTROL, TaskHandle};
 use crate::socket::Listener;
 
 const HEADER_BYTES: usize = 4;
-/// In a header, beside the size: the sender wants to read_acks when the message has arrived.
+/// In a header, beside the size: the sender wants to hear when the message has arrived.
 const ACKNOWLEDGE: u32 = 1 << 31;
 /// The longest message that a sender copies.
 const SHORT_BYTES: usize = 16 << 10;

@@ -24,6 +24,11 @@ impl CloseTimeout {
         if follows_expiry { self.short } else { self.long }
     }
 
+    /// Gives the next wait the long timeout again, once the peer has answered in time.
+    pub fn reset(&self) {
+        *self.last_expiry.lock() = None;
+    }
+
     /// Returns true, and records the expiry, if a wait that began at `start` must be given up.
     pub fn has_expired(&self, start: Instant) -> bool {
         let has_expired = start.elapsed() >= self.limit(start);
@@ -49,5 +54,7 @@ mod tests {
         assert!(timeout.has_expired(start));
         assert_eq!(timeout.limit(before_expiry), short);
         assert_eq!(timeout.limit(Instant::now() + long), long);
+        timeout.reset();
+        assert_eq!(timeout.limit(before_expiry), long);
     }
 }

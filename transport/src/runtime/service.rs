@@ -15,7 +15,8 @@ use super::thread::contain_panic;
 use super::{Interest, PerProcess, Poller, Subscription, Thread, is_forked};
 use crate::error::{Fault, Result};
 
-/// The thread for tasks that never block: the bootstrap trees, and reconnecting the net table's streams.
+/// The thread for tasks that wait for no peer and no driver: the bootstrap trees, and reconnecting
+/// the net table's streams.
 pub(crate) const CONTROL: ServiceName = ServiceName("genever-control");
 /// The thread for tasks that call an RDMA driver, which can block for seconds. They never wait for a peer
 /// or call CUDA.
@@ -117,7 +118,7 @@ impl Drop for Service {
     }
 }
 
-/// Makes a task run. It does nothing once the task has ended.
+/// Makes a task run. Once the task has ended it may wake another, which is harmless.
 #[derive(Clone)]
 pub(crate) struct Waker {
     shared: Arc<Shared>,

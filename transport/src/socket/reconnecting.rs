@@ -72,6 +72,8 @@ pub(crate) struct ReconnectingSocket {
     backoff: Option<Backoff>,
     report: Option<Report>,
     subscription: Option<Subscription>,
+    /// Whether the subscription's thread has no clock of its own, and needs `timer`.
+    needs_timer: bool,
     /// Wakes the subscription's thread between attempts.
     timer: Option<OwnedFd>,
 }
@@ -98,6 +100,7 @@ impl ReconnectingSocket {
             backoff: None,
             report: None,
             subscription: None,
+            needs_timer: false,
             timer: None,
         }
     }
@@ -142,6 +145,8 @@ impl ReconnectingSocket {
             return Ok(());
         }
         self.epoch = epoch + 1;
+        // The peer is alive, so the time spent probing it no longer counts.
+        self.backoff = None;
         if let Some(timeout) = self.timeout {
             notice_silence(&socket, timeout / 2);
         }
@@ -153,7 +158,19 @@ impl ReconnectingSocket {
         self.target = Some(target);
     }
 
-    /// Reports to `subscription` whenever the socket may be able to go on.
+    /// Returns when [`ReconnectingSocket::reconnect`] must be called again, even without an event.
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        self.backoff.as_ref().map(|backoff| now + backoff.pause(now))
+    }
+
+    /// As [`ReconnectingSocket::subscribe`], and also reports when [`ReconnectingSocket::due`] has come.
+    /// That takes a descriptor while the socket is down.
+    pub fn subscribe_with_timer(&mut self, subscription: Subscription) -> Result<()> {
+        self.needs_timer = true;
+        self.subscribe(subscription)
+    }
+
+    /// Reports the events of each of the socket's connections to `subscription`.
     pub fn subscribe(&mut self, subscription: Subscription) -> Result<()> {
         if let Some(socket) = self.socket() {
             subscription.add(socket)?;
@@ -187,8 +204,8 @@ impl ReconnectingSocket {
         }
     }
 
-    /// Sends what the connection takes now. If it has broken, that shows in [`ReconnectingSocket::receive`], after
-    /// what has arrived on it.
+    /// Sends what the connection takes now. If it has broken, the next receive shows that, after
+    /// returning what has arrived on it.
     pub fn send(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
         self.send_with(|socket| send_some(socket, parts))
     }
@@ -359,7 +376,9 @@ impl ReconnectingSocket {
     }
 
     fn set_timer(&mut self, now: Instant) -> io::Result<()> {
-        let (Some(backoff), Some(_)) = (&self.backoff, &self.subscription) else { return Ok(()) };
+        let Some(backoff) = self.backoff.as_ref().filter(|_| self.needs_timer) else {
+            return Ok(());
+        };
         let timer = match &self.timer {
             Some(timer) => timer,
             None => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::WindowTable;
-use crate::error::Result;
+use crate::error::{Fault, Result};
 use crate::memory::Space;
 use crate::runtime::PerProcess;
 
@@ -15,6 +15,8 @@ pub(crate) struct WindowRegistry {
     pub table: RwLock<WindowTable>,
     /// The groups allocate from this space, and so share its pools.
     pub space: Space,
+    /// The fault of the space's engine. Its CUDA context may be lost then, so new groups get a new registry.
+    pub fault: Arc<Fault>,
 }
 
 impl WindowRegistry {
@@ -23,8 +25,8 @@ impl WindowRegistry {
         static REGISTRIES: PerProcess<WindowRegistry> = PerProcess::new();
         let gpu = |space: &Space| space.context().map(|context| context.gpu());
         REGISTRIES.get(
-            |registry| gpu(&registry.space) == gpu(space),
-            || Ok(Self { table: RwLock::default(), space: space.clone() }),
+            |registry| gpu(&registry.space) == gpu(space) && registry.fault.check().is_ok(),
+            || Ok(Self { table: RwLock::default(), space: space.clone(), fault: Arc::default() }),
         )
     }
 }

@@ -34,7 +34,9 @@ impl Revoker {
         let start = Instant::now();
         let limit = self.0.limit(start);
         let late = notices.iter().filter(|socket| !is_closed_by(socket, start + limit)).count();
-        if late > 0 && self.0.has_expired(start) && limit == TIMEOUT {
+        if late == 0 {
+            self.0.reset();
+        } else if self.0.has_expired(start) && limit == TIMEOUT {
             tracing::info!(
                 "{late} local peers have not let go of a window within {TIMEOUT:?}, \
                  and can write to it until they do"

@@ -83,8 +83,11 @@ impl WindowTable {
         self.slots[key as usize & 0xffff].entry = Some(entry);
     }
 
-    pub fn release(&mut self, key: u32) {
-        self.slots[key as usize & 0xffff] = Slot { key, taken: false, entry: None };
+    /// Frees a key, and returns its window. Dropping that deregisters it from the NIC, which is slow.
+    pub fn release(&mut self, key: u32) -> Option<Entry> {
+        let slot = &mut self.slots[key as usize & 0xffff];
+        slot.taken = false;
+        slot.entry.take()
     }
 
     /// Forgets the mapping of the part that `rank` calls `key`, and returns its window's views.

@@ -212,7 +212,7 @@ impl Connection {
             subscription.add(socket)?;
         }
         if let Some(socket) = self.stream.reconnecting() {
-            socket.subscribe(subscription.clone())?;
+            socket.subscribe_with_timer(subscription.clone())?;
         }
         self.subscription = Some(subscription);
         let arrival = self.arrival.take();
@@ -259,7 +259,7 @@ impl Connection {
             && (target.owes_reply() || !self.outbox.is_empty() || self.stream.holds_bytes())
     }
 
-    /// Takes one pass. Returns whether anything moved. The connection's own errors close it, and
+    /// Takes one turn. Returns whether anything moved. The connection's own errors close it, and
     /// only those of the engine are returned.
     pub fn poll(&mut self, resources: &mut Resources) -> Result<bool> {
         self.turn(resources).or_else(|cause| self.close(cause, resources.copy_queue).map(|()| true))

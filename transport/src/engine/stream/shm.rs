@@ -40,7 +40,7 @@ pub(super) struct ShmRing {
 }
 
 impl ShmRing {
-    /// Makes the rings and passes its other end to a listener.
+    /// Makes the rings and passes them to a listener.
     pub fn open(handle: &Handle, hello: Hello) -> io::Result<Self> {
         let file = new_file()?;
         Self::map(handle.pass(hello, file.as_fd())?, &file, 0)
