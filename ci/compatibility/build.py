@@ -111,6 +111,4 @@ class Build:
     @cached_property
     def emulated_cuda(self) -> Path:
         """The folder of the stand-in CUDA driver."""
-        folder = self.scratch / "cuda"
-        run(self.tree / "ci/emulated-cuda/build", folder)
-        return folder
+        return Path(run(self.tree / "ci/stand-in", "cuda").strip())
