@@ -70,8 +70,9 @@ pub(super) fn connect(
 
     // A rank that has failed so far still takes the first step, to tell the others why.
     let windows = timeline.and_then(|()| WindowRegistry::shared(space));
-    let survey = windows
-        .and_then(|windows| Ok((windows, Survey::take(handles, port.is_some(), settings, space)?)));
+    let survey = windows.and_then(|windows| {
+        Ok((windows, Survey::take(rank, handles, port.as_ref(), settings, space)?))
+    });
     let mine = survey.as_ref().map(|(_, survey)| survey.introduction).map_err(Clone::clone);
     let introductions = setup.all_gather(CONNECT, mine)?;
     let (windows, survey) = survey?;
@@ -82,6 +83,8 @@ pub(super) fn connect(
     let watch = watch_group(member.group, rank, peers.iter().map(|peer| peer.link).collect());
     let group = Group(Arc::new(Parts {
         ranks: Ranks::new(member, peers, bootstrap),
+        locations: facts.locations(),
+        rails_meet: facts.rails_meet() || backend.port().is_none(),
         backend,
         windows,
         teardown: Teardown::default(),

@@ -9,7 +9,6 @@ use super::{Group, Queues};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, MemoryKind};
 use crate::queue::{Peers, QueueOptions, Writers};
-use crate::ranks::Peer;
 
 /// What an [`Endpoint`] has.
 #[derive(Clone, Copy, Debug)]
@@ -41,16 +40,30 @@ pub struct Endpoint {
 impl Endpoint {
     /// Creates the queues. Every rank of the group must call this, with the same counts.
     pub fn new(group: &Group, options: &EndpointOptions) -> Result<Self> {
-        Self::create(group, options, true)
+        Self::create(group, options, &Peers::All, true)
     }
 
     /// As [`Endpoint::new`], for kernels in which each signal has one sender, which uses one context for it.
     /// The CPU can then add to their signals exactly, and so serve the queues when the engine kernel cannot start.
     pub fn with_sole_senders(group: &Group, options: &EndpointOptions) -> Result<Self> {
-        Self::create(group, options, false)
+        Self::with_sole_senders_to(group, options, &Peers::All)
     }
 
-    fn create(group: &Group, options: &EndpointOptions, shares_signals: bool) -> Result<Self> {
+    /// As [`Endpoint::with_sole_senders`], with queues to `peers` only.
+    pub fn with_sole_senders_to(
+        group: &Group,
+        options: &EndpointOptions,
+        peers: &Peers,
+    ) -> Result<Self> {
+        Self::create(group, options, peers, false)
+    }
+
+    fn create(
+        group: &Group,
+        options: &EndpointOptions,
+        peers: &Peers,
+        shares_signals: bool,
+    ) -> Result<Self> {
         let status = match group.space().kind() {
             MemoryKind::Gpu => group.space().allocate_pinned(size_of::<u64>()),
             MemoryKind::Host => Err(Error::Usage(
@@ -64,7 +77,7 @@ impl Endpoint {
         let queues = Queues::for_writers(
             group,
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
-            &Peers::All,
+            peers,
             Writers::Header { shares_signals },
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);
@@ -77,7 +90,9 @@ impl Endpoint {
             rank: group.rank() as u32,
             ranks: group.ranks() as u32,
         };
-        let uses_queues = !group.0.ranks.peers.iter().all(Peer::is_direct);
+        let has_remote =
+            |&peer: &usize| peer != group.rank() && !group.0.ranks.peers[peer].is_direct();
+        let uses_queues = queues.peers().iter().any(has_remote);
         Ok(Self { queues, status, handle, uses_queues })
     }
 

@@ -17,6 +17,7 @@ use crate::mlx5::CardChoice;
 use crate::ranks::{Link, Ranks, StepDown};
 use crate::settings::Settings;
 use crate::socket::{Handle, Listener};
+use crate::topology::Location;
 use crate::window::{Users, WindowRegistry};
 
 /// Ranks that can register windows and create queues together. Clones share one group, which closes
@@ -30,6 +31,8 @@ pub(super) struct Parts {
     pub backend: Arc<dyn Backend>,
     pub windows: Arc<WindowRegistry>,
     pub teardown: Teardown,
+    pub locations: Vec<Location>,
+    pub rails_meet: bool,
     pub settings: Settings,
     pub card_choice: Option<CardChoice>,
     pub fallbacks: Vec<StepDown>,
@@ -85,6 +88,16 @@ impl Group {
         Link::ALL
             .into_iter()
             .filter(|&link| self.0.ranks.peers.iter().any(|peer| peer.link == link))
+    }
+
+    /// Where each rank is.
+    pub fn locations(&self) -> &[Location] {
+        &self.0.locations
+    }
+
+    /// Returns false if ranks of different hosts can reach each other only along a rail.
+    pub fn rails_meet(&self) -> bool {
+        self.0.rails_meet
     }
 
     /// On `mlx5`: the doorbell and the rings' memory that the probe has proven.
@@ -190,6 +203,11 @@ impl Group {
         let table = self.0.windows.table.read();
         let part = table.part(member.group, peer, window.at(0), 0).ok()?;
         part.mapped.filter(|_| peers[peer].is_direct() && part.kind == MemoryKind::Gpu)
+    }
+
+    /// As [`Group::mapped_address`], for a kernel that only loads and stores there, and so needs no atomics.
+    pub fn store_address(&self, window: &Window, peer: usize) -> Option<u64> {
+        self.mapped_address(window, peer)
     }
 }
 

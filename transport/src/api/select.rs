@@ -3,6 +3,7 @@
 //! Between hosts the order is `mlx5`, then `verbs`, then `tcp`. The atomics of NICs, GPUs and CPUs are not
 //! atomic against each other, so a group that uses an RDMA link uses it for every peer.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED, OTHER_GPU};
@@ -19,7 +20,7 @@ use crate::mlx5::{self, CardChoice, Mlx5Backend};
 use crate::ranks::{Link, Member, Peer, StepDown};
 use crate::settings::{Doorbell, LinkChoice, Settings};
 use crate::socket::{Handle, LocalityProbe};
-use crate::topology::Port;
+use crate::topology::{Location, Port};
 use crate::window::WindowRegistry;
 
 /// What a rank tells the others as it connects.
@@ -31,6 +32,10 @@ pub(super) struct Introduction {
     gpu: Option<[u8; 16]>,
     has_port: bool,
     has_remote_peers: bool,
+    /// The lowest rank of its host.
+    first_of_host: usize,
+    rail: usize,
+    crosses_rails: bool,
 }
 
 /// What a rank finds out by itself.
@@ -44,11 +49,13 @@ impl Survey {
     /// A rank is local if its local socket answers. Then both share a host, a network namespace and a user,
     /// whatever their host names say.
     pub fn take(
+        rank: usize,
         handles: &[Handle],
-        has_port: bool,
+        port: Option<&Port>,
         settings: &Settings,
         space: &Space,
     ) -> Result<Self> {
+        let has_port = port.is_some();
         if matches!(settings.link, LinkChoice::Verbs | LinkChoice::Mlx5) && !has_port {
             let link = if settings.link == LinkChoice::Verbs { Link::Verbs } else { Link::Mlx5 };
             return Err(Error::Usage(format!(
@@ -73,6 +80,9 @@ impl Survey {
             gpu: space.context().map(|context| context.gpu().uuid()).transpose()?,
             has_port,
             has_remote_peers: is_local.contains(&false),
+            first_of_host: is_local.iter().position(|&is| is).unwrap_or(rank),
+            rail: port.map_or(0, |port| port.rail),
+            crosses_rails: port.is_none_or(|port| port.crosses_rails),
         };
         Ok(Self { introduction, is_local })
     }
@@ -197,6 +207,21 @@ fn warn_of_fallbacks(rank: usize, network: &Network, fallbacks: &[StepDown]) {
 }
 
 impl Facts<'_> {
+    /// Returns where each rank is.
+    pub fn locations(&self) -> Vec<Location> {
+        let mut hosts = HashMap::new();
+        let locate = |one: &Introduction| {
+            let next = hosts.len();
+            Location::new(*hosts.entry(one.first_of_host).or_insert(next), one.rail)
+        };
+        self.introductions.iter().map(locate).collect()
+    }
+
+    /// Returns true if every rank's RDMA port can reach the ports of other rails.
+    pub fn rails_meet(&self) -> bool {
+        self.introductions.iter().all(|one| one.crosses_rails)
+    }
+
     fn check_settings_agree(&self) -> Result<()> {
         let (rank, me) = (self.member.rank, self.survey.introduction);
         for (other, theirs) in self.introductions.iter().enumerate() {

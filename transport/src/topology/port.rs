@@ -15,6 +15,10 @@ use crate::settings::{LinkChoice, Settings};
 pub(crate) struct Port {
     pub nic: Arc<Nic>,
     settings: Arc<genever_rdma::Settings>,
+    /// The rail that it is cabled to.
+    pub rail: usize,
+    /// Whether it can reach ports on other rails.
+    pub crosses_rails: bool,
     /// Whether the NIC may access GPU memory.
     pub gpu_direct: bool,
     /// Whether the user has been warned that a window in GPU memory could not be registered.
@@ -55,6 +59,8 @@ impl Port {
         let port = |nic| Self {
             nic,
             settings: rdma.clone(),
+            rail: 0,
+            crosses_rails: true,
             gpu_direct: settings.gpu_direct,
             has_staged: Arc::default(),
         };
