@@ -3,6 +3,10 @@
 // Settings:
 //   EMULATED_CUDA_GPUS=N         how many GPUs there are (1)
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
+//   EMULATED_CUDA_PATH=KIND      the PCIe path between GPUs that NVML reports: PIX (the default), PXB, PHB, NODE or SYS
+//   EMULATED_CUDA_NVML=absent    NVML cannot be initialised
+//   EMULATED_CUDA_VISIBLE=N      CUDA shows only GPU N, as number 0, as it does with CUDA_VISIBLE_DEVICES=N
+//   EMULATED_CUDA_STORES=lost    stores to imported memory never reach its owner
 //   EMULATED_CUDA_GREEN=KIND     what green contexts can have: queues (the default; SMs too), sms or none
 //   EMULATED_CUDA_STUCK_MS=N     each launch of the engine in a primary context blocks for this long
 //   EMULATED_CUDA_HOLD=FOLDER    no kernel starts while FOLDER/kernels exists, and no cuMemcpyDtoHAsync
@@ -24,6 +28,9 @@ namespace {
 constexpr int kMaxGpus = 8;
 thread_local std::vector<Context*> stack;
 
+// Returns the only visible GPU, or -1 if all are visible.
+int sole_visible() { return std::stoi(setting("EMULATED_CUDA_VISIBLE", "-1")); }
+
 }  // namespace
 
 Context* emulated::current() { return stack.empty() ? nullptr : stack.back(); }
@@ -32,10 +39,10 @@ extern "C" {
 
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
-int cuDeviceGetCount(int* count) { return *count = std::stoi(setting("EMULATED_CUDA_GPUS", "1")), 0; }
+int cuDeviceGetCount(int* count) { return *count = sole_visible() >= 0 ? 1 : std::stoi(setting("EMULATED_CUDA_GPUS", "1")), 0; }
 int cuDeviceGet(int* gpu, int index) { return *gpu = index, index < kMaxGpus ? 0 : kInvalidValue; }
 int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "emulated GPU (CPU threads)"), 0; }
-int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu + 1, 16), 0; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, (sole_visible() >= 0 ? sole_visible() : gpu) + 1, 16), 0; }
 int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 
 int cuGetErrorName(int error, const char** name) {

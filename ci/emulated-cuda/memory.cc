@@ -110,7 +110,9 @@ int cuMemMap(char* address, size_t length, size_t offset, File* handle, uint64_t
   struct stat file;
   if (fstat(handle->descriptor, &file) || offset != 0 || length != size_t(file.st_size)) return kInvalidValue;
   if (find(address) || find(address + length - 1)) return kInvalidValue;
-  if (mmap(address, length, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->descriptor, 0) == MAP_FAILED) return kInvalidValue;
+  const bool loses_stores = handle->imported && setting("EMULATED_CUDA_STORES", "") == "lost";
+  const int sharing = loses_stores ? MAP_PRIVATE : MAP_SHARED;
+  if (mmap(address, length, PROT_NONE, sharing | MAP_FIXED, handle->descriptor, 0) == MAP_FAILED) return kInvalidValue;
   return mappings[address] = {length, handle->retain()}, 0;
 }
 
