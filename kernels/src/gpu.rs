@@ -4,8 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_P2PAttribute, CUdevice_attribute as Attribute, CUlimit,
-    CUstreamCaptureMode, CUuuid,
+    CUcontext, CUdevice, CUdevice_attribute as Attribute, CUlimit, CUstreamCaptureMode, CUuuid,
 };
 
 use crate::driver::{Error, Result, cuda, gpu_count, released};
@@ -79,26 +78,6 @@ impl Gpu {
         Ok(String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned())
     }
 
-    /// Whether this GPU's atomics on the memory of the GPU `uuid` are atomic against that GPU's own.
-    /// They are not over PCIe, and the answer is no for a GPU that this process cannot see.
-    pub fn has_atomics_on(self, uuid: [u8; 16]) -> Result<bool> {
-        for index in 0..gpu_count()? {
-            let peer = Self::new(index)?;
-            if peer.uuid()? != uuid {
-                continue;
-            }
-            let mut native = 1;
-            if peer != self {
-                let attribute =
-                    CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-                // SAFETY: the output is a local.
-                unsafe { cuda!(cuDeviceGetP2PAttribute(&mut native, attribute, self.0, peer.0))? };
-            }
-            return Ok(native != 0);
-        }
-        Ok(false)
-    }
-
     /// The context that the CUDA runtime, and so the application, uses on this GPU.
     pub fn primary_context(self) -> Result<Arc<Context>> {
         let major = self.architecture()?;
@@ -132,6 +111,12 @@ impl Gpu {
         }
         Ok(Arc::new(Context { raw, gpu: self, primary: false }))
     }
+}
+
+/// Formats a GPU's UUID as `nvidia-smi -L` prints it.
+pub fn format_uuid(uuid: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
 /// A CUDA context.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use genever_kernels::format_uuid;
 use genever_telemetry::{Counter, Launches, SlowPaths, Watch, watch_engine, watch_queues};
 use parking_lot::Mutex;
 
@@ -23,7 +24,7 @@ impl Watches {
         let mut kernel = None;
         if let Some((launcher, context)) = core.launcher.as_ref().zip(core.space().context()) {
             let watched = Kernel { status: launcher.status(), fault: core.fault.clone() };
-            kernel = Some(watch_engine(gpu_name(context.gpu().uuid()?), watched));
+            kernel = Some(watch_engine(format_uuid(context.gpu().uuid()?), watched));
         }
         Ok(Self { sets: Mutex::default(), _kernel: kernel })
     }
@@ -41,12 +42,6 @@ impl Watches {
     pub fn remove_queues(&self, states: &Arc<QueueStates>) {
         let _watch = self.sets.lock().extract_if(.., |(it, _)| Arc::ptr_eq(it, states)).next();
     }
-}
-
-/// Formats a UUID as `nvidia-smi -L` prints it.
-fn gpu_name(uuid: [u8; 16]) -> String {
-    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-    format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
 struct Kernel {
