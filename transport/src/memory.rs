@@ -1,6 +1,7 @@
 //! The two kinds of memory: a GPU's, or the host's, where CPU threads take the kernels' place.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use genever_kernels::{Context, DeviceMemory, Gpu, PinnedMemory, Stream, gpu_count};
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
 use crate::error::{During, Error, Result};
+use crate::runtime::shared_file;
 use crate::settings::Settings;
 
 /// The granularity in which the CUDA driver maps memory.
@@ -91,6 +93,11 @@ impl Space {
     /// The application's CUDA context, on a GPU.
     pub fn context(&self) -> Option<&Arc<Context>> {
         self.0.as_ref().map(|space| &space.context)
+    }
+
+    /// The stream for copies during set-up, on a GPU.
+    pub(crate) fn stream(&self) -> Option<&Stream> {
+        self.0.as_ref().map(|space| &space.stream)
     }
 
     /// Zeroes memory of this space.
@@ -214,6 +221,13 @@ impl Buffer {
             MmapMut::map_anon(length.max(1)).during(format_args!("allocating {length} bytes"))?;
         let map = MmapRaw::from(map);
         Ok(Self { address: map.as_mut_ptr() as u64, length, home: Home::Host(map) })
+    }
+
+    /// Returns zeroed host memory, and the file through which other processes can map it.
+    pub(crate) fn shared(length: usize) -> std::io::Result<(Self, OwnedFd)> {
+        let file = shared_file::create("genever-window", length)?;
+        let map = shared_file::map(&file, length)?;
+        Ok((Self { address: map.as_mut_ptr() as u64, length, home: Home::Host(map) }, file))
     }
 
     fn zeroed(self) -> Result<Self> {

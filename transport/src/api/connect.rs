@@ -16,7 +16,7 @@ use crate::ranks::{Link, Member, Ranks};
 use crate::settings::Settings;
 use crate::socket::{Handle, Listener};
 use crate::topology::choose_device;
-use crate::window::WindowRegistry;
+use crate::window::{PeerAccess, StoreTable, WindowRegistry};
 
 const MAX_RANKS: usize = 65_536;
 
@@ -73,20 +73,25 @@ pub(super) fn connect(
     let survey = windows.and_then(|windows| {
         Ok((windows, Survey::take(rank, handles, port.as_ref(), settings, space)?))
     });
-    let mine = survey.as_ref().map(|(_, survey)| survey.introduction).map_err(Clone::clone);
+    let mine = survey.as_ref().map(|(_, survey)| survey.introduction.clone()).map_err(Clone::clone);
     let introductions = setup.all_gather(CONNECT, mine)?;
     let (windows, survey) = survey?;
     let facts = Facts { member, handles, survey, introductions, port, settings };
+    let locations = facts.locations();
+    let access = PeerAccess::new(facts.host_peers(&locations), settings.p2p());
     let Selection { peers, backend, card_choice, fallbacks } =
-        select(&mut setup, &facts, &windows)?;
+        select(&mut setup, &facts, &access, &windows)?;
+    let stores = StoreTable::new(&bootstrap);
 
     let watch = watch_group(member.group, rank, peers.iter().map(|peer| peer.link).collect());
     let group = Group(Arc::new(Parts {
         ranks: Ranks::new(member, peers, bootstrap),
-        locations: facts.locations(),
+        locations,
         rails_meet: facts.rails_meet() || backend.port().is_none(),
         backend,
         windows,
+        access,
+        stores,
         teardown: Teardown::default(),
         settings: settings.clone(),
         card_choice,

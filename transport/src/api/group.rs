@@ -1,5 +1,6 @@
 //! A group of connected ranks: what NCCL's GIN interface calls a collective communicator.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use genever_rdma::MemoryOrdering;
@@ -9,16 +10,16 @@ use serde::de::DeserializeOwned;
 use tracing::Span;
 
 use super::teardown::Teardown;
-use super::{OwnedWindow, Window, connect, register};
+use super::{OwnedWindow, Window, connect, map, register};
 use crate::backend::Backend;
 use crate::error::Result;
-use crate::memory::{Address, MemoryKind, Space};
+use crate::memory::{Address, Buffer, MemoryKind, Space};
 use crate::mlx5::CardChoice;
 use crate::ranks::{Link, Ranks, StepDown};
 use crate::settings::Settings;
 use crate::socket::{Handle, Listener};
 use crate::topology::Location;
-use crate::window::{Users, WindowRegistry};
+use crate::window::{PeerAccess, StoreTable, Users, WindowRegistry};
 
 /// Ranks that can register windows and create queues together. Clones share one group, which closes
 /// when the last clone, window and set of queues is dropped.
@@ -30,6 +31,8 @@ pub(super) struct Parts {
     pub ranks: Ranks,
     pub backend: Arc<dyn Backend>,
     pub windows: Arc<WindowRegistry>,
+    pub access: PeerAccess,
+    pub stores: Arc<StoreTable>,
     pub teardown: Teardown,
     pub locations: Vec<Location>,
     pub rails_meet: bool,
@@ -90,7 +93,10 @@ impl Group {
             .filter(|&link| self.0.ranks.peers.iter().any(|peer| peer.link == link))
     }
 
-    /// Where each rank is.
+    /// Where each rank is. All ranks get the same answer.
+    ///
+    /// Ranks share a host if they reach each other's local sockets. If the link is forced to `tcp`, `verbs` or
+    /// `mlx5`, [`Settings::host_id`] decides where it is set, and a group on one host has a host for each rank.
     pub fn locations(&self) -> &[Location] {
         &self.0.locations
     }
@@ -189,11 +195,26 @@ impl Group {
     /// Allocates `length` zeroed bytes and registers them, with strict ordering, so that any word can
     /// serve as a signal. Every rank must call this.
     pub fn allocate_window(&self, length: usize) -> Result<OwnedWindow> {
-        let memory = self.agree("allocating a window", self.space().allocate(length))?;
+        let (memory, file) = self.agree("allocating a window", self.allocate_mappable(length))?;
         // SAFETY: the memory is dropped after the window.
-        let window =
+        let mut window =
             unsafe { self.register_with(memory.address(), length as u64, memory.kind(), true)? };
+        window.file = file;
         Ok(OwnedWindow { window, memory })
+    }
+
+    /// Allocates memory that the other ranks of this host can map. In host memory that takes a file.
+    fn allocate_mappable(&self, length: usize) -> Result<(Buffer, Option<OwnedFd>)> {
+        if self.space().kind() == MemoryKind::Host && self.0.access.has_host_peers() && length > 0 {
+            match Buffer::shared(length) {
+                Ok((memory, file)) => return Ok((memory, Some(file))),
+                Err(error) => tracing::info!(
+                    parent: &self.0.span,
+                    "the local peers cannot map a window: {error}"
+                ),
+            }
+        }
+        Ok((self.space().allocate(length)?, None))
     }
 
     /// Returns where `peer`'s part of `window` starts in this process, if this GPU can store there and its
@@ -205,9 +226,30 @@ impl Group {
         part.mapped.filter(|_| peers[peer].is_direct() && part.kind == MemoryKind::Gpu)
     }
 
-    /// As [`Group::mapped_address`], for a kernel that only loads and stores there, and so needs no atomics.
+    /// Maps the parts of `window` that the other ranks of this host own, for [`Group::store_address`]. Every
+    /// rank must call this, with the same window. It changes nothing for the queues, and a second call does
+    /// nothing. A part that cannot be mapped is no error, and the log says why it cannot.
+    pub fn map_window(&self, window: &Window) -> Result<()> {
+        map::map_window(self, window)
+    }
+
+    /// Returns where `peer`'s part of `window` starts in this process, for plain loads and stores by this
+    /// rank's GPU, or by its CPU on host memory. Atomics may not hold there.
+    ///
+    /// This rank's own part has an address if it is in the group's kind of memory. Another rank's has one
+    /// only after [`Group::map_window`], and then that rank has an address for this one's too. On host memory
+    /// the window must come from [`Group::allocate_window`].
+    ///
+    /// Once the peer has dropped its window this returns `None`, and an earlier answer must not be used.
     pub fn store_address(&self, window: &Window, peer: usize) -> Option<u64> {
-        self.mapped_address(window, peer)
+        if !window.belongs_to(self) {
+            return None;
+        } else if peer != self.rank() {
+            return self.0.stores.address(window.key.value, peer);
+        }
+        let table = self.0.windows.table.read();
+        let own = table.own(self.0.ranks.member.group, peer, window.at(0), 0).ok()?;
+        (own.kind == self.space().kind()).then_some(own.at)
     }
 }
 

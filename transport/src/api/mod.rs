@@ -3,6 +3,8 @@
 mod connect;
 mod endpoint;
 mod group;
+mod hosts;
+mod map;
 mod poster;
 mod queues;
 mod register;

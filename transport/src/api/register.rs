@@ -9,9 +9,10 @@ use zerocopy::big_endian::U32;
 
 use super::window::Key;
 use super::{Group, Window};
+use crate::bootstrap::Setup;
 use crate::error::Result;
 use crate::memory::{Address, MemoryKind, Plan};
-use crate::window::share::{Import, Shared, Sharing};
+use crate::window::share::{Import, MappablePeer, Shared, Sharing};
 use crate::window::{Backing, Entry, NicRegion, Part, RemoteKey, Users, ZeroBasedKey};
 
 /// What a rank tells the others of its part.
@@ -42,7 +43,11 @@ pub(super) unsafe fn register(
     let _entered = group.0.span.enter();
     let (ranks, space) = (&group.0.ranks, group.space());
     let backing = Backing::examine(ranks, space, named, length, users);
-    let mut sharing = Sharing { ranks, space, bootstrap: ranks.bootstrap() };
+    let peers: Vec<_> = ranks.mapped_peers().map(MappablePeer::for_engine).collect();
+    let (mut bootstrap, rank) = (ranks.bootstrap(), group.rank());
+    let mut setup =
+        Setup { bootstrap: &mut bootstrap, rank, aborted: &|| false, span: &group.0.span };
+    let mut sharing = Sharing { setup: &mut setup, space, peers: &peers };
     let offered = backing.and_then(|backing| {
         let shared = sharing.share(&backing)?;
         let key = Key::reserve(group, shared.is_some())?;
@@ -59,15 +64,15 @@ pub(super) unsafe fn register(
         Ok((backing, key, region, offer))
     });
     let offer = offered.as_ref().map(|(.., offer)| offer.clone()).map_err(Clone::clone);
-    let offers = sharing.bootstrap.all_gather("registering a window", offer, &|| false);
+    let offers = sharing.setup.all_gather("registering a window", offer);
     let installed = offers.and_then(|mut offers| {
         let (backing, key, region, _) = offered?;
         let shared: Vec<_> = offers.iter_mut().map(|offer| offer.shared.take()).collect();
-        let imports = sharing.import(&backing, &shared);
+        let imports = sharing.import(&backing.segments, &shared);
         Ok(imports.and_then(|imports| install(group, key, region, &offers, imports)))
     });
-    sharing.bootstrap.end_round();
-    drop(sharing);
+    bootstrap.end_round();
+    drop(bootstrap);
     // Nobody may use the window until every rank's backend knows it.
     group.agree("mapping a window", installed?)
 }
@@ -107,6 +112,7 @@ fn install(
         key,
         local_key,
         description: group.space().allocate_private(plan.0)?,
+        file: None,
         _imports: imports.into_iter().map(|import| import.memory).collect(),
     };
     let header =

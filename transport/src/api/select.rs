@@ -3,12 +3,13 @@
 //! Between hosts the order is `mlx5`, then `verbs`, then `tcp`. The atomics of NICs, GPUs and CPUs are not
 //! atomic against each other, so a group that uses an RDMA link uses it for every peer.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED, OTHER_GPU};
 use serde::{Deserialize, Serialize};
 
+use super::hosts::{HostName, number_hosts};
 use crate::backend::Backend;
 use crate::bootstrap::Setup;
 use crate::engine::{
@@ -21,10 +22,10 @@ use crate::ranks::{Link, Member, Peer, StepDown};
 use crate::settings::{Doorbell, LinkChoice, Settings};
 use crate::socket::{Handle, LocalityProbe};
 use crate::topology::{Location, Port};
-use crate::window::WindowRegistry;
+use crate::window::{Grant, HostPeer, PeerAccess, WindowRegistry};
 
 /// What a rank tells the others as it connects.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Introduction {
     choice: LinkChoice,
     doorbell: Doorbell,
@@ -32,8 +33,7 @@ pub(super) struct Introduction {
     gpu: Option<[u8; 16]>,
     has_port: bool,
     has_remote_peers: bool,
-    /// The lowest rank of its host.
-    first_of_host: usize,
+    host: HostName,
     rail: usize,
     crosses_rails: bool,
 }
@@ -41,7 +41,7 @@ pub(super) struct Introduction {
 /// What a rank finds out by itself.
 pub(super) struct Survey {
     pub introduction: Introduction,
-    /// By rank: whether the `local` link may be used to it.
+    /// By rank: whether its local socket answers.
     is_local: Vec<bool>,
 }
 
@@ -66,26 +66,36 @@ impl Survey {
         let mut is_local = Vec::with_capacity(handles.len());
         for (rank, handle) in handles.iter().enumerate() {
             is_local.push(match settings.link {
-                LinkChoice::Tcp | LinkChoice::Verbs | LinkChoice::Mlx5 => false,
-                LinkChoice::Auto => locality.reaches(handle)?.is_ok(),
+                LinkChoice::Auto | LinkChoice::Tcp | LinkChoice::Verbs | LinkChoice::Mlx5 => {
+                    locality.reaches(handle)?.is_ok()
+                }
                 LinkChoice::Local => {
                     locality.reaches(handle)?.map_err(|cause| not_local(rank, handle, &cause))?;
                     true
                 }
             });
         }
+        let host = match settings.host_id().filter(|_| forces_network(settings)) {
+            Some(id) => HostName::Given(id.to_owned()),
+            None => HostName::Found(is_local.iter().position(|&is| is).unwrap_or(rank)),
+        };
         let introduction = Introduction {
             choice: settings.link,
             doorbell: settings.doorbell,
             gpu: space.context().map(|context| context.gpu().uuid()).transpose()?,
             has_port,
             has_remote_peers: is_local.contains(&false),
-            first_of_host: is_local.iter().position(|&is| is).unwrap_or(rank),
+            host,
             rail: port.map_or(0, |port| port.rail),
             crosses_rails: port.is_none_or(|port| port.crosses_rails),
         };
         Ok(Self { introduction, is_local })
     }
+}
+
+/// Returns true if the settings ask for one network link to every rank, also to those of this host.
+fn forces_network(settings: &Settings) -> bool {
+    matches!(settings.link, LinkChoice::Tcp | LinkChoice::Verbs | LinkChoice::Mlx5)
 }
 
 fn not_local(rank: usize, handle: &Handle, cause: &str) -> Error {
@@ -124,6 +134,7 @@ enum Network {
 pub(super) fn select(
     setup: &mut Setup,
     facts: &Facts,
+    access: &PeerAccess,
     windows: &Arc<WindowRegistry>,
 ) -> Result<Selection> {
     facts.check_settings_agree()?;
@@ -140,8 +151,10 @@ pub(super) fn select(
         Network::Verbs(verbs) => Some(verbs),
         Network::Tcp => None,
     };
-    let destination = |rank| facts.destination(rank, verbs.as_ref(), &windows.space);
-    let destinations: Vec<_> = (0..facts.handles.len()).map(destination).collect::<Result<_>>()?;
+    let engines_map = verbs.is_none() && facts.has_local_gpu_pair();
+    let grants = if engines_map { access.grants(setup, &windows.space)? } else { &[] };
+    let destination = |rank| facts.destination(rank, verbs.as_ref(), grants);
+    let destinations: Vec<_> = (0..facts.handles.len()).map(destination).collect();
     let peers: Vec<_> = destinations.iter().map(|destination| destination.peer).collect();
     let is_gpu_neighbour = |peer: &&Peer| {
         peer.link == Link::Local
@@ -209,12 +222,30 @@ fn warn_of_fallbacks(rank: usize, network: &Network, fallbacks: &[StepDown]) {
 impl Facts<'_> {
     /// Returns where each rank is.
     pub fn locations(&self) -> Vec<Location> {
-        let mut hosts = HashMap::new();
-        let locate = |one: &Introduction| {
-            let next = hosts.len();
-            Location::new(*hosts.entry(one.first_of_host).or_insert(next), one.rail)
+        let names = self.introductions.iter().map(|one| &one.host);
+        let hosts = number_hosts(names, forces_network(self.settings));
+        let locate = |(one, host): (&Introduction, usize)| Location::new(host, one.rail);
+        self.introductions.iter().zip(hosts).map(locate).collect()
+    }
+
+    /// Returns the other ranks that `locations` puts on this rank's host.
+    pub fn host_peers(&self, locations: &[Location]) -> Vec<HostPeer> {
+        let own = self.member.rank;
+        let is_here = |&rank: &usize| rank != own && locations[rank].host == locations[own].host;
+        let describe = |rank: usize| HostPeer {
+            rank,
+            handle: self.handles[rank],
+            gpu: self.introductions[rank].gpu,
+            is_reachable: self.survey.is_local[rank],
         };
-        self.introductions.iter().map(locate).collect()
+        (0..locations.len()).filter(is_here).map(describe).collect()
+    }
+
+    /// Returns true if any two ranks with GPUs may use the `local` link to each other.
+    fn has_local_gpu_pair(&self) -> bool {
+        let mut hosts = HashSet::new();
+        let mut on_gpus = self.introductions.iter().filter(|one| one.gpu.is_some());
+        !forces_network(self.settings) && on_gpus.any(|one| !hosts.insert(&one.host))
     }
 
     /// Returns true if every rank's RDMA port can reach the ports of other rails.
@@ -223,7 +254,7 @@ impl Facts<'_> {
     }
 
     fn check_settings_agree(&self) -> Result<()> {
-        let (rank, me) = (self.member.rank, self.survey.introduction);
+        let (rank, me) = (self.member.rank, &self.survey.introduction);
         for (other, theirs) in self.introductions.iter().enumerate() {
             if theirs.choice != me.choice {
                 return Err(Error::Usage(format!(
@@ -247,34 +278,36 @@ impl Facts<'_> {
         &self,
         rank: usize,
         verbs: Option<&ProvenVerbs>,
-        space: &Space,
-    ) -> Result<Destination> {
+        grants: &[Grant],
+    ) -> Destination {
         let (link, flags) = match verbs {
             Some(verbs) => {
                 let flags = if verbs.has_atomics { ADDS_DIRECTLY } else { 0 };
                 (EngineLink::Verbs(verbs.link.clone()), flags)
             }
-            None if self.survey.is_local[rank] => {
-                (EngineLink::Local, self.local_flags(rank, space)?)
+            None if self.survey.is_local[rank] && !forces_network(self.settings) => {
+                (EngineLink::Local, self.local_flags(rank, grants))
             }
             None => (EngineLink::Tcp, 0),
         };
-        Ok(Destination::new(rank, self.handles[rank], link, flags))
+        Destination::new(rank, self.handles[rank], link, flags)
     }
 
-    fn local_flags(&self, rank: usize, space: &Space) -> Result<u32> {
+    /// A peer without flags is reached through the ring in shared memory, and applies every operation itself.
+    fn local_flags(&self, rank: usize, grants: &[Grant]) -> u32 {
+        if rank == self.member.rank {
+            return MAPPED | ADDS_DIRECTLY;
+        }
         let their_gpu = self.introductions[rank].gpu;
-        let has_atomics = match (space.context(), their_gpu) {
-            (Some(context), Some(uuid)) => context.gpu().has_atomics_on(uuid)?,
-            _ => false,
-        };
+        let grant = grants.iter().find(|grant| grant.peer.rank == rank);
+        let Some(grant) = grant.filter(|_| their_gpu.is_some()) else { return 0 };
         let mut flags = MAPPED;
-        if rank == self.member.rank || has_atomics && !self.settings.owner_adds {
+        if grant.has_atomics && !self.settings.owner_adds {
             flags |= ADDS_DIRECTLY;
         }
         if their_gpu != self.survey.introduction.gpu {
             flags |= OTHER_GPU;
         }
-        Ok(flags)
+        flags
     }
 }

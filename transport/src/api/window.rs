@@ -1,11 +1,15 @@
 //! A registered window, and what ends its registration.
 
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
 use genever_gin_abi::device;
-use genever_kernels::DeviceMemory;
 
 use super::{Group, teardown};
 use crate::error::Result;
 use crate::memory::Buffer;
+use crate::socket::Purpose;
+use crate::window::share::Mapped;
 use crate::wqe::Place;
 
 /// Registered memory. Dropping it waits briefly for what is still posted, then ends all access.
@@ -17,7 +21,10 @@ pub struct Window {
     pub(super) local_key: u32,
     /// A [`device::Window`], then the key for each rank, then where each rank's part is mapped.
     pub(super) description: Buffer,
-    pub(super) _imports: Vec<DeviceMemory>,
+    /// The file behind this rank's part, if that is host memory which other ranks can map.
+    pub(super) file: Option<OwnedFd>,
+    /// The peers' parts that the engine has mapped.
+    pub(super) _imports: Vec<Mapped>,
 }
 
 /// Owns a slot of the window table.
@@ -25,7 +32,7 @@ pub struct Window {
 pub(super) struct Key {
     pub value: u32,
     group: Group,
-    /// Whether local peers were passed the memory.
+    /// Whether the engines of local peers were passed the memory.
     is_exported: bool,
 }
 
@@ -41,10 +48,12 @@ impl Drop for Key {
         let parts = &self.group.0;
         let _entered = parts.span.enter();
         teardown::drain_all(&self.group);
-        if self.is_exported {
-            let peers = parts.ranks.local_peers().map(|peer| &peer.handle);
-            parts.teardown.revoker.revoke(self.group.rank(), self.value, peers);
-        }
+        // Mappings for stores are mutual, so these are also the ranks that have mapped this part.
+        let mappings = parts.stores.remove(self.value);
+        let storers = mappings.iter().map(|mapping| (Purpose::RevokeStores, mapping.handle));
+        let engines = parts.ranks.mapped_peers().filter(|_| self.is_exported);
+        let notices = engines.map(|peer| (Purpose::Revoke, peer.handle)).chain(storers);
+        parts.teardown.revoker.revoke(self.group.rank(), self.value, notices);
         let entry = parts.windows.table.write().release(self.value);
         // The NIC loses access only now that the table is unlocked, so that other groups do not wait for it.
         drop(entry);
@@ -61,6 +70,10 @@ impl Window {
     /// The address of NCCL's window structure, which kernels receive.
     pub fn device_handle(&self) -> u64 {
         self.description.address()
+    }
+
+    pub(super) fn belongs_to(&self, group: &Group) -> bool {
+        Arc::ptr_eq(&self.key.group.0, &group.0)
     }
 
     /// The address of the array that holds the window's key for each rank.

@@ -1,6 +1,6 @@
 //! The links, and what a rank knows of each peer.
 
-use genever_kernels::engine::DIRECT;
+use genever_kernels::engine::{DIRECT, MAPPED};
 
 use crate::socket::Handle;
 
@@ -80,6 +80,11 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// Returns true if the engine may map the peer's GPU memory.
+    pub fn is_mapped(&self) -> bool {
+        self.flags & MAPPED != 0
+    }
+
     /// Returns true if this GPU can store to the peer's mapped memory, and its atomics hold there.
     pub fn is_direct(&self) -> bool {
         self.flags & DIRECT == DIRECT

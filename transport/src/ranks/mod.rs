@@ -34,9 +34,9 @@ impl Ranks {
         Self { member, peers, abort, bootstrap: Mutex::new(bootstrap) }
     }
 
-    /// The other ranks on the `local` link, which may map this rank's memory.
-    pub fn local_peers(&self) -> impl Iterator<Item = &Peer> {
-        self.peers.iter().filter(|peer| peer.rank != self.member.rank && peer.link == Link::Local)
+    /// The other ranks whose engines map this rank's GPU memory, as its engine maps theirs.
+    pub fn mapped_peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter(|peer| peer.rank != self.member.rank && peer.is_mapped())
     }
 
     /// Gives every rank every rank's value. If any rank brings an error, all get it.

@@ -1,5 +1,6 @@
 //! Variables, read into one typed structure.
 
+mod mapping;
 mod sources;
 mod values;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use genever_kernels::engine::{LIFETIME, LINGER};
+pub(crate) use mapping::P2pSetting;
 use serde::{Deserialize, Serialize};
 pub use sources::{Assignment, Variables};
 use values::{choice, is_wrapping, number, short_time, timeout};
@@ -100,7 +102,9 @@ impl DropIn {
 /// All that users can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    /// The `NCCL_IB_*` variables, `NCCL_GIN_IB_TC` and `NCCL_GDAKI_USE_RELIABLE_DB`, for the RDMA links.
+    /// NCCL's variables that have no field, by name. `NCCL_IB_*`, `NCCL_GIN_IB_TC` and
+    /// `NCCL_GDAKI_USE_RELIABLE_DB` are for the RDMA links. `NCCL_HOSTID`, `NCCL_P2P_DISABLE` and
+    /// `NCCL_P2P_LEVEL` say whose memory is mapped.
     pub rdma: BTreeMap<String, String>,
     /// False if `NCCL_NET_GDR_LEVEL` keeps NICs from GPU memory.
     pub gpu_direct: bool,
@@ -237,7 +241,8 @@ const VARIABLES: &[Variable] = &[
         name: "GENEVER_ADDS",
         default: "`auto`",
         meaning: "Who adds to a signal. `auto`: on `local` the sender's GPU if it has native atomics on the \
-                  peer's (NVLink, or the same GPU), on `verbs` the NIC if all have atomics, else the owner. `owner`: always the owner.",
+                  peer's (NVLink, or the same GPU), on `verbs` the NIC if all have atomics, else the owner. `owner`: always the owner, \
+                  and the collectives then store to no peer directly.",
         read: |settings, value| {
             choice(value, &[("auto", false), ("owner", true)])
                 .map(|owner| settings.owner_adds = owner)
@@ -351,7 +356,8 @@ impl Settings {
         Linger::from_variables(variables.clone())?;
         let mut settings = Self::default();
         for (name, raw) in variables {
-            match read(VARIABLES, &mut settings, &name, &raw) {
+            let tables = [VARIABLES, mapping::VARIABLES];
+            match tables.iter().find_map(|table| read(table, &mut settings, &name, &raw)) {
                 Some(result) => result?,
                 None if name.starts_with("NCCL_IB_")
                     || name == "NCCL_GIN_IB_TC"
@@ -403,7 +409,8 @@ fn rows() -> impl Iterator<Item = [&'static str; 3]> {
     }
     let (own, foreign) =
         VARIABLES.split_at(VARIABLES.partition_point(|it| it.name.starts_with(PREFIX)));
-    own.iter().map(row).chain(LINGER_VARIABLES.iter().map(row)).chain(foreign.iter().map(row))
+    let own = own.iter().map(row).chain(LINGER_VARIABLES.iter().map(row));
+    own.chain(foreign.iter().chain(mapping::VARIABLES).map(row))
 }
 
 /// Returns a warning for an unknown variable, if its name seems to be meant for Genever.

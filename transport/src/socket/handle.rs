@@ -19,7 +19,7 @@ use crate::topology::with_local_scope;
 
 const MAGIC: [u8; 8] = *b"Genever\0";
 /// The version of the wire protocol. It rises with every change to what ranks send each other.
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -190,6 +190,8 @@ pub(crate) enum Purpose {
     RdmaMessages = 7,
     /// Revokes a window that was passed. The number is its owner's key.
     Revoke = 16,
+    /// Revokes a window that was mapped for stores. The number is its owner's key.
+    RevokeStores = 17,
 }
 
 /// The first bytes of every connection.

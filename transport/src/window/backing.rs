@@ -3,7 +3,7 @@
 //! A virtual range may be made of many physical segments, in GPU or host memory. The CPU reaches one in
 //! host memory only if it was granted access, so the kind that the caller names is not the last word.
 
-use genever_kernels::Segment;
+use genever_kernels::{Context, Segment};
 
 use super::share::may_map_host_segments;
 use crate::error::{Error, Result};
@@ -27,6 +27,12 @@ pub(crate) struct Backing {
 }
 
 impl Backing {
+    /// Describes `length` bytes of virtual memory at `address`, which the GPU touches.
+    pub fn on_gpu(context: &Context, address: u64, length: u64) -> Result<Self> {
+        let own = Address { at: address, kind: MemoryKind::Gpu };
+        Ok(Self { own, length, segments: context.segments(address, length)? })
+    }
+
     pub fn has_host_segment(&self) -> bool {
         self.segments.iter().any(|segment| segment.on_host)
     }

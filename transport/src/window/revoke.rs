@@ -2,6 +2,7 @@
 //!
 //! Their engines write to it without its owner. So as the owner deregisters, it sends each a notice
 //! over the local socket, and the peer closes that connection once its engine has dropped its mapping.
+//! A peer that has mapped the window for stores closes it once it no longer gives out the address.
 
 use std::time::{Duration, Instant};
 
@@ -25,12 +26,16 @@ impl Default for Revoker {
 
 impl Revoker {
     /// Tells `peers` that the window which `rank` calls `key` is going, and waits for them.
-    pub fn revoke<'a>(&self, rank: usize, key: u32, peers: impl Iterator<Item = &'a Handle>) {
+    /// Each peer comes with the purpose of its notice.
+    pub fn revoke(&self, rank: usize, key: u32, peers: impl Iterator<Item = (Purpose, Handle)>) {
         // A peer that cannot be told has closed the group.
-        let tell = |handle: &Handle| {
-            handle.greet_locally(handle.hello(Purpose::Revoke, rank, key), None).ok()
+        let tell = |(purpose, handle): (Purpose, Handle)| {
+            handle.greet_locally(handle.hello(purpose, rank, key), None).ok()
         };
         let notices: Vec<_> = peers.filter_map(tell).collect();
+        if notices.is_empty() {
+            return;
+        }
         let start = Instant::now();
         let limit = self.0.limit(start);
         let late = notices.iter().filter(|socket| !is_closed_by(socket, start + limit)).count();
@@ -70,7 +75,8 @@ mod tests {
         let listener = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
         listener.bind(&handle.local_address().unwrap()).and_then(|()| listener.listen(1)).unwrap();
         std::thread::scope(|scope| {
-            let revoke = || Revoker::default().revoke(0, 0, [&handle].into_iter());
+            let revoke =
+                || Revoker::default().revoke(0, 0, [(Purpose::Revoke, handle)].into_iter());
             let owner = scope.spawn(move || raises_sigpipe(|| (0..2000).for_each(|_| revoke())));
             while !owner.is_finished() {
                 drop(listener.accept());
