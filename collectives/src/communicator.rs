@@ -65,6 +65,7 @@ struct Mapping {
 
 impl Mapping {
     fn new(group: &Group, window: &Window) -> Result<Self> {
+        group.map_window(window)?;
         let address = |peer| group.mapped_address(window, peer).unwrap_or(0);
         let addresses: Vec<_> = (0..group.ranks()).map(address).collect();
         let table = group.space().allocate_private(addresses.as_bytes().len())?;
