@@ -38,8 +38,9 @@ fn exchange_puts(group: &Group) -> Vec<usize> {
     }
     poster.wait_signal(0, 0, ranks as u64 - 1).unwrap();
     assert!((0..ranks).all(|peer| word(memory, peer) == peer as u64 + 7));
+    let direct = others(group, |peer| group.mapped_address(window, peer).is_some());
     barrier(group);
-    others(group, |peer| group.mapped_address(window, peer).is_some())
+    direct
 }
 
 #[test]
