@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::Group;
 use crate::backend::QueueSet;
 use crate::runtime::{CloseTimeout, ExitHook};
+use crate::socket::{Handle, Purpose};
 use crate::window::Revoker;
 
 /// Posted work is given up when it has not moved for this long and its window or queue is closing.
@@ -19,7 +20,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Teardown {
     /// The group's open sets of queues.
     pub sets: Mutex<Vec<Arc<dyn QueueSet>>>,
-    pub revoker: Revoker,
+    revoker: Revoker,
     drain_timeout: CloseTimeout,
     exit_hook: OnceLock<ExitHook>,
 }
@@ -70,6 +71,13 @@ pub(super) fn drain(group: &Group, set: &dyn QueueSet) {
         let Ok(now) = set.progress() else { return };
         queues = now;
     }
+}
+
+/// Revokes this rank's part of window `key` from `peers`, and waits for them.
+pub(super) fn revoke(group: &Group, key: u32, peers: impl Iterator<Item = (Purpose, Handle)>) {
+    let Teardown { revoker, drain_timeout, .. } = &group.0.teardown;
+    // A stopped peer holds up draining and revoking in turn. Each must take its long timeout only once.
+    drain_timeout.suspend_during(|| revoker.revoke(group.rank(), key, peers));
 }
 
 /// Makes an exit with status 0 deliver what is posted and acknowledge what has come, as closing does. A

@@ -53,7 +53,7 @@ impl Drop for Key {
         let storers = mappings.iter().map(|mapping| (Purpose::RevokeStores, mapping.handle));
         let engines = parts.ranks.mapped_peers().filter(|_| self.is_exported);
         let notices = engines.map(|peer| (Purpose::Revoke, peer.handle)).chain(storers);
-        parts.teardown.revoker.revoke(self.group.rank(), self.value, notices);
+        teardown::revoke(&self.group, self.value, notices);
         let entry = parts.windows.table.write().release(self.value);
         // The NIC loses access only now that the table is unlocked, so that other groups do not wait for it.
         drop(entry);

@@ -29,6 +29,15 @@ impl CloseTimeout {
         *self.last_expiry.lock() = None;
     }
 
+    /// Runs `wait`, which is a wait of another kind. Its time does not count toward the return of the long timeout.
+    pub fn suspend_during(&self, wait: impl FnOnce()) {
+        let start = Instant::now();
+        wait();
+        if let Some(expiry) = &mut *self.last_expiry.lock() {
+            *expiry += start.elapsed();
+        }
+    }
+
     /// Returns true, and records the expiry, if a wait that began at `start` must be given up.
     pub fn has_expired(&self, start: Instant) -> bool {
         let has_expired = start.elapsed() >= self.limit(start);
@@ -56,5 +65,17 @@ mod tests {
         assert_eq!(timeout.limit(Instant::now() + long), long);
         timeout.reset();
         assert_eq!(timeout.limit(before_expiry), long);
+    }
+
+    #[test]
+    fn a_wait_of_another_kind_does_not_bring_the_long_timeout_back() {
+        let (long, short) = (Duration::from_millis(5), Duration::from_millis(1));
+        let timeout = CloseTimeout::new(long, short);
+        let start = Instant::now();
+        std::thread::sleep(long);
+        let before_expiry = Instant::now();
+        assert!(timeout.has_expired(start));
+        timeout.suspend_during(|| std::thread::sleep(2 * long));
+        assert_eq!(timeout.limit(before_expiry + 2 * long), short);
     }
 }
