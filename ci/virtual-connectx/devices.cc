@@ -22,6 +22,8 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* out, size_t si
     whole.max_msg_sz = 1u << kLogMaxMessage, whole.pkey_tbl_len = kPkeys;
     whole.lid = settings().roce ? 0 : context_of(context)->port;
     whole.active_width = 2, whole.active_speed = 64, whole.phys_state = 5;  // four HDR lanes, up
+    if (settings().down.count(rail_of(context_of(context)->port)))
+      whole.state = IBV_PORT_DOWN, whole.active_speed = 1, whole.phys_state = 2;  // SDR, polling
     whole.link_layer = settings().roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     whole.flags = settings().roce ? IBV_QPF_GRH_REQUIRED : 0;
     memcpy(memset(out, 0, size), &whole, std::min(size, sizeof whole));
@@ -146,7 +148,7 @@ int ibv_query_pkey(ibv_context*, uint8_t port, int index, __be16* out) {
 ibv_ah* ibv_create_ah(ibv_pd* domain, ibv_ah_attr* address) {
   return make({__func__}, [&]() -> ibv_ah* {
     Pd* pd = live<Pd>(domain);
-    const uint16_t peer = resolve(*address);
+    const uint16_t peer = resolve(pd->owner->port, *address);
     Ah* ah = new Ah(pd->owner);
     ah->context = pd->context, ah->pd = ah->use(pd);
     if (settings().roce) mac_of(peer, ah->vector.rmac);

@@ -217,7 +217,13 @@ inline unsigned mtu_bytes(unsigned code) {
 // The port that has this GID and that our GID of this index can reach, or 0.
 uint16_t port_with(const ibv_gid& gid, unsigned source_index);
 // The same for a verbs address. On RoCE the kernel looks the peer up at once, so this may refuse.
-uint16_t resolve(const ibv_ah_attr& address);
+uint16_t resolve(uint16_t from, const ibv_ah_attr& address);
+// Device N of every node is on rail N.
+inline unsigned rail_of(uint16_t port) { return port % kPortsPerNode; }
+// Whether packets from one port arrive at the other.
+bool has_path(uint16_t from, uint16_t to);
+// Counts payload that leaves a port.
+inline void count_sent(uint16_t port, uint32_t bytes) { count(Count(kSentBytes + rail_of(port)), bytes); }
 
 // requester.cc
 bool advance(Qp& qp);

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "wire.h"
+
 namespace connectx {
 
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
@@ -23,7 +25,8 @@ enum Count {
   kViolations,
   kLive,
   kLeaked,
-  kCounts
+  kSentBytes,  // the first of one count for each port
+  kCounts = kSentBytes + kPortsPerNode
 };
 
 void count(Count which, int64_t amount = 1);

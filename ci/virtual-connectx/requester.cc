@@ -47,6 +47,9 @@ void send_packet(Qp& qp, Work& work) {
   header.patience_ns = path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX;
 
   const uint16_t node = path.peer_port / kPortsPerNode;
+  if (node && !has_path(header.from_port, header.to_port))
+    return work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR,
+                      text("no path leads from rail %u to rail %u", rail_of(header.from_port), rail_of(header.to_port)));
   char* payload = node ? send_to(node, header) : nullptr;
   if (!payload)
     return work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, "nobody has the address that it was connected to");
@@ -56,6 +59,7 @@ void send_packet(Qp& qp, Work& work) {
     unsend(node, header);
     return work.fails(MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, wrong);
   }
+  count_sent(header.from_port, header.payload);
   qp.path.send_psn = psn_after(header);
   qp.in_flight += sizeof header + header.size;
   work.sent += header.size, work.unanswered++;

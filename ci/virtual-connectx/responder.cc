@@ -65,6 +65,7 @@ Answer access_memory(Qp& qp, const Packet& packet) {
   if (is_atomic(header.opcode)) return apply_atomic(header, mr->memory, at);
   if (mr->memory.on_gpu) count(kGpuBytes, header.size);
   Answer answer{0, std::string(right == IBV_ACCESS_REMOTE_READ ? header.size : 0, 0)};
+  count_sent(header.to_port, answer.payload.size());
   if (right == IBV_ACCESS_REMOTE_READ)
     mr->memory.read(at, answer.payload.data(), header.size);
   else

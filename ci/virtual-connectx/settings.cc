@@ -58,6 +58,9 @@ Settings read_settings() {
   Settings read{};
   read.roce = choice("LINK", variable("LINK", "infiniband"), "infiniband|roce") == "roce";
   read.devices = number("DEVICES", variable("DEVICES", "1"), 0, 8);
+  const std::string rails = choice("RAILS", variable("RAILS", "meet"), "meet|apart|subnets");
+  read.rails_meet = rails == "meet", read.subnet_for_each_rail = rails == "subnets";
+  for (const auto& word : split(variable("DOWN"), ',')) read.down.insert(number("DOWN", word, 0, 7));
   read.lag_ports = number("LAG_PORTS", variable("LAG_PORTS", "0"), 0, 4);
   read.mtu = std::stoi(choice("MTU", variable("MTU", "4096"), "256|512|1024|2048|4096"));
   for (const auto& word : split(variable("WITHOUT"), ','))

@@ -15,9 +15,10 @@ struct Rule {
 };
 
 struct Settings {
-  bool roce, copies_by_cuda;
+  bool roce, copies_by_cuda, rails_meet, subnet_for_each_rail;
   unsigned devices, lag_ports, mtu;
   std::set<std::string> without;
+  std::set<unsigned> down;
   std::string record;
   uint64_t deaf_queues, break_at, break_syndrome;
   std::vector<Rule> refusals;

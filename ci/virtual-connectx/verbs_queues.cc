@@ -34,7 +34,7 @@ void check_change(ibv_qp_state from, ibv_qp_state to, int mask) {
   REQUIRE(!extra, EINVAL, "state %d does not take the attributes %#x", to, extra);
 }
 
-Path changed(Path path, const ibv_qp_attr& to, int mask) {
+Path changed(Path path, uint16_t port, const ibv_qp_attr& to, int mask) {
   const auto at_most = [&](int attribute, unsigned value, unsigned most, const char* name) {
     REQUIRE(!(mask & attribute) || value <= most, EINVAL, "%s is %u, and at most %u", name, value, most);
     return mask & attribute;
@@ -44,7 +44,7 @@ Path changed(Path path, const ibv_qp_attr& to, int mask) {
   at_most(IBV_QP_MAX_DEST_RD_ATOMIC, to.max_dest_rd_atomic, 1 << kLogMaxReads, "max_dest_rd_atomic");
   REQUIRE(!(mask & IBV_QP_PORT) || to.port_num == 1, EINVAL, "there is no port %u", to.port_num);
   if (mask & IBV_QP_ACCESS_FLAGS) path.access = to.qp_access_flags;
-  if (mask & IBV_QP_AV) path.peer_port = resolve(to.ah_attr), path.log_max_message = kLogMaxMessage;
+  if (mask & IBV_QP_AV) path.peer_port = resolve(port, to.ah_attr), path.log_max_message = kLogMaxMessage;
   if (mask & IBV_QP_PATH_MTU) path.mtu = mtu_bytes(to.path_mtu);
   REQUIRE(!(mask & IBV_QP_PATH_MTU) || path.mtu, EINVAL, "the port has no MTU with the code %d", to.path_mtu);
   if (at_most(IBV_QP_DEST_QPN, to.dest_qp_num, 0xffffff, "dest_qp_num")) path.peer_qp = to.dest_qp_num;
@@ -102,7 +102,7 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* to, int mask) {
     Qp* qp = live<Qp>(handle);
     const ibv_qp_state state = mask & IBV_QP_STATE ? to->qp_state : qp->state;
     check_change(qp->state, state, mask);
-    qp->path = changed(qp->path, *to, mask);
+    qp->path = changed(qp->path, qp->owner->port, *to, mask);
     qp->state = state;
     if (state == IBV_QPS_RESET) reset(*qp);
     wake_nic();

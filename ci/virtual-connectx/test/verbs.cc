@@ -56,6 +56,14 @@ void messages() {
         counted("request_bytes") == 16);
 }
 
+void sent_bytes() {
+  Loop loop;
+  loop.connect();
+  CHECK(loop.send(IBV_WR_RDMA_WRITE, 24) == 0 && loop.next().status == IBV_WC_SUCCESS && counted("sent_bytes_0") == 24);
+  CHECK(loop.send(IBV_WR_RDMA_READ, 16) == 0 && loop.next().status == IBV_WC_SUCCESS && counted("sent_bytes_0") == 40);
+  CHECK(counted("sent_bytes_1") == 0 && counted("sent_bytes_7") == 0 && counted("sent_bytes_8") == -1);
+}
+
 void states() {
   Loop loop;
   CHECK(loop.send(IBV_WR_SEND, 8) == EINVAL && loop.change(IBV_QPS_RTS, 0) == EINVAL &&
@@ -96,6 +104,7 @@ void access_event() {
 
 void add_verbs_tests() {
   tests.insert(tests.end(), {{"verbs messages", "", messages},
+                             {"the bytes that a port sends", "DEVICES=2", sent_bytes},
                              {"verbs states", "", states},
                              {"verbs slots", "", slots},
                              {"verbs without a receive", "", no_receive},
