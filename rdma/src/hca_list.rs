@@ -1,39 +1,70 @@
 //! `NCCL_IB_HCA`: `[^][=]name[:port[:rail[:plane]]],...`
 
-/// Which ports the user allows. The default allows all.
+/// Which ports the user allows, and how they are cabled. The default allows all.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct HcaList {
     exclude: bool,
     whole_names: bool,
-    entries: Vec<(String, Option<u8>)>,
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    name: String,
+    port: Option<u8>,
+    rail: Option<u16>,
+    plane: Option<u16>,
+}
+
+/// Reads a field that may be missing, empty or -1.
+fn optional<T: std::str::FromStr>(field: Option<&str>) -> Result<Option<T>, T::Err> {
+    field.filter(|field| !matches!(*field, "" | "-1")).map(str::parse).transpose()
 }
 
 impl HcaList {
-    /// `None` if a port is not a number. Rails and planes do not affect the choice.
+    /// `None` if a port, a rail or a plane is not a number.
     pub fn parse(text: &str) -> Option<Self> {
         let (exclude, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let (whole_names, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
         let mut entries = Vec::new();
         for entry in text.split(',') {
             let mut fields = entry.trim().split(':');
-            let name = fields.next().unwrap_or_default();
-            let port = match fields.next() {
-                None | Some("" | "-1") => None,
-                Some(port) => Some(port.parse().ok()?),
+            let entry = Entry {
+                name: fields.next().unwrap_or_default().to_owned(),
+                port: optional(fields.next()).ok()?,
+                rail: optional(fields.next()).ok()?,
+                plane: optional(fields.next()).ok()?,
             };
-            if !name.is_empty() {
-                entries.push((name.to_owned(), port));
+            if !entry.name.is_empty() {
+                entries.push(entry);
             }
         }
         Some(Self { exclude, whole_names, entries })
     }
 
-    pub fn allows(&self, device: &str, port: u8) -> bool {
-        let names_it = |(name, wanted): &(String, Option<u8>)| {
+    /// Returns the first entry that names the port.
+    fn find(&self, device: &str, port: u8) -> Option<&Entry> {
+        self.entries.iter().find(|Entry { name, port: wanted, .. }| {
             let same = if self.whole_names { device == name } else { device.starts_with(name) };
             same && wanted.is_none_or(|wanted| wanted == port)
-        };
-        (self.entries.is_empty() || self.entries.iter().any(names_it)) != self.exclude
+        })
+    }
+
+    pub fn allows(&self, device: &str, port: u8) -> bool {
+        (self.entries.is_empty() || self.find(device, port).is_some()) != self.exclude
+    }
+
+    /// Returns the plane that the list gives a port.
+    pub fn plane(&self, device: &str, port: u8) -> Option<u16> {
+        self.find(device, port)?.plane
+    }
+
+    /// Returns the rail that the list gives a port. Planes never meet, so each plane of a rail gets
+    /// a number of its own.
+    pub fn rail(&self, device: &str, port: u8) -> Option<usize> {
+        let Entry { rail, plane, .. } = *self.find(device, port)?;
+        let last_plane = self.entries.iter().filter_map(|entry| entry.plane).max().unwrap_or(0);
+        Some(usize::from(rail?) * (usize::from(last_plane) + 1) + usize::from(plane.unwrap_or(0)))
     }
 }
 
@@ -65,5 +96,15 @@ mod tests {
     fn ports_narrow_and_rails_do_not() {
         assert_eq!(allowed("mlx5:2,,bnxt"), "mlx5_1:2 bnxt_re0:1");
         assert_eq!(allowed("=mlx5_1::0:1"), "mlx5_1:1 mlx5_1:2");
+    }
+
+    #[test]
+    fn each_plane_of_a_rail_has_its_own_number() {
+        let rails = |list: &str| {
+            let list = HcaList::parse(list).unwrap();
+            ["a", "b", "c", "d"].map(|device| list.rail(device, 1))
+        };
+        assert_eq!(rails("=a::3,b:1:0,c::-1,d:2:1"), [Some(3), Some(0), None, None]);
+        assert_eq!(rails("=a::0:0,b::0:1,c::1:0,d::1:1"), [0, 1, 2, 3].map(Some));
     }
 }

@@ -32,7 +32,7 @@ mod settings;
 mod stream;
 
 pub use address::Address;
-pub use discovery::{Discovery, discover};
+pub use discovery::{Discovery, Inventory, ListedPort, discover, inventory};
 pub use error::{Error, Result};
 pub use genever_verbs::{LinkLayer, MAX_INLINE};
 pub use handshake::{ConnectOptions, Endpoint, Handshake};

@@ -23,6 +23,13 @@ pub(crate) struct Device {
     pub health: Health,
 }
 
+impl Device {
+    /// Returns its folder under `/sys/devices`, if it is hardware.
+    pub fn pci_path(&self) -> Option<PathBuf> {
+        self.context.sysfs_path().join("device").canonicalize().ok()
+    }
+}
+
 /// One usable port, with its own protection domain. It prints as `mlx5_0 port 1`.
 pub struct Nic {
     pub(crate) label: Arc<str>,
@@ -75,7 +82,7 @@ impl Nic {
         let properties = Properties {
             name: device.name.clone(),
             port: number,
-            pci_path: device.context.sysfs_path().join("device").canonicalize().ok(),
+            pci_path: device.pci_path(),
             guid: device.attributes.guid,
             speed_mbps: port.attributes.speed_mbps,
             link_layer: port.attributes.link_layer,

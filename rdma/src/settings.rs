@@ -13,7 +13,7 @@ pub(crate) const MAX_QUEUE_PAIRS: usize = 128;
 pub(crate) const MAX_SERVICE_LEVEL: u8 = 15;
 const MAX_RETRIES: u8 = 7;
 
-/// The `NCCL_IB_*` variables and `NCCL_GIN_IB_TC`.
+/// The `NCCL_IB_*` variables, `NCCL_GIN_IB_TC` and `NCCL_CROSS_NIC`.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub(crate) disabled: bool,
@@ -24,6 +24,7 @@ pub struct Settings {
     pub(crate) retries: u8,
     pub(crate) queue_pairs: u8,
     pub(crate) relaxed_ordering: bool,
+    crosses_rails: bool,
     service_level: Option<u8>,
     class: Option<u8>,
     gin_class: Option<u8>,
@@ -56,7 +57,8 @@ impl Settings {
         if retries > MAX_RETRIES {
             tracing::warn!("NCCL_IB_RETRY_CNT={retries} is more than a NIC can count: using 7");
         }
-        let ports = variables.parsed("NCCL_IB_HCA", "[^][=]name[:port],...", HcaList::parse)?;
+        let syntax = "[^][=]name[:port[:rail[:plane]]],...";
+        let ports = variables.parsed("NCCL_IB_HCA", syntax, HcaList::parse)?;
         let queue_pairs = 1..=MAX_QUEUE_PAIRS as u8;
         Ok(Self {
             disabled: variables.parsed("NCCL_IB_DISABLE", "0 or 1", integer)?.unwrap_or(0) != 0,
@@ -67,10 +69,16 @@ impl Settings {
             retries: retries.min(MAX_RETRIES),
             queue_pairs: variables.number("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)?.unwrap_or(1),
             relaxed_ordering: variables.number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)? != Some(0),
+            crosses_rails: variables.parsed("NCCL_CROSS_NIC", "0, 1 or 2", integer)? != Some(0),
             service_level: variables.byte_or_unset("NCCL_IB_SL", MAX_SERVICE_LEVEL)?,
             class: variables.byte_or_unset("NCCL_IB_TC", u8::MAX)?,
             gin_class: variables.byte_or_unset("NCCL_GIN_IB_TC", u8::MAX)?,
         })
+    }
+
+    /// Returns false if `NCCL_CROSS_NIC=0` keeps traffic on its rail.
+    pub fn crosses_rails(&self) -> bool {
+        self.crosses_rails
     }
 
     /// Chooses and logs the priority of a communicator's traffic. `communicator` is the
@@ -208,6 +216,8 @@ pub(crate) mod tests {
     fn bad_values_are_refused_by_name() {
         for assignments in [
             "NCCL_IB_HCA=mlx5_0:one",
+            "NCCL_IB_HCA=mlx5_0:1:first",
+            "NCCL_CROSS_NIC=never",
             "NCCL_IB_DISABLE=yes",
             "NCCL_IB_GID_INDEX=256",
             "NCCL_IB_ADDR_FAMILY=ipv4",
