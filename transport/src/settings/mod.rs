@@ -102,7 +102,7 @@ impl DropIn {
 /// All that users can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    /// NCCL's variables that have no field, by name. `NCCL_IB_*`, `NCCL_GIN_IB_TC` and
+    /// NCCL's variables that have no field, by name. `NCCL_IB_*`, `NCCL_GIN_IB_TC`, `NCCL_CROSS_NIC` and
     /// `NCCL_GDAKI_USE_RELIABLE_DB` are for the RDMA links. `NCCL_HOSTID`, `NCCL_P2P_DISABLE` and
     /// `NCCL_P2P_LEVEL` say whose memory is mapped.
     pub rdma: BTreeMap<String, String>,
@@ -361,6 +361,7 @@ impl Settings {
                 Some(result) => result?,
                 None if name.starts_with("NCCL_IB_")
                     || name == "NCCL_GIN_IB_TC"
+                    || name == "NCCL_CROSS_NIC"
                     || name == "NCCL_GDAKI_USE_RELIABLE_DB" =>
                 {
                     settings.rdma.insert(name, raw.trim_matches(is_wrapping).to_owned());
