@@ -1,4 +1,4 @@
-//! What the driver says of itself and its GPUs, for `genever doctor`.
+//! What the driver says of itself and its GPUs, for `genever doctor` and the choice of a NIC.
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use serde::{Deserialize, Serialize};
@@ -57,6 +57,18 @@ impl DriverFacts {
     }
 }
 
+impl Gpu {
+    /// Its PCI address as sysfs writes it, such as `0000:1b:00.0`.
+    pub fn pci_address(self) -> Result<String> {
+        Ok(format!(
+            "{:04x}:{:02x}:{:02x}.0",
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+            self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?
+        ))
+    }
+}
+
 impl GpuFacts {
     fn read(gpu: Gpu) -> Result<Self> {
         let has = |attribute| gpu.attribute(attribute).map(|value| value != 0);
@@ -64,12 +76,7 @@ impl GpuFacts {
         Ok(Self {
             name: gpu.name()?,
             capability: (gpu.architecture()?, minor as u32),
-            pci_address: format!(
-                "{:04x}:{:02x}:{:02x}.0",
-                gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
-                gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
-                gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?
-            ),
+            pci_address: gpu.pci_address()?,
             virtual_memory: has(
                 Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
             )?,

@@ -37,5 +37,7 @@ pub use ranks::{Link, StepDown};
 pub use runtime::{is_forked, panic_message};
 pub use settings::{Assignment, Doorbell, DropIn, LinkChoice, Settings, Variables};
 pub use socket::{Handle, Listener};
-pub use topology::{Device, GpuAccess, Location, devices, survey};
+pub use topology::{
+    Device, GpuAccess, Location, choose_device, devices, launcher_local_rank, survey,
+};
 pub use wqe::Place;

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, Space};
 use crate::settings::Settings;
 use crate::socket::Handle;
-use crate::topology::Port;
+use crate::topology::{Port, ProbePeers};
 use crate::verbs::{ConnectionManager, Connector};
 
 /// A registered byte that takes what is read back, from either side. Nothing looks at it.
@@ -57,14 +57,16 @@ pub(crate) struct ProvenVerbs {
     pub(super) manager: ConnectionManager,
 }
 
-/// Has every rank send data to the next, which tries each NIC as both ends. It fails on all ranks or on none.
+/// Has every rank send data to the next of its ring, which tries each NIC as both ends. It fails on all ranks
+/// or on none.
 pub(crate) fn probe_verbs(
     setup: &mut Setup,
     port: &Port,
     handles: &[Handle],
+    peers: ProbePeers,
     settings: &Settings,
 ) -> Result<ProvenVerbs> {
-    let next = (setup.rank + 1) % handles.len();
+    let next = peers.next;
     let manager = ConnectionManager::start(port, setup, settings.timeout);
     let manager = setup.agree("starting RDMA", manager)?;
     let mine = connect(setup, &manager.connector, next, handles[next], settings.timeout)

@@ -1,7 +1,7 @@
 //! The test that a doorbell and the rings' memory really work.
 //!
-//! Each rank writes a pattern of the largest MTU to the next rank and adds to a word there. On a GPU a kernel
-//! posts both with the device header's code, so the GPU's stores to the register are what is tried.
+//! Each rank writes a pattern of the largest MTU to the next rank of its rail and adds to a word there. On a GPU
+//! a kernel posts both with the device header's code, so the GPU's stores to the register are what is tried.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ use crate::bootstrap::Setup;
 use crate::error::{Error, Result};
 use crate::memory::{Address, Buffer};
 use crate::queue::{Layout, QueueShape, ValueTables};
+use crate::topology::ProbePeers;
 use crate::wqe::{Place, WqeBuilder};
 
 const BYTES: usize = 4096;
@@ -39,6 +40,7 @@ pub(super) struct DoorbellProbe {
     /// On a GPU: the kernel that posts.
     pub prober: Option<Prober>,
     pub class: TrafficClass,
+    pub peers: ProbePeers,
     /// How long the card may take once the requests are posted.
     pub deadline: Duration,
 }
@@ -62,8 +64,8 @@ impl DoorbellProbe {
         backend: &Mlx5Backend,
         uars: Result<&Arc<UarPool>>,
     ) -> Result<RingPlace> {
-        let (rank, ranks) = (backend.member.rank, backend.addresses.len());
-        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+        let rank = backend.member.rank;
+        let ProbePeers { next, previous } = self.peers;
         let resources = uars.and_then(|uars| self.prepare(backend, uars));
         let offer = |ProbeResources { set, region, .. }: &ProbeResources| {
             (

@@ -18,7 +18,7 @@ use crate::memory::Space;
 use crate::queue::DoorbellMode;
 use crate::ranks::{Member, StepDown};
 use crate::settings::{Doorbell, LinkChoice, Settings};
-use crate::topology::Port;
+use crate::topology::{Port, ProbePeers};
 
 /// A probe takes microseconds. This allows for a busy host and for one retransmission.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,12 +96,13 @@ pub(crate) fn select(
     setup: &mut Setup,
     member: Member,
     port: &Port,
+    peers: ProbePeers,
     space: &Space,
     settings: &Settings,
     fallbacks: &mut Vec<StepDown>,
 ) -> Result<Option<Mlx5Backend>> {
     let _step = genever_telemetry::trace::step(format_args!("probing mlx5"));
-    let backend = try_candidates(setup, member, port, space, settings, fallbacks)?;
+    let backend = try_candidates(setup, member, port, peers, space, settings, fallbacks)?;
     match &backend {
         Some(backend) => tracing::info!("rank {} uses {}", member.rank, backend.choice()),
         None if settings.link == LinkChoice::Mlx5 => {
@@ -127,11 +128,12 @@ fn try_candidates(
     setup: &mut Setup,
     member: Member,
     port: &Port,
+    peers: ProbePeers,
     space: &Space,
     settings: &Settings,
     fallbacks: &mut Vec<StepDown>,
 ) -> Result<Option<Mlx5Backend>> {
-    let opened = open(port, space, settings);
+    let opened = open(port, peers, space, settings);
     let offer = |opened: &Option<Opened>| {
         opened.as_ref().map(|Opened { hca, origin, .. }| Offer {
             address: origin.site.clone(),
@@ -184,7 +186,12 @@ struct Opened {
 }
 
 /// Returns `None` if the port is not a ConnectX.
-fn open(port: &Port, space: &Space, settings: &Settings) -> Result<Option<Opened>> {
+fn open(
+    port: &Port,
+    peers: ProbePeers,
+    space: &Space,
+    settings: &Settings,
+) -> Result<Option<Opened>> {
     let hca = match Hca::open(&port.nic) {
         Err(genever_mlx5::Error::OtherNic { .. }) => return Ok(None),
         hca => hca?,
@@ -200,6 +207,7 @@ fn open(port: &Port, space: &Space, settings: &Settings) -> Result<Option<Opened
     let probe = DoorbellProbe {
         prober: space.context().map(Prober::new).transpose()?,
         class: port.traffic_class(Traffic::Gin, -1)?,
+        peers,
         // It gives up before the other ranks do, so that they learn the cause.
         deadline: PROBE_TIMEOUT.min(settings.timeout / 2),
     };

@@ -1,36 +1,17 @@
-//! The network devices that this host offers to NCCL.
+//! The network devices that this host offers, and the one that a rank takes.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
-use if_addrs::IfAddr;
-use ipnet::IpNet;
+use genever_kernels::Gpu;
 
-use super::Port;
-use crate::error::{During, Error, Result};
-use crate::settings::{Settings, Variables};
-
-/// What NCCL assumes of an interface that states no speed.
-const DEFAULT_SPEED_MBPS: u32 = 10_000;
-/// Interfaces whose addresses no other host can reach, though they do not look it.
-const HOST_ONLY: &[&str] =
-    &["docker", "virbr", "cni", "podman", "lxcbr", "lxdbr", "kube-", "nodelocaldns", "dummy"];
-/// Interfaces that mostly lead to containers, but may be the way out.
-const VIRTUAL: &[&str] = &["veth", "br-", "flannel", "cali", "cilium"];
-
-/// The index of the interface in use, if its address is a link-local one of IPv6.
-static LINK_SCOPE: AtomicU32 = AtomicU32::new(0);
-
-/// Gives a peer's link-local address this host's interface index, since the peer's means nothing here.
-pub(crate) fn with_local_scope(mut address: SocketAddr) -> SocketAddr {
-    if let (SocketAddr::V6(address), scope @ 1..) =
-        (&mut address, LINK_SCOPE.load(Ordering::Relaxed))
-    {
-        address.set_scope_id(scope);
-    }
-    address
-}
+use super::host::Host;
+use super::interface::{self, Interface};
+use super::pci::{PciTree, SYSFS};
+use super::port::{self, Port};
+use super::seat::{Seat, VisibleGpu, launcher_local_rank};
+use crate::error::{Error, Result};
+use crate::settings::Settings;
 
 /// A network device: an RDMA port, or without any an interface.
 #[derive(Clone, Debug)]
@@ -61,12 +42,22 @@ impl Device {
         self.port.as_ref().map(|port| port.nic.properties()).map(|nic| (nic.guid, nic.port))
     }
 
+    /// The rail of an RDMA port, as in [`Location::rail`](super::Location::rail).
+    pub fn rail(&self) -> Option<usize> {
+        self.port.as_ref().map(|port| port.rail)
+    }
+
+    /// Returns false if it is an RDMA port that is known to reach only ports of its own rail.
+    pub fn crosses_rails(&self) -> bool {
+        self.port.as_ref().is_none_or(|port| port.crosses_rails)
+    }
+
     /// How messages can reach GPU memory.
     pub fn gpu_access(&self) -> GpuAccess {
         const PEER_MEMORY: [&str; 2] =
             ["/sys/module/nvidia_peermem", "/sys/kernel/mm/memory_peers/nv_mem"];
         let access = |port: &Port| GpuAccess {
-            by_address: PEER_MEMORY.iter().any(|path| std::path::Path::new(path).exists()),
+            by_address: PEER_MEMORY.iter().any(|path| Path::new(path).exists()),
             dma_buf: port.nic.properties().dma_buf,
         };
         self.port.as_ref().filter(|port| port.gpu_direct).map(access).unwrap_or_default()
@@ -75,218 +66,80 @@ impl Device {
 
 /// The devices that `settings` select. Never empty.
 pub fn devices(settings: &Settings) -> Result<Vec<Device>> {
-    let interfaces = if_addrs::get_if_addrs().during("listing the network interfaces")?;
-    let candidates =
-        interfaces.iter().filter(|interface| interface.is_oper_up() || interface.is_loopback());
-    let candidates = candidates.map(|interface| {
-        let address = match interface.ip() {
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-                SocketAddrV6::new(ip, 0, 0, interface.index.unwrap_or(0)).into()
-            }
-            ip => SocketAddr::new(ip, 0),
-        };
-        (interface.name.clone(), address)
-    });
-    let near_root = settings.interfaces.is_none().then(|| near_root(&interfaces));
-    let interfaces = select(candidates.collect(), &near_root.unwrap_or_default(), settings)?;
-    let ports = Port::discover(settings)?;
-    if let SocketAddr::V6(address) = interfaces[0].1 {
-        LINK_SCOPE.store(address.scope_id(), Ordering::Relaxed);
-    }
-    if ports.is_empty() {
-        return Ok(interfaces.into_iter().map(describe).collect());
-    }
-    // Ranks find each other over the best interface, whichever port they then use.
-    let device = |port: Port| {
-        let nic = port.nic.properties();
-        let name =
-            if nic.port == 1 { nic.name.clone() } else { format!("{}:{}", nic.name, nic.port) };
-        let (pci_path, speed_mbps) = (nic.pci_path.clone(), nic.speed_mbps);
-        Device { name, pci_path, speed_mbps, address: interfaces[0].1, port: Some(port) }
-    };
-    Ok(ports.into_iter().map(device).collect())
+    Ok(Topology::read(settings)?.devices)
 }
 
-/// Chooses the device of `rank` in a group that Genever sets up itself: for the drop-in, and the C and Rust
-/// APIs. Under NCCL's tables, NCCL names the device instead.
-pub(crate) fn choose_device(settings: &Settings, rank: usize) -> Result<Device> {
-    let mut all = devices(settings)?;
-    Ok(all.swap_remove(rank % all.len()))
-}
-
-/// This host's addresses in the subnet of `NCCL_COMM_ID`, where NCCL's ranks meet.
-fn near_root(interfaces: &[if_addrs::Interface]) -> Vec<IpAddr> {
-    let variables = Variables::read();
-    let root = variables.get("NCCL_COMM_ID").and_then(|root| root.to_socket_addrs().ok()?.next());
-    let leads_there = |interface: &&if_addrs::Interface| {
-        let length = match &interface.addr {
-            IfAddr::V4(address) => address.prefixlen,
-            IfAddr::V6(address) => address.prefixlen,
-        };
-        let subnet = IpNet::new(interface.ip(), length).ok();
-        subnet.zip(root).is_some_and(|(subnet, root)| subnet.contains(&root.ip()))
-    };
-    interfaces.iter().filter(leads_there).map(if_addrs::Interface::ip).collect()
-}
-
-fn describe((name, address): (String, SocketAddr)) -> Device {
-    let folder = PathBuf::from("/sys/class/net").join(&name);
-    let speed = std::fs::read_to_string(folder.join("speed"))
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
-    Device {
-        pci_path: folder.join("device").canonicalize().ok(),
-        speed_mbps: speed.filter(|&speed| speed > 0).unwrap_or(DEFAULT_SPEED_MBPS),
-        name,
-        address,
-        port: None,
-    }
-}
-
-/// Picks one address of each interface to use, from those of all interfaces that are up.
-fn select(
-    mut found: Vec<(String, SocketAddr)>,
-    near_root: &[IpAddr],
+/// Chooses the device of a rank that works on `gpu`, or on host memory. Every group that Genever sets up
+/// itself goes by this. Under NCCL's tables, NCCL names the device instead.
+///
+/// It is the compute port nearest to the GPU, and the host's GPUs share equally near ports evenly.
+/// `local_rank` is the rank's number on its host, and spreads ranks that have no GPU of their own. It
+/// defaults to [`launcher_local_rank`].
+pub fn choose_device(
     settings: &Settings,
-) -> Result<Vec<(String, SocketAddr)>> {
-    let all: Vec<_> =
-        found.iter().map(|(name, address)| format!("{name} ({})", address.ip())).collect();
-    found.retain(|(name, address)| {
-        settings.ipv6.is_none_or(|ipv6| ipv6 == address.is_ipv6())
-            && settings.interfaces.as_deref().is_none_or(|filter| matches(filter, name))
-    });
-    found.sort_by_key(|(name, address)| {
-        let is_near = near_root.contains(&address.ip());
-        let has = |prefixes: &[&str]| !is_near && prefixes.iter().any(|it| name.starts_with(it));
-        let reach = (name == "lo" && !is_near, has(HOST_ONLY), is_link_local(address));
-        (reach, !name.starts_with("ib"), !is_near, has(VIRTUAL), address.is_ipv6())
-    });
-    // Peers must be able to reach every device, so all share the best one's kind of address.
-    let Some(best) = found.first().map(|(_, address)| (address.is_ipv6(), is_link_local(address)))
-    else {
-        return Err(Error::Usage(format!(
-            "no interface that is up fits NCCL_SOCKET_IFNAME={} and NCCL_SOCKET_FAMILY; this host has: {}",
-            settings.interfaces.as_deref().unwrap_or(""),
-            all.join(", ")
-        )));
-    };
-    let mut chosen: Vec<(String, SocketAddr)> = Vec::new();
-    for (name, address) in found {
-        let usable = (address.is_ipv6(), is_link_local(&address)) == best
-            && (chosen.is_empty() || name != "lo");
-        if usable && chosen.iter().all(|(other, _)| *other != name) {
-            chosen.push((name, address));
-        }
+    gpu: Option<Gpu>,
+    local_rank: Option<usize>,
+) -> Result<Device> {
+    let topology = Topology::read(settings)?;
+    if let [only] = &topology.devices[..] {
+        return Ok(only.clone());
     }
-    // A link-local address does not say which of several interfaces leads to it.
-    if settings.interfaces.is_none() || best.1 {
-        chosen.truncate(1);
-    }
-    Ok(chosen)
+    let gpu = gpu.map(VisibleGpu::read).transpose()?;
+    let seat = Seat { gpu, local_rank: local_rank.or_else(launcher_local_rank) };
+    let device = topology.device(topology.host.assign(&seat).port)?;
+    tracing::info!(
+        gpu = seat.gpu.as_ref().map(|gpu| gpu.pci_address.as_str()),
+        local_rank = seat.local_rank,
+        rail = device.rail(),
+        "this rank takes {}",
+        device.name
+    );
+    Ok(device.clone())
 }
 
-/// A link-local address often leads only to the server's management controller, so any other is preferred.
-fn is_link_local(address: &SocketAddr) -> bool {
-    match address.ip() {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    }
+/// This host's devices, and what the choice among them rests on.
+pub(super) struct Topology {
+    pub devices: Vec<Device>,
+    pub host: Host,
 }
 
-/// Applies `NCCL_SOCKET_IFNAME`.
-fn matches(filter: &str, name: &str) -> bool {
-    let (exclude, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest));
-    let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
-    // NCCL lets a port follow a name, and ignores it.
-    let entries = filter.split(',').filter_map(|entry| entry.split(':').next());
-    let mut entries = entries.map(str::trim).filter(|entry| !entry.is_empty());
-    exclude != entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn chosen(filter: Option<&str>, ipv6: Option<bool>) -> Result<Vec<String>> {
-        let host = [
-            ("lo", "127.0.0.1"),
-            ("docker0", "192.0.2.1"),
-            ("veth12", "192.0.2.9"),
-            ("cali0", "192.0.2.17"),
-            ("usb0", "169.254.3.1"),
-            ("eth1", "fe80::1"),
-            ("eth1", "2001:db8::1"),
-            ("eth1", "198.51.100.1"),
-            ("eth10", "198.51.100.2"),
-        ];
-        let found =
-            host.map(|(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
-        let settings =
-            Settings { interfaces: filter.map(str::to_owned), ipv6, ..Settings::default() };
-        Ok(select(found.into(), &[], &settings)?
-            .iter()
-            .map(|(name, at)| format!("{name} {}", at.ip()))
-            .collect())
+impl Topology {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        let sysfs = Path::new(SYSFS);
+        let rdma = port::discover(sysfs, settings)?;
+        let interfaces = interface::selected(sysfs, settings, rdma.is_none())?;
+        let Some((ports, host)) = rdma else { return Ok(Self::of_interfaces(sysfs, interfaces)) };
+        // Ranks find each other over the best interface, whichever port they then use.
+        let address = interfaces[0].1;
+        let device = |port: Port| {
+            let nic = port.nic.properties();
+            let (pci_path, speed_mbps) = (nic.pci_path.clone(), nic.speed_mbps);
+            let name = port::device_name(&nic.name, nic.port);
+            Device { name, pci_path, speed_mbps, address, port: Some(port) }
+        };
+        Ok(Self { devices: ports.into_iter().map(device).collect(), host })
     }
 
-    #[test]
-    fn the_default_passes_over_container_interfaces() {
-        assert_eq!(chosen(None, None).unwrap(), ["eth1 198.51.100.1"]);
+    fn of_interfaces(sysfs: &Path, selected: Vec<(String, SocketAddr)>) -> Self {
+        let interfaces: Vec<_> =
+            selected.iter().map(|(name, _)| Interface::read(sysfs, name)).collect();
+        // Interfaces have no rails, so those that are not selected need no place.
+        let tree = PciTree { nics: Vec::new(), ..PciTree::read(sysfs) };
+        let host = Host::new(tree, interface::host_ports(&interfaces));
+        let device = |(Interface { name, pci_path, speed_mbps, .. }, (_, address))| Device {
+            name,
+            pci_path,
+            speed_mbps,
+            address,
+            port: None,
+        };
+        Self { devices: interfaces.into_iter().zip(selected).map(device).collect(), host }
     }
 
-    fn best(host: &[(&str, &str)], near_root: &[&str]) -> String {
-        let found = host
-            .iter()
-            .map(|&(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
-        let near_root: Vec<_> = near_root.iter().map(|ip| ip.parse().unwrap()).collect();
-        select(found.collect(), &near_root, &Settings::default()).unwrap().remove(0).0
-    }
-
-    #[test]
-    fn a_routable_interface_beats_a_link_local_one() {
-        let host = [
-            ("lo", "127.0.0.1"),
-            ("ib0", "fe80::1"),
-            ("eno1", "169.254.3.1"),
-            ("br-ex", "192.0.2.1"),
-        ];
-        assert_eq!(best(&host, &[]), "br-ex");
-        assert_eq!(best(&[host[0], ("docker0", "198.51.100.1"), host[1]], &[]), "ib0");
-    }
-
-    #[test]
-    fn the_subnet_of_the_root_comes_after_infiniband_only() {
-        let host = [("eno1", "192.0.2.1"), ("br-ex", "198.51.100.1"), ("ib0", "203.0.113.1")];
-        assert_eq!(best(&host[..2], &["198.51.100.1"]), "br-ex");
-        assert_eq!(best(&host, &["198.51.100.1"]), "ib0");
-    }
-
-    #[test]
-    fn ipv6_prefers_a_routable_address() {
-        assert_eq!(chosen(None, Some(true)).unwrap(), ["eth1 2001:db8::1"]);
-    }
-
-    #[test]
-    fn filters_have_nccls_meaning() {
-        assert_eq!(
-            chosen(Some("eth1"), None).unwrap(),
-            ["eth1 198.51.100.1", "eth10 198.51.100.2"]
-        );
-        assert_eq!(chosen(Some("=eth1"), None).unwrap(), ["eth1 198.51.100.1"]);
-        assert_eq!(chosen(Some("^eth, docker,cali,usb"), None).unwrap(), ["veth12 192.0.2.9"]);
-        assert_eq!(chosen(Some("eth10:1"), None).unwrap(), ["eth10 198.51.100.2"]);
-        assert_eq!(
-            chosen(Some("^=eth1,docker0,veth12,cali0"), None).unwrap(),
-            ["eth10 198.51.100.2"]
-        );
-        assert_eq!(chosen(Some("lo"), None).unwrap(), ["lo 127.0.0.1"]);
-    }
-
-    #[test]
-    fn a_filter_that_fits_nothing_lists_the_interfaces() {
-        let message = chosen(Some("ens"), None).unwrap_err().to_string();
-        assert!(
-            message.contains("NCCL_SOCKET_IFNAME=ens") && message.contains("eth10 (198.51.100.2)")
-        );
+    /// Returns the device of the host's usable port with this index.
+    pub fn device(&self, port: usize) -> Result<&Device> {
+        let name = &self.host.ports[port].name;
+        let device = self.devices.iter().find(|device| device.name == *name);
+        device.ok_or_else(|| Error::Internal(format!("{name} was chosen, but is not usable")))
     }
 }

@@ -1,11 +1,23 @@
-//! This host's network interfaces and RDMA ports, and which of them a rank uses.
+//! This host's GPUs, network interfaces and RDMA ports, and which of them a rank uses.
+//!
+//! `pci` reads where devices are, and `interface` and `port` list the network's. `host` tells the compute
+//! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps.
 
+mod assign;
 mod device;
+mod host;
+mod interface;
 mod location;
+mod pci;
 mod port;
+mod seat;
 pub mod survey;
+#[cfg(test)]
+mod tests;
 
-pub use device::{Device, GpuAccess, devices};
-pub(crate) use device::{choose_device, with_local_scope};
+pub use device::{Device, GpuAccess, choose_device, devices};
+pub(crate) use interface::with_local_scope;
 pub use location::Location;
+pub(crate) use location::ProbePeers;
 pub(crate) use port::{Port, export_pages};
+pub use seat::launcher_local_rank;

@@ -1,12 +1,19 @@
 //! An RDMA port with its settings, and registering memory with it.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use genever_kernels::Context;
-use genever_rdma::{DmaBuf, MemoryOrdering, Nic, Region, RegisterOptions, Traffic, TrafficClass};
+use genever_rdma::{
+    DmaBuf, Inventory, LinkLayer, ListedPort, MemoryOrdering, Nic, Region, RegisterOptions,
+    Traffic, TrafficClass,
+};
 
+use super::host::{Cabling, Host, HostPort, State};
+use super::pci::{PciDevice, PciTree};
 use crate::error::{Error, Result};
 use crate::settings::{LinkChoice, Settings};
 
@@ -34,39 +41,72 @@ fn has_no_ports(settings: &Settings) -> bool {
     plain.is_ok_and(|plain| genever_rdma::discover(&plain).nics.is_empty())
 }
 
-impl Port {
-    /// The ports that the settings allow. Asking for `verbs` or `mlx5` and having none is an error.
-    pub fn discover(settings: &Settings) -> Result<Vec<Self>> {
-        if !matches!(settings.link, LinkChoice::Auto | LinkChoice::Verbs | LinkChoice::Mlx5) {
-            return Ok(Vec::new());
-        }
-        let lookup = |name: &str| settings.rdma.get(name).cloned();
-        let rdma = match genever_rdma::Settings::from_lookup(lookup) {
-            Err(error) if settings.link == LinkChoice::Auto && has_no_ports(settings) => {
-                tracing::info!("there is no RDMA port to use, so this does not matter: {error}");
-                return Ok(Vec::new());
-            }
-            rdma => Arc::new(rdma?),
-        };
-        let found = genever_rdma::discover(&rdma);
-        if found.nics.is_empty() && settings.link != LinkChoice::Auto {
-            let link = if settings.link == LinkChoice::Verbs { "verbs" } else { "mlx5" };
-            let reasons = found.left_out.join("; ");
-            return Err(Error::Usage(format!(
-                "GENEVER_LINK={link}, but there is no usable RDMA port: {reasons}"
-            )));
-        }
-        let port = |nic| Self {
-            nic,
-            settings: rdma.clone(),
-            rail: 0,
-            crosses_rails: true,
-            gpu_direct: settings.gpu_direct,
-            has_staged: Arc::default(),
-        };
-        Ok(found.nics.into_iter().map(port).collect())
+/// Returns the ports that the settings allow and the host that they are in, or `None` if there are none.
+/// Asking for `verbs` or `mlx5` and having none is an error.
+pub(super) fn discover(sysfs: &Path, settings: &Settings) -> Result<Option<(Vec<Port>, Host)>> {
+    if !may_use_rdma(settings) {
+        return Ok(None);
     }
+    let lookup = |name: &str| settings.rdma.get(name).cloned();
+    let rdma = match genever_rdma::Settings::from_lookup(lookup) {
+        Err(error) if settings.link == LinkChoice::Auto && has_no_ports(settings) => {
+            tracing::info!("there is no RDMA port to use, so this does not matter: {error}");
+            return Ok(None);
+        }
+        rdma => Arc::new(rdma?),
+    };
+    let Inventory { found, ports: listed, .. } = genever_rdma::inventory(&rdma);
+    if found.nics.is_empty() {
+        if settings.link == LinkChoice::Auto {
+            return Ok(None);
+        }
+        let link = if settings.link == LinkChoice::Verbs { "verbs" } else { "mlx5" };
+        let reasons = found.left_out.join("; ");
+        return Err(Error::Usage(format!(
+            "GENEVER_LINK={link}, but there is no usable RDMA port: {reasons}"
+        )));
+    }
+    let host = Host::new(PciTree::read(sysfs), listed.iter().map(host_port).collect());
+    let rails: HashMap<_, _> = host.ports.iter().map(|port| &port.name).zip(host.rails()).collect();
+    let crosses_rails = rdma.crosses_rails() && host.rails_may_meet();
+    let port = |nic: Arc<Nic>| Port {
+        rail: rails[&device_name(&nic.properties().name, nic.properties().port)],
+        nic,
+        settings: rdma.clone(),
+        crosses_rails,
+        gpu_direct: settings.gpu_direct,
+        has_staged: Arc::default(),
+    };
+    let ports = found.nics.into_iter().map(port).collect();
+    Ok(Some((ports, host)))
+}
 
+pub(super) fn may_use_rdma(settings: &Settings) -> bool {
+    matches!(settings.link, LinkChoice::Auto | LinkChoice::Verbs | LinkChoice::Mlx5)
+}
+
+/// Returns the name of the [`Device`](super::Device) that an RDMA device's port becomes.
+pub(super) fn device_name(device: &str, port: u8) -> String {
+    if port == 1 { device.to_owned() } else { format!("{device}:{port}") }
+}
+
+fn host_port(port: &ListedPort) -> HostPort {
+    HostPort {
+        name: device_name(&port.name, port.port),
+        number: port.port,
+        place: port.pci_path.as_deref().and_then(PciDevice::read),
+        is_infiniband: port.link_layer == LinkLayer::Infiniband,
+        speed_mbps: port.speed_mbps,
+        state: match (port.is_usable, port.is_allowed) {
+            (true, _) => State::Usable,
+            (false, true) => State::Unusable,
+            (false, false) => State::Excluded,
+        },
+        cabling: Cabling { rail: port.rail, plane: port.plane, closed_subnet: port.closed_subnet },
+    }
+}
+
+impl Port {
     /// Chooses and logs the traffic class of a communicator. `asked` is its own class, or negative if it has none.
     pub fn traffic_class(&self, traffic: Traffic, asked: i32) -> Result<TrafficClass> {
         Ok(self.settings.traffic_class(traffic, asked)?)

@@ -1,12 +1,18 @@
 //! What this host offers, as the links see it.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use genever_rdma::{LinkLayer, Traffic};
 use serde::{Deserialize, Serialize};
 
-use super::{Device, devices};
+use super::assign::Assignment;
+use super::device::Topology;
+pub use super::pci::Distance;
+use super::pci::SYSFS;
+use super::port::may_use_rdma;
+use super::seat::{Seat, VisibleGpu};
+use super::{Device, devices, interface};
 use crate::error::Result;
 use crate::settings::{LinkChoice, Settings};
 
@@ -68,13 +74,13 @@ pub struct RdmaPort {
 impl Network {
     /// Fails on a bad `NCCL_IB_*` variable.
     pub fn read(settings: &Settings) -> Result<Self> {
-        let with = |changed: Settings| devices(&Settings { gpu_direct: true, ..changed });
-        let interfaces = with(Settings { link: LinkChoice::Tcp, ..settings.clone() });
         let rdma = settings.rdma.clone();
-        let ports = with(Settings { rdma, link: LinkChoice::Auto, ..Settings::default() })?;
+        let ports = devices(&Settings { rdma, link: LinkChoice::Auto, ..Settings::default() })?;
+        let uses_rdma = may_use_rdma(settings) && ports[0].port.is_some();
+        let interfaces = interface::selected(Path::new(SYSFS), settings, !uses_rdma);
         let rdma = genever_rdma::Settings::from_lookup(|name| settings.rdma.get(name).cloned())?;
         Ok(Self {
-            address: interfaces.map(|all| all[0].address.ip()).map_err(|error| error.to_string()),
+            address: interfaces.map(|all| all[0].1.ip()).map_err(|error| error.to_string()),
             ports: ports.iter().filter_map(|it| describe(it).transpose()).collect::<Result<_>>()?,
             left_out: genever_rdma::discover(&rdma).left_out,
         })
@@ -105,6 +111,82 @@ fn describe(device: &Device) -> Result<Option<RdmaPort>> {
         net_class: port.traffic_class(Traffic::Net, -1)?.class,
         service_level: gin.service_level,
     }))
+}
+
+/// Which device the ranks of this host take, as [`choose_device`](super::choose_device) decides it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NicMap {
+    /// One entry for each GPU that was asked about.
+    pub gpus: Vec<GpuNic>,
+    /// The usable devices.
+    pub devices: Vec<MappedDevice>,
+    /// False if the ports are known to reach only their own rails.
+    pub rails_meet: bool,
+}
+
+/// The device that the first rank on a GPU takes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuNic {
+    /// The GPU's PCI address.
+    pub pci_address: String,
+    /// The device's name.
+    pub device: String,
+    /// The device's rail, if it is an RDMA port.
+    pub rail: Option<usize>,
+    /// What lies between the two, if sysfs shows both.
+    pub distance: Option<Distance>,
+    /// A nearer port that is meant for this GPU, but is unusable or slow.
+    pub instead_of: Option<String>,
+}
+
+/// A usable RDMA port or interface.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MappedDevice {
+    /// Its name.
+    pub name: String,
+    /// Its rail, if it is an RDMA port.
+    pub rail: Option<usize>,
+    /// Its speed in Mb/s.
+    pub speed_mbps: u32,
+    /// False if ranks leave it to storage or management.
+    pub is_compute: bool,
+}
+
+impl NicMap {
+    /// `gpus` are the PCI addresses of the visible GPUs, in CUDA's order. This makes no call to CUDA.
+    pub fn read(settings: &Settings, gpus: &[String]) -> Result<Self> {
+        let topology = Topology::read(settings)?;
+        let Topology { devices, host } = &topology;
+        let map_gpu = |(index, pci_address): (usize, &String)| {
+            let gpu = VisibleGpu { pci_address: pci_address.clone(), index, count: gpus.len() };
+            let seat = Seat { gpu: Some(gpu), local_rank: None };
+            let place = host.position_of_gpu(&seat).map(|position| &host.gpus[position]);
+            let Assignment { port, planned } = host.assign(&seat);
+            let is_farther = !host.nearest(place, &[port, planned]).contains(&port);
+            let device = topology.device(port)?;
+            Ok(GpuNic {
+                pci_address: pci_address.clone(),
+                device: device.name.clone(),
+                rail: device.rail(),
+                distance: host.ports[port].distance(place),
+                instead_of: is_farther.then(|| host.ports[planned].name.clone()),
+            })
+        };
+        let map_device = |device: &Device| MappedDevice {
+            name: device.name.clone(),
+            rail: device.rail(),
+            speed_mbps: device.speed_mbps,
+            is_compute: host.compute.iter().any(|&port| host.ports[port].name == device.name),
+        };
+        Ok(Self {
+            gpus: gpus.iter().enumerate().map(map_gpu).collect::<Result<_>>()?,
+            devices: devices.iter().map(map_device).collect(),
+            rails_meet: devices.iter().all(Device::crosses_rails),
+        })
+    }
 }
 
 impl Fabric {
