@@ -22,11 +22,12 @@ const MAX_RANKS: usize = 65_536;
 
 /// Starts to listen on this rank's device, and returns the listener with every rank's handle.
 pub(super) fn exchange_handles(
-    rank: usize,
+    space: &Space,
     settings: &Settings,
     all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
 ) -> Result<(Listener, Vec<Handle>)> {
-    let listener = choose_device(settings, rank).and_then(|device| Listener::new(&device));
+    let gpu = space.context().map(|context| context.gpu());
+    let listener = choose_device(settings, gpu, None).and_then(|device| Listener::new(&device));
     // A rank that cannot listen still takes part, so that the others do not wait for it.
     let mine = listener.as_ref().map_or([0; _], |listener| listener.handle().to_bytes());
     let all = all_gather(&mine)?;

@@ -67,7 +67,7 @@ impl Group {
         all_gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
         aborted: &dyn Fn() -> bool,
     ) -> Result<Self> {
-        let (listener, handles) = connect::exchange_handles(rank, settings, all_gather)?;
+        let (listener, handles) = connect::exchange_handles(space, settings, all_gather)?;
         Self::connect(listener, &handles, rank, space, settings, aborted)
     }
 

@@ -21,7 +21,7 @@ use crate::mlx5::{self, CardChoice, Mlx5Backend};
 use crate::ranks::{Link, Member, Peer, StepDown};
 use crate::settings::{Doorbell, LinkChoice, Settings};
 use crate::socket::{Handle, LocalityProbe};
-use crate::topology::{Location, Port};
+use crate::topology::{Location, Port, ProbePeers};
 use crate::window::{Grant, HostPeer, PeerAccess, WindowRegistry};
 
 /// What a rank tells the others as it connects.
@@ -191,12 +191,13 @@ fn choose_network(
         }
         return Ok(Network::Tcp);
     };
+    let peers = ProbePeers::new(&facts.locations(), facts.rails_meet(), member.rank);
     if settings.link != LinkChoice::Verbs
-        && let Some(backend) = mlx5::select(setup, member, port, space, settings, fallbacks)?
+        && let Some(backend) = mlx5::select(setup, member, port, peers, space, settings, fallbacks)?
     {
         return Ok(Network::Mlx5(Box::new(backend)));
     }
-    match probe_verbs(setup, port, handles, settings) {
+    match probe_verbs(setup, port, handles, peers, settings) {
         Ok(verbs) => Ok(Network::Verbs(verbs)),
         Err(error) if settings.link == LinkChoice::Auto && setup.can_fall_back() => {
             fallbacks.push(StepDown::new("RDMA", error));
