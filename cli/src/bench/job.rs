@@ -10,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::TypedValueParser;
 use genever_kernels::{Gpu, gpu_count};
-use genever_transport::{Group, Handle, LinkChoice, Listener, Settings, Space};
+use genever_transport::{
+    Group, Handle, LinkChoice, Listener, Settings, Space, choose_device, launcher_local_rank,
+};
 
 use super::bootstrap::{JsonStream, accept, connect, exchange_as_root, exchange_with_root};
 use super::launcher::Launch;
@@ -45,8 +47,8 @@ pub struct JobOptions {
 struct RankInfo {
     rank: usize,
     ranks: usize,
-    /// Selects the rank's GPU and network device.
-    local_rank: usize,
+    /// Selects the rank's GPU and network device. A rank that was started by hand may not know it.
+    local_rank: Option<usize>,
     /// The address at which rank 0 listens. `None` if rank 0 starts the others itself.
     root: Option<String>,
     spans_hosts: bool,
@@ -72,7 +74,7 @@ impl JobOptions {
             return Ok(RankInfo {
                 rank,
                 ranks,
-                local_rank: rank,
+                local_rank: if root.is_some() { launcher_local_rank() } else { Some(rank) },
                 spans_hosts: root.is_some(),
                 root,
             });
@@ -87,7 +89,7 @@ impl JobOptions {
         );
         let root = self.root.clone().or(root);
         ensure!(root.is_some(), "{launcher} does not say where rank 0 runs: give --root HOST:PORT");
-        Ok(RankInfo { rank, ranks, local_rank: local_rank.unwrap_or(rank), root, spans_hosts })
+        Ok(RankInfo { rank, ranks, local_rank, root, spans_hosts })
     }
 }
 
@@ -126,8 +128,8 @@ impl Job {
         } else {
             gpu_count().context("set GENEVER_MEMORY=host to do without the GPU")?
         };
-        let devices = genever_transport::devices(&settings)?;
-        let listener = Listener::new(&devices[local_rank % devices.len()])?;
+        let gpu = choose_gpu(&settings, gpus, rank, local_rank)?;
+        let listener = Listener::new(&choose_device(&settings, gpu, local_rank)?)?;
         let handle = listener.handle().to_bytes().to_vec();
 
         let mut children = Children::default();
@@ -152,10 +154,9 @@ impl Job {
         };
         let handles =
             handles.iter().map(|bytes| Handle::from_bytes(bytes)).collect::<Result<Vec<_>, _>>()?;
-        let space = if gpus == 0 {
-            Space::host()
-        } else {
-            Space::reserving(Gpu::new(local_rank % gpus)?, &settings)?
+        let space = match gpu {
+            Some(gpu) => Space::reserving(gpu, &settings)?,
+            None => Space::host(),
         };
         Ok(Self {
             group: Group::connect(listener, &handles, rank, &space, &settings, &|| false)?,
@@ -182,6 +183,25 @@ impl Job {
         }
         Ok(outcome)
     }
+}
+
+/// Returns a rank's GPU among the `gpus` that are visible, if there are any.
+fn choose_gpu(
+    settings: &Settings,
+    gpus: usize,
+    rank: usize,
+    local_rank: Option<usize>,
+) -> Result<Option<Gpu>> {
+    if gpus == 0 {
+        return Ok(None);
+    }
+    let index = match local_rank {
+        Some(local_rank) => local_rank,
+        // The rank may be the only one of its host, and must then be on the same rail as the others.
+        None if gpus > 1 && !choose_device(settings, None, None)?.crosses_rails() => 0,
+        None => rank,
+    };
+    Ok(Some(Gpu::new(index % gpus)?))
 }
 
 /// Starts ranks 1 and up with this process's own arguments.
