@@ -12,8 +12,7 @@ use super::libraries::Loaded;
 use crate::library;
 
 /// NCCL's switches that take GIN away when they are 0.
-const GIN_NEEDS: [&str; 4] =
-    ["NCCL_GIN_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_WIN_ENABLE", "NCCL_CROSS_NIC"];
+const GIN_NEEDS: [&str; 3] = ["NCCL_GIN_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_WIN_ENABLE"];
 
 fn is_unknown(name: &str) -> bool {
     name.to_ascii_uppercase().starts_with("GENEVER_")
@@ -40,6 +39,9 @@ pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
         } else if GIN_NEEDS.contains(&&*name) && value.trim() == "0" {
             let detail = format!("{name}=0 makes NCCL refuse or limit GIN");
             found.push(State::Warning.of(TOPIC, detail).remedy("unset it"));
+        } else if name == "NCCL_CROSS_NIC" && value.trim() == "0" {
+            let detail = "NCCL_CROSS_NIC=0 makes NCCL limit GIN to the ranks of one rail";
+            found.push(State::Note.of(TOPIC, detail).remedy("unset it if the rails meet"));
         } else if name == "NCCL_NET" && !value.is_empty() && !value.eq_ignore_ascii_case("genever")
         {
             let detail = format!("NCCL_NET={value} keeps NCCL's own traffic off Genever");

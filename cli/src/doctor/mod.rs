@@ -6,6 +6,7 @@ mod gpu_direct;
 mod gpus;
 mod libraries;
 mod network;
+mod nic_map;
 mod probe;
 mod process;
 mod roce;
@@ -19,7 +20,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use finding::{Finding, State};
 use genever_kernels::{DriverFacts, GpuFacts};
-use genever_transport::survey::{Network, RdmaPort};
+use genever_transport::survey::{Network, NicMap, RdmaPort};
 use genever_transport::{LinkChoice, Settings, Variables};
 use probe::Probe;
 use rustix::process::{Resource, getrlimit};
@@ -51,6 +52,7 @@ pub struct Doctor {
 struct Report {
     version: &'static str,
     findings: Vec<Finding>,
+    nic_map: Option<NicMap>,
     within_host: Option<Choice>,
     between_hosts: Option<Choice>,
     /// If true, each finding is printed as text as soon as it is made.
@@ -107,9 +109,7 @@ impl Report {
         let gpus = driver.ok().flatten().map(|driver| driver.gpus).unwrap_or_default();
 
         let ports = self.examine_network(&system, settings.link, limit)?;
-        for (index, gpu) in gpus.iter().enumerate().filter(|_| !ports.is_empty()) {
-            self.add([gpu_direct::distance(index, gpu, &ports, &system)])?;
-        }
+        self.map_nics(&gpus, limit)?;
         let has_connectx = ports.iter().any(|port| port.device.starts_with("mlx5"));
         let has_gdrapi = libraries::Loaded::ask("libgdrapi.so.2", limit).is_ok();
         self.add([
@@ -148,6 +148,19 @@ impl Report {
         let locked = getrlimit(Resource::Memlock).current;
         self.add([network::locked_memory(locked, !ports.is_empty(), system)])?;
         Ok(ports)
+    }
+
+    fn map_nics(&mut self, gpus: &[GpuFacts], limit: Duration) -> Result<()> {
+        let addresses = gpus.iter().map(|gpu| gpu.pci_address.clone()).collect();
+        match Probe::NicMap(addresses).ask(limit) {
+            Ok(map) => {
+                self.add(nic_map::findings(&map))?;
+                self.nic_map = Some(map);
+                Ok(())
+            }
+            // The checks of the network and of the links meet the same error, and judge it.
+            Err(error) => self.add([State::Note.of("GPU to NIC", format!("unknown: {error:#}"))]),
+        }
     }
 
     fn try_links(&mut self, settings: &Settings, gpus: &[GpuFacts], limit: Duration) -> Result<()> {

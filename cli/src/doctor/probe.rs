@@ -22,6 +22,8 @@ const ANSWER_PREFIX: &str = "answer: ";
 pub enum Probe {
     Gpus,
     Network,
+    /// With the PCI addresses of the visible GPUs.
+    NicMap(Vec<String>),
     Library(PathBuf),
     Transfer(transfer::Rank),
 }
@@ -48,6 +50,9 @@ impl Probe {
             Self::Network => {
                 reply(survey::Network::read(&settings(&Variables::read())).map_err(Into::into))
             }
+            Self::NicMap(gpus) => reply(
+                survey::NicMap::read(&settings(&Variables::read()), &gpus).map_err(Into::into),
+            ),
             Self::Library(name) => reply(libraries::Loaded::load(&name)),
             Self::Transfer(rank) => reply(rank.run(settings(&Variables::read()))),
         }

@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use genever_collectives::{Call, Collective, Communicator, Datatype};
 use genever_kernels::{Gpu, Stream};
-use genever_transport::{Group, Handle, Link, LinkChoice, Listener, Settings, Space, devices};
+use genever_transport::{
+    Group, Handle, Link, LinkChoice, Listener, Settings, Space, choose_device,
+};
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
@@ -106,8 +108,9 @@ impl Rank {
             Some(gpus) => Space::reserving(Gpu::new(gpus[rank])?, &settings)?,
             None => Space::host(),
         };
-        // Both take the same device: two rails need not reach each other.
-        let device = devices(&settings)?.swap_remove(0);
+        // Both take the first rank's device, since two rails need not reach each other.
+        let first_gpu = plan.gpus.map(|gpus| Gpu::new(gpus[0])).transpose()?;
+        let device = choose_device(&settings, first_gpu, Some(0))?;
         let listener = Listener::new(&device)?;
         let mut handles = [listener.handle(); 2];
         let theirs = exchange(listener.handle()).context("the other rank did not start")?;
