@@ -167,3 +167,26 @@ fn on_a_connectx_it_says_how_far_auto_steps_down() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs ci/virtual-connectx in LD_LIBRARY_PATH"]
+fn on_a_connectx_it_maps_gpus_to_ports_and_rails() {
+    let mut command = doctor("");
+    command.env_remove("NCCL_IB_DISABLE").envs([
+        ("EMULATED_CUDA_GPUS", "3"),
+        ("VIRTUAL_CONNECTX_DEVICES", "3"),
+        ("VIRTUAL_CONNECTX_DOWN", "1"),
+        ("VIRTUAL_CONNECTX_RAILS", "apart"),
+        ("NCCL_CROSS_NIC", "0"),
+    ]);
+    let report = report(&mut command);
+    let rails = "mlx5_virtual0 is rail 0, mlx5_virtual2 is rail 2; rails do not meet";
+    expect(&report, "rails", "ok", rails);
+    expect(&report, "between hosts", "ok", "through mlx5_virtual0");
+    let map = &report["nic_map"];
+    assert_eq!((&map["rails_meet"], &map["devices"][1]["rail"]), (&false.into(), &2.into()));
+    if memory() == "gpu" {
+        expect(&report, "GPU 2 to NIC", "note", "mlx5_virtual2 on rail 2");
+        assert_eq!([0, 1, 2].map(|gpu| map["gpus"][gpu]["rail"].as_u64()), [0, 0, 2].map(Some));
+    }
+}

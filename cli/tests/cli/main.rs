@@ -10,5 +10,6 @@ mod doctor;
 mod hosts;
 mod launch;
 mod manners;
+mod rails;
 mod site;
 mod support;
