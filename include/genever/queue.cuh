@@ -114,7 +114,12 @@ struct Poster {
   __device__ bool reserve(u64 count, u64& first) const {
     if (count > queue->depth) return fail(device, kTooLong, peer);
     first = atomicAdd(&queue->reserved_index, count);
-    return first + count <= queue->depth || wait_completion(first + count - 1 - queue->depth);
+    if (first + count <= queue->depth) return true;
+    const u64 last = first + count - 1 - queue->depth;
+    if (last < load_acquire(&queue->seen_index)) return true;
+    // A later completion stands for all before it, and spares the next posters the load of a CQE.
+    u32 kind = mlx5::kCqeSuccess;
+    return (has_ended(last + queue->depth / 2, kind) && kind == mlx5::kCqeSuccess) || wait_completion(last);
   }
 
   // Writes an RDMA write or read into the reserved slot `index`. `far` is on the peer, and `near` on this

@@ -11,7 +11,7 @@ use genever_rdma::MemoryOrdering;
 
 use crate::error::{Fault, Result};
 use crate::memory::Space;
-use crate::queue::{Layout, Peers, QueueInfo, QueueShape, ValueTables, Writers};
+use crate::queue::{Layout, Peers, QueueInfo, QueueShape, RingMemory, ValueTables, Writers};
 use crate::ranks::Ranks;
 use crate::topology::Port;
 use crate::window::{Backing, NicRegion};
@@ -62,7 +62,7 @@ pub(crate) trait Backend: Send + Sync {
     -> Result<Arc<dyn QueueSet>>;
 
     /// Gets ready for a kernel that is about to post. This only saves time.
-    fn prepare(&self) {}
+    fn prepare(&self, _rings: RingMemory) {}
 
     /// Returns a number that changes while a long operation moves bytes, though it completes nothing.
     fn activity(&self) -> u64 {

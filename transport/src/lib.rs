@@ -32,7 +32,7 @@ pub use api::{Endpoint, EndpointOptions, Group, OwnedWindow, Poster, Queues, Tic
 pub use error::{Error, Result};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use mlx5::{CardChoice, RingPlace};
-pub use queue::{Layout, Peers, QueueOptions};
+pub use queue::{Layout, Peers, QueueOptions, RingMemory};
 pub use ranks::{Link, StepDown};
 pub use runtime::{is_forked, panic_message};
 pub use settings::{Assignment, Doorbell, DropIn, LinkChoice, Settings, Variables};

@@ -8,7 +8,7 @@ use genever_kernels::channel::{ABORTED, BARRIER_SIGNALS, Failure, Handle as Devi
 use super::{Group, Queues};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, MemoryKind};
-use crate::queue::{Peers, QueueOptions, Writers};
+use crate::queue::{Peers, QueueOptions, RingMemory, Writers};
 
 /// What an [`Endpoint`] has.
 #[derive(Clone, Copy, Debug)]
@@ -35,33 +35,36 @@ pub struct Endpoint {
     handle: DeviceHandle,
     /// Whether kernels reach some peer only through the queues, and not by storing to its memory.
     uses_queues: bool,
+    rings: RingMemory,
 }
 
 impl Endpoint {
     /// Creates the queues. Every rank of the group must call this, with the same counts.
     pub fn new(group: &Group, options: &EndpointOptions) -> Result<Self> {
-        Self::create(group, options, &Peers::All, true)
+        Self::create(group, options, &Peers::All, RingMemory::Gpu, true)
     }
 
     /// As [`Endpoint::new`], for kernels in which each signal has one sender, which uses one context for it.
     /// The CPU can then add to their signals exactly, and so serve the queues when the engine kernel cannot start.
     pub fn with_sole_senders(group: &Group, options: &EndpointOptions) -> Result<Self> {
-        Self::with_sole_senders_to(group, options, &Peers::All)
+        Self::with_sole_senders_to(group, options, &Peers::All, RingMemory::Gpu)
     }
 
-    /// As [`Endpoint::with_sole_senders`], with queues to `peers` only.
+    /// As [`Endpoint::with_sole_senders`], with queues to `peers` only, whose rings lie in `rings`.
     pub fn with_sole_senders_to(
         group: &Group,
         options: &EndpointOptions,
         peers: &Peers,
+        rings: RingMemory,
     ) -> Result<Self> {
-        Self::create(group, options, peers, false)
+        Self::create(group, options, peers, rings, false)
     }
 
     fn create(
         group: &Group,
         options: &EndpointOptions,
         peers: &Peers,
+        rings: RingMemory,
         shares_signals: bool,
     ) -> Result<Self> {
         let status = match group.space().kind() {
@@ -78,7 +81,7 @@ impl Endpoint {
             group,
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
             peers,
-            Writers::Header { shares_signals },
+            Writers::Header { shares_signals, rings },
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);
         let handle = DeviceHandle {
@@ -93,14 +96,14 @@ impl Endpoint {
         let has_remote =
             |&peer: &usize| peer != group.rank() && !group.0.ranks.peers[peer].is_direct();
         let uses_queues = queues.peers().iter().any(has_remote);
-        Ok(Self { queues, status, handle, uses_queues })
+        Ok(Self { queues, status, handle, uses_queues, rings })
     }
 
-    /// Has the engine kernel launched now if some peer can be reached only through it. Call this before
-    /// launching a kernel that will put to all peers, which then does not wait for that launch.
+    /// Has the engine kernel launched now if some peer can be reached only through it, or for pinned rings wakes
+    /// the dispatcher. Call this before launching a kernel that will put to all peers, which then does not wait.
     pub fn prepare(&self) {
         if self.uses_queues {
-            self.queues.group.0.backend.prepare();
+            self.queues.group.0.backend.prepare(self.rings);
         }
     }
 

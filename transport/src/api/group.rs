@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use genever_kernels::engine::ADDS_DIRECTLY;
 use genever_rdma::MemoryOrdering;
 use genever_telemetry::Watch;
 use serde::Serialize;
@@ -15,7 +16,7 @@ use crate::backend::Backend;
 use crate::error::Result;
 use crate::memory::{Address, Buffer, MemoryKind, Space};
 use crate::mlx5::CardChoice;
-use crate::ranks::{Link, Ranks, StepDown};
+use crate::ranks::{Link, Peer, Ranks, StepDown};
 use crate::settings::Settings;
 use crate::socket::{Handle, Listener};
 use crate::topology::Location;
@@ -96,7 +97,7 @@ impl Group {
     /// Where each rank is. All ranks get the same answer.
     ///
     /// Ranks share a host if they reach each other's local sockets. If the link is forced to `tcp`, `verbs` or
-    /// `mlx5`, [`Settings::host_id`] decides where it is set, and a group on one host has a host for each rank.
+    /// `mlx5`, [`Settings::host_id`] decides where it is set, and in a job on one host each rank counts as a host.
     pub fn locations(&self) -> &[Location] {
         &self.0.locations
     }
@@ -104,6 +105,18 @@ impl Group {
     /// Returns false if ranks of different hosts can reach each other only along a rail.
     pub fn rails_meet(&self) -> bool {
         self.0.rails_meet
+    }
+
+    /// Returns true if this rank has a GPU, and the CPU must move its payloads or add to its signals for some
+    /// peer on another host. Windows in pinned memory then spare the engine its copies to and from the GPU.
+    pub fn stages_gpu_memory(&self) -> bool {
+        let lacks_gpu_direct = self.0.backend.port().is_some_and(|port| !port.gpu_direct);
+        let is_staged = |peer: &Peer| match peer.link {
+            Link::Tcp => true,
+            Link::Verbs => lacks_gpu_direct || peer.flags & ADDS_DIRECTLY == 0,
+            Link::Local | Link::Mlx5 => false,
+        };
+        self.space().kind() == MemoryKind::Gpu && self.0.ranks.peers.iter().any(is_staged)
     }
 
     /// On `mlx5`: the doorbell and the rings' memory that the probe has proven.

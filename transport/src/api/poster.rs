@@ -138,9 +138,12 @@ impl Poster {
         let base = self.queues.signals.as_ref().map_or(0, |signals| signals.memory.address());
         // SAFETY: `signal` has checked that the value lies in the signals' host memory.
         let value = unsafe { &*((base + offset) as *const AtomicU64) };
-        self.until(format_args!("signal {index} of context {context}"), || {
-            Ok(value.load(Ordering::Acquire) >= least)
-        })
+        self.wait_word(value, least, format_args!("signal {index} of context {context}"))
+    }
+
+    /// Waits until `word`, to which peers add, has reached `least`. An error calls the word `what`.
+    pub fn wait_word(&self, word: &AtomicU64, least: u64, what: std::fmt::Arguments) -> Result<()> {
+        self.until(what, || Ok(word.load(Ordering::Acquire) >= least))
     }
 
     fn until(

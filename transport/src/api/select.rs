@@ -34,6 +34,8 @@ pub(super) struct Introduction {
     has_port: bool,
     has_remote_peers: bool,
     host: HostName,
+    /// Whether its process has been in a group of several hosts.
+    is_in_larger_job: bool,
     rail: usize,
     crosses_rails: bool,
 }
@@ -85,6 +87,7 @@ impl Survey {
             gpu: space.context().map(|context| context.gpu().uuid()).transpose()?,
             has_port,
             has_remote_peers: is_local.contains(&false),
+            is_in_larger_job: host.is_in_larger_job(),
             host,
             rail: port.map_or(0, |port| port.rail),
             crosses_rails: port.is_none_or(|port| port.crosses_rails),
@@ -223,8 +226,15 @@ fn warn_of_fallbacks(rank: usize, network: &Network, fallbacks: &[StepDown]) {
 impl Facts<'_> {
     /// Returns where each rank is.
     pub fn locations(&self) -> Vec<Location> {
-        let names = self.introductions.iter().map(|one| &one.host);
-        let hosts = number_hosts(names, forces_network(self.settings));
+        let mut hosts = number_hosts(self.introductions.iter().map(|one| &one.host));
+        if hosts.contains(&1) {
+            self.survey.introduction.host.note_larger_job();
+        } else if forces_network(self.settings)
+            && !self.introductions.iter().any(|one| one.is_in_larger_job)
+        {
+            // A job on one host forces a network link in order to use that link.
+            hosts = (0..hosts.len()).collect();
+        }
         let locate = |(one, host): (&Introduction, usize)| Location::new(host, one.rail);
         self.introductions.iter().zip(hosts).map(locate).collect()
     }

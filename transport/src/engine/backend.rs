@@ -16,6 +16,7 @@ use crate::backend::{Backend, PostRules, QueueSet, QueueSpec};
 use crate::bootstrap::Setup;
 use crate::error::Result;
 use crate::memory::{Address, MemoryKind};
+use crate::queue::RingMemory;
 use crate::ranks::{Link, Member, Peer, Ranks};
 use crate::settings::Settings;
 use crate::socket::Purpose;
@@ -190,8 +191,11 @@ impl Backend for EngineBackend {
         Ok(Arc::new(EngineQueues::start(self, spec)?))
     }
 
-    fn prepare(&self) {
-        self.engine.prepare();
+    fn prepare(&self, rings: RingMemory) {
+        match rings {
+            RingMemory::Gpu => self.engine.prepare(),
+            RingMemory::Pinned => self.engine.wake(),
+        }
     }
 
     fn activity(&self) -> u64 {

@@ -14,7 +14,7 @@ use crate::backend::{QueueProgress, QueueSet, QueueSpec};
 use crate::error::{Fault, Result};
 use crate::memory::{Buffer, MemoryKind, Plan};
 use crate::queue::{
-    ContextArray, DoorbellMode, Layout, QueueInfo, QueueShape, StrayQueue, Writers,
+    ContextArray, DoorbellMode, Layout, QueueInfo, QueueShape, RingMemory, StrayQueue, Writers,
 };
 
 /// WQEs of one queue that the host holds at once.
@@ -25,6 +25,8 @@ const MAX_MIRROR_DEPTH: usize = 128;
 pub(crate) struct QueueStates {
     memory: Buffer,
     _mirrors: Option<Buffer>,
+    /// Beside pinned rings: what kernels are given of the queues, in GPU memory.
+    _descriptions: Option<Buffer>,
     strays: Option<StrayQueue>,
     count: usize,
     /// Whether its kernels may add to a mapped word by themselves while an engine adds to it too.
@@ -174,13 +176,18 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
     let Offsets { array, completions, requests, unwatched_doorbell, end } =
         Offsets::plan(layout, shape);
-    let memory = space.allocate_private(end)?;
+    let is_pinned = matches!(writers, Writers::Header { rings: RingMemory::Pinned, .. });
+    let memory =
+        if is_pinned { space.allocate_pinned(end)? } else { space.allocate_private(end)? };
     let at = |offset: usize| memory.address() + offset as u64;
+    // Posters take their slots with atomics, which are slow across PCIe.
+    let descriptions = is_pinned.then(|| space.allocate_private(completions)).transpose()?;
+    let described_at = descriptions.as_ref().unwrap_or(&memory).address();
 
     let mirror_depth = depth.min(MAX_MIRROR_DEPTH);
     let mut mirror_plan = Plan(count * size_of::<Mailbox>());
     let mirror_rings = mirror_plan.add(count * mirror_depth * SLOT_BYTES);
-    let on_gpu = space.kind() == MemoryKind::Gpu;
+    let on_gpu = memory.kind() == MemoryKind::Gpu;
     let mirrors = on_gpu.then(|| space.allocate_pinned(mirror_plan.0)).transpose()?;
     let pinned_at =
         |offset: usize| mirrors.as_ref().map_or(0, |mirrors| mirrors.address() + offset as u64);
@@ -223,7 +230,10 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
             completions: queue.completions,
             record: address + offset_of!(Queue, record) as u64,
             doorbell,
-            mode: if on_gpu && peer.is_direct() {
+            // The CPU reads pinned rings, so their posters need the fences that a NIC needs.
+            mode: if is_pinned {
+                DoorbellMode::Record
+            } else if on_gpu && peer.is_direct() {
                 DoorbellMode::Direct
             } else {
                 DoorbellMode::Engine
@@ -242,14 +252,24 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
     if let Some(strays) = &strays {
         array.describe_strays(&mut image, strays);
     }
-    array.describe_contexts(&mut image, memory.address(), tables);
+    array.describe_contexts(&mut image, described_at, tables);
     memory.write(0, &image)?;
-    let context_array = at(array.contexts);
-    let adds_directly = matches!(writers, Writers::Header { shares_signals: true })
+    if let Some(descriptions) = &descriptions {
+        descriptions.write(0, &image[..completions])?;
+    }
+    let context_array = described_at + array.contexts as u64;
+    let adds_directly = matches!(writers, Writers::Header { shares_signals: true, .. })
         && described[..main].iter().any(|queue| queue.mode == DoorbellMode::Direct);
     let fault = Fault::default();
-    let states =
-        Arc::new(QueueStates { memory, _mirrors: mirrors, strays, count, adds_directly, fault });
+    let states = Arc::new(QueueStates {
+        memory,
+        _mirrors: mirrors,
+        _descriptions: descriptions,
+        strays,
+        count,
+        adds_directly,
+        fault,
+    });
     Ok((Rings { states, rings, shape: shape.clone() }, described, context_array))
 }
 

@@ -35,13 +35,24 @@ impl Default for QueueOptions {
     }
 }
 
+/// Where the rings lie that kernels post to, if the engine executes them. On `mlx5` the probe decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RingMemory {
+    /// In GPU memory, where the engine kernel reads them.
+    Gpu,
+    /// In pinned memory, where the dispatcher reads them. A post then takes longer, but operations that the
+    /// CPU or a NIC can execute need no second kernel, and so no free SM.
+    Pinned,
+}
+
 /// Who posts to a set, which decides the doorbell modes that it can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Writers {
     /// NCCL's device code.
     Nccl,
     /// Kernels that use `genever.cuh`, and whether several senders may add to one of their signals.
-    Header { shares_signals: bool },
+    Header { shares_signals: bool, rings: RingMemory },
     /// A `Poster`.
     Cpu,
 }

@@ -33,6 +33,16 @@ fn a_link_that_is_forced_on_one_host_carries_everything() {
 }
 
 #[test]
+fn a_group_within_one_host_of_a_larger_job_is_mapped() {
+    job(2).on_a_network().run(|rank| {
+        assert_eq!(hosts(&connect(rank, &on_host(rank, "ab"))), [0, 1]);
+        let group = connect(rank, &on_host(rank, "aa"));
+        assert_eq!(hosts(&group), [0, 0]);
+        assert_eq!(exchange_stores(&group), [rank.me ^ 1]);
+    });
+}
+
+#[test]
 fn without_host_ids_real_hosts_are_found() {
     job(4).on_a_network().run(|rank| {
         let forced = Settings::from_environment().unwrap();

@@ -1,6 +1,8 @@
 //! Queues to only the ranks that are not mapped, which may be none.
 
-use genever_transport::{Endpoint, EndpointOptions, Peers, Poster, QueueOptions, Queues};
+use genever_transport::{
+    Endpoint, EndpointOptions, Peers, Poster, QueueOptions, Queues, RingMemory,
+};
 
 use crate::support::{barrier, connect, job, on_host, warnings, word};
 
@@ -39,7 +41,8 @@ fn kernels_may_have_no_peers() {
         for lists in LISTS {
             let peers = Peers::List(lists[rank.me].to_vec());
             let options = EndpointOptions { contexts: 2, ..EndpointOptions::default() };
-            let endpoint = Endpoint::with_sole_senders_to(&group, &options, &peers).unwrap();
+            let endpoint =
+                Endpoint::with_sole_senders_to(&group, &options, &peers, RingMemory::Gpu).unwrap();
             endpoint.prepare();
             let queues = Queues::with_peers(&group, &QueueOptions::default(), &peers).unwrap();
             let mut expected = [lists[rank.me], &[rank.me]].concat();
