@@ -37,7 +37,7 @@ ENUMS = [
 NUMBERINGS = [
     ("kernels/src/channel.rs", "detail::Failure", r"^ +(?P<number>\d+) => Self::(?P<name>\w+)"),
     (
-        "collectives/src/gpu.rs",
+        "collectives/src/encode.rs",
         "collective::Area",
         r"^ +(?:Some\(Span::)?(?P<name>\w+)(?:\(\w+\)\))? => \((?P<number>\d+), \w+\),",
     ),
@@ -52,7 +52,7 @@ SPELLINGS = {"None": "kNothing"}
 # Rust's constants, and the CUDA expressions that they must equal.
 CONSTANTS = {
     "kernels/src/channel.rs": {"BARRIER_SIGNALS": "detail::kBarrierSignals"},
-    "kernels/src/collective.rs": {"THREADS": "collective::kThreads"},
+    "kernels/src/collective.rs": {"THREADS": "collective::kThreads", "SILENT": "collective::kSilent"},
     "kernels/src/engine": {
         "COMMAND_RINGS": "engine::kCommandRings",
         "COMMANDS_PER_RING": "engine::kCommandsPerRing",

@@ -1,21 +1,19 @@
-//! A group's collectives: its scratch memory, its registered buffers, and planning each call.
+//! A group's collectives: its queues, its registered buffers, and planning each call.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use genever_kernels::RawStream;
 use genever_telemetry::{Calls, Outcome, trace};
-use genever_transport::{Buffer, Endpoint, Error, Group, MemoryKind, OwnedWindow, Result, Window};
-use zerocopy::IntoBytes;
+use genever_transport::{
+    Endpoint, EndpointOptions, Error, Group, Link, MemoryKind, Peers, Result, RingMemory, Window,
+};
 
-use crate::choice::Topology;
-use crate::geometry::{Geometry, Scratch};
-use crate::schedule::ScheduleSpec;
+use crate::plan::{InWindow, Mapping, Plan, Region};
+use crate::repertoire::Repertoire;
+use crate::schedule::Schedule;
+use crate::scratch::ScratchMemory;
 use crate::{Call, Collective, cpu, gpu};
-
-/// The most scratch memory without a GPU. One CPU thread gains nothing from more than fits its
-/// caches.
-const MAX_HOST_SCRATCH: usize = 8 << 20;
 
 /// Runs collectives on a group. Calls take effect in the order in which they are made, whichever streams
 /// they name. Results have the same bits on every rank, and on every run of the same call.
@@ -26,10 +24,8 @@ pub struct Communicator {
     /// Declared first, so that all calls have ended before the windows are dropped.
     runner: Runner,
     registered: Vec<Registered>,
-    mapped: Mapping,
-    memory: OwnedWindow,
-    scratch: Scratch,
-    topology: Topology,
+    memory: ScratchMemory,
+    repertoire: Repertoire,
     registrations: u64,
     served: Calls,
     group: Group,
@@ -50,59 +46,9 @@ pub struct Registration(u64);
 struct Registered {
     name: Registration,
     window: Window,
-    mapped: Mapping,
+    mapping: Mapping,
     address: u64,
     length: u64,
-}
-
-/// The address at which this process has mapped each rank's part of a window, or 0. `table` is a
-/// copy for kernels.
-#[derive(Debug)]
-struct Mapping {
-    addresses: Vec<u64>,
-    table: Buffer,
-}
-
-impl Mapping {
-    fn new(group: &Group, window: &Window) -> Result<Self> {
-        group.map_window(window)?;
-        let address = |peer| group.mapped_address(window, peer).unwrap_or(0);
-        let addresses: Vec<_> = (0..group.ranks()).map(address).collect();
-        let table = group.space().allocate_private(addresses.as_bytes().len())?;
-        table.write(0, addresses.as_bytes())?;
-        Ok(Self { addresses, table })
-    }
-
-    fn is_mapped_by_rank(&self) -> impl Iterator<Item = bool> {
-        self.addresses.iter().map(|&address| address != 0)
-    }
-}
-
-/// The input, the output or the scratch memory of a call.
-#[derive(Clone, Copy)]
-pub(crate) struct Region<'a> {
-    /// Where part 0 is. In a buffer that holds only this rank's part, that lies before the buffer.
-    pub base: u64,
-    pub window: Option<InWindow<'a>>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct InWindow<'a> {
-    pub window: &'a Window,
-    /// The offset of `base` in the window. It wraps around if `base` lies before the window.
-    pub offset: u64,
-    /// Points to the addresses of a [`Mapping`].
-    pub mapped: u64,
-}
-
-/// All that a runner needs for one call.
-pub(crate) struct Plan<'a> {
-    pub call: &'a Call,
-    pub spec: ScheduleSpec,
-    pub geometry: Geometry,
-    pub scratch: Scratch,
-    /// The input, the output and the scratch memory.
-    pub regions: [Region<'a>; 3],
 }
 
 impl Communicator {
@@ -110,43 +56,19 @@ impl Communicator {
     /// peer after `timeout`.
     pub fn new(group: &Group, timeout: Duration) -> Result<Self> {
         let _step = trace::step("preparing collectives");
-        let ranks = group.ranks();
-        let context = group.space().context();
-        let most_bytes = if context.is_some() { usize::MAX } else { MAX_HOST_SCRATCH };
-        let sms = context.map(|context| context.usable_sms()).transpose().map_err(Error::from);
-        let mine =
-            (group.settings().scratch_bytes.min(most_bytes), group.agree("counting SMs", sms)?);
-        let all = group.all_gather("sizing the scratch memory", mine)?;
-        if all.iter().any(|(_, sms)| sms.is_some() != context.is_some()) {
-            return Err(Error::Usage(
-                "collectives need a GPU on every rank, or on none".to_owned(),
-            ));
-        }
-        let (bytes, sms) = all.into_iter().fold(mine, |a, b| (a.0.min(b.0), a.1.min(b.1)));
-
-        let memory = group.allocate_window(bytes)?;
-        let mapped =
-            group.agree("mapping the scratch memory", Mapping::new(group, memory.window()))?;
-        let reaches_all =
-            group.all_gather("comparing mappings", mapped.is_mapped_by_rank().all(|it| it))?;
-        let topology = Topology { ranks, mapped: reaches_all.into_iter().all(|it| it) };
-        // A block takes half an SM, and the engine needs room beside them.
-        let channels = sms.map_or(1, |sms| topology.max_channels().min(sms as usize));
-        let scratch = Scratch::new(bytes, channels, ranks)?;
-        let runner = match group.space().kind() {
-            MemoryKind::Host => Runner::Cpu(cpu::Runner::new(group)?),
-            MemoryKind::Gpu => {
-                let contexts = if topology.mapped { 1 } else { scratch.channels };
-                Runner::Gpu(gpu::Runner::new(group, contexts, timeout)?)
-            }
-        };
+        let (memory, repertoire) = ScratchMemory::new(group)?;
+        let runner = Runner::new(group, &memory, &repertoire, timeout)?;
+        tracing::info!(
+            "rank {}: collectives {}, in {} channels",
+            group.rank(),
+            repertoire.topology,
+            repertoire.scratch.channels
+        );
         Ok(Self {
             runner,
             registered: Vec::new(),
-            mapped,
             memory,
-            scratch,
-            topology,
+            repertoire,
             registrations: 0,
             served: Calls::new(Outcome::Served, &Collective::NAMES),
             group: group.clone(),
@@ -160,27 +82,38 @@ impl Communicator {
 
     /// Whether every rank's kernels store straight to every other rank's memory.
     pub fn is_mapped(&self) -> bool {
-        self.topology.mapped
+        self.repertoire.topology.mapped
     }
 
     /// The number of channels, which is how many blocks a call can use.
     #[doc(alias = "channels")]
     pub fn lanes(&self) -> usize {
-        self.scratch.channels
+        self.repertoire.scratch.channels
     }
 
     /// How much scratch memory the calls use.
     pub fn scratch_bytes(&self) -> usize {
-        self.scratch.bytes()
+        self.repertoire.scratch.bytes()
     }
 
-    /// Returns how many bytes of payload this rank sends to other hosts for `call`.
-    pub fn bytes_between_hosts(&self, _call: &Call) -> u64 {
-        0
+    /// The `GENEVER_SCRATCH` that the ranks have agreed on.
+    pub(crate) fn scratch_limit(&self) -> usize {
+        self.memory.limit
+    }
+
+    /// Returns how many bytes of payload this rank sends to other hosts, or fetches from them, for `call`.
+    /// [`Group::locations`] says what a host is.
+    pub fn bytes_between_hosts(&self, call: &Call) -> Result<u64> {
+        call.check(self.group.rank(), self.group.ranks())?;
+        let (schedule, _) =
+            schedule_and_buffers(call, &self.group, &self.repertoire, &self.registered);
+        Ok(self.repertoire.bytes_between_hosts(schedule, call))
     }
 
     /// Registers a buffer, so that calls within it skip the staging copies. Every rank must call this.
     /// As with NCCL's symmetric windows, a later call must use the same offsets on every rank.
+    ///
+    /// Calls are staged all the same over `tcp` on GPUs, and where several hosts have several ranks.
     ///
     /// # Safety
     /// As for [`Group::register`], until the buffer is deregistered or the communicator dropped.
@@ -188,24 +121,22 @@ impl Communicator {
         let group = &self.group;
         // SAFETY: passed on to the caller.
         let window = unsafe { group.register(address, length, group.space().kind())? };
-        let mapped = Mapping::new(group, &window).and_then(|mapped| {
+        let is_wanted = self.repertoire.topology.can_use_windows();
+        let mapping = Mapping::new(group, &window, is_wanted).and_then(|mapping| {
             // The buffer must be mapped wherever the scratch memory is. Otherwise data would go
             // through a queue, and its signal, which is stored directly, could overtake it.
-            let covers = self
-                .mapped
-                .is_mapped_by_rank()
-                .zip(mapped.is_mapped_by_rank())
-                .all(|(needed, is)| is || !needed);
-            covers.then_some(mapped).ok_or_else(|| {
-                Error::Usage(format!(
+            let is_missing = |rank| self.memory.mapping.has(rank) && !mapping.has(rank);
+            match is_wanted && (0..group.ranks() as u32).any(is_missing) {
+                true => Err(Error::Usage(format!(
                     "peers cannot map the buffer at {address:#x}: allocate it with ncclMemAlloc"
-                ))
-            })
+                ))),
+                false => Ok(mapping),
+            }
         });
-        let mapped = group.agree("mapping a buffer", mapped)?;
+        let mapping = group.agree("mapping a buffer", mapping)?;
         self.registrations += 1;
         let name = Registration(self.registrations);
-        self.registered.push(Registered { name, window, mapped, address, length });
+        self.registered.push(Registered { name, window, mapping, address, length });
         Ok(name)
     }
 
@@ -232,37 +163,18 @@ impl Communicator {
         if call.count == 0 {
             return Ok(());
         }
-        let collective = call.collective;
-        let (inputs, outputs) = collective.multiples(ranks);
-        let region = |address: u64, multiple: usize| {
-            let length = (call.bytes() * multiple) as u64;
-            let before = if multiple < inputs.max(outputs) { rank as u64 * length } else { 0 };
-            let base = address.wrapping_sub(before);
-            let holder = self.registered.iter().find(|it| it.holds(address, length));
-            Region { base, window: holder.map(|it| it.locate(base)) }
+        let (schedule, [input, output]) =
+            schedule_and_buffers(call, &self.group, &self.repertoire, &self.registered);
+        let (program, geometry) = self.repertoire.fit(schedule, call);
+        let plan = Plan {
+            call,
+            schedule,
+            program,
+            geometry,
+            scratch: self.repertoire.scratch,
+            regions: [input, output, self.memory.main()],
+            queue_region: self.memory.for_queues(),
         };
-        let (input, output) = (region(call.input, inputs), region(call.output, outputs));
-        let broadcasts = collective == Collective::Broadcast;
-        let mut spec = ScheduleSpec {
-            collective,
-            algorithm: self.topology.algorithm(call),
-            registered: call.bytes() >= self.topology.min_registered_bytes()
-                && output.window.is_some()
-                && (broadcasts || input.window.is_some()),
-            root: if broadcasts { call.root as u32 } else { 0 },
-            ranks: ranks as u32,
-        };
-        spec.registered &= spec.works_in_place() || input.base != output.base;
-
-        let window = InWindow {
-            window: self.memory.window(),
-            offset: 0,
-            mapped: self.mapped.table.address(),
-        };
-        let scratch = Region { base: self.memory.memory().address(), window: Some(window) };
-        let geometry = Geometry::new(call, &spec, &self.scratch, self.topology.min_piece_bytes());
-        let plan =
-            Plan { call, spec, geometry, scratch: self.scratch, regions: [input, output, scratch] };
         // SAFETY: the caller vouches for the buffers and the stream, and the windows outlive the runner.
         unsafe {
             match &mut self.runner {
@@ -299,6 +211,58 @@ impl Communicator {
     }
 }
 
+/// Chooses the schedule for a checked call, and locates its input and its output.
+fn schedule_and_buffers<'a>(
+    call: &Call,
+    group: &Group,
+    repertoire: &Repertoire,
+    registered: &'a [Registered],
+) -> (Schedule, [Region<'a>; 2]) {
+    let (inputs, outputs) = call.collective.multiples(group.ranks());
+    let region = |address: u64, multiple: usize| {
+        let length = (call.bytes() * multiple) as u64;
+        let before = if multiple < inputs.max(outputs) { group.rank() as u64 * length } else { 0 };
+        let base = address.wrapping_sub(before);
+        let holder = registered.iter().find(|it| it.holds(address, length));
+        Region { base, window: holder.map(|it| it.locate(base)) }
+    };
+    let (input, output) = (region(call.input, inputs), region(call.output, outputs));
+    let mut schedule = repertoire.topology.choose(call);
+    if let Schedule::Flat(spec) = &mut schedule {
+        spec.registered = repertoire.topology.uses_windows(call)
+            && output.window.is_some()
+            && (call.collective == Collective::Broadcast || input.window.is_some());
+        spec.registered &= spec.works_in_place() || input.base != output.base;
+    }
+    (schedule, [input, output])
+}
+
+impl Runner {
+    /// Creates queues to those peers of the schedules that are not mapped. Every rank must call this.
+    fn new(
+        group: &Group,
+        memory: &ScratchMemory,
+        repertoire: &Repertoire,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let unmapped = repertoire.peers().into_iter().filter(|&peer| !memory.mapping.has(peer));
+        let peers: Vec<_> = unmapped.map(|peer| peer as usize).collect();
+        if group.space().kind() == MemoryKind::Host {
+            return cpu::Runner::new(group, &Peers::List(peers)).map(Self::Cpu);
+        }
+        let most_peers =
+            group.all_gather("counting peers", peers.len())?.into_iter().max().unwrap_or(0);
+        let contexts = repertoire.contexts(most_peers);
+        let options = EndpointOptions { contexts, signals: 0, timeout: Some(timeout) };
+        // Where the CPU or a NIC moves all payloads, the engine kernel would only pass the WQEs on.
+        let needs_no_kernel = repertoire.topology.pinned || group.link(group.rank()) == Link::Verbs;
+        let rings = if needs_no_kernel { RingMemory::Pinned } else { RingMemory::Gpu };
+        let endpoint = Endpoint::with_sole_senders_to(group, &options, &Peers::List(peers), rings)?;
+        let runner = gpu::Runner::new(group, endpoint, &repertoire.programs);
+        group.agree("loading the collective kernel", runner).map(Self::Gpu)
+    }
+}
+
 /// Checks and aborts a communicator's kernels from any thread. It does nothing once the
 /// communicator is dropped, or on host memory, where calls run at once.
 #[derive(Clone, Debug)]
@@ -325,6 +289,6 @@ impl Registered {
 
     fn locate(&self, base: u64) -> InWindow<'_> {
         let offset = base.wrapping_sub(self.address);
-        InWindow { window: &self.window, offset, mapped: self.mapped.table.address() }
+        InWindow { window: &self.window, offset, mapping: &self.mapping }
     }
 }

@@ -2,56 +2,42 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use genever_kernels::RawStream;
-use genever_kernels::collective::{self as kernel, Job, Launcher, Sharing, Step};
-use genever_transport::{Buffer, Endpoint, EndpointOptions, Error, Group, Result};
-use zerocopy::IntoBytes;
+use genever_kernels::collective::{self as kernel, Extension, Job, Launcher};
+use genever_transport::{Buffer, Endpoint, Error, Group, Result};
 
-use crate::communicator::{Plan, Region};
-use crate::schedule::{Fetch, Message, Move, Phase, Reduction, ScheduleSpec, Span};
+use crate::encode::{Code, Entry};
+use crate::plan::{Plan, Region};
+use crate::schedule::{Program, Schedule};
 
-/// The most queues of a communicator. Each context has a queue to every rank, so in a large job
-/// channels share contexts.
-const MAX_QUEUES: usize = 512;
+/// Up to this length, the copies of a phase run side by side. A longer one keeps a whole block busy.
+const SHORT_BYTES: u32 = 32 << 10;
 
 #[derive(Debug)]
 pub struct Runner {
     /// Declared first, so that dropping it waits for the kernels before their memory is freed.
     launcher: Launcher,
     endpoint: Arc<Endpoint>,
-    programs: HashMap<ScheduleSpec, Program>,
+    entries: HashMap<Schedule, Entry>,
     code: Buffer,
 }
 
-/// Where a schedule lies in the code.
-#[derive(Clone, Copy, Debug)]
-struct Program {
-    start: u64,
-    phase_count: u32,
-    step_count: u32,
-}
-
 impl Runner {
-    pub fn new(group: &Group, contexts: usize, timeout: Duration) -> Result<Self> {
-        let contexts = contexts.min(MAX_QUEUES / group.ranks()).max(1);
-        let options = EndpointOptions { contexts, signals: 0, timeout: Some(timeout) };
-        let endpoint = Arc::new(Endpoint::with_sole_senders(group, &options)?);
-        group.agree("loading the collective kernel", Self::load(group, endpoint))
-    }
-
-    fn load(group: &Group, endpoint: Arc<Endpoint>) -> Result<Self> {
+    pub fn new(
+        group: &Group,
+        endpoint: Endpoint,
+        programs: &HashMap<Schedule, Program>,
+    ) -> Result<Self> {
         let context = group.space().context();
         let context =
             context.ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
-        let mut image = Vec::new();
-        let program =
-            |spec: ScheduleSpec| (spec, encode(&spec.phases(group.rank() as u32), &mut image));
-        let programs = ScheduleSpec::all(group.ranks() as u32).map(program).collect();
-        let code = group.space().allocate_private(image.len())?;
-        code.write(0, &image)?;
-        Ok(Self { launcher: Launcher::new(context)?, endpoint, programs, code })
+        let mut written = Code::default();
+        let entries =
+            programs.iter().map(|(&schedule, program)| (schedule, written.add(program))).collect();
+        let code = group.space().allocate_private(written.image.len())?;
+        code.write(0, &written.image)?;
+        Ok(Self { launcher: Launcher::new(context)?, endpoint: Arc::new(endpoint), entries, code })
     }
 
     pub fn endpoint(&self) -> &Arc<Endpoint> {
@@ -61,29 +47,39 @@ impl Runner {
     /// # Safety
     /// The stream must exist, and the plan's regions must be valid whenever the kernel runs.
     pub unsafe fn enqueue(&mut self, plan: &Plan, stream: RawStream) -> Result<()> {
-        let Plan { call, spec, geometry, scratch, regions } = plan;
-        let program = self.programs[spec];
+        let Plan { call, schedule, program, geometry, scratch, regions, queue_region } = plan;
+        let entry = self.entries[schedule];
         let job = Job {
             device: self.endpoint.device_handle(),
             regions: regions.map(region),
-            program: self.code.address() + program.start,
+            program: self.code.address() + entry.start,
             total_bytes: geometry.total_bytes as u64,
             part_bytes: geometry.part_bytes as u64,
             piece_bytes: geometry.piece_bytes as u64,
-            slot_bytes: geometry.slot_bytes as u64,
-            half_bytes: scratch.half_bytes as u64,
-            lane_bytes: scratch.channel_bytes as u64,
-            phase_count: program.phase_count,
-            step_count: program.step_count,
+            slot_bytes: geometry.piece_bytes as u64,
+            half_bytes: scratch.main.half_bytes as u64,
+            lane_bytes: scratch.main.channel_bytes as u64,
+            phase_count: entry.phase_count,
+            step_count: entry.step_count,
             widening: geometry.widening as u32,
             datatype: call.datatype as u32,
             operation: call.operation as u32,
-            registered: spec.registered.into(),
+            registered: program.outline.registered.into(),
         };
+        let mut extension = Extension::plain(&job);
+        extension.queue_region = region(*queue_region);
+        extension.slots_at = geometry.queue_slots_at as u64;
+        extension.slot_bytes = geometry.queue_slot_bytes() as u64;
+        extension.half_bytes = scratch.for_queues().half_bytes as u64;
+        extension.channel_bytes = scratch.for_queues().channel_bytes as u64;
+        extension.first_queue_slot = program.outline.first_queue_slot;
+        extension.variants = program.variants.len() as u32;
+        extension.short_bytes = SHORT_BYTES;
         let blocks = geometry.rounds().min(scratch.channels) as u32;
         self.endpoint.prepare();
         // SAFETY: the caller vouches for the regions and the stream; the rest outlives the launcher.
-        unsafe { self.launcher.launch(stream, blocks, &job) }.map_err(Error::from)
+        unsafe { self.launcher.launch_extended(stream, blocks, &job, &extension) }
+            .map_err(Error::from)
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -107,70 +103,6 @@ fn region(Region { base, window }: Region) -> kernel::Region {
         base,
         window: held.window.device_handle(),
         offset: held.offset,
-        mapped: held.mapped,
+        mapped: held.mapping.table_address(),
     })
-}
-
-/// `Span` of `kernels/cuda/collective/job.cuh`.
-fn span(span: Option<Span>) -> u32 {
-    let (area, index) = match span {
-        Some(Span::Input(part)) => (0, part),
-        Some(Span::Output(part)) => (1, part),
-        Some(Span::Slot(slot)) => (2, slot),
-        Some(Span::Partial(slot)) => (3, slot),
-        None => (4, 0),
-    };
-    area << 28 | index
-}
-
-fn step(Message { peer, data, via }: Message) -> Step {
-    Step {
-        peer,
-        part: data.map_or(0, |data| data.part),
-        from: span(data.map(|data| data.from)),
-        to: span(data.map(|data| data.to)),
-        via: span(via.map(Span::Slot)),
-    }
-}
-
-/// Appends a schedule to `image`.
-fn encode(phases: &[Phase], image: &mut Vec<u8>) -> Program {
-    let (mut counts, mut steps) = (Vec::new(), Vec::new());
-    let local = |data| step(Message { peer: 0, data: Some(data), via: None });
-    for Phase { waits, fetches, reduction, copies, sends } in phases {
-        let fetched: HashMap<_, _> = fetches.iter().map(|it| (Span::Slot(it.via), it)).collect();
-        let terms = reduction.iter().flat_map(|&Reduction { part, ref terms, to }| {
-            let fetched = &fetched;
-            terms.iter().map(move |&from| match fetched.get(&from) {
-                None => local(Move { part, from, to }),
-                Some(&&Fetch { peer, via }) => {
-                    let data = Some(Move { part, from: Span::Input(part), to });
-                    step(Message { peer, data, via: Some(via) })
-                }
-            })
-        });
-        let source = |message: &Message| message.data.map(|data| (data.part, data.from));
-        let common = sends.first().and_then(source);
-        let common = common.filter(|_| sends.iter().all(|message| source(message) == common));
-        let result = reduction.as_ref().map(|reduction| (reduction.part, reduction.to));
-        let sharing = match common {
-            None => Sharing::Nothing,
-            Some(_) if common == result && copies.is_empty() => Sharing::Result,
-            Some(_) => Sharing::Source,
-        };
-        counts.push(kernel::Phase {
-            waits: waits.len() as u32,
-            terms: terms.clone().count() as u32,
-            copies: copies.len() as u32,
-            sends: sends.len() as u32,
-            sharing,
-        });
-        steps.extend(waits.iter().map(|&peer| step(Message { peer, data: None, via: None })));
-        steps.extend(terms.chain(copies.iter().copied().map(local)));
-        steps.extend(sends.iter().copied().map(step));
-    }
-    let start = image.len() as u64;
-    image.extend(counts.as_bytes());
-    image.extend(steps.as_bytes());
-    Program { start, phase_count: counts.len() as u32, step_count: steps.len() as u32 }
 }

@@ -8,10 +8,16 @@ mod call;
 mod choice;
 mod communicator;
 mod cpu;
+mod encode;
 mod geometry;
 mod gpu;
+#[cfg(test)]
+mod model;
+mod plan;
 mod reduce;
+mod repertoire;
 pub mod schedule;
+mod scratch;
 pub mod tuning;
 
 pub use call::{Call, Collective, Datatype, Operation};

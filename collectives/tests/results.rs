@@ -8,7 +8,7 @@ mod support;
 use genever_collectives::{Algorithm, Call, Collective, Datatype, Operation};
 use genever_transport::{LinkChoice, Settings};
 use half::{bf16, f16};
-use support::{Case, Rank, job};
+use support::{Case, Rank, job, job_on_hosts};
 
 const LINKS: [LinkChoice; 2] = [LinkChoice::Local, LinkChoice::Tcp];
 
@@ -69,8 +69,8 @@ fn vectors_far_longer_than_the_scratch_memory_are_right() {
 
 #[test]
 fn registered_buffers_are_right_in_place_and_not() {
-    for link in LINKS {
-        job(3, &settings(link, 2 << 20), |rank| {
+    for (link, owner_adds) in [(LINKS[0], false), (LINKS[0], true), (LINKS[1], false)] {
+        job(3, &Settings { owner_adds, ..settings(link, 2 << 20) }, |rank| {
             rank.register();
             for case in cases() {
                 let case =
@@ -100,6 +100,48 @@ fn aligned_sums_and_averages_of_floats_are_right() {
     });
 }
 
+/// With `owner_adds` no rank stores to another, so the steps within a host take the queues too.
+#[test]
+fn every_collective_is_right_on_hosts_of_several_ranks_in_any_order() {
+    for (hosts, owner_adds) in [("aabb", false), ("cabcacac", false), ("abab", true)] {
+        job_on_hosts(
+            hosts,
+            &Settings { owner_adds, ..settings(LinkChoice::Tcp, 256 << 10) },
+            |rank| {
+                for (number, case) in cases().enumerate() {
+                    let long = if case.collective.parts(2) == 1 { 70_003 } else { 9_001 };
+                    let case = Case { root: number % hosts.len(), ..case };
+                    rank.verify(Case { datatype: Datatype::I8, count: 1, shift: 3, ..case });
+                    rank.verify(Case { datatype: Datatype::F32, count: 1_024, ..case });
+                    let operation = Operation::Average;
+                    rank.verify(Case {
+                        datatype: Datatype::BF16,
+                        operation,
+                        count: long,
+                        in_place: true,
+                        ..case
+                    });
+                }
+            },
+        );
+    }
+}
+
+/// Ten hosts take two waves, and trees of three levels.
+#[test]
+fn the_librarys_own_choice_is_right_on_ten_hosts() {
+    job_on_hosts("aabcdefghijj", &settings(LinkChoice::Tcp, 1 << 20), |rank| {
+        for collective in Collective::ALL {
+            let count = 48_000 / collective.parts(12);
+            rank.verify(Case { count, root: 11, ..Case::new(collective, None) });
+        }
+        rank.verify(Case {
+            count: 48_000,
+            ..Case::new(Collective::AllReduce, Some(Algorithm::Tree))
+        });
+    });
+}
+
 fn all_reduce(rank: &mut Rank, case: Case, input: &[u8]) -> Vec<u8> {
     rank.run(Case { count: input.len() / case.datatype.bytes(), ..case }, input)
 }
@@ -110,7 +152,7 @@ fn all_reduces() -> impl Iterator<Item = Case> {
 
 #[test]
 fn short_floats_are_accumulated_in_f32() {
-    job(5, &settings(LinkChoice::Local, 1 << 20), |rank| {
+    let work = |rank: &mut Rank| {
         // Beside the large term a 1 is lost in 16 bits. In a tree, ranks 1, 3 and 4 make an odd sum.
         let term = |large: f32| match rank.index {
             1 => large,
@@ -131,7 +173,9 @@ fn short_floats_are_accumulated_in_f32() {
                 assert_eq!(got, sum.to_ne_bytes(), "{datatype:?}, {:?}", case.algorithm);
             }
         }
-    });
+    };
+    job(5, &settings(LinkChoice::Local, 1 << 20), work);
+    job_on_hosts("aabcc", &settings(LinkChoice::Tcp, 1 << 20), work);
 }
 
 #[test]
@@ -151,15 +195,18 @@ fn a_nan_loses_against_a_number() {
 
 #[test]
 fn rounded_sums_have_the_same_bits_on_every_rank_run_and_link() {
-    let run = |link| {
-        job(5, &settings(link, 256 << 10), |rank| {
-            let mut random = fastrand::Rng::with_seed(rank.index as u64);
-            let mut value = || (random.f32() - 0.5) * 10f32.powi(random.i32(-3..4));
-            let input: Vec<_> = (0..20_000).flat_map(|_| value().to_ne_bytes()).collect();
-            all_reduces().map(|case| all_reduce(rank, case, &input)).collect::<Vec<_>>()
-        })
+    let work = |rank: &mut Rank| {
+        let mut random = fastrand::Rng::with_seed(rank.index as u64);
+        let mut value = || (random.f32() - 0.5) * 10f32.powi(random.i32(-3..4));
+        let input: Vec<_> = (0..20_000).flat_map(|_| value().to_ne_bytes()).collect();
+        all_reduces().map(|case| all_reduce(rank, case, &input)).collect::<Vec<_>>()
     };
-    let results = [LINKS[0], LINKS[0], LINKS[1]].map(run).concat();
+    let on_hosts =
+        [(); 2].map(|()| job_on_hosts("abacc", &settings(LINKS[1], 256 << 10), work)).concat();
+    assert!(on_hosts.iter().all(|result| *result == on_hosts[0]));
+    let results = [LINKS[0], LINKS[0], LINKS[1]]
+        .map(|link| job(5, &settings(link, 256 << 10), work))
+        .concat();
     assert!(results.iter().all(|result| *result == results[0]));
     assert!(
         results[0][0] != results[0][2],

@@ -11,33 +11,42 @@ namespace collective {
 // One channel. Its scratch memory holds two halves of slots, followed by its counters.
 class CollectiveChannel {
  public:
-  __device__ CollectiveChannel(const Job& job, Targets& targets)
-      : job_(job),
-        scratch_(job.regions[kSlot]),
-        targets_(targets),
-        context_(job.device, blockIdx.x),
-        start_(blockIdx.x * job.lane_bytes) {}
+  __device__ CollectiveChannel(const Launch& launch, Targets& targets)
+      : launch_(launch), job_(launch.job), extension_(launch.extension), targets_(targets) {}
 
-  __device__ void run(Tables& tables) const {
-    // `tables.load` synchronises the block, so every thread has read this before thread 0 overwrites it.
-    u64 rounds = *word(kRounds);
-    tables.load(job_);
-    for (u64 start = blockIdx.x * job_.piece_bytes; start < job_.part_bytes; start += gridDim.x * job_.piece_bytes)
-      if (!run_round({job_, tables, start, start_ + rounds++ % 2 * job_.half_bytes})) return;
+  __device__ void run(Tables& tables, Positions& positions) const {
+    u64 start = blockIdx.x * job_.piece_bytes, rounds = *word(kRounds);
+    for (u32 piece = blockIdx.x; start < job_.part_bytes; piece += gridDim.x) {
+      if (piece == blockIdx.x || gridDim.x % extension_.variants) tables.load(job_, piece % extension_.variants);
+      positions.set(launch_, start, rounds);
+      __syncthreads();
+      if (!run_round({job_, extension_.first_queue_slot, tables, positions})) return;
+      start = positions.start + gridDim.x * job_.piece_bytes;
+      rounds = positions.rounds + 1;
+      __syncthreads();
+    }
     // The application may change its buffers once the kernel ends.
-    if (job_.registered) context_.flush(Block{});
+    if (job_.registered) context().flush(Block{});
     if (threadIdx.x == 0) *word(kRounds) = rounds;
   }
 
  private:
-  // The indices of the counters: the number of rounds run, and then for each peer, the number of messages
-  // that have arrived from it and the number that have been waited for.
+  // The indices of the counters: the number of rounds run, and then for each peer, the number of signals
+  // that have arrived from it, that have been waited for, and that have been stored to it.
   static constexpr u32 kRounds = 0;
-  __device__ static u32 arrived(u32 peer) { return 1 + 2 * peer; }
-  __device__ static u32 awaited(u32 peer) { return 2 + 2 * peer; }
+  __device__ static u32 arrived(u32 peer) { return 1 + 3 * peer; }
+  __device__ static u32 awaited(u32 peer) { return 2 + 3 * peer; }
+  __device__ static u32 stored(u32 peer) { return 3 + 3 * peer; }
 
-  __device__ u64 word_offset(u32 index) const { return start_ + 2 * job_.half_bytes + index * sizeof(u64); }
-  __device__ u64* word(u32 index) const { return reinterpret_cast<u64*>(scratch_.base + word_offset(index)); }
+  __device__ Channel context() const { return {job_.device, blockIdx.x}; }
+
+  __device__ u64 word_offset(u32 index) const { return blockIdx.x * job_.lane_bytes + 2 * job_.half_bytes + index * sizeof(u64); }
+  __device__ u64* word(u32 index) const { return reinterpret_cast<u64*>(job_.regions[kSlot].base + word_offset(index)); }
+
+  // Where the signals that `sender` posts to a queue arrive, in the window of the queue slots.
+  __device__ u64 posted_offset(u32 sender) const {
+    return blockIdx.x * extension_.channel_bytes + 2 * extension_.half_bytes + arrived(sender) * sizeof(u64);
+  }
 
   __device__ bool run_round(const Round& round) const {
     const Step* steps = round.tables.steps;
@@ -46,23 +55,37 @@ class CollectiveChannel {
       const Phase phase = round.tables.phases[index];
       const Step *terms = steps + phase.waits, *copies = terms + phase.terms, *sends = copies + phase.copies;
       const Sharing sharing = phase.sends < Targets::kMaxCount ? phase.sharing : kNothingShared;
-      if (phase.waits && !wait(steps, phase.waits)) return false;
+      if (phase.waits && !wait(round, steps, phase.waits)) return false;
       if (phase.terms) {
         if (job_.registered && !fetch(round, terms, phase.terms)) return false;
         const u32 forwards = sharing == kResultShared ? phase.sends : 0;
         u8* target = threadIdx.x < forwards ? mapped_target(round, sends[threadIdx.x]) : round.address(terms->to);
         reduce(round, terms, phase.terms, targets_, forwards + 1, target);
       }
-      for (const Step* step = copies; step < sends; step++) copy_to(round.address(step->to), round, *step);
+      copy_each(round, copies, phase.copies, [&](const Step* step) { return round.address(step->to); });
       if (phase.sends && !send(round, sends, phase.sends, sharing)) return false;
       steps = sends + phase.sends;
     }
     return true;
   }
 
-  __device__ void copy_to(u8* to, const Round& round, const Step& step) const {
-    const u8* from = round.address(step.from);
-    if (to != from) copy(targets_, 1, to, from, round.moved(step));
+  // Copies the source of each step to its `target`, unless that is null. A short copy takes as long as a load
+  // and a store, whatever its length, so short ones are cut into chunks that the warps take in turn.
+  template <typename Target>
+  __device__ void copy_each(const Round& round, const Step* steps, u32 count, Target target) const {
+    const bool by_warps = count > 1 && round.positions.longest <= extension_.short_bytes;
+    const u32 chunks = by_warps ? (round.positions.longest * job_.widening + WarpRows::kBytes - 1) / WarpRows::kBytes : 1;
+#pragma unroll 1
+    for (u32 task = by_warps ? threadIdx.x / kWarp : 0; task < count * chunks; task += by_warps ? kThreads / kWarp : 1) {
+      const Step* step = steps + task / chunks;
+      const u32 at = task % chunks * WarpRows::kBytes, bytes = round.moved(*step);
+      u8* to = at < bytes ? target(step) : nullptr;
+      const u8* from = round.address(step->from);
+      if (!to || to == from) continue;
+      if (by_warps) copy_by_warp(to + at, from + at, bytes - at < WarpRows::kBytes ? bytes - at : WarpRows::kBytes);
+      else copy(targets_, 1, to, from, bytes);
+    }
+    if (by_warps) __syncthreads();
   }
 
   // Returns the address of a send's target if the peer is mapped, and otherwise null.
@@ -70,11 +93,12 @@ class CollectiveChannel {
     return round.is_mapped(send.peer) ? round.mapped(send.to, send.peer) : nullptr;
   }
 
-  __device__ bool wait(const Step* steps, u32 count) const {
+  __device__ bool wait(const Round& round, const Step* steps, u32 count) const {
     bool ok = true;
     for (u32 index = threadIdx.x; ok && index < count; index += kThreads) {
       const u32 peer = steps[index].peer;
-      ok = context_.wait_word(Thread{}, word(arrived(peer)), ++*word(awaited(peer)), peer);
+      const u64* posted = reinterpret_cast<u64*>(extension_.queue_region.base + posted_offset(peer));
+      ok = context().wait_word(Thread{}, round.is_mapped(peer) ? word(arrived(peer)) : posted, ++*word(awaited(peer)), peer);
     }
     return Block{}.all(ok);
   }
@@ -85,8 +109,8 @@ class CollectiveChannel {
     for (u32 index = threadIdx.x; ok && index < count; index += kThreads) {
       const Step step = terms[index];
       if (step.via.area() == kNothing || round.is_mapped(step.peer)) continue;
-      ok = context_.get(Thread{}, step.peer, round.place(step.via), round.place(step.from), round.moved(step)) &&
-           context_.flush(Thread{}, step.peer);
+      ok = context().get(Thread{}, step.peer, round.place(step.via), round.place(step.from), round.moved(step)) &&
+           context().flush(Thread{}, step.peer);
     }
     return Block{}.all(ok);
   }
@@ -98,37 +122,39 @@ class CollectiveChannel {
       u8* target = threadIdx.x < count ? mapped_target(round, steps[threadIdx.x]) : nullptr;
       if (__syncthreads_or(target != nullptr)) copy(targets_, count, target, round.address(steps->from), round.moved(*steps));
     }
-    u32 staged = ~0u;
-    for (const Step* step = steps; step < steps + count; step++) {
-      if (step->from.area() == kNothing) continue;
-      if (round.is_mapped(step->peer)) {
-        if (sharing == kNothingShared) copy_to(mapped_target(round, *step), round, *step);
-      } else if (step->via.area() != kNothing && step->via.bits != staged) {
-        copy_to(round.address(step->via), round, *step);
-        staged = step->via.bits;
-      }
-    }
+    copy_each(round, steps, count, [&](const Step* step) -> u8* {
+      if (round.is_mapped(step->peer)) return sharing == kNothingShared ? round.mapped(step->to, step->peer) : nullptr;
+      if (step->via.area() == kNothing) return nullptr;
+      // The first unmapped peer of those that share a slot has it filled.
+      for (const Step* before = step; before-- > steps && before->via.bits == step->via.bits;)
+        if (!round.is_mapped(before->peer)) return nullptr;
+      return round.address(step->via);
+    });
     bool ok = true;
-    const u64 signal = word_offset(arrived(job_.device.rank));
     for (u32 index = threadIdx.x; ok && index < count; index += kThreads) {
       const Step step = steps[index];
+      const bool is_silent = step.via.bits == kSilent;
       if (u8* theirs = round.tables.mapped[kSlot][step.peer]) {
+        if (is_silent) continue;
+        // Only this thread writes the counter, so a store will do, and the peer needs no atomics.
+        const u64 total = ++*word(stored(step.peer));
         fence_system();  // Pairs with the acquire in `wait`.
-        add_relaxed(reinterpret_cast<u64*>(theirs + signal), 1);
+        store_relaxed(reinterpret_cast<u64*>(theirs + word_offset(arrived(job_.device.rank))), total);
       } else {
         const Span source = step.via.area() == kNothing ? step.from : step.via;
-        ok = context_.put_signal(Thread{}, step.peer, round.place(step.to), round.place(source), round.moved(step),
-                                 Place{scratch_.window, signal});
+        const Signal signal(Place{extension_.queue_region.window, posted_offset(job_.device.rank)});
+        const Place to = round.place(step.to), from = round.place(source);
+        ok = is_silent ? context().put(Thread{}, step.peer, to, from, round.moved(step))
+                       : context().put_signal(Thread{}, step.peer, to, from, round.moved(step), signal);
       }
     }
     return Block{}.all(ok);
   }
 
+  const Launch& launch_;
   const Job& job_;
-  const Region& scratch_;
+  const Extension& extension_;
   Targets& targets_;
-  const Channel context_;
-  const u64 start_;
 };
 
 }  // namespace collective
@@ -137,8 +163,9 @@ class CollectiveChannel {
 using namespace genever::collective;
 
 // A block takes at most half an SM, so that the engine kernel fits beside it.
-extern "C" __global__ void __launch_bounds__(kThreads, 2) genever_collective(const __grid_constant__ Job job) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) genever_collective(const __grid_constant__ Launch launch) {
   __shared__ Tables tables;
+  __shared__ Positions positions;
   __shared__ Targets targets;
-  CollectiveChannel(job, targets).run(tables);
+  CollectiveChannel(launch, targets).run(tables, positions);
 }

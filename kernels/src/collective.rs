@@ -11,6 +11,9 @@ use crate::{Context, RawStream, Result};
 
 const THREADS: u32 = 512;
 
+/// The `via` of a send that is not staged and carries no signal. The next signal to its peer covers it.
+pub const SILENT: u32 = 4 << 28 | 1;
+
 /// One step of a schedule: a copy, a term of a reduction, a send or a wait. A span is encoded with
 /// its area in the top four bits, and its index below them.
 #[repr(C)]
@@ -38,7 +41,7 @@ pub struct Phase {
     pub terms: u32,
     /// Local copies.
     pub copies: u32,
-    /// Sends, each to another peer.
+    /// Sends, each to another peer unless they are [`SILENT`].
     pub sends: u32,
     /// What all the sends have in common.
     pub sharing: Sharing,
@@ -70,7 +73,7 @@ pub struct Region {
     pub mapped: u64,
 }
 
-/// The kernel's argument.
+/// One call.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 pub struct Job {
@@ -108,12 +111,64 @@ pub struct Job {
     pub registered: u32,
 }
 
+/// What a [`Job`] cannot say: that some slots lie apart from the others, and that pieces take several
+/// programs in turn.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[non_exhaustive]
+pub struct Extension {
+    /// The window of the *queue slots*, and of the counters to which queues add. It is divided as the
+    /// job's scratch memory is, and may be that same window.
+    pub queue_region: Region,
+    /// Where the queue slots start within a half.
+    pub slots_at: u64,
+    /// The distance between queue slots.
+    pub slot_bytes: u64,
+    /// The length of a half in that window.
+    pub half_bytes: u64,
+    /// The size of each channel's part of that window.
+    pub channel_bytes: u64,
+    /// Slots from this number on are the queue slots.
+    pub first_queue_slot: u32,
+    /// How many programs follow one another, each with the job's counts of phases and steps.
+    pub variants: u32,
+    /// If pieces are at most this long, the copies of a phase run side by side, and so must not depend on
+    /// one another.
+    pub short_bytes: u32,
+    unused: u32,
+}
+
+impl Extension {
+    /// The extension that adds nothing to `job`.
+    pub fn plain(job: &Job) -> Self {
+        Self {
+            queue_region: job.regions[2],
+            slots_at: 0,
+            slot_bytes: job.slot_bytes,
+            half_bytes: job.half_bytes,
+            channel_bytes: job.lane_bytes,
+            first_queue_slot: 0,
+            variants: 1,
+            short_bytes: 0,
+            unused: 0,
+        }
+    }
+}
+
+/// The kernel's argument.
+#[repr(C)]
+#[derive(IntoBytes, Immutable)]
+struct Launch {
+    job: Job,
+    extension: Extension,
+}
+
 const _: () =
     assert!(size_of::<Step>() == 20 && size_of::<Phase>() == 20 && size_of::<Job>() == 216);
 
 /// The bytes of scratch memory in which each channel counts its rounds and messages.
 pub fn counter_bytes(ranks: usize) -> usize {
-    size_of::<u64>() * (1 + 2 * ranks)
+    size_of::<u64>() * (1 + 3 * ranks)
 }
 
 /// Launches the kernel, one launch after the other. Dropping it waits for them.
@@ -138,9 +193,25 @@ impl Launcher {
     /// The stream must exist, and all that the job names must be valid whenever the kernel runs.
     pub unsafe fn launch(&mut self, stream: RawStream, blocks: u32, job: &Job) -> Result<()> {
         // SAFETY: passed on to the caller.
+        unsafe { self.launch_extended(stream, blocks, job, &Extension::plain(job)) }
+    }
+
+    /// As [`Launcher::launch`], with an extension.
+    ///
+    /// # Safety
+    /// As for [`Launcher::launch`], also for all that the extension names.
+    pub unsafe fn launch_extended(
+        &mut self,
+        stream: RawStream,
+        blocks: u32,
+        job: &Job,
+        extension: &Extension,
+    ) -> Result<()> {
+        let launch = Launch { job: *job, extension: *extension };
+        // SAFETY: passed on to the caller.
         unsafe {
             self.launch_order
-                .enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, job))
+                .enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, &launch))
         }
     }
 

@@ -1,4 +1,4 @@
-//! The algorithms.
+//! The flat algorithms.
 
 use super::Span::{Input, Output, Partial, Slot};
 use super::{Algorithm, Fetch, Message, Move, Phase, Reduction, ScheduleSpec, Span};

@@ -4,6 +4,9 @@
 //! list of [`Phase`]s over [`Span`]s, with no sizes or addresses, so one proof by [`check`] holds for
 //! every count and type.
 //!
+//! The public schedules are *flat*: they treat all peers alike. A communicator with several ranks on each
+//! of several hosts runs schedules of two levels instead, which are made of the same phases.
+//!
 //! # Scratch memory needs no credits
 //!
 //! Rounds alternate between two sets of slots, and in every schedule no rank ends a round before all
@@ -13,10 +16,16 @@
 
 mod build;
 mod check;
+mod cluster;
+mod program;
+mod two_level;
 
 // The name that this type had in release 0.1.0, which programs may still use.
 pub use ScheduleSpec as Shape;
 pub use check::{Flaw, check};
+pub(crate) use cluster::Cluster;
+pub(crate) use program::{Outline, Program, Schedule, Stage};
+pub(crate) use two_level::{Rails, TwoLevel};
 
 use crate::Collective;
 

@@ -92,7 +92,7 @@ pub struct DataPath {
     pub mapped: bool,
     /// The number of channels, which is how many blocks a call can use.
     pub lanes: usize,
-    /// The scratch memory of all channels together.
+    /// The scratch memory that all channels together may use.
     pub scratch_bytes: usize,
 }
 
@@ -103,8 +103,15 @@ impl DataPath {
             link: links(communicator.group())?,
             mapped: communicator.is_mapped(),
             lanes: communicator.lanes(),
-            scratch_bytes: communicator.scratch_bytes(),
+            scratch_bytes: communicator.scratch_limit(),
         })
+    }
+
+    /// Returns true if a measurement of one holds for the other. Release 0.1.0 stored the scratch memory
+    /// that was in use, which is up to two cache lines a channel below the limit.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        (&self.link, self.mapped, self.lanes) == (&other.link, other.mapped, other.lanes)
+            && self.scratch_bytes.abs_diff(other.scratch_bytes) <= self.lanes.saturating_mul(256)
     }
 }
 

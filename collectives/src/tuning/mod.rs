@@ -121,8 +121,8 @@ impl Table {
     /// Adds an entry, in place of one for the same collective and kind of job.
     pub fn insert(&mut self, new: Entry) {
         self.entries.retain(|old| {
-            (old.collective, &old.placement, &old.route)
-                != (new.collective, &new.placement, &new.route)
+            (old.collective, &old.placement) != (new.collective, &new.placement)
+                || !old.route.is_like(&new.route)
         });
         self.entries.push(new);
     }
@@ -137,7 +137,7 @@ impl Table {
         let fitting = self
             .entries
             .iter()
-            .filter(|entry| (&entry.placement, &entry.route) == (placement, route));
+            .filter(|entry| entry.placement == *placement && entry.route.is_like(route));
         let sizes: Vec<_> = fitting
             .flat_map(|entry| entry.gains().map(|sizes| (entry.collective, sizes)))
             .collect();
@@ -203,6 +203,16 @@ mod tests {
         let built_in = Table::in_force(None).unwrap();
         assert!(built_in.has_gains(|it| it.gpus == 1));
         assert!(!built_in.has_gains(|it| it.gpus > 1 || it.hosts > 1));
+    }
+
+    #[test]
+    fn the_scratch_memory_that_a_release_stored_matches_its_limit() {
+        let built_in = Table::in_force(None).unwrap();
+        let Entry { placement, route, .. } = &built_in.entries[0];
+        assert_eq!(route.scratch_bytes, 134_213_632);
+        let with =
+            |scratch_bytes| built_in.gains(placement, &DataPath { scratch_bytes, ..route.clone() });
+        assert!(with(128 << 20).is_some() && with(127 << 20).is_none());
     }
 
     #[test]

@@ -59,15 +59,29 @@ pub fn job<T: Send>(
     settings: &Settings,
     work: impl Fn(&mut Rank) -> T + Sync,
 ) -> Vec<T> {
+    run_ranks(&vec![settings.clone(); ranks], work)
+}
+
+/// As [`job`], with a rank for each letter of `hosts`, which is its host id.
+pub fn job_on_hosts<T: Send>(
+    hosts: &str,
+    settings: &Settings,
+    work: impl Fn(&mut Rank) -> T + Sync,
+) -> Vec<T> {
+    run_ranks(&Vec::from_iter(hosts.chars().map(|host| settings.clone().with_host_id(host))), work)
+}
+
+fn run_ranks<T: Send>(settings: &[Settings], work: impl Fn(&mut Rank) -> T + Sync) -> Vec<T> {
     // Ranks spin, and on a GPU one job's set-up would wait for the kernels of another.
     static ONE_JOB: Mutex<()> = Mutex::new(());
     let _turn = ONE_JOB.lock();
-    let settings = &Settings { interfaces: Some("=lo".to_owned()), ..settings.clone() };
-    let device = &devices(settings).unwrap()[0];
-    let listeners: Vec<_> = (0..ranks).map(|_| Listener::new(device).unwrap()).collect();
+    let on_loopback =
+        |rank: usize| Settings { interfaces: Some("=lo".to_owned()), ..settings[rank].clone() };
+    let device = &devices(&on_loopback(0)).unwrap()[0];
+    let listeners: Vec<_> = settings.iter().map(|_| Listener::new(device).unwrap()).collect();
     let handles: Vec<_> = listeners.iter().map(Listener::handle).collect();
     let rank = |index, listener| {
-        let space = Processor::chosen().space(index);
+        let (space, settings) = (Processor::chosen().space(index), &on_loopback(index));
         let group = Group::connect(listener, &handles, index, &space, settings, &|| false).unwrap();
         let streams = space
             .context()

@@ -13,6 +13,9 @@ enum Datatype : u32 { kI8, kU8, kI32, kU32, kI64, kU64, kF16, kF32, kF64, kBF16 
 enum Operation : u32 { kSum, kProduct, kMax, kMin, kAverage };
 enum Sharing : u32 { kNothingShared, kSourceShared, kResultShared };
 
+// The `via` of a send that is not staged and carries no signal.
+constexpr u32 kSilent = kNothing << 28 | 1;
+
 struct Span {
   u32 bits;
 
@@ -46,6 +49,17 @@ struct Job {
   Datatype datatype;
   Operation operation;
   u32 registered;
+};
+
+struct Extension {
+  Region queue_region;
+  u64 slots_at, slot_bytes, half_bytes, channel_bytes;
+  u32 first_queue_slot, variants, short_bytes, unused;
+};
+
+struct Launch {
+  Job job;
+  Extension extension;
 };
 
 static_assert(sizeof(Step) == 20 && sizeof(Phase) == 20 && sizeof(Job) == 216, "");

@@ -1,4 +1,4 @@
-// Loading, storing and copying bytes at any alignment, with a whole block.
+// Loading, storing and copying bytes at any alignment, with a whole block or a warp.
 #pragma once
 
 #include "collective/job.cuh"
@@ -49,25 +49,25 @@ __device__ inline void store(u8* at, u32 bytes, Segment value) {
   *reinterpret_cast<Segment*>(at) = value;
 }
 
-// A thread's part of `Count` rows, each of one segment for every thread. The addresses are aligned,
-// and nothing from `end` on is touched.
-template <u32 Count>
+// A thread's part of `Count` rows, each of one segment for every thread of the block or of a warp. The
+// addresses are aligned, and nothing from `end` on is touched.
+template <u32 Count, u32 Row = kRow>
 struct Rows {
-  static constexpr u32 kBytes = Count * kRow;
+  static constexpr u32 kBytes = Count * Row;
 
   Segment segments[Count];
 
   __device__ void load(const u8* start, u32 at, u32 end) {
 #pragma unroll
     for (u32 i = 0; i < Count; i++)
-      segments[i] = at + i * kRow < end ? load_fresh(reinterpret_cast<const Segment*>(start + at + i * kRow)) : Segment{};
+      segments[i] = at + i * Row < end ? load_fresh(reinterpret_cast<const Segment*>(start + at + i * Row)) : Segment{};
   }
 
   __device__ void store(u8* start, u32 at, u32 end) const {
     __builtin_assume(__isGlobal(start));
 #pragma unroll
     for (u32 i = 0; i < Count; i++)
-      if (at + i * kRow < end) *reinterpret_cast<Segment*>(start + at + i * kRow) = segments[i];
+      if (at + i * Row < end) *reinterpret_cast<Segment*>(start + at + i * Row) = segments[i];
   }
 };
 
@@ -111,6 +111,20 @@ __device__ __noinline__ inline void copy(Targets& targets, u32 count, u8* my_tar
     targets.for_each([&](u8* to) { store(to + at, bytes - at, value); });
   }
   __syncthreads();
+}
+
+constexpr u32 kWarpRow = kWarp * sizeof(Segment);
+using WarpRows = Rows<kUnroll, kWarpRow>;
+
+// Copies at most WarpRows::kBytes. All lanes of a warp call this, and it does not synchronise them.
+__device__ __noinline__ inline void copy_by_warp(u8* to, const u8* from, u32 bytes) {
+  const bool aligned = is_aligned<Segment>(to) && is_aligned<Segment>(from);
+  const u32 whole = aligned ? bytes / sizeof(Segment) * sizeof(Segment) : 0, mine = threadIdx.x % kWarp * sizeof(Segment);
+  WarpRows rows;
+  rows.load(from, mine, whole);
+  rows.store(to, mine, whole);
+#pragma unroll 1
+  for (u32 at = whole + mine; at < bytes; at += kWarpRow) store(to + at, bytes - at, load(from + at, bytes - at));
 }
 
 }  // namespace collective

@@ -35,6 +35,12 @@ impl Mailboxes {
         to as usize * self.ranks + from as usize
     }
 
+    /// Returns the number of a message without a signal, which nobody waits for.
+    pub fn number_silent(&mut self) -> u32 {
+        self.messages.push(PendingMessage { sender_clock: None, next: None });
+        self.messages.len() as u32 - 1
+    }
+
     /// Returns the message's number. They count from 0.
     pub fn post(&mut self, to: u32, from: u32, sender_clock: Rc<[Time]>) -> u32 {
         let number = self.messages.len() as u32;

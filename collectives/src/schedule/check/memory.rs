@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Flaw;
 use super::values::Value;
 use crate::Collective;
-use crate::schedule::{ScheduleSpec, Span};
+use crate::schedule::{Outline, Span};
 
 /// Counts a rank's phases from 1. Time 0 is before the round.
 pub type Time = u16;
@@ -32,9 +32,9 @@ struct Cell {
 }
 
 pub struct Memory {
-    spec: ScheduleSpec,
+    outline: Outline,
     in_place: bool,
-    /// By rank: the inputs, the outputs, then the slots.
+    /// By rank: the inputs, the outputs, the store slots, then the queue slots.
     cells: Vec<Vec<Cell>>,
     /// All reads, each linked to the previous read of the same cell. With thousands of ranks there
     /// are too many cells to give each a vector.
@@ -44,15 +44,15 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(spec: &ScheduleSpec, in_place: bool) -> Self {
+    pub fn new(outline: &Outline, in_place: bool) -> Self {
         let mut memory = Self {
-            spec: *spec,
+            outline: *outline,
             in_place,
             cells: Vec::new(),
             reads: Vec::new(),
             delivered: Vec::new(),
         };
-        for rank in 0..spec.ranks {
+        for rank in 0..outline.ranks {
             let empty = |time| Cell {
                 value: None,
                 partial: false,
@@ -60,8 +60,11 @@ impl Memory {
                 read: None,
             };
             // The application has its buffers until the rank begins. Slots are free before that.
-            let mut cells = vec![empty(1); 2 * spec.parts() as usize];
-            cells.resize(cells.len() + spec.slots() as usize, empty(0));
+            let mut cells = vec![empty(1); 2 * outline.parts as usize];
+            cells.resize(
+                cells.len() + (outline.store_slots + outline.queue_slots) as usize,
+                empty(0),
+            );
             for part in memory.input_parts(rank) {
                 cells[part as usize].value = Some(Value::Input { rank, part });
             }
@@ -71,17 +74,17 @@ impl Memory {
     }
 
     fn input_parts(&self, rank: u32) -> Range<u32> {
-        match self.spec.collective {
+        match self.outline.collective {
             Collective::AllGather => rank..rank + 1,
-            Collective::Broadcast if rank != self.spec.root => 0..0,
-            _ => 0..self.spec.parts(),
+            Collective::Broadcast if rank != self.outline.root => 0..0,
+            _ => 0..self.outline.parts,
         }
     }
 
     pub fn output_parts(&self, rank: u32) -> Range<u32> {
-        match self.spec.collective {
+        match self.outline.collective {
             Collective::ReduceScatter => rank..rank + 1,
-            _ => 0..self.spec.parts(),
+            _ => 0..self.outline.parts,
         }
     }
 
@@ -89,8 +92,13 @@ impl Memory {
         self.cells[rank as usize][self.index(rank, Span::Output(part)).ok()?].value
     }
 
-    fn index(&self, rank: u32, span: Span) -> Result<usize, Flaw> {
-        let (parts, slots) = (self.spec.parts(), self.spec.slots());
+    /// Returns the cell of `span`. In place, an input and an output may share one.
+    pub fn index(&self, rank: u32, span: Span) -> Result<usize, Flaw> {
+        let Outline { parts, store_slots, queue_slots, has_partials, .. } = self.outline;
+        let in_queue_slots = |slot| {
+            let index = self.outline.queue_slot(slot).filter(|&index| index < queue_slots);
+            index.map(|index| 2 * parts + store_slots + index).ok_or(Flaw::BadSpan { rank, span })
+        };
         Ok(match span {
             Span::Input(part) if self.input_parts(rank).contains(&part) => part,
             Span::Output(part) if self.output_parts(rank).contains(&part) => {
@@ -100,8 +108,9 @@ impl Memory {
                     parts + part
                 }
             }
-            Span::Slot(slot) if slot < slots => 2 * parts + slot,
-            Span::Partial(slot) if slot < slots && self.spec.has_partials() => 2 * parts + slot,
+            Span::Slot(slot) if slot < store_slots => 2 * parts + slot,
+            Span::Slot(slot) => in_queue_slots(slot)?,
+            Span::Partial(slot) if has_partials => in_queue_slots(slot)?,
             _ => return Err(Flaw::BadSpan { rank, span }),
         } as usize)
     }
@@ -127,7 +136,7 @@ impl Memory {
 
     /// Whether `rank`, ending with this clock, knows that all fetches from its input are over.
     pub fn has_no_readers(&self, rank: u32, clock: &[Time]) -> bool {
-        let inputs = &self.cells[rank as usize][..self.spec.parts() as usize];
+        let inputs = &self.cells[rank as usize][..self.outline.parts as usize];
         // A rank flushes its own transfers before it ends.
         let is_over = |access| matches!(access, Access::Message(_)) || self.is_over(access, clock);
         inputs.iter().flat_map(|cell| self.reads(cell)).all(is_over)

@@ -17,7 +17,7 @@ use mail::Mailboxes;
 use memory::{Access, Memory, Time};
 use values::{Value, Values};
 
-use super::{Fetch, Message, Move, Phase, ScheduleSpec, Span};
+use super::{Cluster, Fetch, Message, Move, Outline, Phase, ScheduleSpec, Span};
 use crate::Collective;
 
 /// What is wrong with a schedule.
@@ -59,48 +59,104 @@ pub enum Flaw {
 /// before all have begun. It does so with separate buffers, and in place where `spec` allows that.
 pub fn check(spec: &ScheduleSpec, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
     assert_eq!(schedules.len(), spec.ranks as usize, "one schedule for each rank");
-    Simulation::new(spec, false).run(schedules)?;
-    if spec.works_in_place() { Simulation::new(spec, true).run(schedules) } else { Ok(()) }
+    let steps = schedules.iter().map(|phases| phases.iter().map(|phase| (phase, false)).collect());
+    let rules = Rules { outline: spec.into(), stores_within: None, copies_at_once: false };
+    rules.prove(&Vec::from_iter(steps))
+}
+
+/// Proves the same of every variant of a schedule, under the rules of the kernel.
+#[cfg(test)]
+pub(crate) fn prove(schedule: super::Schedule, cluster: &Cluster) -> Result<(), Flaw> {
+    let programs: Vec<_> =
+        (0..cluster.ranks() as u32).map(|rank| schedule.program(cluster, rank)).collect();
+    let has_stores = cluster.stores && matches!(schedule, super::Schedule::TwoLevel(_));
+    prove_programs(&programs, has_stores.then_some(cluster))
+}
+
+#[cfg(test)]
+pub(crate) fn prove_programs(
+    programs: &[super::Program],
+    stores_within: Option<&Cluster>,
+) -> Result<(), Flaw> {
+    let (outline, variants) = (programs[0].outline, programs[0].variants.len());
+    assert!(programs.iter().all(|it| (it.outline, it.variants.len()) == (outline, variants)));
+    (0..variants).try_for_each(|variant| {
+        let steps = programs.iter().map(|program| {
+            program.variants[variant].iter().map(|stage| (&stage.phase, stage.is_silent)).collect()
+        });
+        Rules { outline, stores_within, copies_at_once: true }.prove(&Vec::from_iter(steps))
+    })
+}
+
+/// A phase, and whether its messages lack signals.
+type Step<'a> = (&'a Phase, bool);
+
+/// How a schedule is run.
+#[derive(Clone, Copy)]
+struct Rules<'a> {
+    outline: Outline,
+    /// If set, messages within its hosts are stores, which read their source at once.
+    stores_within: Option<&'a Cluster>,
+    /// Whether the copies of a phase may run in any order.
+    copies_at_once: bool,
+}
+
+impl Rules<'_> {
+    fn prove(self, schedules: &[Vec<Step>]) -> Result<(), Flaw> {
+        Simulation::new(self, false).run(schedules)?;
+        if self.outline.works_in_place {
+            Simulation::new(self, true).run(schedules)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 struct Simulation<'a> {
-    spec: &'a ScheduleSpec,
+    rules: Rules<'a>,
     memory: Memory,
     values: Values,
     /// For each rank, the latest phase of every rank that it knows to have run. Phases count from 1.
     clocks: Vec<Vec<Time>>,
     mail: Mailboxes,
+    /// By receiver and sender: the silent messages that no signal has followed yet.
+    unsignalled: HashMap<(u32, u32), Vec<u32>>,
+    /// By a message's number: the silent ones that its signal covers.
+    covered: HashMap<u32, Vec<u32>>,
 }
 
 impl<'a> Simulation<'a> {
-    fn new(spec: &'a ScheduleSpec, in_place: bool) -> Self {
-        let ranks = spec.ranks as usize;
+    fn new(rules: Rules<'a>, in_place: bool) -> Self {
+        let ranks = rules.outline.ranks as usize;
         Self {
-            spec,
-            memory: Memory::new(spec, in_place),
+            rules,
+            memory: Memory::new(&rules.outline, in_place),
             values: Values::default(),
             clocks: vec![vec![0; ranks]; ranks],
             mail: Mailboxes::new(ranks),
+            unsignalled: HashMap::new(),
+            covered: HashMap::new(),
         }
     }
 
-    fn run(mut self, schedules: &[Vec<Phase>]) -> Result<(), Flaw> {
-        let mut remaining: Vec<&[Phase]> = schedules.iter().map(Vec::as_slice).collect();
+    fn run(mut self, schedules: &[Vec<Step>]) -> Result<(), Flaw> {
+        let mut remaining: Vec<&[Step]> = schedules.iter().map(Vec::as_slice).collect();
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for (rank, phases) in (0..).zip(&mut remaining) {
-                while phases.first().is_some_and(|next| self.missing(rank, next).is_none()) {
-                    self.step(rank, &phases[0])?;
+                while phases.first().is_some_and(|next| self.missing(rank, next.0).is_none()) {
+                    self.step(rank, phases[0])?;
                     (*phases, moved) = (&phases[1..], true);
                 }
             }
         }
         for (rank, phases) in (0..).zip(remaining) {
-            if let Some(peer) = phases.first().and_then(|next| self.missing(rank, next)) {
+            if let Some(peer) = phases.first().and_then(|next| self.missing(rank, next.0)) {
                 return Err(Flaw::UnmetWait { rank, peer });
             }
         }
-        if let Some((rank, peer)) = self.mail.first_unreceived() {
+        let unsignalled = self.unsignalled.keys().min().copied();
+        if let Some((rank, peer)) = self.mail.first_unreceived().or(unsignalled) {
             return Err(Flaw::StrayMessage { rank, peer });
         }
         self.check_results()?;
@@ -124,14 +180,17 @@ impl<'a> Simulation<'a> {
     /// kernel handles each peer of a phase in a different thread.
     fn check_peers(&self, rank: u32, mut peers: impl Iterator<Item = u32>) -> Result<(), Flaw> {
         let mut seen = HashSet::from([rank]);
-        let bad = peers.find(|&peer| peer >= self.spec.ranks || !seen.insert(peer));
+        let bad = peers.find(|&peer| peer >= self.rules.outline.ranks || !seen.insert(peer));
         bad.map_or(Ok(()), |peer| Err(Flaw::BadPeer { rank, peer }))
     }
 
-    fn step(&mut self, rank: u32, phase: &Phase) -> Result<(), Flaw> {
+    fn step(&mut self, rank: u32, (phase, is_silent): Step) -> Result<(), Flaw> {
         self.check_peers(rank, phase.waits.iter().copied())?;
         self.check_peers(rank, phase.fetches.iter().map(|fetch| fetch.peer))?;
-        self.check_peers(rank, phase.sends.iter().map(|message| message.peer))?;
+        // Silent messages may repeat a peer, since their order does not matter.
+        for messages in phase.sends.chunks(if is_silent { 1 } else { usize::MAX }) {
+            self.check_peers(rank, messages.iter().map(|message| message.peer))?;
+        }
         let mut clock = std::mem::take(&mut self.clocks[rank as usize]);
         clock[rank as usize] += 1;
         let time = clock[rank as usize];
@@ -139,13 +198,15 @@ impl<'a> Simulation<'a> {
         for &peer in &phase.waits {
             let (number, theirs) = self.mail.take(rank, peer).expect("the phase can run");
             clock.iter_mut().zip(&*theirs).for_each(|(mine, &theirs)| *mine = theirs.max(*mine));
-            self.memory.deliver(number, rank, time);
+            for number in self.covered.remove(&number).into_iter().flatten().chain([number]) {
+                self.memory.deliver(number, rank, time);
+            }
         }
         if let Some(reduction) = &phase.reduction {
             let mut fetched = HashMap::new();
             for &Fetch { peer, via } in &phase.fetches {
                 let span = Span::Input(reduction.part);
-                if !self.spec.registered {
+                if !self.rules.outline.registered {
                     return Err(Flaw::BadSpan { rank: peer, span });
                 }
                 let value = self.read(peer, span, reduction.part, now, &clock)?;
@@ -163,6 +224,9 @@ impl<'a> Simulation<'a> {
             }
             self.memory.write(rank, reduction.to, Some(value), now, &clock)?;
         }
+        if self.rules.copies_at_once {
+            self.check_independent(rank, &phase.copies)?;
+        }
         for copy in &phase.copies {
             let value = self.take(rank, copy, now, &clock)?;
             self.memory.write(rank, copy.to, Some(value), now, &clock)?;
@@ -170,11 +234,42 @@ impl<'a> Simulation<'a> {
         let sender_clock = Rc::<[Time]>::from(clock.as_slice());
         let mut staged = None;
         for message in &phase.sends {
-            let number = self.mail.post(message.peer, rank, sender_clock.clone());
+            let number = self.post(rank, message.peer, (!is_silent).then(|| sender_clock.clone()));
             self.send(rank, message, Access::Message(number), &mut staged, &clock)?;
         }
         self.clocks[rank as usize] = clock;
         Ok(())
+    }
+
+    /// Checks that no copy writes what another reads or writes.
+    fn check_independent(&self, rank: u32, copies: &[Move]) -> Result<(), Flaw> {
+        let mut writers = HashMap::new();
+        for (number, &Move { to: span, .. }) in copies.iter().enumerate() {
+            if writers.insert(self.memory.index(rank, span)?, number).is_some() {
+                return Err(Flaw::ReusedEarly { rank, span });
+            }
+        }
+        for (number, &Move { from: span, .. }) in copies.iter().enumerate() {
+            if writers.get(&self.memory.index(rank, span)?).is_some_and(|&writer| writer != number)
+            {
+                return Err(Flaw::ReusedEarly { rank, span });
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the number of a new message. One with a signal brings its sender's clock.
+    fn post(&mut self, rank: u32, peer: u32, signal: Option<Rc<[Time]>>) -> u32 {
+        let Some(sender_clock) = signal else {
+            let number = self.mail.number_silent();
+            self.unsignalled.entry((peer, rank)).or_default().push(number);
+            return number;
+        };
+        let number = self.mail.post(peer, rank, sender_clock);
+        if let Some(silent) = self.unsignalled.remove(&(peer, rank)) {
+            self.covered.insert(number, silent);
+        }
+        number
     }
 
     fn send(
@@ -186,15 +281,23 @@ impl<'a> Simulation<'a> {
         clock: &[Time],
     ) -> Result<(), Flaw> {
         let Some(data) = data else { return Ok(()) };
-        let in_window = |rank, span| match span {
-            Span::Input(_) | Span::Output(_) if !self.spec.registered => {
-                Err(Flaw::BadSpan { rank, span })
-            }
-            _ => Ok(()),
+        let Rules { outline, stores_within, .. } = self.rules;
+        let is_store = stores_within.is_some_and(|it| it.host_of(rank) == it.host_of(peer));
+        // Stores reach only store slots of a peer, and queues only queue slots and registered buffers.
+        let in_window = |rank, span| {
+            let is_reachable = match span {
+                Span::Input(_) | Span::Output(_) => outline.registered,
+                Span::Slot(slot) | Span::Partial(slot) => {
+                    outline.queue_slot(slot).is_none() == is_store
+                }
+            };
+            if is_reachable { Ok(()) } else { Err(Flaw::BadSpan { rank, span }) }
         };
         in_window(peer, data.to)?;
-        let value = if let Some(slot) = via {
-            let now = Access::Phase { rank, time: clock[rank as usize] };
+        let now = Access::Phase { rank, time: clock[rank as usize] };
+        let value = if is_store {
+            self.take(rank, &data, now, clock)?
+        } else if let Some(slot) = via {
             let value = self.take(rank, &data, now, clock)?;
             // Nothing else may read the slot: toward a mapped peer it is never filled.
             if staged.replace((slot, data.from)) != Some((slot, data.from)) {
@@ -237,11 +340,11 @@ impl<'a> Simulation<'a> {
     }
 
     fn is_complete(&self, value: Value) -> bool {
-        self.values.contributions(value) == self.spec.ranks as usize
+        self.values.contributions(value) == self.rules.outline.ranks as usize
     }
 
     fn check_results(&self) -> Result<(), Flaw> {
-        let ScheduleSpec { collective, root, ranks, .. } = *self.spec;
+        let Outline { collective, root, ranks, .. } = self.rules.outline;
         for rank in 0..ranks {
             for part in self.memory.output_parts(rank) {
                 let got = self.memory.output(rank, part);

@@ -1,13 +1,15 @@
 use super::*;
 use crate::Algorithm::{self, OneShot, Pull, Tree, TwoShot};
 use crate::Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter};
+use crate::schedule::Schedule;
 
 fn schedules(spec: &ScheduleSpec) -> Vec<Vec<Phase>> {
     (0..spec.ranks).map(|rank| spec.phases(rank)).collect()
 }
 
 fn prove(spec: ScheduleSpec) {
-    if let Err(flaw) = check(&spec, &schedules(&spec)) {
+    let cluster = Cluster::of_sizes(&[spec.ranks as usize], true, false);
+    if let Err(flaw) = super::prove(Schedule::Flat(spec), &cluster) {
         panic!("{spec:?}: {flaw}");
     }
 }
