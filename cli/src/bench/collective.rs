@@ -13,6 +13,7 @@ use super::nccl::Nccl;
 use super::report::Tabular;
 use super::{BUDGET, slowest_and_sum};
 
+const WARM_UP: usize = 2;
 const MAX_ITERATIONS: usize = 200;
 
 /// What to measure.
@@ -32,25 +33,19 @@ pub struct Row {
     busbw_gb_s: f64,
     /// The number of wrong elements, summed over all ranks.
     wrong: usize,
+    /// The payload that one call's schedule sends from host to host, summed over all ranks.
+    bytes_between_hosts: u64,
+    /// How often the call ran, the warm-up included.
+    calls: usize,
 }
 
-impl Row {
-    fn new(
-        collective: Collective,
-        bytes: usize,
-        ranks: usize,
-        time: Duration,
-        wrong: usize,
-    ) -> Self {
-        let time_us = time.as_nanos().max(1) as f64 / 1e3;
-        // As in nccl-tests: each rank sends and receives this share of the vector.
-        let others = (ranks - 1) as f64 / ranks as f64;
-        let share = match collective {
-            Collective::AllReduce => 2.0 * others,
-            Collective::Broadcast => 1.0,
-            _ => others,
-        };
-        Self { bytes, time_us, busbw_gb_s: share * bytes as f64 / time_us / 1e3, wrong }
+/// As in nccl-tests: each rank sends and receives this share of the vector.
+fn bus_share(collective: Collective, ranks: usize) -> f64 {
+    let others = (ranks - 1) as f64 / ranks as f64;
+    match collective {
+        Collective::AllReduce => 2.0 * others,
+        Collective::Broadcast => 1.0,
+        _ => others,
     }
 }
 
@@ -62,14 +57,20 @@ impl Tabular for Row {
         ("algbw", "(GB/s)"),
         ("busbw", "(GB/s)"),
         ("#wrong", ""),
+        ("inter-host", "(B)"),
     ];
+    const FOR_HOSTS: usize = 1;
 
     fn cells(&self) -> Vec<String> {
-        let Self { bytes, time_us, busbw_gb_s, wrong } = *self;
+        let Self { bytes, time_us, busbw_gb_s, wrong, bytes_between_hosts, .. } = *self;
         let sizes = [bytes, bytes / size_of::<f32>()].map(|it| it.to_string());
         let figures =
             [time_us, bytes as f64 / time_us / 1e3, busbw_gb_s].map(|it| format!("{it:.2}"));
-        sizes.into_iter().chain(figures).chain([wrong.to_string()]).collect()
+        sizes
+            .into_iter()
+            .chain(figures)
+            .chain([wrong.to_string(), bytes_between_hosts.to_string()])
+            .collect()
     }
 
     fn wrong(&self) -> usize {
@@ -95,16 +96,19 @@ pub fn measure(
 ) -> Result<()> {
     let mut bench = Bench::new(group, work, counts.last().copied().unwrap_or(0))?;
     for &count in counts {
-        let (estimate, wrong_in_warm_up) = bench.phase(None, count, 2)?;
+        let (estimate, wrong_in_warm_up) = bench.phase(None, count, WARM_UP)?;
         let iterations = (BUDGET.div_duration_f64(estimate) as usize).clamp(2, MAX_ITERATIONS);
         let (time, wrong) = bench.phase(None, count, iterations)?;
-        report(Row::new(
-            work.collective,
-            bench.bytes(count),
-            group.ranks(),
-            time,
-            wrong_in_warm_up + wrong,
-        ))?;
+        let (bytes, time_us) = (bench.bytes(count), time.as_nanos().max(1) as f64 / 1e3);
+        let sent = bench.communicator.bytes_between_hosts(&bench.call(count))?;
+        report(Row {
+            bytes,
+            time_us,
+            busbw_gb_s: bus_share(work.collective, group.ranks()) * bytes as f64 / time_us / 1e3,
+            wrong: wrong_in_warm_up + wrong,
+            bytes_between_hosts: group.all_gather("adding up bytes", sent)?.into_iter().sum(),
+            calls: WARM_UP + iterations,
+        })?;
     }
     Ok(())
 }
@@ -160,6 +164,12 @@ impl Bench {
         count * self.work.collective.parts(self.communicator.group().ranks()) * size_of::<f32>()
     }
 
+    fn call(&self, count: usize) -> Call {
+        let Work { collective, algorithm, .. } = self.work;
+        let (input, output) = (self.input.address(), self.output.address());
+        Call { algorithm, ..Call::new(collective, input, output, count, Datatype::F32) }
+    }
+
     /// Returns the slowest rank's time for one call, and the number of wrong elements on all ranks.
     /// Each phase has new inputs, so a result left over from the previous phase counts as wrong.
     pub fn phase(
@@ -186,14 +196,7 @@ impl Bench {
         iterations: usize,
     ) -> Result<Duration> {
         let group = self.communicator.group().clone();
-        let Work { collective, algorithm, .. } = self.work;
-        let call = Call::new(
-            collective,
-            self.input.address(),
-            self.output.address(),
-            count,
-            Datatype::F32,
-        );
+        let call = self.call(count);
         let raw = self.stream.as_ref().map(Stream::raw).unwrap_or_default();
         let nccl = nccl.zip(self.stream.as_ref());
         group.all_gather(&format!("timing {count} elements"), ())?;
@@ -204,7 +207,7 @@ impl Bench {
             unsafe {
                 match nccl {
                     Some((nccl, stream)) => nccl.enqueue(&call, stream)?,
-                    None => self.communicator.enqueue(&Call { algorithm, ..call }, raw)?,
+                    None => self.communicator.enqueue(&call, raw)?,
                 }
             }
         }

@@ -15,6 +15,7 @@ use genever_transport::{
 };
 
 use super::bootstrap::{JsonStream, accept, connect, exchange_as_root, exchange_with_root};
+use super::hosts::{Hosts, Seat};
 use super::launcher::Launch;
 use super::named;
 
@@ -55,7 +56,7 @@ struct RankInfo {
 }
 
 impl JobOptions {
-    fn rank_info(&self) -> Result<RankInfo> {
+    fn rank_info(&self, default_ranks: usize) -> Result<RankInfo> {
         let explicit_rank = self.rank.or(self.child);
         let launch = if explicit_rank.is_some() {
             None
@@ -64,7 +65,7 @@ impl JobOptions {
         };
         let Some(Launch { launcher, rank, ranks, local_rank, spans_hosts, root }) = launch else {
             let rank = explicit_rank.unwrap_or(0);
-            let ranks = self.ranks.unwrap_or(2);
+            let ranks = self.ranks.unwrap_or(default_ranks);
             let root = self.root.clone();
             ensure!(
                 root.is_none() || self.rank.is_some(),
@@ -112,11 +113,26 @@ impl Drop for Children {
 }
 
 impl Job {
-    pub fn start(options: &JobOptions) -> Result<Self> {
+    pub fn start(options: &JobOptions, hosts: Option<&Hosts>) -> Result<Self> {
         let JobOptions { link, child, .. } = *options;
-        let RankInfo { rank, ranks, local_rank, ref root, spans_hosts } = options.rank_info()?;
+        let RankInfo { rank, ranks, local_rank, ref root, spans_hosts } =
+            options.rank_info(hosts.map_or(2, Hosts::default_ranks))?;
         let mut settings = Settings::from_environment()?;
         settings.link = link.unwrap_or(settings.link);
+        let mut rank_in_host = local_rank;
+        if let Some(hosts) = hosts {
+            let Seat { host, local_rank } = hosts.seat(rank, ranks)?;
+            ensure!(
+                settings.link != LinkChoice::Local,
+                "--hosts needs a link between hosts, and local is none: give --link tcp, verbs or mlx5"
+            );
+            // The library takes host ids for hosts only on a named link.
+            if settings.link == LinkChoice::Auto {
+                settings.link = LinkChoice::Tcp;
+            }
+            settings = settings.with_host_id(format!("host{host}"));
+            rank_in_host = Some(local_rank);
+        }
         if !spans_hosts {
             settings.interfaces.get_or_insert_with(|| "=lo".to_owned());
         }
@@ -129,7 +145,7 @@ impl Job {
             gpu_count().context("set GENEVER_MEMORY=host to do without the GPU")?
         };
         let gpu = choose_gpu(&settings, gpus, rank, local_rank)?;
-        let listener = Listener::new(&choose_device(&settings, gpu, local_rank)?)?;
+        let listener = Listener::new(&choose_device(&settings, gpu, rank_in_host)?)?;
         let handle = listener.handle().to_bytes().to_vec();
 
         let mut children = Children::default();

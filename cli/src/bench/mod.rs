@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod collective;
+mod hosts;
 mod job;
 mod launcher;
 mod nccl;
@@ -17,6 +18,7 @@ use clap::{Args, Subcommand};
 use collective::Work;
 use genever_collectives::{Algorithm, Collective};
 use genever_transport::Group;
+use hosts::Hosts;
 use job::{Job, JobOptions};
 use report::Report;
 use transfer::{MAX_PUT_BYTES, Pattern};
@@ -51,6 +53,7 @@ pub enum Benchmark {
     #[command(after_help = "Examples:
   genever bench all-reduce
   genever bench all-reduce --ranks 4 --link tcp --max-bytes 64M --json
+  genever bench all-reduce --hosts 2 --ranks 8
 
 Under a launcher, which gives each process its rank:
   srun genever bench all-reduce
@@ -100,6 +103,10 @@ pub struct Options {
     job: JobOptions,
     #[command(flatten)]
     sizes: Sizes,
+    /// Lay the ranks out as H hosts on this machine, or as hosts of so many ranks, such as 3+1+4. Unless
+    /// another link is named, tcp joins the hosts. Without --ranks, each of H hosts has two
+    #[arg(long, value_name = "H", value_parser = Hosts::parse)]
+    hosts: Option<Hosts>,
     /// Measure each size this many times, in a row each
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     repeat: u8,
@@ -207,7 +214,7 @@ impl Options {
             "a put has at most {} GiB",
             MAX_PUT_BYTES >> 30
         );
-        let report = Job::start(&self.job)?.run(|group| {
+        let report = Job::start(&self.job, self.hosts.as_ref())?.run(|group| {
             let ranks = group.ranks();
             ensure!(
                 ranks % 2 == 0 || ranks == 1 && pattern != Pattern::PingPong,
@@ -230,7 +237,7 @@ impl CollectiveOptions {
         let sizes = options.sizes.list(8, 16 << 20)?;
         let title =
             format!("{collective} (float{})", if collective.reduces() { ", sum" } else { "" });
-        let report = Job::start(&options.job)?.run(|group| {
+        let report = Job::start(&options.job, options.hosts.as_ref())?.run(|group| {
             let counts = options.repeated(collective::counts(collective, group.ranks(), &sizes));
             let mut report = Report::new(group, &title, counts.len(), options.json)?;
             let work = Work { collective, algorithm, registered };

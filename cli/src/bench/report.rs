@@ -11,6 +11,8 @@ use serde::Serialize;
 pub trait Tabular: Serialize {
     /// Each column's name and unit.
     const COLUMNS: &[(&str, &str)];
+    /// How many of the last columns are shown only for a job on several hosts.
+    const FOR_HOSTS: usize = 0;
 
     fn cells(&self) -> Vec<String>;
     fn wrong(&self) -> usize;
@@ -21,6 +23,7 @@ pub struct Report<Row> {
     link: String,
     memory: &'static str,
     ranks: usize,
+    hosts: usize,
     rows: Vec<Row>,
     #[serde(skip)]
     format: Format,
@@ -74,9 +77,12 @@ impl<Row: Tabular> Report<Row> {
         };
         let link = genever_collectives::tuning::links(group)?;
         let ranks = group.ranks();
+        let hosts = group.locations().iter().map(|location| location.host + 1).max().unwrap_or(1);
+        let columns = &Row::COLUMNS[..Self::columns(hosts)];
         if format == Format::Table {
             let mut out = stdout().lock();
-            writeln!(out, "# {title}, ranks: {ranks}, link: {link}")?;
+            let hosts = if hosts > 1 { format!("hosts: {hosts}, ") } else { String::new() };
+            writeln!(out, "# {title}, ranks: {ranks}, {hosts}link: {link}")?;
             match gpu {
                 Some(gpu) => {
                     writeln!(out, "# Runs in GPU kernels, on {} x {}", gpus.len(), gpu.name()?)?
@@ -89,22 +95,28 @@ impl<Row: Tabular> Report<Row> {
                     "# Ranks share a GPU: without MPS they take turns, and each step costs milliseconds"
                 )?;
             }
-            writeln!(out, "#\n{}", line(true, Row::COLUMNS.iter().map(|(name, _)| name)))?;
-            writeln!(out, "{}", line(true, Row::COLUMNS.iter().map(|(_, unit)| unit)))?;
+            writeln!(out, "#\n{}", line(true, columns.iter().map(|(name, _)| name)))?;
+            writeln!(out, "{}", line(true, columns.iter().map(|(_, unit)| unit)))?;
         }
         Ok(Self {
             link,
             memory,
             ranks,
+            hosts,
             rows: Vec::new(),
             format,
             progress: progress(group, sizes)?,
         })
     }
 
+    fn columns(hosts: usize) -> usize {
+        Row::COLUMNS.len() - if hosts > 1 { 0 } else { Row::FOR_HOSTS }
+    }
+
     pub fn add(&mut self, row: Row) -> Result<()> {
         if self.format == Format::Table {
-            self.progress.suspend(|| writeln!(stdout(), "{}", line(false, row.cells())))?;
+            let cells = &row.cells()[..Self::columns(self.hosts)];
+            self.progress.suspend(|| writeln!(stdout(), "{}", line(false, cells)))?;
         }
         self.progress.inc(1);
         self.rows.push(row);

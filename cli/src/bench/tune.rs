@@ -44,7 +44,7 @@ pub struct Tune {
 impl Tune {
     pub fn run(self) -> Result<()> {
         let sizes = self.sizes.list(8, 256 << 20)?;
-        let (table, entries) = Job::start(&self.job)?.run(|group| {
+        let (table, entries) = Job::start(&self.job, None)?.run(|group| {
             // Open the table first, so that a file that cannot be written fails before the
             // measurement.
             let old = (group.rank() == 0).then(|| self.open()).transpose();

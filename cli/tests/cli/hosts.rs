@@ -1,100 +1,12 @@
-//! The main job across hosts, which are network namespaces joined by a veth pair.
-//!
-//! They belong to a user namespace of the test's own, so the real network is neither used nor changed.
+//! The main job across two hosts, which are network namespaces.
 
-use std::io::Read;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::Output;
 use std::time::Duration;
 
-use genever_harness::skip_outside_ci;
-
+use crate::network::{Host, INTERFACE, Network};
 use crate::support::{check_report, failed, genever_behind, succeeded};
 
-const INTERFACE: &str = "wire0";
-
-/// A process that holds a namespace until its standard input closes.
-struct Host(Child);
-
-impl Host {
-    fn new(unshare: &[String]) -> Result<Self, String> {
-        let mut command = Command::new(&unshare[0]);
-        command.args(&unshare[1..]).args(["sh", "-c", "echo && exec cat"]);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut host = Self(child.map_err(|error| format!("{}: {error}", unshare[0]))?);
-        let started = host.0.stdout.as_mut().unwrap().read_exact(&mut [0]);
-        started.map(|()| host).map_err(|_| format!("`{}` failed", unshare.join(" ")))
-    }
-
-    /// A command that runs its further arguments on this host.
-    fn enter(&self, then: &str) -> Vec<String> {
-        words(&format!(
-            "nsenter --target {} --user --net --preserve-credentials {then}",
-            self.0.id()
-        ))
-    }
-
-    fn ip(&self, arguments: &str) -> Result<String, String> {
-        let command = self.enter(&format!("ip {arguments}"));
-        let output = Command::new(&command[0]).args(&command[1..]).output();
-        let output = output.map_err(|error| format!("{}: {error}", command[0]))?;
-        if !output.status.success() {
-            return Err(format!("ip {arguments}: {}", String::from_utf8_lossy(&output.stderr)));
-        }
-        Ok(String::from_utf8(output.stdout).unwrap())
-    }
-
-    fn is_up(&self) -> bool {
-        self.ip(&format!("link show {INTERFACE}")).unwrap().contains("state UP")
-    }
-
-    fn bytes_received(&self) -> u64 {
-        let text = self.ip(&format!("-json -stats link show {INTERFACE}")).unwrap();
-        let links: serde_json::Value = serde_json::from_str(&text).unwrap();
-        links[0]["stats64"]["rx"]["bytes"].as_u64().unwrap()
-    }
-}
-
-impl Drop for Host {
-    fn drop(&mut self) {
-        // This closes its standard input first.
-        self.0.wait().unwrap();
-    }
-}
-
-fn words(line: &str) -> Vec<String> {
-    line.split_whitespace().map(str::to_owned).collect()
-}
-
-struct Network([Host; 2]);
-
 impl Network {
-    fn build() -> Result<Self, String> {
-        let first = Host::new(&words("unshare --map-root-user --net"))?;
-        let second = Host::new(&first.enter("unshare --net"))?;
-        let far_end = format!("peer name {INTERFACE} netns {}", second.0.id());
-        first.ip(&format!("link add {INTERFACE} type veth {far_end}"))?;
-        for (host, number) in [(&first, 1), (&second, 2)] {
-            host.ip(&format!("address add 192.0.2.{number}/24 dev {INTERFACE}"))?;
-            host.ip(&format!("link set {INTERFACE} up"))?;
-            host.ip("link set lo up")?;
-        }
-        // The kernel notices a carrier a moment later.
-        let pause = |_: &_| std::thread::sleep(Duration::from_millis(20));
-        assert!((0..3000).inspect(pause).any(|_| first.is_up() && second.is_up()));
-        Ok(Self([first, second]))
-    }
-
-    /// Returns two hosts, or skips the test if this machine allows no namespaces.
-    fn new() -> Option<Self> {
-        match Self::build() {
-            Ok(network) => Some(network),
-            Err(reason) => {
-                skip_outside_ci(&format!("it needs network namespaces: {reason}"));
-                None
-            }
-        }
-    }
-
     /// Runs one job, with each rank on the host that `placement` gives it.
     fn run(&self, placement: &[usize], options: &str) -> Vec<Output> {
         self.run_behind("", placement, options)

@@ -5,11 +5,13 @@
 
 mod arguments;
 mod bench;
+mod clusters;
 mod docs;
 mod doctor;
 mod hosts;
 mod launch;
 mod manners;
+mod network;
 mod rails;
 mod site;
 mod support;

@@ -57,13 +57,16 @@ pub fn check_report(text: &str, link: &str, ranks: usize, sizes: &[u64]) {
         keys
     };
     let report: Value = serde_json::from_str(text).unwrap();
-    assert_eq!(keys(&report), ["link", "memory", "ranks", "rows"]);
+    assert_eq!(keys(&report), ["hosts", "link", "memory", "ranks", "rows"]);
     assert_eq!((report["link"].as_str(), report["memory"].as_str()), (Some(link), Some(memory())));
     assert_eq!(report["ranks"], ranks);
     let rows = report["rows"].as_array().unwrap();
     assert_eq!(rows.iter().map(|row| row["bytes"].as_u64().unwrap()).collect::<Vec<_>>(), sizes);
     for row in rows {
-        assert_eq!(keys(row), ["busbw_gb_s", "bytes", "time_us", "wrong"]);
+        assert_eq!(
+            keys(row),
+            ["busbw_gb_s", "bytes", "bytes_between_hosts", "calls", "time_us", "wrong"]
+        );
         assert_eq!(row["wrong"], 0, "{row}");
         let [bytes, time, bandwidth] =
             ["bytes", "time_us", "busbw_gb_s"].map(|key| row[key].as_f64().unwrap());
