@@ -9,7 +9,8 @@ use super::run::{Job, Site};
 use super::{Check, RELEASE, Sharing};
 
 const LINKS: [&str; 2] = ["local", "tcp"];
-const TESTS: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast"];
+pub(super) const TESTS: [&str; 5] =
+    ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast"];
 /// Four sizes that are no powers of two: from less than a vector to many pieces.
 const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";
 /// `-d all -o all` has 12 types and 6 operations. Genever lacks the 8-bit floats and pre-multiplied sums.
@@ -120,7 +121,7 @@ fn windows(site: &Site, link: &str) -> Result<String> {
     Ok(format!("{}; {}", output.require_rows(4)?, require_served(&output, false)?))
 }
 
-/// As between GPUs on PCIe, `local` goes through the queues.
+/// Without direct stores, `local` goes through the queues.
 fn owner_adds(site: &Site) -> Result<String> {
     let job = preloaded(site, "genever", "local", 3).with("GENEVER_ADDS", "owner").on(RELEASE)?;
     let output = job.nccl_test("all_reduce_perf", SIZES)?;
@@ -136,25 +137,38 @@ fn training(site: &Site, link: &str) -> Result<String> {
 
 /// Runs `transformer.py` in `job`, and requires the losses of stock NCCL.
 pub(super) fn train(site: &Site, job: Job, ranks: usize) -> Result<(Output, String)> {
+    let jobs = (site.stock_job("stock", ranks), job);
+    compare_losses(jobs, ("transformer.py", ""), &["ddp loss: ", "fsdp loss: "], 50)
+}
+
+/// Runs a script that trains, on stock NCCL and on Genever. Each rank prints a loss after each of `labels`
+/// for so many `steps`. The losses must fall, and be the same in both jobs. Returns Genever's output.
+pub(super) fn compare_losses(
+    (stock, ours): (Job, Job),
+    (script, arguments): (&str, &str),
+    labels: &[&str],
+    steps: usize,
+) -> Result<(Output, String)> {
     /// Fifty steps let a difference in the last bit grow.
     const TOLERANCE: f64 = 1e-4;
     let (stock, ours) = std::thread::scope(|scope| {
-        let stock = scope.spawn(|| site.stock_job("stock", ranks).python("transformer.py", ""));
-        let ours = job.python("transformer.py", "");
+        let stock = scope.spawn(|| stock.python(script, arguments));
+        let ours = ours.python(script, arguments);
         (stock.join().ok().context("the stock job panicked"), ours)
     });
     let (stock, ours, mut largest) = (stock??, ours?, 0f64);
-    for label in ["ddp loss: ", "fsdp loss: "] {
+    for label in labels {
         let losses = |output: &Output| -> Result<Vec<f64>> {
             output.labelled(label).iter().map(|loss| Ok(loss.parse()?)).collect()
         };
         let (expected, got) = (losses(&stock)?, losses(&ours)?);
         ensure!(
-            got.len() == ranks * 50 && expected.len() == got.len(),
+            got.len() == ours.ranks * steps && expected.len() == got.len(),
             "{} lines of {label}",
             got.len()
         );
-        ensure!(got[49] < got[0] / 2.0, "{label}{} at first and {} at last", got[0], got[49]);
+        let (first, last) = (got[0], got[steps - 1]);
+        ensure!(last < first / 2.0, "{label}{first} at first and {last} at last");
         for (got, expected) in got.iter().zip(expected) {
             let difference = (got / expected - 1.0).abs();
             ensure!(difference <= TOLERANCE, "{label}{got}, and {expected} under stock NCCL");

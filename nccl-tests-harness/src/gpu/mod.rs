@@ -1,6 +1,7 @@
 //! The GPU checks: scheduling them, and the summary.
 
 mod card;
+mod cluster_checks;
 mod collective_checks;
 mod connectx_checks;
 mod deepep_checks;
@@ -95,6 +96,7 @@ fn all_checks() -> Vec<Check> {
     checks.extend(fault_checks::all());
     checks.extend(pattern_checks::all());
     checks.extend(host_checks::all());
+    checks.extend(cluster_checks::all());
     checks.extend(deepep_checks::all());
     checks.extend(nccl_program_checks::all());
     checks.extend(speed::all());

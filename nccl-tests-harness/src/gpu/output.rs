@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 /// What a job left behind.
 pub struct Output {
-    ranks: usize,
+    pub ranks: usize,
     /// Standard output and error of all processes, in the order of the ranks.
     pub text: String,
     /// NCCL's log, one for each process.

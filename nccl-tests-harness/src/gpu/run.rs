@@ -237,7 +237,11 @@ impl Job<'_> {
 
     fn variables_of(&self, rank: usize) -> impl Iterator<Item = (String, OsString)> {
         let host = rank / self.ranks_per_host;
-        let own = [("RANK", rank.to_string()), ("NCCL_HOSTID", format!("host{host}"))];
+        let own = [
+            ("RANK", rank.to_string()),
+            ("LOCAL_RANK", (rank % self.ranks_per_host).to_string()),
+            ("NCCL_HOSTID", format!("host{host}")),
+        ];
         own.map(|(name, value)| (name.to_owned(), value.into()))
             .into_iter()
             .chain(self.variables.clone())

@@ -44,6 +44,9 @@ const QUICK: &[&str] = &[
     "collectives contract tcp",
     "mlx5 all-reduce gpu",
     "verbs all-reduce roce",
+    "cluster all_reduce tcp 2x2 graphs",
+    "cluster reduce_scatter verbs 2x2 plain",
+    "cluster alltoall mlx5 2x2 plain",
     // The device header.
     "device api local",
     "device api tcp",

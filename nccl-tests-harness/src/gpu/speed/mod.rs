@@ -57,6 +57,13 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| sweeps::net_table(site, ranks)),
         );
     }
+    for per_host in [1, 2, 4] {
+        add(
+            &format!("cluster 2x{per_host}"),
+            alone,
+            Box::new(move |site| sweeps::cluster(site, per_host)),
+        );
+    }
     add("auto", alone, Box::new(sweeps::auto));
     add("ddp", alone, Box::new(sweeps::ddp));
     checks

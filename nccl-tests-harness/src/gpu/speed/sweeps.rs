@@ -67,6 +67,18 @@ const THREADED_SOCKETS: Side = Side {
     ..SOCKETS
 };
 
+/// The drop-in between hosts.
+const DROP_IN_ON_TCP: Side = Side {
+    name: "Genever",
+    prepare: |job, site| {
+        job.with("GENEVER_LINK", "tcp")
+            .with("GENEVER_COLLECTIVES", "always")
+            .through(site.launcher())
+    },
+    verify: |output| output.require_queue_traffic("tcp", MIB).and((DROP_IN.verify)(output)),
+    arguments: "",
+};
+
 /// Given windows and a plugin with GIN, NCCL chooses its own GIN kernels.
 const QUEUES: Side = Side {
     name: "the plugin alone",
@@ -82,21 +94,53 @@ const RUN: Side = Side {
 /// The GIN kernel of `alltoall_perf`.
 const DEVICE_KERNEL: Side = Side { name: "Genever", arguments: "-R 2 -D 3", ..QUEUES };
 
-/// NCCL's own kernels take up to 64 SMs each, and wait for ever if their ranks' blocks do not all fit.
-fn sharing_job<'a>(site: &'a Site, name: &str, ranks: usize) -> Job<'a> {
-    let job = site.stock_job(name, ranks);
-    if ranks > 2 { job.with("NCCL_MAX_CTAS", "32").with("NCCL_MAX_NCHANNELS", "32") } else { job }
+/// A job's ranks.
+#[derive(Clone, Copy)]
+struct Ranks {
+    count: usize,
+    /// How many of them NCCL takes for one host, unless the side says otherwise.
+    per_host: usize,
 }
 
-fn sweep(site: &Site, ranks: usize, sides: &[Side], arguments: &str) -> Result<Record> {
-    sweep_of("all_reduce_perf", site, ranks, sides, arguments, 90)
+impl From<usize> for Ranks {
+    fn from(count: usize) -> Self {
+        Self { count, per_host: 1 }
+    }
+}
+
+/// NCCL's own kernels take up to 64 SMs each, and wait for ever if their ranks' blocks do not all fit.
+fn sharing_job<'a>(site: &'a Site, name: &str, ranks: Ranks) -> Job<'a> {
+    let job = site.stock_job(name, ranks.count);
+    match ranks {
+        Ranks { per_host: 2.., .. } => job.on_hosts_of(ranks.per_host).with("NCCL_MAX_CTAS", "16"),
+        Ranks { count: 3.., .. } => {
+            job.with("NCCL_MAX_CTAS", "32").with("NCCL_MAX_NCHANNELS", "32")
+        }
+        _ => job,
+    }
+}
+
+fn sweep(site: &Site, ranks: impl Into<Ranks>, sides: &[Side], arguments: &str) -> Result<Record> {
+    sweep_of("all_reduce_perf", site, ranks.into(), sides, arguments, 90)
+}
+
+/// Sweeps up to 2 MiB, and then from 8 MiB with fewer repeats: short calls vary more, and need more than
+/// the long ones have time for.
+fn sweep_network(site: &Site, ranks: Ranks, sides: &[Side]) -> Result<Record> {
+    let mut record = sweep(site, ranks, sides, "-b 8 -e 2M -f 4 -w 20 -n 100")?;
+    let long = sweep(site, ranks, sides, "-b 8M -e 128M -f 4 -w 1 -n 4")?;
+    for (curve, long) in record.curves.iter_mut().zip(long.curves) {
+        curve.cores = long.cores;
+        curve.points.extend(long.points);
+    }
+    Ok(record)
 }
 
 /// Each run of `test` may take so many `seconds`.
 fn sweep_of(
     test: &str,
     site: &Site,
-    ranks: usize,
+    ranks: Ranks,
     sides: &[Side],
     arguments: &str,
     seconds: u64,
@@ -177,17 +221,19 @@ pub fn auto(site: &Site) -> Result<String> {
 }
 
 pub fn net_table(site: &Site, ranks: usize) -> Result<String> {
-    let sides = [NET_TABLE, SOCKETS, THREADED_SOCKETS];
-    // Short calls vary more, and need more repeats than the long ones have time for.
-    let mut record = sweep(site, ranks, &sides, "-b 8 -e 2M -f 4 -w 20 -n 100")?;
-    let long = sweep(site, ranks, &sides, "-b 8M -e 128M -f 4 -w 1 -n 4")?;
-    for (curve, long) in record.curves.iter_mut().zip(long.curves) {
-        curve.cores = long.cores;
-        curve.points.extend(long.points);
-    }
+    let mut record = sweep_network(site, ranks.into(), &[NET_TABLE, SOCKETS, THREADED_SOCKETS])?;
     compare(&mut record, "below 8 MiB", 0..=8 * MIB - 1);
     compare(&mut record, "from 8 MiB", 8 * MIB..=u64::MAX);
     record.keep(site, &format!("net table on tcp {ranks} ranks"))
+}
+
+/// The drop-in on two hosts of `per_host` ranks.
+pub fn cluster(site: &Site, per_host: usize) -> Result<String> {
+    let ranks = Ranks { count: 2 * per_host, per_host };
+    let mut record = sweep_network(site, ranks, &[DROP_IN_ON_TCP, SOCKETS])?;
+    compare(&mut record, "from 2 to 512 KiB", 2 * KIB..=512 * KIB);
+    compare(&mut record, "from 8 MiB", 8 * MIB..=u64::MAX);
+    record.keep(site, &format!("drop-in on tcp 2x{per_host}"))
 }
 
 /// Adds each side's time at each size.
@@ -203,7 +249,7 @@ fn add_times(record: &mut Record) {
 pub fn reduce_scatter(site: &Site) -> Result<String> {
     let arguments = "-R 2 -b 256K -e 64M -f 4 -w 2 -n 8";
     let mut record =
-        sweep_of("reduce_scatter_perf", site, 2, &[RUN, SOCKETS, QUEUES], arguments, 20)?;
+        sweep_of("reduce_scatter_perf", site, 2.into(), &[RUN, SOCKETS, QUEUES], arguments, 20)?;
     add_times(&mut record);
     compare(&mut record, "from 256 KiB", 0..=u64::MAX);
     record.keep(site, "reduce-scatter on tcp 2 ranks")
@@ -211,7 +257,8 @@ pub fn reduce_scatter(site: &Site) -> Result<String> {
 
 pub fn all_to_all(site: &Site) -> Result<String> {
     let arguments = "-b 4K -e 16M -f 64 -w 5 -n 20";
-    let mut record = sweep_of("alltoall_perf", site, 4, &[DEVICE_KERNEL, SOCKETS], arguments, 20)?;
+    let mut record =
+        sweep_of("alltoall_perf", site, 4.into(), &[DEVICE_KERNEL, SOCKETS], arguments, 20)?;
     add_times(&mut record);
     compare(&mut record, "at 4 KiB", 0..=4 * KIB);
     compare(&mut record, "at 16 MiB", 16 * MIB..=u64::MAX);
