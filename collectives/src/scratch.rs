@@ -1,6 +1,6 @@
 //! Allocating a communicator's scratch memory, and finding out from it how the ranks reach one another.
 
-use genever_transport::{Buffer, Error, Group, MemoryKind, OwnedWindow, Result, Window};
+use genever_transport::{Error, Group, OwnedWindow, Result};
 
 use crate::choice::Topology;
 use crate::geometry::Division;
@@ -11,7 +11,7 @@ use crate::schedule::Cluster;
 /// The most scratch memory without a GPU. One CPU thread gains nothing from more than fits its caches.
 const MAX_HOST_BYTES: usize = 8 << 20;
 /// The most pinned scratch memory.
-pub const MAX_PINNED_BYTES: usize = 32 << 20;
+const MAX_PINNED_BYTES: usize = 32 << 20;
 
 /// What all ranks can offer.
 #[derive(Clone, Copy)]
@@ -48,8 +48,7 @@ pub struct ScratchMemory {
     pub limit: usize,
     pub mapping: Mapping,
     main: OwnedWindow,
-    /// The window is dropped before its memory.
-    pinned: Option<(Window, Buffer)>,
+    pinned: Option<OwnedWindow>,
 }
 
 impl ScratchMemory {
@@ -89,33 +88,21 @@ impl ScratchMemory {
             (main_bytes, pinned_bytes),
             sms.map_or(1, |sms| sms as usize),
         )?;
-        let pinned = pinned_bytes.map(|bytes| pinned_window(group, bytes)).transpose()?;
+        let pinned = pinned_bytes.map(|bytes| group.allocate_staging_window(bytes)).transpose()?;
         Ok((Self { limit: bytes, mapping, main, pinned }, repertoire))
     }
 
-    fn region<'a>(&'a self, window: &'a Window, memory: &Buffer) -> Region<'a> {
-        Region {
-            base: memory.address(),
-            window: Some(InWindow { window, offset: 0, mapping: &self.mapping }),
-        }
+    fn region<'a>(&'a self, owned: &'a OwnedWindow) -> Region<'a> {
+        let window = InWindow { window: owned.window(), offset: 0, mapping: &self.mapping };
+        Region { base: owned.memory().address(), window: Some(window) }
     }
 
     pub fn main(&self) -> Region<'_> {
-        self.region(self.main.window(), self.main.memory())
+        self.region(&self.main)
     }
 
     /// The window of the queue slots. If it is pinned, no schedule stores to a peer's queue slots.
     pub fn for_queues(&self) -> Region<'_> {
-        self.pinned
-            .as_ref()
-            .map_or_else(|| self.main(), |(window, memory)| self.region(window, memory))
+        self.region(self.pinned.as_ref().unwrap_or(&self.main))
     }
-}
-
-fn pinned_window(group: &Group, bytes: usize) -> Result<(Window, Buffer)> {
-    let memory = group.agree("allocating pinned memory", group.space().allocate_pinned(bytes))?;
-    // SAFETY: the memory is dropped after the window.
-    let window =
-        unsafe { group.register_with(memory.address(), bytes as u64, MemoryKind::Host, true)? };
-    Ok((window, memory))
 }

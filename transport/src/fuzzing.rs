@@ -57,6 +57,7 @@ pub(crate) struct Arena {
     pub windows: WindowTable,
     /// The valid keys, with each rank's bytes.
     parts: Vec<(u32, [std::ops::Range<usize>; 2])>,
+    is_staging: bool,
 }
 
 impl Arena {
@@ -66,10 +67,16 @@ impl Arena {
 
     /// Also has a window of another group, and one that is gone. No byte is 0.
     pub fn new(group: u32) -> Self {
+        Self::with_staging(group, false)
+    }
+
+    /// As [`Arena::new`], and says whether the windows are staging windows.
+    pub fn with_staging(group: u32, is_staging: bool) -> Self {
         let words = (0..Self::BYTES as u64 / 8)
             .map(|at| at.wrapping_mul(0x9e37_79b9_7f4a_7c15) | (u64::MAX / 255));
         let memory = Box::into_raw(words.collect::<Box<[u64]>>());
-        let mut arena = Self { memory, windows: WindowTable::default(), parts: Vec::new() };
+        let mut arena =
+            Self { memory, windows: WindowTable::default(), parts: Vec::new(), is_staging };
         let gone = arena.register(group, [0..64, 0..64]);
         arena.windows.release(gone);
         // Some are not aligned, and ranks' sizes differ.
@@ -88,7 +95,15 @@ impl Arena {
             let (base, length) =
                 (self.memory.expose_provenance() + range.start, range.len() as u64);
             let (base, kind) = (base as u64, MemoryKind::Host);
-            Part { key, length, base, mapped: Some(base), kind, rkey: None }
+            Part {
+                key,
+                length,
+                base,
+                mapped: Some(base),
+                kind,
+                rkey: None,
+                is_staging: self.is_staging,
+            }
         };
         let parts = ranges.map(part).into();
         self.windows.fill(key, Entry { group, parts, views: 0, region: None });

@@ -98,6 +98,12 @@ impl Output {
         Ok(())
     }
 
+    /// Requires some rank's log to contain `text`.
+    pub fn require_logged_by_any(&self, text: &str) -> Result<()> {
+        ensure!(self.logs.iter().any(|log| log.contains(text)), "no rank logged {text:?}");
+        Ok(())
+    }
+
     /// The library's warnings, of all ranks.
     pub fn warnings(&self) -> impl Iterator<Item = &str> {
         let lines = self.logs.iter().flat_map(|log| log.lines());

@@ -216,6 +216,18 @@ impl Group {
         Ok(OwnedWindow { window, memory })
     }
 
+    /// As [`Group::allocate_window`], in pinned host memory, for data that its readers touch only after a
+    /// signal. Sockets receive straight into it, so the words of a put may land in parts.
+    pub fn allocate_staging_window(&self, length: usize) -> Result<OwnedWindow> {
+        let memory = self.agree("allocating a window", self.space().allocate_pinned(length))?;
+        let named = Address { at: memory.address(), kind: MemoryKind::Host };
+        // SAFETY: the memory is dropped after the window.
+        let window = unsafe {
+            register::register(self, Users::Staging, named, length as u64, ordering(true))?
+        };
+        Ok(OwnedWindow { window, memory })
+    }
+
     /// Allocates memory that the other ranks of this host can map. In host memory that takes a file.
     fn allocate_mappable(&self, length: usize) -> Result<(Buffer, Option<OwnedFd>)> {
         if self.space().kind() == MemoryKind::Host && self.0.access.has_host_peers() && length > 0 {

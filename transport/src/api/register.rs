@@ -22,6 +22,7 @@ struct Offer {
     base: u64,
     length: u64,
     on_gpu: bool,
+    is_staging: bool,
     /// Set if the part is registered with a NIC.
     rkey: Option<RemoteKey>,
     /// Set if local peers are passed its segments.
@@ -58,6 +59,7 @@ pub(super) unsafe fn register(
             base: backing.own.at,
             length,
             on_gpu: backing.own.kind == MemoryKind::Gpu,
+            is_staging: users == Users::Staging,
             rkey: region.as_ref().map(NicRegion::remote_key),
             shared,
         };
@@ -85,9 +87,9 @@ fn install(
     offers: &[Offer],
     imports: Vec<Import>,
 ) -> Result<Window> {
-    let unmapped = |&Offer { key, base, length, on_gpu, rkey, .. }| {
+    let unmapped = |&Offer { key, base, length, on_gpu, is_staging, rkey, .. }| {
         let kind = if on_gpu { MemoryKind::Gpu } else { MemoryKind::Host };
-        Part { key, length, base, mapped: None, kind, rkey }
+        Part { key, length, base, mapped: None, kind, rkey, is_staging }
     };
     let mut parts: Vec<_> = offers.iter().map(unmapped).collect();
     parts[group.rank()].mapped = Some(offers[group.rank()].base);

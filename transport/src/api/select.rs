@@ -165,7 +165,9 @@ pub(super) fn select(
             && facts.introductions[peer.rank].gpu.is_some()
     };
     let gpu_neighbours = peers.iter().filter(is_gpu_neighbour).copied().collect();
-    let group = EngineGroup { member: facts.member, destinations, gpu_neighbours, verbs };
+    let local_ranks = facts.survey.is_local.iter().filter(|&&is| is).count();
+    let group =
+        EngineGroup { member: facts.member, destinations, gpu_neighbours, local_ranks, verbs };
     let backend = Arc::new(EngineBackend::start(setup, group, windows, facts.settings)?);
     Ok(Selection { peers, backend, card_choice: None, fallbacks })
 }

@@ -31,6 +31,8 @@ pub(crate) struct EngineGroup {
     pub destinations: Vec<Destination>,
     /// The other ranks of this host that have a GPU, whose engines may add to the same memory as this one.
     pub gpu_neighbours: Vec<Peer>,
+    /// How many of the group's ranks run on this machine.
+    pub local_ranks: usize,
     pub verbs: Option<ProvenVerbs>,
 }
 
@@ -52,12 +54,13 @@ impl EngineBackend {
         windows: &Arc<WindowRegistry>,
         settings: &Settings,
     ) -> Result<Self> {
-        let EngineGroup { member, destinations, gpu_neighbours, verbs } = group;
+        let EngineGroup { member, destinations, gpu_neighbours, local_ranks, verbs } = group;
         let engine = setup.agree("starting the engine", Engine::shared(windows, settings))?;
         let routing = Arc::new(Routing {
             member,
             destinations,
             streams: settings.streams(),
+            staging_streams: settings.net_streams(cores_of_a_rank(local_ranks)),
             timeout: settings.timeout,
             meters: Default::default(),
             activity: Arc::default(),
@@ -146,6 +149,15 @@ impl EngineBackend {
             }
         });
     }
+}
+
+/// Returns the cores that this rank may use, and at most its share of the machine's.
+fn cores_of_a_rank(local_ranks: usize) -> usize {
+    // SAFETY: the call takes no pointers.
+    let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
+    std::thread::available_parallelism()
+        .map_or(usize::MAX, usize::from)
+        .min(online / local_ranks.max(1))
 }
 
 impl Backend for EngineBackend {

@@ -44,9 +44,10 @@ impl Bulk {
         self.dealt
     }
 
+    /// Opens connections until there are `count`.
     #[cold]
-    fn open(&mut self, to: &Destination, pass: &mut PassContext) {
-        for thread in 1..=usize::from(Self::count(pass)) {
+    fn open(&mut self, count: u8, to: &Destination, pass: &mut PassContext) {
+        for thread in self.streams.len() + 1..=usize::from(count) {
             let (sender, operations) =
                 OperationSender::new(pass.core.poller(thread), pass.core.poller(0), true);
             let outstanding = VecDeque::with_capacity(sender.window());
@@ -64,14 +65,16 @@ impl Bulk {
         to: &Destination,
         pass: &mut PassContext,
     ) -> Option<u64> {
-        if self.streams.is_empty() {
-            self.open(to, pass);
+        let count = Self::count(pass);
+        let needed = only.map_or(count, |only| count.max(only + 1));
+        if self.streams.len() < needed.into() {
+            self.open(needed, to, pass);
         }
-        let count = self.streams.len() as u8;
         let share = |index| match only {
             Some(only) => (index == only).then_some(Stripes::ALL),
-            None => Some(Stripes { index, count })
-                .filter(|stripes| stripes.touch(operation.remote().offset, operation.length())),
+            None => Some(Stripes { index, count }).filter(|stripes| {
+                index < count && stripes.touch(operation.remote().offset, operation.length())
+            }),
         };
         let is_full = |(index, stream): (u8, &Stream)| {
             share(index).is_some() && !stream.sender.has_room(stream.submitted)

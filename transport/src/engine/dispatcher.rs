@@ -26,6 +26,8 @@ pub(crate) struct Routing {
     pub destinations: Vec<Destination>,
     /// How many TCP streams share a long transfer.
     pub streams: usize,
+    /// How many TCP connections share the transfers between staging windows, the dispatcher's own included.
+    pub staging_streams: usize,
     /// `GENEVER_TIMEOUT`.
     pub timeout: std::time::Duration,
     /// By link.

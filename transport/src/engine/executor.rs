@@ -72,8 +72,10 @@ impl Executor {
 
     /// Stops waiting for the oldest `count` WQEs.
     fn forget(&mut self, count: usize, route: &mut Route) {
-        route.backlog -=
-            self.in_flight.drain(..count).map(|(_, bytes)| u64::from(bytes)).sum::<u64>();
+        let bytes: i64 = self.in_flight.drain(..count).map(|(_, bytes)| i64::from(bytes)).sum();
+        if bytes > 0 {
+            route.add_backlog(self.in_flight_on.0, -bytes);
+        }
     }
 
     /// Gives up what is in flight, as the queue is destroyed.
@@ -208,8 +210,10 @@ impl Executor {
         if !matches!(operation, Operation::Add { .. }) {
             pass.traffic.bytes += operation.length();
         }
-        self.run += bulk_bytes;
-        route.backlog += bulk_bytes;
+        if bulk_bytes > 0 {
+            self.run += bulk_bytes;
+            route.add_backlog(path, bulk_bytes as i64);
+        }
         self.take(ticket, bulk_bytes as u32, pass);
         Ok(true)
     }

@@ -96,7 +96,7 @@ impl Engine {
         static ENGINES: PerProcess<Engine> = PerProcess::new();
         ENGINES.get(
             |engine| Arc::ptr_eq(&engine.core.windows, windows),
-            || Self::start(windows, settings.streams()),
+            || Self::start(windows, settings.stream_threads()),
         )
     }
 

@@ -11,6 +11,7 @@ use super::nic::NicPath;
 use super::stream::{Connection, OperationSender, Stripes};
 use crate::error::Result;
 use crate::memory::{Address, MemoryKind};
+use crate::settings::MAX_STREAMS;
 use crate::wqe::Operation;
 
 /// From this length, striping gains more than the round trip that a signal after it must wait.
@@ -28,14 +29,36 @@ pub(super) struct Route {
     submitted: u64,
     bulk: Bulk,
     /// On `tcp`: the payload of all queues' operations that are in flight.
-    pub backlog: u64,
+    backlog: u64,
+    /// The part of that on the dispatcher's connection, and on each stream thread's alone.
+    loads: [u64; 1 + MAX_STREAMS],
     /// On `verbs`: one for each traffic class in use.
     nics: Vec<NicPath>,
 }
 
 impl Route {
     pub fn new(to: Destination) -> Self {
-        Self { to, stream: None, submitted: 0, bulk: Bulk::default(), backlog: 0, nics: Vec::new() }
+        Self {
+            to,
+            stream: None,
+            submitted: 0,
+            bulk: Bulk::default(),
+            backlog: 0,
+            loads: [0; _],
+            nics: Vec::new(),
+        }
+    }
+
+    /// Counts `bytes` more in flight on `path`, or fewer if they are negative.
+    #[inline(always)]
+    pub fn add_backlog(&mut self, path: Path, bytes: i64) {
+        self.backlog = self.backlog.wrapping_add_signed(bytes);
+        let load = match path {
+            Path::Stream => &mut self.loads[0],
+            Path::Bulk(stream) => &mut self.loads[1 + usize::from(stream)],
+            Path::Memory | Path::Nic | Path::Striped => return,
+        };
+        *load = load.wrapping_add_signed(bytes);
     }
 
     /// Chooses the TCP connections for an operation. `current` is the path of what its queue has in flight,
@@ -43,7 +66,9 @@ impl Route {
     /// operation's included.
     ///
     /// A long run is striped like one long put. Queues that signal often would wait a round trip for each
-    /// signal there, so with a backlog each of them takes one stream thread's connection instead.
+    /// signal there, so with a backlog each of them takes one stream thread's connection instead. Between
+    /// staging windows the dispatcher has little else to do, so its connection competes too, and the one with
+    /// the least in flight wins.
     #[inline(always)]
     pub fn spread(
         &mut self,
@@ -55,10 +80,15 @@ impl Route {
         match current {
             _ if run >= STRIPED_BYTES && checked.can_be_striped() => Path::Striped,
             Some(path @ (Path::Stream | Path::Bulk(_))) => path,
-            _ if self.backlog >= BACKLOG_BYTES && run > 0 => {
-                Path::Bulk(self.bulk.next_stream(pass))
+            _ if self.backlog < BACKLOG_BYTES || run == 0 => Path::Stream,
+            _ if checked.part.is_staging => {
+                let loads =
+                    &self.loads[..pass.routing.staging_streams.min(pass.core.threads.len())];
+                let (least, _) =
+                    (0u8..).zip(loads).min_by_key(|&(_, load)| load).unwrap_or((0, &0));
+                least.checked_sub(1).map_or(Path::Stream, Path::Bulk)
             }
-            _ => Path::Stream,
+            _ => Path::Bulk(self.bulk.next_stream(pass)),
         }
     }
 

@@ -250,10 +250,11 @@ const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "GENEVER_TCP_STREAMS",
-        default: "2 for the engine, 4 for the net table",
+        default: "2 for the engine, 4 for the net table and the collectives",
         meaning: "TCP connections, 1 to 7, among which a long transfer or a backlog to one peer is shared. Each has a thread, \
                   and the defaults keep to four busy cores beside the application's. \
-                  If this is unset and a rank may use fewer than 5 cores, the net table takes one fewer than those, and at least 1.",
+                  If this is unset and a rank may use fewer than 5 cores, the last two take one fewer than those, and at least 1. \
+                  For the collectives, the ranks of one machine divide its cores.",
         read: |settings, value| {
             number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = Some(count))
         },
@@ -376,6 +377,12 @@ impl Settings {
     /// The number of TCP streams over which the engine stripes transfers to one peer.
     pub(crate) fn streams(&self) -> usize {
         self.tcp_streams.unwrap_or(ENGINE_STREAMS)
+    }
+
+    /// The number of the engine's stream threads. With the dispatcher they can drive as many connections as the
+    /// net table has, which staging windows use: their transfers need no thread that launches kernels.
+    pub(crate) fn stream_threads(&self) -> usize {
+        self.streams().max(self.net_streams(usize::MAX) - 1)
     }
 
     /// The net table's number of streams, for a rank with `cores`. The application spins on one core, and a thread

@@ -10,11 +10,13 @@ use crate::error::{Error, Result};
 use crate::memory::{Address, MemoryKind, Space};
 use crate::ranks::Ranks;
 
-/// Who posts the operations on a window.
+/// Who posts the operations on a window, and how its data is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Users {
     Anyone,
     Kernels,
+    /// Anyone, and no reader polls the data: see [`Part::is_staging`](super::Part::is_staging).
+    Staging,
 }
 
 /// This rank's part of a window, checked.

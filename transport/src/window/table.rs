@@ -30,6 +30,8 @@ pub(crate) struct Part {
     pub kind: MemoryKind,
     /// How NICs name it, if its owner has registered it with one.
     pub rkey: Option<RemoteKey>,
+    /// True for host memory that is read only after a signal. A put may then land in any pieces.
+    pub is_staging: bool,
 }
 
 /// One window.
@@ -145,6 +147,12 @@ impl WindowTable {
         self.part(group, rank, place, length)?.locate(place).ok_or(AccessError::Key)
     }
 
+    /// As [`WindowTable::own`], if the bytes lie in a staging window.
+    pub fn staging(&self, group: u32, rank: usize, place: Place, length: u64) -> Option<u64> {
+        let part = self.part(group, rank, place, length).ok().filter(|part| part.is_staging)?;
+        Some(part.locate(place)?.at)
+    }
+
     /// The table as the engine kernel reads it.
     pub fn for_gpu(&self) -> Vec<WindowEntry> {
         let describe = |slot: &Slot| {
@@ -192,6 +200,7 @@ mod tests {
             mapped: None,
             kind: MemoryKind::Host,
             rkey: None,
+            is_staging: false,
         }];
         table.fill(key, Entry { group, parts, views: 0, region: None });
         key

@@ -58,7 +58,12 @@ const NET_TABLE: Side = Side {
 const SOCKETS: Side = Side {
     name: "NCCL",
     prepare: |job, _| job,
-    verify: |output| output.require_logged("via NET/Socket"),
+    // On hosts of several ranks, only some ranks use the network.
+    verify: |output| {
+        output
+            .require_logged("Using network Socket")
+            .and(output.require_logged_by_any("via NET/Socket"))
+    },
     arguments: "",
 };
 const THREADED_SOCKETS: Side = Side {

@@ -24,6 +24,11 @@ pub(super) trait ByteStream: Send {
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize>;
 
+    /// As [`ByteStream::send`], for the concatenation of `parts`. The first is not empty.
+    fn send_parts(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        self.send(&parts[0])
+    }
+
     /// `signalled` is set whenever the socket has an event. The stream clears it when it has dealt with all.
     fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize>;
 
@@ -41,6 +46,10 @@ impl ByteStream for ReconnectingSocket {
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.send(&[IoSlice::new(bytes)])
+    }
+
+    fn send_parts(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
+        self.send(parts)
     }
 
     fn receive(&mut self, room: &mut [u8], signalled: &mut bool) -> io::Result<usize> {

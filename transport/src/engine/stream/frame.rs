@@ -12,6 +12,11 @@ pub(super) const ALIGNMENT: usize = 16;
 /// A stream carries every n-th block of this size of the target's window.
 pub(super) const STRIPE_BYTES: u64 = if super::HAS_TEST_SIZES { 64 } else { 128 << 10 };
 
+/// From this length, a piece of host memory passes between its window and the stream without a staging block.
+pub(super) const DIRECT_BYTES: usize = if super::HAS_TEST_SIZES { 48 } else { 16 << 10 };
+/// The most bytes of such a piece. The window table stays locked while they move.
+const MAX_DIRECT_BYTES: usize = 1 << 20;
+
 /// Which stripes of a transfer one stream carries. They are counted from the start of the target's
 /// window, so that transfers to the same bytes take the same stream and keep their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,6 +199,15 @@ impl Payload {
         self.done += length;
         self.skip_other_stripes();
         (length > 0).then_some((place, length as usize))
+    }
+
+    /// Returns the next contiguous piece without taking it, if it has at least `least` bytes.
+    #[inline(always)]
+    pub fn long_piece(&self, least: usize) -> Option<(Place, usize)> {
+        if self.span.length.saturating_sub(self.done) < least as u64 {
+            return None;
+        }
+        { *self }.take(MAX_DIRECT_BYTES).filter(|&(_, length)| length >= least)
     }
 
     /// Goes back to `place`, which lies in the last piece.

@@ -1,12 +1,18 @@
-//! Reading a stream: cutting it into frames, and placing payloads.
+//! Reading a stream: cutting it into frames, and placing payloads. A long piece for a staging window is
+//! received where it belongs.
 
 use super::byte_stream::ByteStream;
 use super::connection::{Resources, StreamError};
-use super::frame::{ALIGNMENT, Frame, HEADER_BYTES, Payload};
+use super::frame::{ALIGNMENT, DIRECT_BYTES, Frame, HEADER_BYTES, Payload};
 use super::staging::{BLOCK_BYTES, Block};
 use crate::engine::CopyQueue;
 use crate::ranks::Member;
 use crate::window::WindowTable;
+use crate::wqe::AccessError;
+
+/// How much is read into a block while long pieces for a staging window are coming. What the block does not
+/// take of the next one needs no copy.
+const PEEK_BYTES: usize = if super::HAS_TEST_SIZES { 96 } else { 4 << 10 };
 
 /// What the frames of a stream mean.
 pub(super) trait Reader {
@@ -33,6 +39,8 @@ pub(super) struct Inbox {
     /// How many of the carried bytes have been placed already.
     placed: usize,
     payload: Option<Payload>,
+    /// Whether the latest payloads were long pieces for a staging window.
+    expects_direct: bool,
     pub signalled: bool,
 }
 
@@ -58,6 +66,11 @@ impl Inbox {
         resources: &mut Resources,
     ) -> Result<bool, StreamError> {
         let Resources { copy_queue, staging, windows } = resources;
+        if self.payload.is_some()
+            && let Some(moved) = self.receive_direct(stream, member, reader, windows)?
+        {
+            return Ok(moved);
+        }
         let reached = copy_queue.reached();
         let Some((block, busy_until)) =
             staging.for_receiving.iter_mut().find(|(_, ticket)| *ticket <= reached)
@@ -65,9 +78,11 @@ impl Inbox {
             return Ok(false);
         };
         // SAFETY: the kernel has finished with the block.
-        let bytes = unsafe { block.bytes(0..BLOCK_BYTES) };
+        let bytes =
+            unsafe { block.bytes(0..if self.expects_direct { PEEK_BYTES } else { BLOCK_BYTES }) };
         let (start, room) = bytes.split_at_mut(self.carried.len());
         let received = stream.receive(room, &mut self.signalled)?;
+        self.expects_direct &= received < room.len();
         if received == 0 || reader.is_discarding() {
             return Ok(received > 0);
         }
@@ -88,6 +103,51 @@ impl Inbox {
             self.carried.extend(unsafe { block.bytes(at..filled) }.iter().copied());
         }
         Ok(true)
+    }
+
+    /// Receives more of the payload into its window. Returns whether there was anything, or `None` unless the
+    /// next piece is a long one for a staging window.
+    #[inline(never)]
+    fn receive_direct(
+        &mut self,
+        stream: &mut dyn ByteStream,
+        member: Member,
+        reader: &mut impl Reader,
+        windows: &WindowTable,
+    ) -> Result<Option<bool>, StreamError> {
+        let Some(payload) = &mut self.payload else { return Ok(None) };
+        // An earlier call has stopped within 16 bytes, which this one must complete.
+        let is_begun = self.placed > 0 && self.placed == self.carried.len();
+        let Some((place, length)) = payload.long_piece(if is_begun { 1 } else { DIRECT_BYTES })
+        else {
+            return Ok(None);
+        };
+        let Some(target) = windows.staging(member.group, member.rank, place, length as u64) else {
+            return if is_begun {
+                Err(StreamError::deregistered(AccessError::Key))
+            } else {
+                Ok(None)
+            };
+        };
+        // Stopping at a multiple of 16 in the stream leaves the end of the payload to `parse`.
+        let length = (self.placed + length) / ALIGNMENT * ALIGNMENT - self.placed;
+        // SAFETY: the window is host memory that stays while its table is locked, and nobody reads a staging
+        // window before the signal that follows.
+        let target = unsafe { std::slice::from_raw_parts_mut(target as *mut u8, length) };
+        let (start, room) = target.split_at_mut(self.carried.len() - self.placed);
+        start.copy_from_slice(&self.carried[self.placed..]);
+        let received =
+            if room.is_empty() { 0 } else { stream.receive(room, &mut self.signalled)? };
+        let done = start.len() + received;
+        payload.take(done);
+        self.placed = (self.placed + done) % ALIGNMENT;
+        self.carried = std::iter::repeat_n(0, self.placed).collect();
+        self.expects_direct = true;
+        if payload.is_finished() {
+            self.payload = None;
+            reader.payload_placed();
+        }
+        Ok(Some(done > 0))
     }
 
     /// Works through the first `end` bytes of `block`, and returns how many it has used.
@@ -138,6 +198,11 @@ impl Inbox {
             at += HEADER_BYTES;
             let Some(frame) = Frame::decode(header) else { return Err(StreamError::BAD_FRAME) };
             next = reader.frame(frame, copy_queue, windows)?;
+            if let Some((place, length)) = next.and_then(|payload| payload.long_piece(DIRECT_BYTES))
+            {
+                self.expects_direct =
+                    windows.staging(member.group, member.rank, place, length as u64).is_some();
+            }
         }
     }
 }

@@ -1,12 +1,18 @@
-//! Writing a stream: packing frames and payloads into staging blocks, and sending those.
+//! Writing a stream: packing frames and payloads into staging blocks, and sending those. A long piece of
+//! host memory is sent from where it lies.
+
+use std::io::IoSlice;
 
 use arrayvec::ArrayVec;
 
 use super::byte_stream::ByteStream;
 use super::connection::{Resources, StreamError};
-use super::frame::{ALIGNMENT, Frame, HEADER_BYTES, Payload};
+use super::frame::{ALIGNMENT, DIRECT_BYTES, Frame, HEADER_BYTES, Payload};
 use super::staging::{BLOCK_BYTES, Block, Staging};
+use crate::memory::MemoryKind;
 use crate::ranks::Member;
+use crate::window::WindowTable;
+use crate::wqe::Place;
 
 /// The most bytes that a frame brings along itself.
 const MAX_INLINE: usize = 2 * ALIGNMENT;
@@ -52,9 +58,20 @@ pub(super) struct Outbox {
 struct SendBlock {
     block: Block,
     length: usize,
+    insert: Option<Insert>,
+    /// Of the block's bytes and the insert's together.
     sent: usize,
     /// The copy queue's ticket from which the block is filled.
     ready_at: u64,
+}
+
+/// Bytes of a window that the stream carries after the first `at` bytes of a block. Both numbers are
+/// multiples of 16, so what follows stays aligned.
+#[derive(Clone, Copy, Debug)]
+struct Insert {
+    at: usize,
+    place: Place,
+    length: usize,
 }
 
 impl Outbox {
@@ -80,7 +97,7 @@ impl Outbox {
             && (!matches!(self.body, Body::None) || writer.has_frames())
             && let Some(block) = resources.staging.for_sending.pop()
         {
-            self.sends.push(SendBlock { block, length: 0, sent: 0, ready_at: 0 });
+            self.sends.push(SendBlock { block, length: 0, insert: None, sent: 0, ready_at: 0 });
             self.fill(member, writer, resources)?;
             resources.copy_queue.commit();
             moved = true;
@@ -88,11 +105,14 @@ impl Outbox {
         if let Some(send) =
             self.sends.first_mut().filter(|send| send.ready_at <= resources.copy_queue.reached())
         {
-            // SAFETY: the kernel has finished filling the block.
-            let sent = stream.send(unsafe { send.block.bytes(send.sent..send.length) })?;
+            let sent = match send.insert {
+                // SAFETY: the kernel has finished filling the block.
+                None => stream.send(unsafe { send.block.bytes(send.sent..send.length) })?,
+                Some(insert) => send.send_with(insert, stream, member, resources.windows)?,
+            };
             send.sent += sent;
             moved |= sent > 0;
-            if send.sent == send.length {
+            if send.sent == send.length + send.insert.map_or(0, |insert| insert.length) {
                 resources.staging.for_sending.push(self.sends.remove(0).block);
             }
         }
@@ -142,6 +162,11 @@ impl SendBlock {
             Body::None => {}
             Body::Inline(bytes) => self.append(&bytes),
             Body::Memory(mut payload) => {
+                if let Some(piece) = payload.long_piece(DIRECT_BYTES)
+                    && !self.take_direct(&mut payload, piece, member, resources.windows)
+                {
+                    return Ok(Body::Memory(payload));
+                }
                 while let Some((place, length)) = payload.take(BLOCK_BYTES - self.length) {
                     let source = resources
                         .windows
@@ -159,6 +184,49 @@ impl SendBlock {
         }
         self.pad();
         Ok(Body::None)
+    }
+
+    /// Makes the payload's next piece the block's insert, if it lies in host memory. Returns false if it, or
+    /// the piece after it, must wait for the next block.
+    #[inline(never)]
+    fn take_direct(
+        &mut self,
+        payload: &mut Payload,
+        (place, length): (Place, usize),
+        member: Member,
+        windows: &WindowTable,
+    ) -> bool {
+        let source = windows.own(member.group, member.rank, place, length as u64);
+        if !source.is_ok_and(|source| source.kind == MemoryKind::Host) {
+            return true;
+        } else if self.insert.is_some() {
+            return false;
+        }
+        let length = length / ALIGNMENT * ALIGNMENT;
+        self.insert = Some(Insert { at: self.length, place, length });
+        payload.take(length);
+        payload.long_piece(DIRECT_BYTES).is_none()
+    }
+
+    /// Sends more of the block, whose filling has finished, and of its insert.
+    fn send_with(
+        &mut self,
+        insert: Insert,
+        stream: &mut dyn ByteStream,
+        member: Member,
+        windows: &WindowTable,
+    ) -> Result<usize, StreamError> {
+        let source = windows.own(member.group, member.rank, insert.place, insert.length as u64);
+        let source = source.map_err(StreamError::deregistered)?.at as *const u8;
+        // SAFETY: the kernel has finished with the block. The window is host memory that stays while its table
+        // is locked, and its owner leaves the source of a transfer alone.
+        let (block, inserted) = unsafe {
+            (self.block.bytes(0..self.length), std::slice::from_raw_parts(source, insert.length))
+        };
+        let mut parts = [&block[..insert.at], inserted, &block[insert.at..]].map(IoSlice::new);
+        let mut parts = &mut parts[..];
+        IoSlice::advance_slices(&mut parts, self.sent);
+        Ok(stream.send_parts(parts)?)
     }
 
     #[inline(always)]

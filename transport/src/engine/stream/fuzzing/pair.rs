@@ -34,9 +34,10 @@ const SIGNAL: Place = Place { key: SINK, offset: 4 };
 const ROOM: u64 = 800;
 
 impl Pair {
-    fn new(stripes: Stripes) -> Self {
+    fn new(stripes: Stripes, is_staging: bool) -> Self {
         static POLLER: LazyLock<Arc<Poller>> = LazyLock::new(|| Arc::new(Poller::new().unwrap()));
-        let (mut arena, directions) = (Arena::new(GROUP), Directions::default());
+        let (mut arena, directions) =
+            (Arena::with_staging(GROUP, is_staging), Directions::default());
         for rank in 0..2 {
             let start = arena.find(rank, SINK.into(), 0, ROOM).unwrap();
             arena.bytes()[start..][..ROOM as usize].fill(0);
@@ -151,9 +152,14 @@ impl Pair {
     }
 }
 
-pub(crate) fn both_ends_outlive_breaks(mut input: Input) {
+pub(crate) fn both_ends_outlive_breaks(input: Input) {
+    [false, true].into_iter().for_each(|is_staging| run(Input(input.0), is_staging));
+}
+
+fn run(mut input: Input, is_staging: bool) {
     let count = 1 + input.below(3);
-    let mut pair = Pair::new(Stripes { index: input.below(count) as u8, count: count as u8 });
+    let mut pair =
+        Pair::new(Stripes { index: input.below(count) as u8, count: count as u8 }, is_staging);
     while !input.is_empty() {
         match input.below(32) {
             0..10 => pair.submit(&mut input),
@@ -180,5 +186,24 @@ pub(crate) fn both_ends_outlive_breaks(mut input: Input) {
     while pair.poll(0, usize::MAX) | pair.poll(1, usize::MAX) {}
     if pair.is_honest {
         assert_eq!(pair.channel.completed(), pair.operations.len() as u64, "it hangs");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), cases: 2000, ..ProptestConfig::default() })]
+
+        /// No byte here asks for a lie, so every run is compared with the model to its end.
+        #[test]
+        fn honest_ends_lose_nothing_in_any_chunks(bytes in vec((0u8..8, 0u8..30).prop_map(|(high, low)| 32 * high + low), 200)) {
+            both_ends_outlive_breaks(Input(&bytes));
+        }
     }
 }
