@@ -34,12 +34,12 @@ impl Topology {
         self.cluster.hosts() > 1 && self.cluster.widest().len() > 1
     }
 
-    /// The most channels. Stores need many blocks to fill the link within a host, while a queue needs few
-    /// and is faster with long messages.
+    /// The most channels. Stores need many blocks to fill the link within a host, and sockets need several
+    /// pieces each to stay busy. A NIC needs few, and is faster with long messages.
     pub fn max_channels(&self) -> usize {
         match self {
             Self { mapped: true, .. } => 32,
-            Self { pinned: false, .. } if self.has_two_levels() => 16,
+            _ if self.pinned || self.has_two_levels() => 16,
             _ => 8,
         }
     }
@@ -56,9 +56,9 @@ impl Topology {
         }
     }
 
-    /// The longest piece. What the CPU copies should stay in its caches.
+    /// The longest piece. From 512 KiB the engine would stripe it, and its signal would wait a round trip.
     pub fn max_piece_bytes(&self) -> usize {
-        if self.pinned { 256 << 10 } else { usize::MAX }
+        if self.pinned { 480 << 10 } else { usize::MAX }
     }
 
     /// Returns true if `call` should use registered buffers directly. For a short call, staging costs less

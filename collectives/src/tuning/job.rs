@@ -108,9 +108,11 @@ impl DataPath {
     }
 
     /// Returns true if a measurement of one holds for the other. Release 0.1.0 stored the scratch memory
-    /// that was in use, which is up to two cache lines a channel below the limit.
+    /// that was in use, which is up to two cache lines a channel below the limit. It also had at most 8
+    /// channels toward peers that are not mapped.
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        (&self.link, self.mapped, self.lanes) == (&other.link, other.mapped, other.lanes)
+        let channels = |it: &Self| if it.mapped { it.lanes } else { it.lanes.min(8) };
+        (&self.link, self.mapped, channels(self)) == (&other.link, other.mapped, channels(other))
             && self.scratch_bytes.abs_diff(other.scratch_bytes) <= self.lanes.saturating_mul(256)
     }
 }

@@ -206,13 +206,16 @@ mod tests {
     }
 
     #[test]
-    fn the_scratch_memory_that_a_release_stored_matches_its_limit() {
+    fn the_scratch_memory_and_channels_that_a_release_stored_still_match() {
         let built_in = Table::in_force(None).unwrap();
         let Entry { placement, route, .. } = &built_in.entries[0];
         assert_eq!(route.scratch_bytes, 134_213_632);
         let with =
             |scratch_bytes| built_in.gains(placement, &DataPath { scratch_bytes, ..route.clone() });
         assert!(with(128 << 20).is_some() && with(127 << 20).is_none());
+        let (table, Entry { placement, route, .. }) = stored();
+        let with = |lanes| table.gains(&placement, &DataPath { lanes, ..route.clone() });
+        assert!(with(16).is_some() && with(4).is_none());
     }
 
     #[test]
