@@ -15,9 +15,12 @@ use crate::settings::{Settings, Variables};
 
 /// What NCCL assumes of an interface that states no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
-/// Interfaces whose addresses no other host can reach, though they do not look it.
-const HOST_ONLY: &[&str] =
-    &["docker", "virbr", "cni", "podman", "lxcbr", "lxdbr", "kube-", "nodelocaldns", "dummy"];
+/// Bridges that have the same address on every host, so that it is not routable, though it looks so. NCCL too
+/// takes them only if there is no other interface, not even a link-local one.
+const HOST_ONLY: &[&str] = &["docker", "virbr"];
+/// Interfaces whose addresses seldom lead here from another host. NCCL does not single them out.
+const SELDOM_ROUTED: &[&str] =
+    &["cni", "podman", "lxcbr", "lxdbr", "kube-", "nodelocaldns", "dummy"];
 /// Interfaces that mostly lead to containers, but may be the way out.
 const VIRTUAL: &[&str] = &["veth", "br-", "flannel", "cali", "cilium"];
 
@@ -71,7 +74,8 @@ impl Interface {
 /// ruled out if there is a better one.
 pub(super) fn host_ports(interfaces: &[Interface]) -> Vec<HostPort> {
     let doubt = |interface: &Interface| {
-        [HOST_ONLY, VIRTUAL].map(|list| list.iter().any(|it| interface.name.starts_with(it)))
+        [HOST_ONLY, SELDOM_ROUTED, VIRTUAL]
+            .map(|list| list.iter().any(|it| interface.name.starts_with(it)))
     };
     let least = interfaces.iter().map(doubt).min();
     let describe = |interface: &Interface| HostPort {
@@ -113,6 +117,13 @@ pub(super) fn selected(
         if carries_data { Interface::read(sysfs, name).real_speed_mbps() } else { 0 }
     };
     let chosen = select(candidates.collect(), &near_root.unwrap_or_default(), speed, settings)?;
+    let source = settings.interfaces.as_ref().map(|list| format!("by NCCL_SOCKET_IFNAME={list}"));
+    tracing::info!(
+        "ranks meet over the interface {} at {}, {}",
+        chosen[0].0,
+        chosen[0].1.ip(),
+        source.as_deref().unwrap_or("the best one")
+    );
     if let SocketAddr::V6(address) = chosen[0].1 {
         LINK_SCOPE.store(address.scope_id(), Ordering::Relaxed);
     }
@@ -152,7 +163,13 @@ fn select(
         let is_near = near_root.contains(&address.ip());
         let has = |prefixes: &[&str]| !is_near && prefixes.iter().any(|it| name.starts_with(it));
         let reach = (name == "lo" && !is_near, has(HOST_ONLY), is_link_local(address));
-        let kind = (!name.starts_with("ib"), !is_near, has(VIRTUAL), address.is_ipv6());
+        let kind = (
+            !name.starts_with("ib"),
+            !is_near,
+            has(SELDOM_ROUTED),
+            has(VIRTUAL),
+            address.is_ipv6(),
+        );
         (reach, kind, Reverse(speed(name)))
     });
     // Peers must be able to reach every device, so all share the best one's kind of address.
@@ -193,8 +210,10 @@ fn matches(filter: &str, name: &str) -> bool {
     let (exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));
     // NCCL lets a port follow a name, and ignores it.
     let entries = filter.split(',').filter_map(|entry| entry.split(':').next());
-    let mut entries = entries.map(str::trim).filter(|entry| !entry.is_empty());
-    exclude != entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) })
+    let mut entries = entries.map(str::trim).filter(|entry| !entry.is_empty()).peekable();
+    let fits = |entry| if exact { name == entry } else { name.starts_with(entry) };
+    // In NCCL, a list without a name stands for all.
+    exclude != (entries.peek().is_none() || entries.any(fits))
 }
 
 #[cfg(test)]
@@ -246,7 +265,18 @@ mod tests {
             ("br-ex", "192.0.2.1"),
         ];
         assert_eq!(best(&host, &[]), "br-ex");
-        assert_eq!(best(&[host[0], ("docker0", "198.51.100.1"), host[1]], &[]), "ib0");
+        for name in ["dummy0", "cni0", "podman0", "veth0"] {
+            assert_eq!(best(&[host[0], host[1], host[2], (name, "198.51.100.1")], &[]), name);
+        }
+        assert_eq!(best(&[("dummy0", "198.51.100.1"), host[3]], &[]), "br-ex");
+    }
+
+    /// NCCL's order is `ib`, then `^docker,lo,virbr` whatever the address, and only then those three.
+    #[test]
+    fn the_bridges_that_nccl_takes_last_are_not_routable() {
+        for bridge in ["docker0", "virbr0"] {
+            assert_eq!(best(&[(bridge, "172.17.0.1"), ("eno1", "fe80::1")], &[]), "eno1");
+        }
     }
 
     #[test]
@@ -283,6 +313,7 @@ mod tests {
             ["eth10 198.51.100.2"]
         );
         assert_eq!(chosen(Some("lo"), None).unwrap(), ["lo 127.0.0.1"]);
+        assert_eq!(chosen(Some("=,"), None).unwrap()[0], "eth1 198.51.100.1");
     }
 
     #[test]
