@@ -6,6 +6,7 @@
 //! dropped in any order.
 
 mod command;
+mod data_direct;
 mod error;
 mod hca;
 mod layout;
@@ -18,6 +19,7 @@ mod sys;
 mod uar;
 mod umem;
 
+pub use data_direct::has_data_direct;
 pub use error::{Error, Result};
 pub use hca::{Capabilities, Hca, Path};
 pub use queue_pair::{QueuePair, RECORD_BYTES, RING_ALIGNMENT, Rings, SEND_RECORD};
