@@ -2,6 +2,8 @@
 //
 // Settings:
 //   EMULATED_CUDA_GPUS=N         how many GPUs there are (1)
+//   EMULATED_CUDA_VERSION=N      the CUDA version that the driver reports (12040)
+//   EMULATED_CUDA_CAPABILITY=N   the major number of the compute capability (8). Below 6, cuMemCreate fails
 //   EMULATED_CUDA_PEERS=KIND     between GPUs: nvlink (the default), pcie (no atomics) or none (no mapping)
 //   EMULATED_CUDA_PATH=KIND      the PCIe path between GPUs that NVML reports: PIX (the default), PXB, PHB, NODE or SYS
 //   EMULATED_CUDA_NVML=absent    NVML cannot be initialised
@@ -38,7 +40,7 @@ Context* emulated::current() { return stack.empty() ? nullptr : stack.back(); }
 extern "C" {
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
+int cuDriverGetVersion(int* version) { return *version = std::stoi(setting("EMULATED_CUDA_VERSION", "12040")), 0; }
 int cuDeviceGetCount(int* count) { return *count = sole_visible() >= 0 ? 1 : std::stoi(setting("EMULATED_CUDA_GPUS", "1")), 0; }
 int cuDeviceGet(int* gpu, int index) { return *gpu = index, index < kMaxGpus ? 0 : kInvalidValue; }
 int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "emulated GPU (CPU threads)"), 0; }
@@ -55,7 +57,7 @@ int cuGetErrorName(int error, const char** name) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kVirtualMemory = 102;
-  *value = attribute == kMultiprocessorCount ? kMultiprocessors : attribute == kCapabilityMajor ? 8 : attribute == kVirtualMemory;
+  *value = attribute == kMultiprocessorCount ? kMultiprocessors : attribute == kCapabilityMajor ? capability() : attribute == kVirtualMemory;
   return 0;
 }
 

@@ -8,7 +8,7 @@
 namespace emulated {
 
 constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidContext = 201, kPeerAccessUnsupported = 217, kNotFound = 500, kNotReady = 600;
-constexpr int kAlreadyRegistered = 712, kNotPermitted = 800;
+constexpr int kAlreadyRegistered = 712, kNotPermitted = 800, kNotSupported = 801;
 
 constexpr int kMultiprocessors = 2;
 
@@ -30,6 +30,9 @@ inline std::string setting(const char* name, const char* otherwise) {
   const char* value = getenv(name);
   return value ? value : otherwise;
 }
+
+// The major number of the GPUs' compute capability.
+inline int capability() { return std::stoi(setting("EMULATED_CUDA_CAPABILITY", "8")); }
 
 }  // namespace emulated
 

@@ -89,6 +89,7 @@ extern "C" {
 int cuMemGetAllocationGranularity(size_t* granule, const Properties*, int) { return *granule = kGranule, 0; }
 
 int cuMemCreate(File** handle, size_t length, const Properties* properties, uint64_t) {
+  if (capability() < 6) return kNotSupported;
   const int place = properties->location.type;
   if (length == 0 || length % kGranule || (place != kDevice && place != kHostNuma)) return kInvalidValue;
   File* file = new File{memfd_create("emulated-gpu", MFD_CLOEXEC), *properties, false};

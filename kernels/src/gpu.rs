@@ -22,6 +22,11 @@ impl Gpu {
                 "there is no GPU {index}: {count} are visible"
             )));
         }
+        Self::at(index)
+    }
+
+    /// The driver must be initialised.
+    fn at(index: usize) -> Result<Self> {
         let mut device = 0;
         // SAFETY: the driver is initialised and the output is a local.
         unsafe { cuda!(cuDeviceGet(&mut device, index as i32))? };
@@ -78,8 +83,9 @@ impl Gpu {
         Ok(String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned())
     }
 
-    /// The context that the CUDA runtime, and so the application, uses on this GPU.
-    pub fn primary_context(self) -> Result<Arc<Context>> {
+    /// Fails if the driver or this GPU is too old for Genever's kernels.
+    pub fn check_support(self) -> Result<()> {
+        gpu_count()?;
         let major = self.architecture()?;
         if major < 8 {
             return Err(Error::Unsupported(format!(
@@ -87,6 +93,16 @@ impl Gpu {
                 self.name()?
             )));
         }
+        Ok(())
+    }
+
+    /// The context that the CUDA runtime, and so the application, uses on this GPU.
+    pub fn primary_context(self) -> Result<Arc<Context>> {
+        self.check_support()?;
+        self.retain_primary_context()
+    }
+
+    fn retain_primary_context(self) -> Result<Arc<Context>> {
         let mut raw = null_mut();
         // SAFETY: the output is a local.
         unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut raw, self.0))? };
@@ -133,6 +149,14 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
+    /// The primary context of the visible GPU with this index, even if [`Gpu::check_support`] fails. It is
+    /// then good only for streams, memory and copies.
+    pub fn primary_of_any_gpu(index: usize) -> Result<Arc<Self>> {
+        let is_old_driver = matches!(gpu_count(), Err(Error::Unsupported(_)));
+        let gpu = if is_old_driver { Gpu::at(index)? } else { Gpu::new(index)? };
+        gpu.retain_primary_context()
+    }
+
     /// The context's GPU.
     pub fn gpu(&self) -> Gpu {
         self.gpu

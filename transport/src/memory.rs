@@ -55,7 +55,11 @@ impl Space {
 
     /// The memory of `gpu`.
     pub fn gpu(gpu: Gpu) -> Result<Self> {
-        let context = gpu.primary_context()?;
+        Self::in_context(gpu.primary_context()?)
+    }
+
+    /// The memory of the GPU whose primary context this is.
+    pub fn in_context(context: Arc<Context>) -> Result<Self> {
         let stream = Stream::new(&context)?;
         Ok(Self(Some(Arc::new(GpuSpace {
             stream,
