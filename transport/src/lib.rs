@@ -35,9 +35,9 @@ pub use mlx5::{CardChoice, RingPlace};
 pub use queue::{Layout, Peers, QueueOptions, RingMemory};
 pub use ranks::{Link, StepDown};
 pub use runtime::{is_forked, panic_message};
-pub use settings::{Assignment, Doorbell, DropIn, LinkChoice, Settings, Variables};
+pub use settings::{Assignment, Carrier, Doorbell, DropIn, LinkChoice, Settings, Variables};
 pub use socket::{Handle, Listener};
 pub use topology::{
-    Device, GpuAccess, Location, choose_device, devices, launcher_local_rank, survey,
+    Device, GpuAccess, Location, aside, choose_device, devices, launcher_local_rank, survey,
 };
 pub use wqe::Place;

@@ -1,6 +1,8 @@
 //! Variables, read into one typed structure.
 
 mod mapping;
+mod nccl;
+mod plugins;
 mod sources;
 mod values;
 
@@ -11,6 +13,8 @@ use std::time::Duration;
 
 use genever_kernels::engine::{LIFETIME, LINGER};
 pub(crate) use mapping::P2pSetting;
+pub use nccl::Carrier;
+pub use plugins::NetPlugins;
 use serde::{Deserialize, Serialize};
 pub use sources::{Assignment, Variables};
 use values::{choice, is_wrapping, number, short_time, timeout};
@@ -102,9 +106,8 @@ impl DropIn {
 /// All that users can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
-    /// NCCL's variables that have no field, by name. `NCCL_IB_*`, `NCCL_GIN_IB_TC`, `NCCL_CROSS_NIC` and
-    /// `NCCL_GDAKI_USE_RELIABLE_DB` are for the RDMA links. `NCCL_HOSTID`, `NCCL_P2P_DISABLE` and
-    /// `NCCL_P2P_LEVEL` say whose memory is mapped.
+    /// NCCL's variables that have no field, by name, with the values that they count as. Most are for the
+    /// RDMA links. `NCCL_HOSTID`, `NCCL_P2P_DISABLE` and `NCCL_P2P_LEVEL` say whose memory is mapped.
     pub rdma: BTreeMap<String, String>,
     /// False if `NCCL_NET_GDR_LEVEL` keeps NICs from GPU memory.
     pub gpu_direct: bool,
@@ -351,24 +354,23 @@ impl Settings {
     }
 
     /// Reads `(name, value)` pairs. An empty value means the default. An unknown `GENEVER_` name is
-    /// logged; a bad value is an error.
+    /// logged, and a bad value of a known one is an error. No value of NCCL's variables is: each counts as
+    /// what NCCL makes of it.
     pub fn from_variables(variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
         let variables: Vec<_> = variables.into_iter().collect();
         Linger::from_variables(variables.clone())?;
         let mut settings = Self::default();
-        for (name, raw) in variables {
+        for (name, raw) in &variables {
+            let effective = nccl::effective_value(name, raw, &variables);
+            let value = effective.as_ref().unwrap_or(raw);
             let tables = [VARIABLES, mapping::VARIABLES];
-            match tables.iter().find_map(|table| read(table, &mut settings, &name, &raw)) {
+            match tables.iter().find_map(|table| read(table, &mut settings, name, value)) {
                 Some(result) => result?,
-                None if name.starts_with("NCCL_IB_")
-                    || name == "NCCL_GIN_IB_TC"
-                    || name == "NCCL_CROSS_NIC"
-                    || name == "NCCL_GDAKI_USE_RELIABLE_DB" =>
-                {
-                    settings.rdma.insert(name, raw.trim_matches(is_wrapping).to_owned());
+                None if effective.is_some() || name.starts_with("NCCL_IB_") => {
+                    settings.rdma.insert(name.clone(), value.trim_matches(is_wrapping).to_owned());
                 }
                 None if rows().any(|[known, ..]| known == name) => {}
-                None => misspelling(&name).iter().for_each(|text| tracing::warn!("{text}")),
+                None => misspelling(name).iter().for_each(|text| tracing::warn!("{text}")),
             }
         }
         Ok(settings)
@@ -398,6 +400,11 @@ impl Settings {
             let _ = writeln!(table, "| `{name}` | {default} | {meaning} |");
         }
         table
+    }
+
+    /// The table of what Genever does with NCCL's variables for sockets, InfiniBand and GIN, in Markdown.
+    pub fn nccl_reference() -> String {
+        nccl::reference()
     }
 }
 

@@ -3,6 +3,7 @@
 //! `pci` reads where devices are, and `interface` and `port` list the network's. `host` tells the compute
 //! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps.
 
+pub mod aside;
 mod assign;
 mod device;
 mod host;
