@@ -57,6 +57,11 @@ def enable() -> None:
     assert "NCCL_NET_PLUGIN" not in os.environ, "enable() must refuse when it is too late"
     del sys.modules[started.__name__]
 
+    os.environ["NCCL_NET_PLUGIN"] = "site"
+    genever.enable()
+    kept = os.environ.pop("NCCL_NET_PLUGIN"), os.environ.pop("NCCL_GIN_PLUGIN")
+    assert kept == ("site", str(genever.library_path())), "enable() must step aside"
+
     genever.enable(gin_only=True)
     assert "NCCL_NET_PLUGIN" not in os.environ
     genever.enable()

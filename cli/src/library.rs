@@ -18,13 +18,19 @@ const MARK_OF_NCCL: &str = "libnccl";
 /// NCCL truncates a plugin's path beyond this length.
 const MAX_PATH_BYTES: usize = 254;
 
-/// Whether an entry of one of NCCL's lists of plugins stands for this library.
-pub fn is_named(entry: &str) -> bool {
-    entry == "genever" || [NAME, ALIAS, INSTALLED, LINK].iter().any(|file| entry.ends_with(file))
-}
-
 /// The absolute path of the library, or of the `named` one, if NCCL and the loader can be given it.
 pub fn find(named: Option<&Path>) -> Result<PathBuf> {
+    let library = find_for_nccl(named)?;
+    ensure!(
+        !library.to_string_lossy().contains([' ', ':']),
+        "LD_PRELOAD cannot hold {}: move it to a path with no space or colon",
+        library.display()
+    );
+    Ok(library)
+}
+
+/// As [`find`], for a path that only NCCL is given.
+pub fn find_for_nccl(named: Option<&Path>) -> Result<PathBuf> {
     let program = std::env::current_exe().context("finding this program's folder")?;
     let beside = || {
         [NAME.to_owned(), format!("../lib/{INSTALLED}"), format!("../lib/{NAME}")]
@@ -42,8 +48,8 @@ pub fn find(named: Option<&Path>) -> Result<PathBuf> {
         library = installed;
     }
     ensure!(
-        !library.to_string_lossy().contains([' ', ':', ',']),
-        "LD_PRELOAD and NCCL_NET_PLUGIN cannot hold {}: move it to a path with no space, colon or comma",
+        !library.to_string_lossy().contains(','),
+        "NCCL_NET_PLUGIN cannot hold {}: move it to a path with no comma",
         library.display()
     );
     ensure!(

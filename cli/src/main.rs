@@ -43,7 +43,11 @@ enum Command {
     Watch(watch::Command),
     /// List the environment variables that Genever reads, as a Markdown table
     #[command(after_help = "Example:\n  genever settings | grep GENEVER_LINK")]
-    Settings,
+    Settings {
+        /// List NCCL's variables for sockets, InfiniBand and GIN, and what Genever does with each
+        #[arg(long)]
+        nccl: bool,
+    },
     /// Print the script with which a shell completes genever's arguments
     #[command(after_help = "Examples:
   source <(genever completions bash)
@@ -79,8 +83,9 @@ fn main() -> ExitCode {
         Command::Env(env) => env.run(),
         Command::Completions { shell } => print_completions(shell),
         Command::Watch(command) => command.run(),
-        Command::Settings => {
-            write!(std::io::stdout(), "{}", Settings::reference()).map_err(Into::into)
+        Command::Settings { nccl } => {
+            let table = if nccl { Settings::nccl_reference() } else { Settings::reference() };
+            write!(std::io::stdout(), "{table}").map_err(Into::into)
         }
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

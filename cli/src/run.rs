@@ -4,18 +4,17 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
+use genever_transport::aside::{self, NetPlugins};
 use genever_transport::{DropIn, LinkChoice, Settings, Variables};
 
 use crate::library;
 
-/// The name by which `NCCL_NET` selects the net table.
-const NETWORK: &str = "Genever";
 /// Lets NCCL run collectives on windows with GIN kernels of its own. Their buffers are sized for the latency
 /// of RDMA, so on `tcp` they are many times slower than its rings over the net table.
 const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
@@ -25,8 +24,9 @@ const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
   genever run -- torchrun --nproc-per-node 8 train.py
   mpirun -n 8 genever run --collectives always -- all_reduce_perf -b 8 -e 1G -f 2
 
-It sets NCCL_NET_PLUGIN, extends LD_PRELOAD and becomes the command. With a launcher that starts ranks
-on other hosts, put `genever run` after the launcher.")]
+It sets NCCL_NET_PLUGIN, extends LD_PRELOAD and becomes the command. Where another network would serve
+NCCL better, and no link is named, it sets NCCL_GIN_PLUGIN instead and says so. With a launcher that
+starts ranks on other hosts, put `genever run` after the launcher.")]
 pub struct Run {
     #[command(flatten)]
     options: Options,
@@ -69,23 +69,15 @@ fn names<T>(choices: &[(&'static str, T)]) -> PossibleValuesParser {
     PossibleValuesParser::new(choices.iter().map(|&(name, _)| name))
 }
 
-/// What `NCCL_NET` asks for, unless that is Genever.
-fn other_network(variables: &Variables) -> Option<&str> {
-    variables.get("NCCL_NET").filter(|name| !name.eq_ignore_ascii_case(NETWORK))
-}
-
-/// The assignment that gives NCCL a net plugin of someone else's, if there is one.
-fn site_network(variables: &Variables) -> Option<String> {
-    let is_any = |name: &str, names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
-    match variables.get("NCCL_NET") {
-        Some(network) if is_any(network, &[NETWORK]) => None,
-        Some(network) if !is_any(network, &["IB", "Socket"]) => Some(format!("NCCL_NET={network}")),
-        _ => {
-            let list = variables.get("NCCL_NET_PLUGIN")?;
-            let is_foreign = !is_any(list, &["none"]) && !list.split(',').any(library::is_named);
-            is_foreign.then(|| format!("NCCL_NET_PLUGIN={list}"))
-        }
-    }
+/// Returns what `NCCL_GIN_PLUGIN` must be to offer `library` after the site's own GIN plugins, or `None` if
+/// the user has asked for no plugin.
+fn gin_plugins(variables: &Variables, library: &Path) -> Option<OsString> {
+    let list = variables.get("NCCL_GIN_PLUGIN").unwrap_or_default();
+    let others =
+        list.split(',').filter(|entry| !entry.is_empty() && !NetPlugins::is_genever(entry));
+    let mut plugins: OsString = others.flat_map(|entry| [entry, ","]).collect::<String>().into();
+    plugins.push(library);
+    (!list.eq_ignore_ascii_case("none")).then_some(plugins)
 }
 
 /// A change to one environment variable.
@@ -101,7 +93,9 @@ impl Options {
     fn changes(self) -> Result<Vec<Change>> {
         let set = |name, value| Change { name, value, appends: false };
         let append = |name, value| Change { name, value, appends: true };
-        let library = library::find(self.library.as_deref())
+        let find =
+            if self.no_preload && !self.by_name { library::find_for_nccl } else { library::find };
+        let library = find(self.library.as_deref())
             .map_err(|error| anyhow!("{error:#} (--library names another)"))?;
         let chosen = [("GENEVER_COLLECTIVES", self.collectives), ("GENEVER_LINK", self.link)];
         let mut changes: Vec<_> =
@@ -120,16 +114,19 @@ impl Options {
         }
 
         let library = library::for_loading(library);
-        let site = site_network(&variables).filter(|_| settings.link == LinkChoice::Auto);
-        if settings.link != LinkChoice::Auto && other_network(&variables).is_some() {
-            changes.push(set("NCCL_NET", NETWORK.into()));
+        let plugins = NetPlugins::read(&variables);
+        if settings.link != LinkChoice::Auto && plugins.other_network().is_some() {
+            changes.push(set("NCCL_NET", NetPlugins::NETWORK.into()));
         }
-        if let Some(site) = site {
-            tracing::warn!(
-                "{site} names the site's own network, which keeps NCCL's traffic. Genever is offered for GIN, \
-                 to NCCL 2.29.7 and later. Name a link with --link or GENEVER_LINK to replace it"
-            );
-            changes.push(set("NCCL_GIN_PLUGIN", library.clone().into()));
+        if let Some(cause) = aside::at_launch(&settings, &variables) {
+            tracing::warn!("{}", aside::notice(&cause));
+            // An earlier `genever env` may have taken the place of the site's plugin.
+            if plugins.lists_genever() {
+                let others = plugins.others().join(",");
+                let list = if others.is_empty() { NetPlugins::DEFAULT } else { &others };
+                changes.push(set("NCCL_NET_PLUGIN", list.into()));
+            }
+            changes.extend(gin_plugins(&variables, &library).map(|it| set("NCCL_GIN_PLUGIN", it)));
         } else if self.by_name {
             let mut folder = library.with_file_name(library::ALIAS);
             ensure!(

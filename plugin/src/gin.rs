@@ -58,7 +58,7 @@ const fn early_table<P: Version, C, F, const PROXY: usize>(
     EarlyTable {
         name: NAME,
         init: process::init,
-        devices: process::devices,
+        devices: process::gin_devices,
         get_properties: properties::get::<P, DEVICE_GIN_GDAKI>,
         listen: group::listen,
         connect,
@@ -77,7 +77,7 @@ const fn table<Features, C, Config>(
     Table {
         name: NAME,
         init: process::init,
-        devices: process::devices,
+        devices: process::gin_devices,
         get_gin_properties,
         get_properties: properties::get::<_, DEVICE_GIN_GDAKI>,
         listen: group::listen,

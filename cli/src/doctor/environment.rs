@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use genever_collectives::tuning::Table;
+use genever_transport::aside::NetPlugins;
 use genever_transport::{Assignment, Settings, Variables};
 use rustix::fs::Access;
 
@@ -42,8 +43,7 @@ pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
         } else if name == "NCCL_CROSS_NIC" && value.trim() == "0" {
             let detail = "NCCL_CROSS_NIC=0 makes NCCL limit GIN to the ranks of one rail";
             found.push(State::Note.of(TOPIC, detail).remedy("unset it if the rails meet"));
-        } else if name == "NCCL_NET" && !value.is_empty() && !value.eq_ignore_ascii_case("genever")
-        {
+        } else if name == "NCCL_NET" && NetPlugins::read(variables).other_network().is_some() {
             let detail = format!("NCCL_NET={value} keeps NCCL's own traffic off Genever");
             found.push(State::Warning.of(TOPIC, detail).remedy("unset it"));
         } else if let Err(error) = Settings::from_variables([(name, value)]) {
@@ -94,7 +94,9 @@ pub fn plugin(variables: &Variables, limit: Duration) -> Finding {
     const REMEDY: &str = "start jobs with `genever run --`, or after `eval \"$(genever env)\"`";
     for name in ["NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN"] {
         let value = variables.get(name).unwrap_or_default();
-        let Some(entry) = value.split(',').find(|entry| library::is_named(entry)) else { continue };
+        let Some(entry) = value.split(',').find(|entry| NetPlugins::is_genever(entry)) else {
+            continue;
+        };
         let file = if entry == "genever" { library::ALIAS } else { entry };
         let (state, problem) = match Loaded::ask(file, limit) {
             Ok(_) => return State::Ok.of(TOPIC, format!("{name}={value}")),

@@ -45,9 +45,11 @@ impl Loaded {
         let mut version = 0;
         // SAFETY: the type is that of `nccl.h`, and the table is not used.
         let (status, has_net_table) = unsafe {
-            let get_version = library.get::<GetVersion>(b"ncclGetVersion");
-            let status = get_version.ok().map(|get_version| get_version(&mut version));
-            (status, library.get::<*const ()>(b"ncclNetPlugin_v11").is_ok())
+            let has_net_table = library.get::<*const ()>(b"ncclNetPlugin_v11").is_ok();
+            // Genever's library has the function too, and would load NCCL to answer.
+            let get_version =
+                library.get::<GetVersion>(b"ncclGetVersion").ok().filter(|_| !has_net_table);
+            (get_version.map(|get_version| get_version(&mut version)), has_net_table)
         };
         let nccl_version = (status == Some(0)).then_some(version as u32);
         let mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
@@ -113,9 +115,7 @@ pub fn pytorch_nccl(limit: Duration) -> Finding {
     let start = format!("{NCCL} => ");
     let Some(place) = needs.lines().find_map(|line| line.trim().strip_prefix(&start)) else {
         let detail = format!("{} has NCCL built in, or has none", cuda.display());
-        return State::Note.of(TOPIC, detail).remedy(
-            "torch.cuda.nccl.version() gives the release; Genever cannot serve its collectives",
-        );
+        return State::Note.of(TOPIC, detail).remedy("torch.cuda.nccl.version() gives the release");
     };
     // What the loader does not find, PyTorch looks for among the installed packages.
     let packaged = || torch.with_file_name("nvidia/nccl/lib").join(NCCL);

@@ -4,6 +4,7 @@ mod environment;
 mod finding;
 mod gpu_direct;
 mod gpus;
+mod host_traffic;
 mod libraries;
 mod network;
 mod nic_map;
@@ -109,6 +110,7 @@ impl Report {
         let gpus = driver.ok().flatten().map(|driver| driver.gpus).unwrap_or_default();
 
         let ports = self.examine_network(&system, settings.link, limit)?;
+        self.add(host_traffic::findings(&variables, settings.link, &ports, limit))?;
         self.map_nics(&gpus, limit)?;
         let has_connectx = ports.iter().any(|port| port.device.starts_with("mlx5"));
         let has_gdrapi = libraries::Loaded::ask("libgdrapi.so.2", limit).is_ok();

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::environment::settings;
 use super::process::Process;
-use super::{libraries, transfer};
+use super::{host_traffic, libraries, transfer};
 
 /// Starts the line that holds the answer, because libraries may print to standard output too.
 const ANSWER_PREFIX: &str = "answer: ";
@@ -22,6 +22,7 @@ const ANSWER_PREFIX: &str = "answer: ";
 pub enum Probe {
     Gpus,
     Network,
+    Aside,
     /// With the PCI addresses of the visible GPUs.
     NicMap(Vec<String>),
     Library(PathBuf),
@@ -49,6 +50,10 @@ impl Probe {
             Self::Gpus => reply(DriverFacts::read().map_err(Into::into)),
             Self::Network => {
                 reply(survey::Network::read(&settings(&Variables::read())).map_err(Into::into))
+            }
+            Self::Aside => {
+                let variables = Variables::read();
+                reply(Ok(host_traffic::notice(&settings(&variables), &variables)))
             }
             Self::NicMap(gpus) => reply(
                 survey::NicMap::read(&settings(&Variables::read()), &gpus).map_err(Into::into),

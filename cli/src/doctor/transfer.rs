@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 use super::finding::{Finding, State};
+use super::host_traffic;
 use super::probe::Probe;
 
 const ELEMENTS: usize = 1 << 18;
@@ -50,7 +51,7 @@ pub struct Choice {
 impl Plan {
     pub fn try_out(self) -> (Option<Choice>, Finding) {
         let topic = if self.as_remote { "between hosts" } else { "within a host" };
-        let (choice, warnings) = match self.run() {
+        let (choice, mut warnings) = match self.run() {
             Ok(outcome) => outcome,
             Err(error) => {
                 let finding = State::Failed.of(topic, format!("the transfer failed: {error:#}"));
@@ -60,6 +61,7 @@ impl Plan {
                 );
             }
         };
+        warnings.retain(|warning| !host_traffic::covers(warning));
         let Choice { link, doorbell, device, memory, why, bytes } = &choice;
         let rung = doorbell.as_ref().map(|way| format!(" with the {way} doorbell"));
         let through = (link != "local").then(|| format!(" through {device}"));

@@ -40,9 +40,14 @@ fn a_rank_that_never_comes_is_named() {
 }
 
 #[test]
-fn the_settings_page_is_up_to_date() {
-    let table = succeeded(genever("settings").output().unwrap());
-    assert!(table.contains("`GENEVER_LINK`"), "{table}");
-    let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md"));
-    assert!(page.unwrap().contains(&table), "docs/settings.md must hold this:\n{table}");
+fn the_settings_pages_are_up_to_date() {
+    for (command, page, row) in [
+        ("settings", "docs/settings.md", "`GENEVER_LINK`"),
+        ("settings --nccl", "docs/nccl-variables.md", "`NCCL_IB_HCA`"),
+    ] {
+        let table = succeeded(genever(command).output().unwrap());
+        assert!(table.contains(row), "{table}");
+        let text = std::fs::read_to_string(format!("{}/../{page}", env!("CARGO_MANIFEST_DIR")));
+        assert!(text.unwrap().contains(&table), "{page} must hold this:\n{table}");
+    }
 }

@@ -56,7 +56,7 @@ fn the_link_that_is_asked_for_is_tried() {
     let mut command = doctor("");
     command.envs([("GENEVER_LINK", "tcp"), ("NCCL_IB_TC", "high"), ("NCCL_NET_PLUGIN", "genever")]);
     let tcp = report(&mut command);
-    expect(&tcp, "RDMA", "warning", "NCCL_IB_TC");
+    assert!(!tcp.to_string().contains("is unusual"), "{tcp:#}");
     expect(&tcp, "plugin", "warning", "the loader has no libnccl-net-genever.so");
     assert_eq!([&tcp["within_host"]["link"], &tcp["between_hosts"]["link"]], ["tcp"; 2]);
     if memory() == "gpu" {
@@ -73,7 +73,7 @@ fn one_run_names_every_bad_variable() {
         ("GENEVER_LINK", "udp"),
         ("GENEVER_TCP_STREAMS", "99"),
         ("GENEVER_LNK", "tcp"),
-        ("NCCL_IB_TC", "high"),
+        ("NCCL_SOCKET_FAMILY", "IPv4"),
         ("NCCL_NET", "IB"),
         ("NCCL_CUMEM_ENABLE", "0"),
         ("NCCL_NET_PLUGIN", "/absent/libnccl_net_genever.so"),
@@ -84,11 +84,18 @@ fn one_run_names_every_bad_variable() {
         ("settings", "warning", "GENEVER_LNK"),
         ("settings", "warning", "NCCL_NET=IB"),
         ("settings", "warning", "NCCL_CUMEM_ENABLE=0"),
-        ("RDMA", "failed", "NCCL_IB_TC"),
+        ("settings", "warning", "NCCL_SOCKET_FAMILY=\"IPv4\" is unusual"),
         ("plugin", "failed", "/absent"),
     ] {
         expect(&report, topic, state, part);
     }
+}
+
+#[test]
+fn it_names_the_ignored_variables_of_the_links_in_use() {
+    let report = report(doctor("").envs([("NCCL_SOCKET_NTHREADS", "4"), ("NCCL_IB_OOO_RQ", "1")]));
+    expect(&report, "settings", "warning", "NCCL_SOCKET_NTHREADS=4 is ignored");
+    assert_eq!(report.to_string().matches(" is ignored").count(), 1, "{report:#}");
 }
 
 #[test]

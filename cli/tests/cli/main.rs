@@ -4,6 +4,7 @@
 //! kernels' code.
 
 mod arguments;
+mod aside;
 mod bench;
 mod clusters;
 mod docs;

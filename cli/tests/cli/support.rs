@@ -11,11 +11,10 @@ pub fn memory() -> &'static str {
     if is_emulated { "gpu" } else { "host" }
 }
 
-/// `genever` with a time limit and none of the caller's settings, behind the command `prefix`.
-pub fn genever_behind(prefix: &[String], arguments: &str) -> Command {
+/// A program with a time limit and none of the caller's settings, behind the command `prefix`.
+pub fn behind(prefix: &[String], program: &str) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--signal=KILL", "300"]).args(prefix).arg(env!("CARGO_BIN_EXE_genever"));
-    command.args(arguments.split_whitespace());
+    command.args(["--signal=KILL", "300"]).args(prefix).arg(program);
     for (name, _) in std::env::vars_os() {
         if ["GENEVER_", "NCCL_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
             command.env_remove(name);
@@ -23,6 +22,12 @@ pub fn genever_behind(prefix: &[String], arguments: &str) -> Command {
     }
     command.env("GENEVER_MEMORY", if memory() == "gpu" { "auto" } else { "host" });
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn genever_behind(prefix: &[String], arguments: &str) -> Command {
+    let mut command = behind(prefix, env!("CARGO_BIN_EXE_genever"));
+    command.args(arguments.split_whitespace());
     command
 }
 
