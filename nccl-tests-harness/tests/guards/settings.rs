@@ -42,6 +42,22 @@ fn a_misspelt_name_is_reported_once_even_if_nccl_prints_nothing() {
 }
 
 #[test]
+fn an_ignored_variable_brings_one_warning_when_its_link_is_first_used() {
+    let job = Job::new(1).on("tcp").env("NCCL_SOCKET_NTHREADS", "4").env("NCCL_SOCKET_FAMILY", "4");
+    job.env("NCCL_IB_OOO_RQ", "1").env("NCCL_IB_TC", "high").run(|rank| {
+        drop(Net::new(rank, NetTable::V12));
+        assert_eq!(log::take_warnings(), [""; 0]);
+        use_all_tables(rank);
+        use_all_tables(rank);
+        let mut warnings = log::take_warnings();
+        warnings.sort();
+        let [family, threads] = &warnings[..] else { panic!("{warnings:?}") };
+        assert!(family.starts_with("NCCL_SOCKET_FAMILY=\"4\" is unusual, and counts as unset"));
+        assert!(threads.starts_with("NCCL_SOCKET_NTHREADS=4 is ignored"));
+    });
+}
+
+#[test]
 fn too_many_ranks_are_refused_without_waiting_for_them() {
     Job::new(1).once().env("GENEVER_TIMEOUT", "1h").run(|rank| {
         for (table, connect) in

@@ -103,6 +103,7 @@ fn keep(inner: net::Connection, device: &'static Device) -> Opaque {
 /// Returns the process's [`Network`], whose threads live as long as any listener or connection.
 fn network() -> Result<Arc<Network>> {
     static NETWORK: Mutex<Weak<Network>> = Mutex::new(Weak::new());
+    process()?.net_carrier().warn_of_ignored_settings();
     let mut shared = NETWORK.lock();
     let settings = &process()?.settings;
     let network = shared.upgrade().unwrap_or_else(|| Network::new(settings));

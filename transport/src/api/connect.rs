@@ -101,6 +101,7 @@ pub(super) fn connect(
         _watch: watch,
     }));
     teardown::finish_at_exit(&group);
+    group.links().for_each(Link::warn_of_ignored_settings);
     let memory = if space.context().is_some() { "GPU" } else { "host" };
     let count = |link: Link| {
         format!("{link} to {}", (0..ranks).filter(|&peer| group.link(peer) == link).count())

@@ -2,6 +2,7 @@
 
 use genever_kernels::engine::{DIRECT, MAPPED};
 
+use crate::settings::Carrier;
 use crate::socket::Handle;
 
 /// How operations reach a peer.
@@ -20,6 +21,16 @@ pub enum Link {
 impl Link {
     /// Every link.
     pub const ALL: [Self; 4] = [Self::Local, Self::Tcp, Self::Verbs, Self::Mlx5];
+
+    /// Warns of those of NCCL's variables that concern this link and do not work as they are written.
+    pub(crate) fn warn_of_ignored_settings(self) {
+        match self {
+            Self::Local => {}
+            Self::Tcp => Carrier::QueuesOnTcp.warn_of_ignored_settings(),
+            Self::Verbs => Carrier::QueuesOnVerbs.warn_of_ignored_settings(),
+            Self::Mlx5 => Carrier::QueuesOnMlx5.warn_of_ignored_settings(),
+        }
+    }
 }
 
 impl std::fmt::Display for Link {
