@@ -35,12 +35,16 @@ struct Config {
   int blocking;
 };
 
+// Its address tells this copy of the stand-in from others in the process.
+const char kThisCopy = 0;
+
 struct Comm {
   std::string name;
   int ranks, rank;
   bool blocking;
   int exchanges = 0;
   std::atomic<int> state = 0;
+  const char* maker = &kThisCopy;
 };
 
 // A call of a collective. `op_or_root` is 0 for those that have neither.
@@ -87,6 +91,8 @@ int perform(Comm* comm, std::function<void()> work) {
   return kInProgress;
 }
 
+int check_maker(const Comm* comm) { return comm->maker == &kThisCopy ? 0 : kInvalidArgument; }
+
 // Compares a call with the expected one, and names the first argument that differs.
 int check(const Call& call) {
   if (!expected) return kInvalidArgument;
@@ -121,16 +127,23 @@ void stand_in_nccl_expect(const char* name, const void* input, void* output, siz
 // Returns 1 if the expected collective has not been called yet.
 int stand_in_nccl_is_expecting() { return expected.has_value(); }
 
+// As above, and expects nothing from then on.
+int stand_in_nccl_stop_expecting() { return std::exchange(expected, std::nullopt).has_value(); }
+
 #define API(name, ...)                                            \
   int name(__VA_ARGS__) __attribute__((weak, alias("p" #name))); \
   int p##name(__VA_ARGS__)
 
-API(ncclCommGetAsyncError, Comm* comm, int* state) { return *state = comm->state, 0; }
-API(ncclCommCount, Comm* comm, int* ranks) { return *ranks = comm->ranks, 0; }
+const char* ncclGetErrorString(int) __attribute__((weak, alias("pncclGetErrorString")));
+const char* pncclGetErrorString(int status) { return status == kInvalidArgument ? "invalid argument" : "another status"; }
+
+API(ncclGetVersion, int* version) { return *version = 22809, 0; }
+API(ncclCommGetAsyncError, Comm* comm, int* state) { return *state = comm->state, check_maker(comm); }
+API(ncclCommCount, Comm* comm, int* ranks) { return *ranks = comm->ranks, check_maker(comm); }
 API(ncclCommUserRank, Comm* comm, int* rank) { return *rank = comm->rank, 0; }
 API(ncclCommCuDevice, Comm*, int* device) { return *device = 0, 0; }
 API(ncclCommFinalize, Comm*) { return 0; }
-API(ncclCommDestroy, Comm* comm) { return delete comm, 0; }
+API(ncclCommDestroy, Comm* comm) { return check_maker(comm) ?: (delete comm, 0); }
 API(ncclCommAbort, Comm* comm) { return delete comm, 0; }
 API(ncclCommRevoke, Comm*, int flags) { return flags ? kInvalidArgument : 0; }
 API(ncclCommWindowDeregister, Comm*, void*) { return 0; }

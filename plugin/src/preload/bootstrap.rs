@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use genever_collectives::Communicator;
 use genever_collectives::tuning::{DataPath, Placement, Table};
 use genever_gin_abi::nccl::Status;
-use genever_kernels::{Gpu, Stream};
+use genever_kernels::{Context, Stream};
 use genever_transport::{DropIn, Error, Group, Result, Settings, Space};
 
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer};
 use super::shadow::{Policy, log_span};
+use super::support;
 
 pub const POLL: Duration = Duration::from_micros(200);
 
@@ -102,11 +103,14 @@ impl<'a> Bootstrap<'a> {
             return Ok(None);
         }
         self.peers_are_waiting.set(true);
-        let gpu = Gpu::new(self.query(nccl::device)?)?;
+        let context = Context::primary_of_any_gpu(self.query(nccl::device)?)?;
+        let gpu = context.gpu();
+        let space = Space::in_context(context)?;
+        let all_gather = |mine: &[u8]| self.all_gather(&space, rank, ranks, mine);
+        support::agree(gpu, all_gather)?;
+        self.peers_are_waiting.set(true);
         // A rank that cannot reserve its SMs or read its table still takes part, to tell the others.
         let reserved = gpu.reserve(self.settings.sms).map_err(Error::from);
-        let space = Space::gpu(gpu)?;
-        let all_gather = |mine: &[u8]| self.all_gather(&space, rank, ranks, mine);
         let join = || {
             self.peers_are_waiting.set(true);
             let aborted = || self.stop.load(Ordering::Relaxed);
@@ -134,7 +138,9 @@ impl<'a> Bootstrap<'a> {
             space.context().ok_or_else(|| Error::Internal("a GPU without a context".to_owned()))?;
         let mut all = vec![0; ranks * mine.len()];
         let stream = Stream::new(context)?;
-        let buffer = space.allocate_private(all.len())?;
+        // An old GPU has no virtual memory management. NCCL's kernels reach pinned memory too.
+        let buffer =
+            space.allocate_private(all.len()).or_else(|_| space.allocate_pinned(all.len()))?;
         buffer.write(rank * mine.len(), mine)?;
         let output = buffer.address() as Pointer;
         let raw = stream.raw();

@@ -12,7 +12,6 @@ use super::intercept;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer, UniqueId};
 use super::shadow::{Shadow, Window};
 use crate::edge::inputs;
-use crate::logger;
 use crate::process::process;
 
 /// `NCCL_SHRINK_ABORT`.
@@ -25,9 +24,9 @@ const WINDOW_SYMMETRIC: c_int = 1;
 /// Returns true if new communicators get a [`Shadow`]. A bad setting fails the call that creates
 /// one.
 fn is_active() -> Result<bool> {
-    logger::install(None);
     let settings = &process()?.settings;
-    Ok(settings.drop_in != DropIn::Never && !settings.host_memory && !nccl::is_reentering())
+    let is_wanted = settings.drop_in != DropIn::Never && !settings.host_memory;
+    Ok(is_wanted && nccl::claim()? && !nccl::is_reentering())
 }
 
 /// Allocates the word that [`PendingInit::created`] points to.

@@ -1,4 +1,5 @@
-//! The drop-in: NCCL's own entry points, for when this library is in `LD_PRELOAD`.
+//! The drop-in: NCCL's own entry points, for when this library is in `LD_PRELOAD`, or a program opens it
+//! in NCCL's place.
 //!
 //! NCCL still makes every communicator. As it does, [`init`] connects a Genever communicator beside
 //! it. No later call has anything to set up, so every call can be captured in a CUDA graph.
@@ -8,11 +9,14 @@
 
 mod bootstrap;
 mod collectives;
+mod forwarded;
 mod group;
 mod init;
 mod lifetime;
+mod loaded;
 mod nccl;
 mod shadow;
+mod support;
 
 use genever_gin_abi::nccl::Status;
 use genever_transport::Result;
@@ -22,7 +26,11 @@ use crate::edge::entry;
 /// Runs the body of an entry point, which returns NCCL's status unless Genever itself fails.
 fn intercept(name: &str, body: impl FnOnce() -> Result<Status>) -> Status {
     let mut status = Status::SUCCESS;
-    match entry(name, || body().map(|theirs| status = theirs)) {
+    let run = || {
+        let _target = nccl::Target::of_caller()?;
+        body().map(|theirs| status = theirs)
+    };
+    match entry(name, run) {
         Status::SUCCESS => status,
         failure => failure,
     }

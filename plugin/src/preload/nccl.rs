@@ -1,6 +1,7 @@
-//! The real NCCL, by its `pnccl` names.
+//! Calling the real NCCL, by its `pnccl` names.
 //!
-//! PyTorch loads NCCL locally, where `dlsym(RTLD_NEXT)` does not look, so it is found by its file name.
+//! Of several [copies](loaded), the drop-in serves the one that makes the first communicator. It passes every
+//! call for another straight on.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -8,8 +9,9 @@ use std::sync::OnceLock;
 
 use genever_gin_abi::nccl::Status;
 use genever_kernels::RawStream;
-use genever_transport::{Error, Result};
-use libloading::os::unix::{Library, RTLD_LAZY};
+use genever_transport::Result;
+
+use super::loaded::{self, Nccl};
 
 /// `ncclInProgress`.
 pub const IN_PROGRESS: Status = Status(7);
@@ -29,28 +31,89 @@ pub struct UniqueId([u8; 128]);
 /// A buffer, a window or a structure that only NCCL looks into.
 pub type Pointer = *mut c_void;
 
+/// The copy of NCCL whose communicators get shadows.
+static SERVED: OnceLock<&Nccl> = OnceLock::new();
+
 thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
+    /// The copy that this thread's current entry point was called for. Genever's own threads have none.
+    static TARGET: Cell<Option<&'static Nccl>> = const { Cell::new(None) };
 }
 
-/// Whether NCCL is calling one of its own entry points, which the dynamic linker has bound to ours.
+/// Directs this thread's calls to the copy of NCCL that the caller of an entry point means, until it is dropped.
+pub struct Target(Option<&'static Nccl>);
+
+impl Target {
+    pub fn of_caller() -> Result<Self> {
+        let nccl = if INSIDE.get() { target()? } else { loaded::for_caller()? };
+        Ok(Self(TARGET.replace(Some(nccl))))
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        TARGET.set(self.0);
+    }
+}
+
+fn target() -> Result<&'static Nccl> {
+    TARGET.get().or(SERVED.get().copied()).map_or_else(loaded::for_caller, Ok)
+}
+
+/// Returns true if the current call is for the copy that is served. The first copy to ask becomes that.
+pub fn claim() -> Result<bool> {
+    let nccl = target()?;
+    let served = *SERVED.get_or_init(|| nccl);
+    if served != nccl {
+        tracing::info!(
+            "the NCCL in {} keeps its collectives, since Genever serves the one in {}",
+            nccl.path.display(),
+            served.path.display()
+        );
+    }
+    Ok(served == nccl)
+}
+
+/// Returns true if the current call must go straight on. Either NCCL is calling one of its own entry points,
+/// which the dynamic linker has bound to ours, or the call is for a copy that is not served.
 pub fn is_reentering() -> bool {
-    INSIDE.get()
+    INSIDE.get() || TARGET.get().zip(SERVED.get()).is_some_and(|(nccl, &served)| nccl != served)
 }
 
-/// # Safety
-/// `F` must be the function's type.
-unsafe fn find<F: Copy>(name: &str) -> Result<F> {
-    // SAFETY: the library is loaded already, so no initialiser runs.
-    let library = unsafe { Library::open(Some("libnccl.so.2"), RTLD_LAZY | libc::RTLD_NOLOAD) };
-    let library = library.map_err(|_| {
-        Error::Usage("the program calls NCCL, but has not loaded libnccl.so.2".to_owned())
-    })?;
-    // SAFETY: passed on to the caller.
-    let function = unsafe { library.get::<F>(name.as_bytes()) }.map(|function| *function);
-    // Leaking this reference to the library keeps the function mapped.
-    std::mem::forget(library);
-    function.map_err(|_| Error::Usage(format!("this release of NCCL has no {}", &name[1..])))
+/// One of NCCL's functions, whose pointer has the type `F`.
+pub struct Function<F> {
+    name: &'static str,
+    /// Its pointer in the copy that was called first.
+    first: OnceLock<(&'static Nccl, F)>,
+}
+
+impl<F: Copy> Function<F> {
+    /// `name` starts with `pnccl`.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, first: OnceLock::new() }
+    }
+
+    /// Runs `call` with the function of the current call's copy.
+    ///
+    /// # Safety
+    /// `F` must be the function's type.
+    pub unsafe fn call<T>(&self, call: impl FnOnce(F) -> T) -> Result<T> {
+        const { assert!(size_of::<F>() == size_of::<usize>()) };
+        let nccl = target()?;
+        let function = match self.first.get() {
+            Some(&(first, function)) if first == nccl => function,
+            _ => {
+                // SAFETY: passed on to the caller.
+                let function = unsafe { std::mem::transmute_copy(&nccl.function(self.name)?) };
+                self.first.get_or_init(|| (nccl, function));
+                function
+            }
+        };
+        let outer = INSIDE.replace(true);
+        let result = call(function);
+        INSIDE.set(outer);
+        Ok(result)
+    }
 }
 
 macro_rules! functions {
@@ -58,20 +121,10 @@ macro_rules! functions {
         /// # Safety
         /// As `nccl.h` says.
         pub unsafe fn $name($($argument: $type),*) -> Result<Status> {
-            static FUNCTION: OnceLock<unsafe extern "C" fn($($type),*) -> Status> = OnceLock::new();
-            let function = match FUNCTION.get() {
-                Some(function) => function,
-                None => {
-                    // SAFETY: the type is that of `nccl.h`.
-                    let found = unsafe { find(stringify!($symbol))? };
-                    FUNCTION.get_or_init(|| found)
-                }
-            };
-            let outer = INSIDE.replace(true);
-            // SAFETY: passed on to the caller.
-            let status = unsafe { function($($argument),*) };
-            INSIDE.set(outer);
-            Ok(status)
+            static REAL: Function<unsafe extern "C" fn($($type),*) -> Status> =
+                Function::new(stringify!($symbol));
+            // SAFETY: the type is that of `nccl.h`, and the rest is passed on to the caller.
+            unsafe { REAL.call(|real| real($($argument),*)) }
         }
     )*};
 }
