@@ -8,6 +8,7 @@ mod deepep_checks;
 mod device_checks;
 mod fault_checks;
 mod host_checks;
+mod loading_checks;
 mod mlx5_checks;
 mod mps;
 mod nccl_program_checks;
@@ -96,6 +97,7 @@ fn all_checks() -> Vec<Check> {
     checks.extend(fault_checks::all());
     checks.extend(pattern_checks::all());
     checks.extend(host_checks::all());
+    checks.extend(loading_checks::all());
     checks.extend(cluster_checks::all());
     checks.extend(deepep_checks::all());
     checks.extend(nccl_program_checks::all());
