@@ -32,6 +32,10 @@ pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
     const LIST: &str = "`genever settings` lists the variables and their values";
     let complain = |text| State::Warning.of(TOPIC, text).remedy("correct the file");
     let mut found: Vec<_> = variables.complaints().iter().map(complain).collect();
+    // A site's own network is no fault, and the check of host traffic reports it.
+    let plugins = NetPlugins::read(variables);
+    let is_built_in_network =
+        plugins.other_network().is_some() && plugins.plugin_network().is_none();
     // One at a time, so that every bad one is named.
     for (name, value) in variables.pairs() {
         if is_unknown(&name) {
@@ -43,7 +47,7 @@ pub fn findings(variables: &Variables, settings: &Settings) -> Vec<Finding> {
         } else if name == "NCCL_CROSS_NIC" && value.trim() == "0" {
             let detail = "NCCL_CROSS_NIC=0 makes NCCL limit GIN to the ranks of one rail";
             found.push(State::Note.of(TOPIC, detail).remedy("unset it if the rails meet"));
-        } else if name == "NCCL_NET" && NetPlugins::read(variables).other_network().is_some() {
+        } else if name == "NCCL_NET" && is_built_in_network {
             let detail = format!("NCCL_NET={value} keeps NCCL's own traffic off Genever");
             found.push(State::Warning.of(TOPIC, detail).remedy("unset it"));
         } else if let Err(error) = Settings::from_variables([(name, value)]) {

@@ -75,7 +75,7 @@ impl NetPlugins {
     }
 
     /// Returns `NCCL_NET`, if it names the network of another plugin.
-    fn plugin_network(&self) -> Option<&str> {
+    pub fn plugin_network(&self) -> Option<&str> {
         self.other_network().filter(|name| !BUILT_IN.iter().any(|it| it.eq_ignore_ascii_case(name)))
     }
 
