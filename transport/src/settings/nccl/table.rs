@@ -78,7 +78,6 @@ const PLAIN_WRITE: &str =
 const OWN_PROTOCOL: &str = "It tunes the protocol of NCCL's own transport";
 const USE_NCCLS: &str = "`NCCL_NET=IB` selects NCCL's own transport, which has this";
 const FAILOVER: &str = "A connection stays on its port. `NCCL_NET=IB` selects NCCL's own transport";
-const RETRIES: &str = "Genever repeats the resolving of an address by its own rule";
 
 #[rustfmt::skip]
 const INFINIBAND: &[Entry] = &[
@@ -96,15 +95,17 @@ const INFINIBAND: &[Entry] = &[
     read("NCCL_IB_QPS_PER_CONNECTION", NET_ON_RDMA, Number(1, 128, Nearest), "For the net table"),
     read("NCCL_IB_PCI_RELAXED_ORDERING", RDMA, Number(0, 2, Zero), "1 counts as 2: it is used where it exists"),
     read("NCCL_IB_DATA_DIRECT", RDMA, Number(0, i64::MAX, Zero), "Unless it is 0, Genever steps aside on a card that has Data Direct"),
-    ignored("NCCL_IB_ECE_ENABLE", RDMA, &[0], "Genever negotiates no ECE"),
-    ignored("NCCL_IB_MERGE_NICS", NET_ON_RDMA, &[0], "Genever merges no ports"),
-    ignored("NCCL_IB_MERGE_VFS", NET_ON_RDMA, &[0], "Genever merges no ports"),
-    ignored("NCCL_IB_SUBNET_AWARE_ROUTING", NET_ON_RDMA, &[0], USE_NCCLS),
-    ignored("NCCL_IB_SUBNET_PREFIX_LEN", NET_ON_RDMA, &[24], USE_NCCLS),
-    ignored("NCCL_IB_MQP_RETRY_CNT", RDMA, &[34], RETRIES),
-    ignored("NCCL_IB_MQP_RETRY_SLEEP_MSEC", RDMA, &[100], RETRIES),
-    ignored("NCCL_IB_MQP_RETRY_ALL", RDMA, &[0], RETRIES),
-    ignored("NCCL_IB_RETURN_ASYNC_EVENTS", RDMA, &[1], "A fatal event always fails the connections that it concerns"),
+    read("NCCL_IB_ECE_ENABLE", RDMA, ANY_NUMBER, "0 negotiates no ECE options"),
+    read("NCCL_IB_MERGE_NICS", NET_ON_RDMA, ANY_NUMBER, "0 keeps ports apart. Where merging would cost GIN, up to NCCL 2.30.4, they are merged only on request"),
+    read("NCCL_IB_MERGE_VFS", RDMA, ANY_NUMBER, "0 gives each virtual function its own PCI path"),
+    read("NCCL_IB_SORT_MERGE_NICS", NET_ON_RDMA, ANY_NUMBER, "0 does not sort a merged NIC's ports by plane"),
+    read("NCCL_IB_DEVICE_PCI_ORDER", RDMA, ANY_NUMBER, "0 keeps the ports in the order of libibverbs"),
+    read("NCCL_IB_SUBNET_AWARE_ROUTING", RDMA, ANY_NUMBER, "On RoCE, a connection takes a port in its peer's subnet"),
+    read("NCCL_IB_SUBNET_PREFIX_LEN", RDMA, Number(1, 32, Unset), "The length of those subnets' prefix"),
+    read("NCCL_IB_MQP_RETRY_CNT", RDMA, Number(0, u32::MAX as i64, Nearest), "How often the resolving of a peer's address is tried again"),
+    read("NCCL_IB_MQP_RETRY_SLEEP_MSEC", RDMA, Number(0, u32::MAX as i64, Nearest), "Retry n follows a pause of n times this"),
+    read("NCCL_IB_MQP_RETRY_ALL", RDMA, ANY_NUMBER, "Errors other than a timeout are retried too"),
+    ignored("NCCL_IB_RETURN_ASYNC_EVENTS", RDMA, &[1], "Events always bring a warning, and a fatal one fails the connections that it concerns"),
     ignored("NCCL_IB_ROCE_VERSION_NUM", RDMA, &[2], "RoCE v2 is preferred. `NCCL_IB_GID_INDEX` can name a GID of v1"),
     ignored("NCCL_IB_ROUTABLE_FLID_GID_INDEX", RDMA, &[1], "A floating LID is looked for in GID 1"),
     ignored("NCCL_IB_PKEY_VALUE", RDMA, &[-1], "Give the key's index in `NCCL_IB_PKEY`"),
@@ -118,7 +119,6 @@ const INFINIBAND: &[Entry] = &[
     ignored("NCCL_IB_EVENT_BASED_LB", NET_ON_RDMA, &[0], USE_NCCLS),
     ignored("NCCL_IB_RAIL_POLICY", NET_ON_RDMA, &[], "`NCCL_IB_HCA` can give each port its rail"),
     ignored("NCCL_IB_WQE_LATENCY_THRESHOLD_NS", NET_ON_RDMA, &[0], USE_NCCLS),
-    ignored("NCCL_IB_DEVICE_PCI_ORDER", NET_ON_RDMA, &[1], "Ports are always in the order of their PCI addresses"),
     ignored("NCCL_IB_QUERY_PORT_SPEED", NET_ON_RDMA, &[1], "The speed is always queried if libibverbs can"),
     ignored("NCCL_GDR_FLUSH_DISABLE", NET_ON_RDMA, &[0], "Genever flushes whenever NCCL asks it to"),
     ignored("NCCL_IBVERBS_LIB", RDMA, &[], "Genever opens the `libibverbs.so.1` that the loader finds"),
@@ -127,13 +127,13 @@ const INFINIBAND: &[Entry] = &[
     meaningless("NCCL_IB_USE_INLINE", OWN_PROTOCOL),
     meaningless("NCCL_IB_PREPOST_RECEIVE_WORK_REQUESTS", OWN_PROTOCOL),
     meaningless("NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME", OWN_PROTOCOL),
-    meaningless("NCCL_IB_SORT_MERGE_NICS", OWN_PROTOCOL),
     meaningless("NCCL_IB_WARN_RAIL_LOCAL", "It is for the log of NCCL's own transport"),
     meaningless("NCCL_IB_WQE_LATENCY_REPORT", "It is for the log of NCCL's own transport"),
     meaningless("NCCL_IB_CUDA_SUPPORT", "NCCL dropped it in 2.4"),
     meaningless("NCCL_IB_GDR_LEVEL", "NCCL renamed it to `NCCL_NET_GDR_LEVEL` in 2.4"),
 ];
 
+const MERGES: &str = "NCCL chooses the ports, and the net table merges them";
 const ABOVE: &str = "NCCL applies it to any net table";
 
 #[rustfmt::skip]
@@ -142,9 +142,9 @@ const NETWORKS: &[Entry] = &[
     by_nccl("NCCL_NET_PLUGIN", "Genever steps aside for a site's plugin"),
     read("NCCL_NET_GDR_LEVEL", RDMA, Text, "NCCL applies it to the net table. `LOC` or 0 also keeps the queues' NICs from GPU memory"),
     ignored("NCCL_DMABUF_ENABLE", RDMA_QUEUES, &[1], "NCCL applies it to the net table, but windows always try a dma-buf first"),
-    ignored("NCCL_NET_MERGE_LEVEL", NET_ON_RDMA, &[], "Genever merges no ports"),
-    ignored("NCCL_NET_MERGE_POLICY", NET_ON_RDMA, &[], "Genever merges no ports"),
-    ignored("NCCL_NET_FORCE_MERGE", NET_ON_RDMA, &[], "Genever merges no ports"),
+    by_nccl("NCCL_NET_MERGE_LEVEL", MERGES),
+    by_nccl("NCCL_NET_MERGE_POLICY", MERGES),
+    by_nccl("NCCL_NET_FORCE_MERGE", MERGES),
     by_nccl("NCCL_NET_GDR_C2C", ABOVE),
     by_nccl("NCCL_NET_GDR_READ", ABOVE),
     by_nccl("NCCL_NET_SHARED_BUFFERS", ABOVE),
