@@ -5,6 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
+use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
     Contexts, End, Group, Job, Kind, Net, NetTable, Rank, Request, Table, Wqe, linger, log,
     pattern, wait_until,
@@ -55,8 +56,12 @@ fn counted_reconnects() -> usize {
 #[test]
 fn a_short_send_is_done_at_once_and_survives_without_its_caller() {
     with_net(Job::new(2), |rank, (sender, receiver)| {
+        // The long message opens all streams.
         if rank.me == 0 {
+            send(&sender, 0, 600_000);
             (0..100).for_each(|seed| send(&sender, seed, seed));
+        } else {
+            expect(&receiver, 0, 600_000);
         }
         rank.barrier();
         if rank.me == 1 {
@@ -73,6 +78,31 @@ fn a_short_send_is_done_at_once_and_survives_without_its_caller() {
         rank.barrier();
         drop((sender, receiver));
         log::take_warnings();
+    });
+}
+
+/// The receiver gets the message's size on stream 0, and the other streams never connect.
+#[test]
+fn a_sender_that_dies_before_its_other_streams_connect_is_noticed() {
+    with_net(Job::new(2).victim(0), |rank, (sender, receiver)| {
+        if rank.me == 1 {
+            let listeners = sockets::all().into_iter().filter(|it| it.is_listener().unwrap());
+            let drop_all = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];
+            listeners.for_each(|listener| listener.attach_filter(&drop_all).unwrap());
+        }
+        rank.barrier();
+        // Stream 0's quarter of this fits into its socket at once.
+        let end = if rank.me == 0 { &sender } else { &receiver };
+        let buffer = end.buffer(Kind::Heap, &[0; 64 << 10]);
+        let request = if rank.me == 0 { end.send(&buffer, 0) } else { end.receive(&buffer) };
+        rank.barrier();
+        assert_eq!(request.test(), Ok(None));
+        rank.barrier();
+        if rank.me == 0 {
+            rank.die();
+        }
+        assert_eq!(request.wait(), Err(Status::REMOTE_ERROR));
+        log::expect_warning(&["the connection from"]);
     });
 }
 

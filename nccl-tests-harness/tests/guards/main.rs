@@ -8,6 +8,7 @@ mod interfaces;
 mod interruptions;
 mod life_cycle;
 mod packets;
+mod ports;
 mod scale;
 #[path = "../tables/support.rs"]
 #[allow(dead_code, reason = "these scenarios need only some of it")]

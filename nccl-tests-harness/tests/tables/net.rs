@@ -193,6 +193,19 @@ fn a_receive_fails_when_its_sender_closes() {
 }
 
 #[test]
+fn a_receive_fails_when_its_sender_closes_and_keeps_another_connection() {
+    with_ring(Job::new(1), |rank, net, other| {
+        let (sender, receiver) = net.ring();
+        let incoming = receiver.buffer(Kind::Heap, &[0; 100]);
+        let receive = receiver.receive(&incoming);
+        drop(sender);
+        assert_eq!(receive.wait(), Err(Status::REMOTE_ERROR));
+        log::expect_warning(&["test"]);
+        pass_message(rank, &other, Kind::Heap, 100);
+    });
+}
+
+#[test]
 fn a_receive_fails_when_its_sender_is_killed() {
     a_receive_fails_once_the_sender_has(Job::new(2).victim(1), |rank| rank.die());
 }

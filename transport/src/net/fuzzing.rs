@@ -13,7 +13,7 @@ use super::stripes::StripeThreads;
 use super::tcp::Messages;
 use crate::error::Error;
 use crate::fuzzing::{Input, loopback};
-use crate::socket::{Accepted, Listener, Purpose, ReconnectingSocket};
+use crate::socket::{Accepted, ListenerSlot, Purpose, ReconnectingSocket};
 
 /// A receiver of one stream that never dials, and the socket that feeds it.
 fn receiver() -> (Messages, Socket) {
@@ -21,7 +21,7 @@ fn receiver() -> (Messages, Socket) {
         LazyLock::new(|| StripeThreads::new(1).unwrap().into());
     let (mut ours, socket) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
     let (listener, mut receiver) = (
-        Listener::new(&loopback().0).unwrap(),
+        ListenerSlot::new(&loopback().0).unwrap(),
         Stream::incoming(ReconnectingSocket::accepting(None), 0),
     );
     let hello = listener.handle().hello(Purpose::Messages, 1, 0);

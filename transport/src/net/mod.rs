@@ -30,7 +30,7 @@ use tcp::Messages;
 use crate::error::{Error, Result};
 use crate::memory::MemoryKind;
 use crate::settings::Settings;
-use crate::socket::{Handle, Listener};
+use crate::socket::{Handle, ListenerSlot};
 use crate::topology::Device;
 
 /// The longest message. NCCL reports sizes in an `int`.
@@ -78,7 +78,7 @@ impl Network {
         direction: Direction,
         peer: &Handle,
         watch: Watch,
-        listener: Listener,
+        listener: ListenerSlot,
         streams: Vec<Stream>,
     ) -> Result<Connection> {
         let start = || {

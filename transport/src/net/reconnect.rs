@@ -1,5 +1,6 @@
 //! Reconnecting a connection's streams while NCCL makes no call: a send may have completed long before its
-//! bytes turn out to be lost. The task runs on the control thread, and only when something breaks.
+//! bytes turn out to be lost. The task runs on the control thread, and only when something breaks or a
+//! further stream connects.
 
 use std::io;
 use std::sync::Arc;
@@ -11,12 +12,12 @@ use super::shared::{Direction, Shared};
 use super::stripes::SharedStream;
 use crate::error::Result;
 use crate::runtime::{Interest, Task};
-use crate::socket::{Accepted, Listener, Purpose, ReconnectingSocket};
+use crate::socket::{Accepted, ListenerSlot, Purpose, ReconnectingSocket};
 
 /// The task of one end of a connection.
 pub(super) struct Reconnect {
     /// It is closed once the connection has failed, which is how the peer learns of that.
-    listener: Option<Listener>,
+    listener: Option<ListenerSlot>,
     streams: Vec<Arc<SharedStream>>,
     shared: Arc<Shared>,
     /// At a sender: the receiver's latest liveness probe for each stream, held open while this end lives.
@@ -27,11 +28,11 @@ pub(super) struct Reconnect {
 
 impl Reconnect {
     pub fn new(
-        mut listener: Listener,
+        listener: ListenerSlot,
         streams: &[Arc<SharedStream>],
         shared: &Arc<Shared>,
     ) -> Result<Self> {
-        listener.subscribe(shared.reconnect.subscription(Interest::Readable))?;
+        listener.subscribe(shared.reconnect.clone());
         if shared.direction == Direction::Send {
             streams[0]
                 .state
@@ -49,7 +50,7 @@ impl Reconnect {
     }
 
     fn admit(&mut self) -> io::Result<()> {
-        let Some(listener) = &mut self.listener else { return Ok(()) };
+        let Some(listener) = &self.listener else { return Ok(()) };
         let arrivals = listener.poll().map_err(io::Error::other)?;
         arrivals.into_iter().try_for_each(|accepted| self.take(accepted))
     }

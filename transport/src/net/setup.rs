@@ -13,7 +13,7 @@ use super::stream::Stream;
 use super::{Connection, Network};
 use crate::error::{During, Error, Result};
 use crate::settings::MAX_STREAMS;
-use crate::socket::{Accepted, DialTarget, Handle, Listener, Purpose, ReconnectingSocket};
+use crate::socket::{Accepted, DialTarget, Handle, ListenerSlot, Purpose, ReconnectingSocket};
 use crate::topology::Device;
 use crate::verbs::{ConnectError, Exchange};
 
@@ -22,9 +22,9 @@ pub struct Acceptor {
     network: Arc<Network>,
     handle: Handle,
     /// A TCP connection takes the listener along, since its sender reconnects to it.
-    listener: Option<Listener>,
+    listener: Option<ListenerSlot>,
     /// Over TCP, by index.
-    streams: Vec<Option<Stream>>,
+    streams: Vec<Stream>,
     /// Over RDMA.
     attempt: Option<RdmaAttempt>,
     /// When the last attempt broke, and its host, until the sender makes another.
@@ -43,7 +43,7 @@ struct RdmaAttempt {
 
 impl Acceptor {
     pub(super) fn new(network: Arc<Network>, device: &Device) -> Result<Self> {
-        let listener = Listener::new(device)?;
+        let listener = ListenerSlot::new(device)?;
         Ok(Self {
             network,
             handle: listener.handle(),
@@ -72,7 +72,7 @@ impl Acceptor {
     }
 
     fn advance(&mut self) -> Result<Option<Connection>> {
-        let Some(listener) = &mut self.listener else { return Ok(None) };
+        let Some(listener) = &self.listener else { return Ok(None) };
         listener.poll()?.into_iter().try_for_each(|accepted| self.admit(accepted))?;
         self.warn_if_late();
         let timeout = self.network.settings.timeout;
@@ -96,17 +96,14 @@ impl Acceptor {
             }
             return Ok(None);
         }
-        // Each stream's resume token says where the sender listens.
-        let mut peer = None;
-        for stream in self.streams.iter_mut().flatten() {
-            stream.reconnect(&|_| {}).map_err(|error| {
-                Error::Remote(format!("accepting a connection failed: {error}"))
-            })?;
-            peer = peer.or(stream.sender());
-        }
-        let is_whole = self.streams.iter().all(|it| it.as_ref().and_then(Stream::sender).is_some());
-        let Some(peer) = peer.filter(|_| is_whole) else { return Ok(None) };
-        let streams = self.streams.drain(..).flatten().collect();
+        let Some((first, others)) = self.streams.split_first_mut() else { return Ok(None) };
+        first
+            .reconnect(&|_| {})
+            .map_err(|error| Error::Remote(format!("accepting a connection failed: {error}")))?;
+        // The first stream's resume token says where the sender listens.
+        let Some(peer) = first.sender() else { return Ok(None) };
+        others.iter_mut().for_each(|stream| stream.expect(peer));
+        let streams = std::mem::take(&mut self.streams);
         let watch = connection::watch("tcp", false, Some(&peer));
         let connect =
             |listener| self.network.over_tcp(Direction::Receive, &peer, watch, listener, streams);
@@ -134,12 +131,12 @@ impl Acceptor {
         let index = ReconnectingSocket::number(&accepted.hello);
         let number = accepted.hello.number.get();
         let is_newest = self.attempt.as_ref().is_none_or(|attempt| attempt.number <= number);
-        match (accepted.hello.purpose, self.listener.as_ref().and_then(Listener::port)) {
+        match (accepted.hello.purpose, self.listener.as_ref().and_then(ListenerSlot::port)) {
             (Purpose::Messages, None) if index < count && count <= MAX_STREAMS => {
-                self.streams.resize_with(count, || None);
-                let new = || Stream::incoming(ReconnectingSocket::accepting(Some(timeout)), index);
-                let stream = self.streams[index].get_or_insert_with(new);
-                stream.socket.accept(accepted).during("accepting a connection")?;
+                let new =
+                    |index| Stream::incoming(ReconnectingSocket::accepting(Some(timeout)), index);
+                self.streams.extend((self.streams.len()..count).map(new));
+                self.streams[index].socket.accept(accepted).during("accepting a connection")?;
             }
             (Purpose::RdmaMessages, Some(port)) if is_newest => {
                 let options = ConnectOptions { deadline: timeout, ..ConnectOptions::default() };
@@ -171,7 +168,7 @@ pub struct Connector {
 
 enum Attempt {
     /// The listener answers the receiver's liveness probes.
-    Tcp(Option<Listener>, Vec<Stream>, Watch),
+    Tcp(Option<ListenerSlot>, Vec<Stream>, Watch),
     Rdma(Box<Exchange<Sender>>),
 }
 
@@ -190,7 +187,7 @@ impl Connector {
             let exchange = Box::new(Exchange::dial(&port.nic, options, target, timeout));
             return Ok(Self { network, handle, attempt: Attempt::Rdma(exchange) });
         }
-        let listener = Listener::new(device)?;
+        let listener = ListenerSlot::new(device)?;
         let count = network.streams();
         let watch = connection::watch("tcp", true, Some(&handle));
         // Several threads reconnect the streams, and a counter may have only one writer at a time.
@@ -223,13 +220,11 @@ impl Connector {
             }
             Attempt::Tcp(listener, streams, watch) => (listener, streams, watch),
         };
-        let mut is_whole = true;
-        for stream in streams.iter_mut() {
-            stream
-                .reconnect(&|_| {})
-                .map_err(|error| Error::Remote(format!("connecting to {to} failed: {error}")))?;
-            is_whole &= stream.socket.has_greeted();
-        }
+        let Some(first) = streams.first_mut() else { return Ok(None) };
+        first
+            .reconnect(&|_| {})
+            .map_err(|error| Error::Remote(format!("connecting to {to} failed: {error}")))?;
+        let is_whole = first.socket.has_greeted();
         let connect = |listener| {
             let streams = std::mem::take(streams);
             self.network.over_tcp(Direction::Send, &self.handle, watch.clone(), listener, streams)

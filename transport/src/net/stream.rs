@@ -21,6 +21,8 @@ pub(super) const SPARE_BYTES: usize = 256;
 const CLOSING: u64 = 1 << 63;
 /// Half of the shortest time for which Linux delays an ACK.
 const QUIET_RENEWAL: Duration = Duration::from_millis(20);
+/// A receiver that has a piece for a stream probes the sender if the stream has not connected after this long.
+const FIRST_PROBE: Duration = Duration::from_secs(1);
 
 pub(super) struct Stream {
     pub socket: ReconnectingSocket,
@@ -64,9 +66,26 @@ impl Stream {
         self.sender
     }
 
+    /// Prepares a receiver's stream that connects only with its first piece. Its sender listens at `sender`.
+    pub fn expect(&mut self, sender: Handle) {
+        self.socket.delay_first_probe(FIRST_PROBE);
+        self.set_sender(sender);
+    }
+
+    fn set_sender(&mut self, handle: Handle) {
+        let number = self.index as u8;
+        self.socket.probe_at(DialTarget { handle, purpose: Purpose::Messages, from: 0, number });
+        self.sender = Some(handle);
+    }
+
+    /// Whether this is a sender's stream for pieces that has had none, and so needs no connection.
+    fn is_unused(&self) -> bool {
+        self.index > 0 && self.replay.as_ref().is_some_and(|replay| replay.end == 0)
+    }
+
     /// Takes a step toward an open connection. `release` gets the requests of pieces that have arrived.
     pub fn reconnect(&mut self, release: &dyn Fn(usize)) -> io::Result<()> {
-        if self.socket.is_open() || self.is_over {
+        if self.socket.is_open() || self.is_over || self.is_unused() {
             return Ok(());
         }
         let mut mine: ResumeToken = [0; _];
@@ -81,10 +100,7 @@ impl Stream {
             replay.sent = position;
             return replay.acknowledge(position, release).then_some(()).ok_or_else(miscounted);
         }
-        let handle = Handle::from_bytes(&theirs).map_err(io::Error::other)?;
-        let number = self.index as u8;
-        self.socket.probe_at(DialTarget { handle, purpose: Purpose::Messages, from: 0, number });
-        self.sender = Some(handle);
+        self.set_sender(Handle::from_bytes(&theirs).map_err(io::Error::other)?);
         Ok(())
     }
 
@@ -133,7 +149,7 @@ impl Stream {
     /// Whether a sender has work that only time can help with: a reconnection, or bytes to send.
     pub fn is_behind(&self) -> bool {
         let has_unsent = self.replay.as_ref().is_some_and(|it| it.sent < it.end);
-        !self.is_over && (has_unsent || !self.socket.is_open())
+        !self.is_over && (has_unsent || !self.socket.is_open() && !self.is_unused())
     }
 
     /// Whether the receiver's host lacks anything, which closing the socket might then lose.

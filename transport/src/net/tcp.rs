@@ -2,7 +2,7 @@
 //!
 //! Stream 0 belongs to the calling thread and carries each message's size and first piece, so a short
 //! message costs one system call on each side and no hand-over. A long one is cut into equal pieces,
-//! and stripe threads carry the others on the other streams.
+//! and stripe threads carry the others on the other streams. Each of those connects with its first piece.
 //!
 //! A sender must be able to send again what a broken connection has lost. It keeps a copy of a short
 //! message, which is done once the socket has it. Any other stays in its buffer, and is done when the
@@ -24,7 +24,7 @@ use super::stream::{COPIED_BYTES, SPARE_BYTES, Stream};
 use super::stripes::{SharedStream, StripeThreads};
 use crate::error::{Error, Result};
 use crate::runtime::{CONTROL, TaskHandle};
-use crate::socket::Listener;
+use crate::socket::ListenerSlot;
 
 const HEADER_BYTES: usize = 4;
 /// In a header, beside the size: the sender wants to hear when the message has arrived.
@@ -73,7 +73,7 @@ impl Messages {
         threads: Arc<StripeThreads>,
         direction: Direction,
         peer: String,
-        listener: Listener,
+        listener: ListenerSlot,
         streams: Vec<Stream>,
     ) -> Result<Self> {
         let reconnect = TaskHandle::new(CONTROL, Arc::default(), tracing::Span::none())?;

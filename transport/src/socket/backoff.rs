@@ -47,6 +47,11 @@ impl Backoff {
         Self { refusal_weight: MAX_REJECTIONS, ..self }
     }
 
+    /// Puts the first attempt off by `delay`.
+    pub fn delayed_by(self, delay: Duration) -> Self {
+        Self { attempt: self.attempt + delay, deadline: self.deadline + delay, ..self }
+    }
+
     /// Extends the deadline by any time in which this process did not run. Call it before the other methods.
     pub fn skip_suspension(&mut self, now: Instant) {
         let absence = now - std::mem::replace(&mut self.polled, now);

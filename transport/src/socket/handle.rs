@@ -9,6 +9,7 @@ use std::time::Duration;
 use genever_gin_abi::nccl::HANDLE_BYTES;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use subtle::ConstantTimeEq;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -19,7 +20,7 @@ use crate::topology::with_local_scope;
 
 const MAGIC: [u8; 8] = *b"Genever\0";
 /// The version of the wire protocol. It rises with every change to what ranks send each other.
-const PROTOCOL: u32 = 6;
+const PROTOCOL: u32 = 7;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -97,6 +98,11 @@ impl Handle {
     /// An abstract socket: it needs no file, and only this network namespace can reach it.
     pub(crate) fn local_address(&self) -> io::Result<SockAddr> {
         SockAddr::unix(format!("\0genever-{:032x}", u128::from_le_bytes(self.name)))
+    }
+
+    /// Compares in constant time, so that timing does not reveal the secret.
+    pub(super) fn has_secret(&self, secret: &[u8]) -> bool {
+        secret.ct_eq(&self.secret).into()
     }
 
     pub(crate) fn hello(&self, purpose: Purpose, from: usize, number: u32) -> Hello {

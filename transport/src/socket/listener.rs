@@ -9,7 +9,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
-use subtle::ConstantTimeEq;
 use zerocopy::TryFromBytes;
 
 use super::handle::{Handle, Hello, require_same_user};
@@ -119,9 +118,15 @@ impl Listener {
 
     /// Returns the connections that have finished their greeting since the last call. Never blocks.
     pub(crate) fn poll(&mut self) -> Result<Vec<Accepted>> {
+        let handle = self.handle;
+        self.poll_for(&|secret| handle.has_secret(secret))
+    }
+
+    /// As [`Listener::poll`], for the callers whose secret `admits` accepts.
+    pub(super) fn poll_for(&mut self, admits: &dyn Fn(&[u8]) -> bool) -> Result<Vec<Accepted>> {
         let mut arrivals = Vec::new();
         for pending in std::mem::take(&mut self.pending) {
-            self.read_greeting(pending, &mut arrivals)?;
+            self.read_greeting(pending, admits, &mut arrivals)?;
         }
         for is_local in [false, true] {
             for _ in 0..MAX_PENDING / 2 {
@@ -137,6 +142,7 @@ impl Listener {
                     let greeting = [0; size_of::<Hello>()];
                     self.read_greeting(
                         PendingAccept { socket, greeting, received: 0, descriptor: None },
+                        admits,
                         &mut arrivals,
                     )?;
                 }
@@ -148,6 +154,7 @@ impl Listener {
     fn read_greeting(
         &mut self,
         mut pending: PendingAccept,
+        admits: &dyn Fn(&[u8]) -> bool,
         arrivals: &mut Vec<Accepted>,
     ) -> Result<()> {
         let is_whole = pending.read();
@@ -164,7 +171,7 @@ impl Listener {
         let PendingAccept { socket, descriptor, greeting, .. } = pending;
         self.unsubscribe(&socket);
         if is_whole.is_ok()
-            && has_secret(&self.handle.secret, &greeting)
+            && admits(&greeting[..self.handle.secret.len()])
             && let Ok(hello) = Hello::try_read_from_bytes(&greeting)
         {
             arrivals.push(Accepted { hello, socket, descriptor });
@@ -198,11 +205,6 @@ fn accept(listener: &Socket) -> Result<Option<Socket>> {
         // No connection, or one that failed before it was accepted.
         Err(_) => Ok(None),
     }
-}
-
-/// Compares in constant time, so that timing does not reveal the secret.
-fn has_secret(secret: &[u8; 16], greeting: &[u8]) -> bool {
-    greeting[..secret.len()].ct_eq(secret).into()
 }
 
 impl PendingAccept {

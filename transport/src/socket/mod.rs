@@ -11,6 +11,7 @@ mod io;
 mod listener;
 mod locality;
 mod reconnecting;
+mod shared;
 
 pub use handle::Handle;
 use handle::{Dial, notice_silence};
@@ -22,3 +23,4 @@ pub(crate) use listener::Accepted;
 pub use listener::Listener;
 pub(crate) use locality::LocalityProbe;
 pub(crate) use reconnecting::{DialTarget, ReconnectingSocket, ResumeToken};
+pub(crate) use shared::ListenerSlot;

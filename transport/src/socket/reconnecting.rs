@@ -28,6 +28,8 @@ pub(crate) type ResumeToken = [u8; HANDLE_BYTES];
 
 /// A greeting's number holds [`DialTarget::number`] in this many low bits, and the epoch in the rest.
 const NUMBER_BITS: u32 = 8;
+/// What a shared listener sends in place of a token if the other end has closed. Real tokens end in zeros.
+const REFUSAL: ResumeToken = [0xc5; _];
 
 /// The listener that a socket dials, and the contents of its greeting.
 #[derive(Clone, Copy)]
@@ -67,6 +69,8 @@ pub(crate) struct ReconnectingSocket {
     /// `GENEVER_TIMEOUT`. Without it, a silent host goes unnoticed.
     timeout: Option<Duration>,
     ends_at_first_refusal: bool,
+    /// How long the accepting end waits for its first connection before it probes.
+    first_probe_delay: Duration,
     /// Why the last connection that was open has ended.
     cause: Option<io::Error>,
     backoff: Option<Backoff>,
@@ -96,6 +100,7 @@ impl ReconnectingSocket {
             epoch: 0,
             timeout,
             ends_at_first_refusal: false,
+            first_probe_delay: Duration::ZERO,
             cause: None,
             backoff: None,
             report: None,
@@ -151,6 +156,21 @@ impl ReconnectingSocket {
             notice_silence(&socket, timeout / 2);
         }
         self.enter(Phase::Arrived(socket))
+    }
+
+    /// Turns away a caller whose other end has closed, though the listener has not. That counts as a refused
+    /// connection.
+    pub fn refuse(Accepted { hello, socket, .. }: Accepted) {
+        // A first connection expects no answer, and would take one for data. Its dialler calls again.
+        if hello.number.get() >> NUMBER_BITS > 0 {
+            // A caller that misses this only gives up later.
+            let _ = send_token(&socket, &REFUSAL);
+        }
+    }
+
+    /// Has the accepting end wait this long for its first connection before it probes.
+    pub fn delay_first_probe(&mut self, delay: Duration) {
+        self.first_probe_delay = delay;
     }
 
     /// Lets the accepting end find out, while it is down, that its peer is gone.
@@ -283,7 +303,8 @@ impl ReconnectingSocket {
             self.target.zip(self.timeout)
         {
             let backoff = self.backoff.get_or_insert_with(|| {
-                let backoff = Backoff::new(now, timeout / 3);
+                let delay = if self.epoch == 0 { self.first_probe_delay } else { Duration::ZERO };
+                let backoff = Backoff::new(now, timeout / 3).delayed_by(delay);
                 if self.ends_at_first_refusal { backoff.ending_at_first_refusal() } else { backoff }
             });
             backoff.skip_suspension(now);
@@ -407,10 +428,17 @@ fn send_token(socket: &Socket, token: &ResumeToken) -> io::Result<()> {
     whole.then_some(()).ok_or(ErrorKind::WriteZero.into())
 }
 
-/// Checks a liveness probe. The peer never writes on one, so data means that another process has the port.
+fn refused() -> io::Error {
+    io::Error::new(ErrorKind::ConnectionRefused, "the peer has closed its end")
+}
+
+/// Checks a liveness probe. The peer writes nothing on one but a refusal, so other data means that another
+/// process has the port.
 fn check_probe(socket: Socket) -> (Phase, io::Result<Option<ResumeToken>>) {
-    let outcome = receive_some(&socket, &mut [0]).and_then(|received| match received {
+    let mut byte = [0];
+    let outcome = receive_some(&socket, &mut byte).and_then(|received| match received {
         0 => Ok(None),
+        _ if REFUSAL.starts_with(&byte) => Err(refused()),
         _ => Err(io::Error::new(ErrorKind::ConnectionRefused, "another program has its port")),
     });
     (Phase::Probing(socket), outcome)
@@ -423,6 +451,7 @@ fn read_token(
 ) -> (Phase, io::Result<Option<ResumeToken>>) {
     let (mut token, heard) = begun.unwrap_or_else(|| (Box::new([0; _]), 0));
     match receive_some(&socket, &mut token[heard..]) {
+        Ok(_) if *token == REFUSAL => (Phase::Resuming(socket, token, heard), Err(refused())),
         Ok(more) if heard + more == token.len() => (Phase::Open(socket), Ok(Some(*token))),
         Ok(more) => (Phase::Resuming(socket, token, heard + more), Ok(None)),
         Err(error) => (Phase::Resuming(socket, token, heard), Err(error)),
