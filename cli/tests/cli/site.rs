@@ -5,6 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
+use genever_harness::skip_outside_ci;
+
 use crate::support::{check_report, failed, genever, genever_behind, succeeded};
 
 fn behind(prefix: &str, arguments: &str) -> Command {
@@ -81,4 +83,21 @@ fn shared_memory_beyond_the_limit_on_file_sizes_is_an_error_and_no_signal() {
     let mut command =
         behind("prlimit --fsize=3000", "bench all-reduce --link local --max-bytes 8 --json");
     failed(command.env("GENEVER_MEMORY", "host").output().unwrap(), &["beyond `ulimit -f`"]);
+}
+
+/// In a user namespace even root has an ordinary user's limit on descriptors in flight. These ranks pass 1,560
+/// at once, and 128 ranks pass 16,256.
+#[test]
+fn an_ordinary_user_runs_more_local_ranks_than_fit_in_flight() {
+    if !Command::new("unshare").args(["--user", "true"]).status().is_ok_and(|it| it.success()) {
+        return skip_outside_ci("it needs user namespaces");
+    }
+    let mut command = behind(
+        "unshare --map-root-user prlimit --nofile=256",
+        "bench all-reduce --ranks 40 --min-bytes 160 --max-bytes 160 --json",
+    );
+    command.envs([("GENEVER_MEMORY", "host"), ("NCCL_SOCKET_IFNAME", "=lo")]);
+    let report = succeeded(command.output().unwrap());
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_eq!((&report["link"], &report["rows"][0]["wrong"]), (&"local".into(), &0.into()));
 }

@@ -4,6 +4,7 @@ mod access;
 mod deadlines;
 mod departures;
 mod forks;
+mod in_flight;
 mod interfaces;
 mod interruptions;
 mod life_cycle;

@@ -10,7 +10,8 @@ mod task;
 mod tree;
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -34,9 +35,16 @@ const GRACE: Duration = Duration::from_secs(1);
 /// How often a waiting rank looks at its abort flag.
 const ABORT_POLL: Duration = Duration::from_millis(20);
 
-/// The most descriptors that a rank passes to a peer in one round. A rank holds those of two rounds at
-/// most, from each of its local peers.
-pub(crate) const DESCRIPTORS_PER_ROUND: usize = 16;
+/// The most descriptors that a rank passes to a peer in one round.
+const DESCRIPTORS_PER_ROUND: usize = 16;
+/// The most descriptors that a rank gets in one round, unless it has more peers than this. It holds those of
+/// two rounds at most.
+const RECEIVED_PER_ROUND: usize = 128;
+
+/// Returns how many descriptors a rank may pass to each of its `peers` in one round.
+pub(crate) fn descriptors_per_round(peers: usize) -> usize {
+    (RECEIVED_PER_ROUND / peers.max(1)).clamp(1, DESCRIPTORS_PER_ROUND)
+}
 
 /// Lets any thread fail the group, on all ranks.
 #[derive(Clone, Debug)]
@@ -177,8 +185,20 @@ impl Bootstrap {
     }
 
     /// The number under which descriptor `index` of the current round is passed.
-    pub fn descriptor_number(&self, index: usize) -> u32 {
+    fn descriptor_number(&self, index: usize) -> u32 {
         self.first_open + index as u32
+    }
+
+    /// Passes descriptor `index` of the current round to the local rank that has `handle`. It gives up before
+    /// the other ranks do, so that they learn the cause.
+    pub fn pass_descriptor(
+        &self,
+        handle: &Handle,
+        index: usize,
+        descriptor: BorrowedFd,
+    ) -> io::Result<()> {
+        let hello = handle.hello(Purpose::Window, self.rank, self.descriptor_number(index));
+        handle.pass(hello, descriptor, self.timeout / 2, &self.abort.fault).map(drop)
     }
 
     /// Waits for descriptor `index` of those that rank `from` has passed in the current round.

@@ -23,7 +23,7 @@ use crate::bootstrap::Bootstrap;
 use crate::error::{During, Result};
 use crate::ranks::{Member, Peer};
 use crate::runtime::shared_file;
-use crate::socket::{Handle, Purpose};
+use crate::socket::Handle;
 
 /// How long to wait for a gate before checking which peers are still alive. Ranks that share a GPU without MPS
 /// need several time slices.
@@ -111,8 +111,7 @@ impl Gates {
         bootstrap: &mut Bootstrap,
     ) -> Result<()> {
         for Peer { rank, handle, .. } in peers {
-            let hello = handle.hello(Purpose::Window, member.rank, bootstrap.descriptor_number(0));
-            let passed = handle.pass(hello, self.file.as_fd());
+            let passed = bootstrap.pass_descriptor(handle, 0, self.file.as_fd());
             passed.during(format_args!("passing the engine's gate to rank {rank}"))?;
         }
         peers.iter().try_for_each(|peer| {

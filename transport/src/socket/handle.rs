@@ -4,9 +4,10 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::HANDLE_BYTES;
+use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use subtle::ConstantTimeEq;
@@ -14,7 +15,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use super::send_some;
-use crate::error::{During, Error, Result};
+use crate::error::{During, Error, Fault, Result};
 use crate::runtime::keep_from_children;
 use crate::topology::with_local_scope;
 
@@ -23,6 +24,8 @@ const MAGIC: [u8; 8] = *b"Genever\0";
 const PROTOCOL: u32 = 7;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause between attempts to pass a descriptor. Nothing announces that there is room again.
+const PASS_RETRY: Duration = Duration::from_millis(2);
 
 /// All that a peer needs to connect to a [`Listener`](super::Listener). It grants access to the
 /// group's windows, so it should travel only between the ranks.
@@ -118,32 +121,57 @@ impl Handle {
         Ok(socket)
     }
 
-    /// Connects over the local socket, and sends the greeting with any descriptor. The socket blocks.
-    pub(crate) fn greet_locally(
-        &self,
-        hello: Hello,
-        descriptor: Option<BorrowedFd>,
-    ) -> io::Result<Socket> {
+    /// Connects over the local socket, and sends the greeting. The socket blocks.
+    pub(crate) fn greet_locally(&self, hello: Hello) -> io::Result<Socket> {
         let socket = self.reach_locally()?;
-        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut room);
-        if descriptor.is_some() {
-            ancillary.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-        }
-        // A few bytes on a new socket are sent whole or not at all.
-        let greeting = [IoSlice::new(hello.as_bytes())];
-        rustix::io::retry_on_intr(|| {
-            rustix::net::sendmsg(&socket, &greeting, &mut ancillary, SendFlags::NOSIGNAL)
-        })?;
+        send_greeting(&socket, hello, &mut SendAncillaryBuffer::default())?;
         Ok(socket)
     }
 
     /// Passes `descriptor` along with a local greeting. The socket does not block.
-    pub(crate) fn pass(&self, hello: Hello, descriptor: BorrowedFd) -> io::Result<Socket> {
-        let socket = self.greet_locally(hello, Some(descriptor))?;
+    ///
+    /// All processes of an ordinary user together may have only `ulimit -n` descriptors in flight. Ranks take
+    /// theirs at once, so this waits for room: for up to `timeout`, and until their group has a `fault`.
+    pub(crate) fn pass(
+        &self,
+        hello: Hello,
+        descriptor: BorrowedFd,
+        timeout: Duration,
+        fault: &Fault,
+    ) -> io::Result<Socket> {
+        let (socket, descriptors, start) = (self.reach_locally()?, [descriptor], Instant::now());
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut room);
+        ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
+        loop {
+            match send_greeting(&socket, hello, &mut ancillary) {
+                Err(Errno::TOOMANYREFS) if start.elapsed() < timeout && fault.check().is_ok() => {
+                    std::thread::sleep(PASS_RETRY);
+                }
+                Err(Errno::TOOMANYREFS) => {
+                    return Err(io::Error::other(format!(
+                        "this user's processes have had too many descriptors in flight for {:.1?}: \
+                         continue any that are stopped, or raise ulimit -n",
+                        start.elapsed()
+                    )));
+                }
+                sent => break sent?,
+            }
+        }
         socket.set_nonblocking(true)?;
         Ok(socket)
     }
+}
+
+/// A few bytes on a new socket are sent whole or not at all.
+fn send_greeting(
+    socket: &Socket,
+    hello: Hello,
+    ancillary: &mut SendAncillaryBuffer,
+) -> Result<(), Errno> {
+    let greeting = [IoSlice::new(hello.as_bytes())];
+    let send = || rustix::net::sendmsg(socket, &greeting, ancillary, SendFlags::NOSIGNAL);
+    rustix::io::retry_on_intr(send).map(drop)
 }
 
 impl std::fmt::Debug for Handle {
@@ -224,9 +252,7 @@ impl Dial {
         let socket = keep_from_children(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
         socket.set_tcp_nodelay(true)?;
         match socket.connect(&address.into()) {
-            Err(error)
-                if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
-            {
+            Err(error) if error.raw_os_error() != Some(Errno::INPROGRESS.raw_os_error()) => {
                 Err(error)
             }
             _ => Ok(Self { socket, hello, sent: 0 }),

@@ -30,7 +30,7 @@ impl Revoker {
     pub fn revoke(&self, rank: usize, key: u32, peers: impl Iterator<Item = (Purpose, Handle)>) {
         // A peer that cannot be told has closed the group.
         let tell = |(purpose, handle): (Purpose, Handle)| {
-            handle.greet_locally(handle.hello(purpose, rank, key), None).ok()
+            handle.greet_locally(handle.hello(purpose, rank, key)).ok()
         };
         let notices: Vec<_> = peers.filter_map(tell).collect();
         if notices.is_empty() {

@@ -2,7 +2,8 @@
 //!
 //! Each segment is passed as a descriptor. A part may have thousands, and a process may hold few
 //! descriptors, so they go in rounds: every rank passes some, all ranks say what they have passed, and
-//! each maps and closes what it has received. The ranks' offers announce the first round.
+//! each maps and closes what it has received. The more peers a rank has, the shorter its rounds are.
+//! The ranks' offers announce the first round.
 //! A part in shared host memory is a single segment, whose descriptor is its file.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,12 +14,12 @@ use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
 use super::Backing;
-use crate::bootstrap::{DESCRIPTORS_PER_ROUND, Setup};
+use crate::bootstrap::{Setup, descriptors_per_round};
 use crate::error::{During, Result};
 use crate::memory::Space;
 use crate::ranks::Peer;
 use crate::runtime::shared_file;
-use crate::socket::{Handle, Purpose};
+use crate::socket::Handle;
 
 /// A rank with which this one exchanges mappings. Both use the same kind of memory.
 #[derive(Clone, Copy, Debug)]
@@ -117,7 +118,7 @@ impl Sharing<'_, '_> {
             return Ok(Round::new());
         };
         let mut exports = Vec::new();
-        for segment in segments.iter().take(DESCRIPTORS_PER_ROUND) {
+        for segment in segments.iter().take(descriptors_per_round(self.peers.len())) {
             match context.export(segment.start, 1) {
                 Ok(export) => exports.extend(export),
                 Err(error) => {
@@ -133,12 +134,9 @@ impl Sharing<'_, '_> {
     }
 
     fn pass_descriptor(&self, index: usize, descriptor: BorrowedFd) -> Result<()> {
-        let number = self.setup.bootstrap.descriptor_number(index);
         for MappablePeer { rank: peer, handle, .. } in self.peers {
-            let hello = handle.hello(Purpose::Window, self.setup.rank, number);
-            handle
-                .pass(hello, descriptor)
-                .during(format_args!("passing a window to rank {peer}"))?;
+            let passed = self.setup.bootstrap.pass_descriptor(handle, index, descriptor);
+            passed.during(format_args!("passing a window to rank {peer}"))?;
         }
         Ok(())
     }
@@ -165,13 +163,15 @@ impl Sharing<'_, '_> {
         let mut ranges: Vec<_> = self.peers.iter().filter_map(begin).collect();
         let first_round = |shared: &Option<Shared>| Some(shared.as_ref()?.first_round.clone());
         let mut rounds: Vec<_> = all.iter().map(|it| first_round(it).unwrap_or_default()).collect();
-        let most = all.iter().flatten().map(|shared| shared.segments).max().unwrap_or(0);
-        for next in (DESCRIPTORS_PER_ROUND..most).step_by(DESCRIPTORS_PER_ROUND) {
+        // A rank's rounds are all as long as its first, except for the last.
+        let count = |shared: &Shared| shared.segments.div_ceil(shared.first_round.len().max(1));
+        let per_round = rounds[self.setup.rank].len();
+        for round in 1..all.iter().flatten().map(count).max().unwrap_or(0) {
             let mapped = self.map_round(&rounds, &mut ranges);
             self.setup.bootstrap.end_round();
             // A rank that has left out a round passes no more.
             let has_more = !rounds[self.setup.rank].is_empty();
-            let rest = segments.get(next..).filter(|_| has_more).unwrap_or_default();
+            let rest = segments.get(round * per_round..).filter(|_| has_more).unwrap_or_default();
             let passed = mapped.and_then(|()| self.pass(rest));
             rounds = self.setup.all_gather("passing a window's segments", passed)?;
         }

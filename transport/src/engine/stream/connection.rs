@@ -101,7 +101,7 @@ impl Connection {
         let stream = match link {
             EngineLink::Local => {
                 let hello = handle.hello(Purpose::Stream, member.rank, number as u32);
-                ShmRing::open(&handle, hello).map(boxed)
+                ShmRing::open(routing, &handle, hello).map(boxed)
             }
             EngineLink::Verbs(link) => {
                 Ok(boxed(RdmaByteStream::Connecting(link.connector.dial(handle, class))))

@@ -13,6 +13,7 @@ use memmap2::MmapRaw;
 use socket2::Socket;
 
 use super::byte_stream::ByteStream;
+use crate::engine::Routing;
 use crate::runtime::shared_file;
 use crate::socket::{Handle, Hello, receive_some};
 use crate::sync::{self, AtomicU64};
@@ -41,9 +42,10 @@ pub(super) struct ShmRing {
 
 impl ShmRing {
     /// Makes the rings and passes them to a listener.
-    pub fn open(handle: &Handle, hello: Hello) -> io::Result<Self> {
+    pub fn open(routing: &Routing, handle: &Handle, hello: Hello) -> io::Result<Self> {
         let file = new_file()?;
-        Self::map(handle.pass(hello, file.as_fd())?, &file, 0)
+        let socket = handle.pass(hello, file.as_fd(), routing.timeout, routing.abort.fault())?;
+        Self::map(socket, &file, 0)
     }
 
     /// Takes the end that [`ShmRing::open`] passed.
