@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::memory::MemoryKind;
 use crate::ranks::Link;
 use crate::window::share::{Import, MappablePeer, Sharing, log_unmapped};
-use crate::window::{Backing, Part, StoreMapping};
+use crate::window::{Backing, Part, StoreMapping, Subset};
 
 const STEP: &str = "mapping a window for stores";
 
@@ -41,9 +41,10 @@ pub(super) fn map_window(group: &Group, window: &Window) -> Result<()> {
     let mut mappings = map_parts(&mut setup, group, window, &window_parts, &peers)?;
 
     // Two ranks keep their mappings only if both have one, so that they choose the same way to each other.
-    let mapped: Vec<_> = mappings.iter().map(|mapping| mapping.peer).collect();
+    let candidates = grants.iter().map(|grant| grant.peer.rank);
+    let mapped = Subset::new(candidates, |peer| mappings.iter().any(|it| it.peer == peer));
     let mapped = setup.all_gather(STEP, Ok(mapped))?;
-    mappings.retain(|mapping| mapped[mapping.peer].contains(&rank));
+    mappings.retain(|mapping| mapped[mapping.peer].contains(rank));
     for peer in peers.iter().filter(|peer| mappings.iter().all(|it| it.peer != peer.rank)) {
         let cause =
             "one of the two ranks cannot share its part of this window, or has GENEVER_ADDS=owner";

@@ -1,6 +1,8 @@
 //! The bootstrap network: a binary tree of TCP connections, over which the ranks of a group agree on each
 //! step of set-up, and learn that one of them has failed or died.
 
+mod arrivals;
+mod exchange;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod neighbour;
@@ -17,6 +19,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
+use arrivals::{Arrivals, Outcome};
+use exchange::Exchanges;
 use neighbour::Neighbour;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,7 +32,7 @@ use tree::{Message, Tree, parent};
 
 use crate::error::{Error, Fault, Result};
 use crate::runtime::{CONTROL, ExitHook, Interest, TaskHandle, Waker, is_forked};
-use crate::socket::{Accepted, Handle, Listener, Purpose};
+use crate::socket::{Accepted, Calls, Handle, Listener, Purpose};
 
 /// A waiting rank gives rank 0 this much longer than the timeout, since rank 0 can say who is late.
 const GRACE: Duration = Duration::from_secs(1);
@@ -77,6 +81,7 @@ impl AbortHandle {
 /// A rank's end of the tree. Dropping it tells the neighbours that the rank is leaving, and closes the listener.
 pub(crate) struct Bootstrap {
     rank: usize,
+    ranks: usize,
     timeout: Duration,
     abort: AbortHandle,
     has_absence: Arc<AtomicBool>,
@@ -84,6 +89,7 @@ pub(crate) struct Bootstrap {
     descriptors: HashMap<(usize, u32), OwnedFd>,
     /// The number of the current round's first descriptor. Those below it are not wanted any more.
     first_open: u32,
+    exchanges: Exchanges,
     _exit_hook: ExitHook,
     _task: TaskHandle,
 }
@@ -115,6 +121,7 @@ impl Bootstrap {
             is_listener_polled: false,
             neighbours: tree.neighbours().map(neighbour).collect::<Result<_>>()?,
             tree,
+            calls: Calls::new(waker.subscription(Interest::Changes), timeout),
             commands: their_commands,
             events: their_events,
             fault: fault.clone(),
@@ -132,12 +139,14 @@ impl Bootstrap {
         });
         Ok(Self {
             rank,
+            ranks: handles.len(),
             timeout,
             abort,
             has_absence,
             events,
             descriptors: HashMap::new(),
             first_open: 0,
+            exchanges: Exchanges::default(),
             _exit_hook: exit_hook,
             _task: task,
         })
@@ -153,7 +162,7 @@ impl Bootstrap {
         self.abort.command(Command::Accept(purpose, Box::new(acceptor)));
     }
 
-    /// Returns true if the next all-gather will fail and say why. A wait between two steps must then end.
+    /// Returns true if the next step will fail and say why. A wait between two steps must then end.
     pub fn has_failed(&self) -> bool {
         self.abort.fault.check().is_err() || self.has_absence.load(Ordering::Relaxed)
     }
@@ -165,23 +174,48 @@ impl Bootstrap {
         mine: Result<T>,
         aborted: &dyn Fn() -> bool,
     ) -> Result<Vec<T>> {
+        let encode = |value| postcard::to_stdvec(&value).map_err(|error| garbled(step, error));
+        let all = self.take_step(step, mine.and_then(encode).map(Some), aborted)?;
+        if all.len() != self.ranks {
+            return Err(garbled(step, "some ranks have brought no value"));
+        }
+        all.iter()
+            .map(|it| postcard::from_bytes(it).map_err(|error| garbled(step, error)))
+            .collect()
+    }
+
+    /// Waits for all ranks, and returns `mine` only if each has a success. This is a reduction, so its
+    /// messages do not grow with the group.
+    pub fn agree<T>(
+        &mut self,
+        step: &str,
+        mine: Result<T>,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<T> {
+        self.take_step(step, mine.as_ref().map(|_| None).map_err(Clone::clone), aborted)?;
+        mine
+    }
+
+    /// Waits for all ranks, and returns the values that they have brought. A rank's own error comes first.
+    fn take_step(
+        &mut self,
+        step: &str,
+        mine: Result<Option<Vec<u8>>>,
+        aborted: &dyn Fn() -> bool,
+    ) -> Result<Vec<Vec<u8>>> {
         let _step = genever_telemetry::trace::step(format_args!("all ranks: {step}"));
-        let garbled = |error| Error::Internal(format!("a message at {step} is garbled: {error}"));
-        let contribution = postcard::to_stdvec(&mine).map_err(garbled)?;
-        let arrived = Message::Arrived { rank: self.rank, step: step.to_owned(), contribution };
-        self.abort.command(Command::Tree(arrived));
+        let own_error = mine.as_ref().err().cloned();
+        let arrival = Arrivals::of_rank(self.rank, step, mine.map_err(|error| error.to_string()));
+        self.abort.command(Command::Tree(Message::Arrived(arrival)));
         let due = Instant::now() + self.timeout + GRACE;
-        let gathered = loop {
-            if let Some(gathered) = self.wait(step, due, aborted)? {
-                break gathered;
+        let outcome = loop {
+            if let Some(outcome) = self.wait(step, due, aborted)? {
+                break outcome;
             }
         };
-        mine?;
-        let read = |(rank, bytes): (usize, &Vec<u8>)| {
-            let theirs: Result<T> = postcard::from_bytes(bytes).map_err(garbled)?;
-            theirs.map_err(|error| Error::Remote(format!("{step} failed on rank {rank}: {error}")))
-        };
-        gathered.iter().enumerate().map(read).collect()
+        outcome.map_err(|(rank, error)| {
+            own_error.unwrap_or(Error::Remote(format!("{step} failed on rank {rank}: {error}")))
+        })
     }
 
     /// The number under which descriptor `index` of the current round is passed.
@@ -219,16 +253,24 @@ impl Bootstrap {
         self.descriptors.retain(|&(_, number), _| number >= self.first_open);
     }
 
-    /// Waits briefly for one event, and returns it if it is the result of an all-gather.
+    /// Waits briefly for one event, and returns it if it is the result of a step.
     fn wait(
         &mut self,
         step: &str,
         due: Instant,
         aborted: &dyn Fn() -> bool,
-    ) -> Result<Option<Vec<Vec<u8>>>> {
+    ) -> Result<Option<Outcome>> {
         let rank = self.rank;
         let cause = match self.events.recv_timeout(ABORT_POLL) {
-            Ok(Event::Tree(Message::Gathered(gathered))) => return Ok(Some(gathered)),
+            Ok(Event::Tree(Message::Finished(outcome))) => return Ok(Some(outcome)),
+            Ok(Event::Received { from, message }) => {
+                self.exchanges.receive(from, &message);
+                return Ok(None);
+            }
+            Ok(Event::Delivered(id, outcome)) => {
+                self.exchanges.confirm(id, outcome);
+                return Ok(None);
+            }
             Ok(Event::Descriptor { from, number, descriptor }) => {
                 if number >= self.first_open {
                     self.descriptors.insert((from, number), descriptor);
@@ -251,6 +293,10 @@ impl Bootstrap {
         self.abort.fault.note(Error::Remote(cause.clone()));
         Err(Error::Remote(cause))
     }
+}
+
+fn garbled(step: &str, cause: impl std::fmt::Display) -> Error {
+    Error::Internal(format!("a message at {step} is garbled: {cause}"))
 }
 
 impl Drop for Bootstrap {

@@ -28,8 +28,7 @@ impl Setup<'_> {
 
     /// Waits for all ranks, and returns `mine` only if each has a success.
     pub fn agree<T>(&mut self, step: &str, mine: Result<T>) -> Result<T> {
-        self.all_gather(step, mine.as_ref().map(drop).map_err(Clone::clone))?;
-        mine
+        self.bootstrap.agree(step, mine, self.aborted)
     }
 
     pub fn abort_handle(&self) -> &AbortHandle {

@@ -1,16 +1,18 @@
 //! A group's task on the control thread: it answers the listener and keeps the tree's connections.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use super::exchange::MessageId;
 use super::neighbour::Neighbour;
 use super::tree::{Message, Tree};
 use crate::error::{Error, Fault, Result};
 use crate::runtime::Task;
-use crate::socket::{Accepted, Listener, Purpose};
+use crate::socket::{Accepted, Calls, DialTarget, Listener, Purpose};
 
 /// How long a rank that closes or exits waits for its neighbours to acknowledge that.
 pub(super) const LINGER: Duration = Duration::from_secs(1);
@@ -23,6 +25,8 @@ pub(super) type Acceptor = Box<dyn Fn(Accepted) + Send>;
 pub(super) enum Command {
     Tree(Message),
     Accept(Purpose, Acceptor),
+    /// Sends a message of an exchange straight to its rank.
+    Send(MessageId, DialTarget, Vec<u8>),
     /// The process exits with this status. The sender is dropped once the neighbours know.
     Exit(i32, Sender<()>),
     /// The rank closes the group. The sender is dropped once the neighbours know.
@@ -32,7 +36,18 @@ pub(super) enum Command {
 /// What the task tells the rank.
 pub(super) enum Event {
     Tree(Message),
-    Descriptor { from: usize, number: u32, descriptor: OwnedFd },
+    Descriptor {
+        from: usize,
+        number: u32,
+        descriptor: OwnedFd,
+    },
+    /// A peer's message of an exchange. The peer learns of its delivery only after this event.
+    Received {
+        from: usize,
+        message: Vec<u8>,
+    },
+    /// The outcome of a [`Command::Send`].
+    Delivered(MessageId, io::Result<()>),
 }
 
 pub(super) struct BootstrapTask {
@@ -43,6 +58,7 @@ pub(super) struct BootstrapTask {
     pub is_listener_polled: bool,
     pub tree: Tree,
     pub neighbours: Vec<Neighbour>,
+    pub calls: Calls<MessageId>,
     pub commands: Receiver<Command>,
     pub events: Sender<Event>,
     pub fault: Arc<Fault>,
@@ -74,13 +90,15 @@ impl Task for BootstrapTask {
         if let Some(cause) = self.tree.check_time(now) {
             self.fault.postpone(Error::Remote(format!("rank {}: {cause}", self.rank)));
         }
+        self.pass_direct_messages();
         self.exchange(now);
         self.has_absence.store(self.tree.has_absence(), Ordering::Relaxed);
         let is_settled = self.neighbours.iter().all(Neighbour::is_settled);
         self.waiters.retain(|&(due, _)| !is_settled && now < due);
         let waiters = self.waiters.iter().map(|&(due, _)| due);
         let neighbours = self.neighbours.iter().filter_map(|neighbour| neighbour.due(now));
-        Ok(neighbours.chain(waiters).chain(self.tree.due()).chain(retry).min())
+        let others = [self.tree.due(), self.calls.due(now), retry];
+        Ok(neighbours.chain(waiters).chain(others.into_iter().flatten()).min())
     }
 }
 
@@ -93,6 +111,7 @@ impl BootstrapTask {
                 early.for_each(&acceptor);
                 self.acceptors.push((purpose, acceptor));
             }
+            Command::Send(id, target, message) => self.calls.call(id, target, &message),
             Command::Exit(status, waiter) => {
                 self.tree.tell_neighbours(&Message::Exiting(status));
                 self.waiters.push((now + LINGER, waiter));
@@ -116,6 +135,7 @@ impl BootstrapTask {
                     neighbour.admit(arrival);
                 }
             }
+            Purpose::Exchange => self.calls.admit(arrival),
             Purpose::Window => match arrival.descriptor {
                 Some(descriptor) => {
                     let _ = self.events.send(Event::Descriptor { from, number, descriptor });
@@ -130,6 +150,16 @@ impl BootstrapTask {
                 Some((_, acceptor)) => acceptor(arrival),
                 None => self.unclaimed.push(arrival),
             },
+        }
+    }
+
+    fn pass_direct_messages(&mut self) {
+        self.calls.serve(|from, message| {
+            let _ = self.events.send(Event::Received { from, message: message.to_vec() });
+            Vec::new()
+        });
+        for (id, reply) in self.calls.advance() {
+            let _ = self.events.send(Event::Delivered(id, reply.map(drop)));
         }
     }
 

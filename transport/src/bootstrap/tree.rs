@@ -1,20 +1,26 @@
-//! All-gather and fault reports over a binary tree of ranks, without sockets or a clock.
+//! Agreements, all-gathers and fault reports over a binary tree of ranks, without sockets or a clock.
 //!
-//! Each rank's contribution travels to rank 0 on its own, whether or not the ranks on the way have
-//! arrived. So rank 0 knows exactly who is late, and tells everyone.
+//! A rank tells its parent in one message that its whole subtree has reached a step. If some of the subtree
+//! are late, it passes on the others after a moment. So rank 0 knows exactly who is late, and tells everyone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::arrivals::{Arrivals, Outcome, Present};
+
+/// How long a rank holds arrivals back for the rest of its subtree. Over the 16 levels of the largest tree,
+/// this stays within the grace that waiting ranks give rank 0.
+const HOLD: Duration = Duration::from_millis(40);
+
 /// What neighbours send each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// Toward rank 0: one rank has reached `step`.
-    Arrived { rank: usize, step: String, contribution: Vec<u8> },
-    /// From rank 0: everyone's contribution.
-    Gathered(Vec<Vec<u8>>),
+    /// Toward rank 0: ranks have reached a step.
+    Arrived(Arrivals),
+    /// From rank 0: all ranks have reached the step.
+    Finished(Outcome),
     /// In every direction: the group is broken.
     Failed(String),
     /// The sender is closing the group in an orderly way.
@@ -51,14 +57,15 @@ pub(super) struct Tree {
     pub outbox: Vec<(usize, Message)>,
 }
 
-/// What rank 0 has received of the current all-gather.
+/// What a rank has received of the current step, until its whole subtree is there.
 #[derive(Debug)]
 struct Round {
-    step: String,
-    first: usize,
-    due: Instant,
-    contributions: Vec<Option<Vec<u8>>>,
-    missing: usize,
+    /// What the parent has not been told.
+    held: Arrivals,
+    /// The children whose subtrees are there, and this rank if it is.
+    complete: Vec<usize>,
+    /// When `held` is passed on, or at rank 0 when the late ranks are named.
+    due: Option<Instant>,
 }
 
 impl Tree {
@@ -90,21 +97,17 @@ impl Tree {
     pub fn receive(&mut self, from: usize, message: Message, now: Instant) {
         match message {
             _ if self.is_over => {}
-            Message::Arrived { rank, step, contribution } => {
+            Message::Arrived(arrivals) => {
+                let Arrivals { step, first, .. } = &arrivals;
                 if from == self.rank {
                     self.awaited = Some(step.clone());
                 }
-                match (&self.absence, parent(self.rank)) {
-                    (Some(absence), _) => {
-                        self.fail(format!("{absence}, and rank {rank} is at {step}"))
-                    }
-                    (None, Some(parent)) => {
-                        self.outbox.push((parent, Message::Arrived { rank, step, contribution }))
-                    }
-                    (None, None) => self.collect(rank, step, contribution, now),
+                match &self.absence {
+                    Some(absence) => self.fail(format!("{absence}, and rank {first} is at {step}")),
+                    None => self.collect(from, arrivals, now),
                 }
             }
-            Message::Gathered(_) => {
+            Message::Finished(_) => {
                 self.awaited = None;
                 self.outbox
                     .extend(self.children().chain([self.rank]).map(|to| (to, message.clone())));
@@ -127,9 +130,10 @@ impl Tree {
         let absence =
             format!("rank {rank} has {}", if exited { "exited" } else { "closed the group" });
         // A waiting rank fails the group itself, since rank 0 or a rank on the way to it may be the one that
-        // left. An all-gather's result always arrives before the news that one of its receivers has left.
+        // left. A step's result always arrives before the news that one of its receivers has left.
         let own = self.awaited.as_ref().map(|step| (self.rank, step));
-        if let Some((waiter, step)) = own.or(self.round.as_ref().map(|it| (it.first, &it.step))) {
+        let below = self.round.as_ref().map(|round| (round.held.first, &round.held.step));
+        if let Some((waiter, step)) = own.or(below) {
             return self.fail(format!("{absence}, and rank {waiter} is at {step}"));
         }
         (self.absence, self.has_exit) = (Some(absence), exited);
@@ -170,14 +174,21 @@ impl Tree {
 
     /// Returns when [`Tree::check_time`] next has something to do.
     pub fn due(&self) -> Option<Instant> {
-        self.round.as_ref().map(|round| round.due).or(self.exit_due.map(|(_, due)| due))
+        self.round.as_ref().and_then(|round| round.due).or(self.exit_due.map(|(_, due)| due))
     }
 
     /// Returns a cause, once, if a rank exited as long ago as the timeout. A kernel may still be waiting
     /// for its signal, and only the timeout can reveal that.
     pub fn check_time(&mut self, now: Instant) -> Option<String> {
-        if let Some(round) = self.round.take_if(|round| now >= round.due) {
-            self.name_the_late(&round);
+        if let Some(round) = &mut self.round
+            && round.due.take_if(|due| now >= *due).is_some()
+        {
+            let none = round.held.emptied();
+            let held = std::mem::replace(&mut round.held, none);
+            match parent(self.rank) {
+                Some(parent) => self.outbox.push((parent, Message::Arrived(held))),
+                None => self.name_the_late(&held),
+            }
         }
         let (rank, _) = self.exit_due.take_if(|(_, due)| now >= *due)?;
         Some(format!(
@@ -186,10 +197,15 @@ impl Tree {
         ))
     }
 
-    fn name_the_late(&mut self, round: &Round) {
+    fn name_the_late(&mut self, arrivals: &Arrivals) {
+        let present: HashSet<_> = arrivals.present.iter().copied().collect();
+        let absent = |rank: usize| {
+            let mut path = std::iter::successors(Some(rank), |&rank| parent(rank));
+            !present.contains(&Present::Rank(rank))
+                && !path.any(|root| present.contains(&Present::Subtree(root)))
+        };
         // A rank that never connected also cuts off those below it, which are not to blame.
-        let absent = |rank: usize| round.contributions[rank].is_none();
-        let blameless = |rank| round.step == CONNECT && parent(rank).is_some_and(absent);
+        let blameless = |rank| arrivals.step == CONNECT && parent(rank).is_some_and(absent);
         let late: Vec<_> =
             (0..self.ranks).filter(|&rank| absent(rank) && !blameless(rank)).collect();
         let named: Vec<_> = late.iter().take(8).map(|rank| format!("rank {rank}")).collect();
@@ -201,40 +217,42 @@ impl Tree {
         self.fail(format!(
             "{}{more} did not arrive at {} within {:?} (GENEVER_TIMEOUT)",
             named.join(", "),
-            round.step,
+            arrivals.step,
             self.timeout
         ));
     }
 
-    fn collect(&mut self, rank: usize, step: String, contribution: Vec<u8>, now: Instant) {
+    fn collect(&mut self, from: usize, arrivals: Arrivals, now: Instant) {
+        let (parent, expected) = (parent(self.rank), 1 + self.children().count());
         let round = self.round.get_or_insert_with(|| Round {
-            step: step.clone(),
-            first: rank,
-            due: now + self.timeout,
-            contributions: vec![None; self.ranks],
-            missing: self.ranks,
+            held: arrivals.emptied(),
+            complete: Vec::new(),
+            due: None,
         });
-        if round.step != step {
+        if round.held.step != arrivals.step {
+            let (Arrivals { step, first, .. }, held) = (arrivals, &round.held);
             let cause =
-                format!("rank {rank} is at {step}, but rank {} is at {}", round.first, round.step);
+                format!("rank {first} is at {step}, but rank {} is at {}", held.first, held.step);
             return self.fail(cause);
         }
-        match round.contributions.get_mut(rank) {
-            Some(place @ None) => *place = Some(contribution),
-            _ => {
-                return self.fail(format!(
-                    "two processes claim rank {rank}, or it is not one of {}",
-                    self.ranks
-                ));
-            }
+        if round.complete.contains(&from) || parent == Some(from) {
+            return self.fail(format!("two processes claim rank {from}"));
         }
-        round.missing -= 1;
-        if let Some(round) = self.round.take_if(|round| round.missing == 0) {
-            self.receive(
-                self.rank,
-                Message::Gathered(round.contributions.into_iter().flatten().collect()),
-                now,
-            );
+        if arrivals.is_complete {
+            let present = if from == self.rank { Present::Rank } else { Present::Subtree };
+            round.held.present.push(present(from));
+            round.complete.push(from);
+        }
+        round.held.add(arrivals);
+        round.due.get_or_insert(now + if parent.is_some() { HOLD } else { self.timeout });
+        let Some(Round { mut held, .. }) = self.round.take_if(|it| it.complete.len() == expected)
+        else {
+            return;
+        };
+        (held.is_complete, held.present) = (true, Vec::new());
+        match parent {
+            Some(parent) => self.outbox.push((parent, Message::Arrived(held))),
+            None => self.receive(self.rank, Message::Finished(held.outcome()), now),
         }
     }
 
@@ -261,20 +279,34 @@ mod tests {
     struct Forest {
         trees: Vec<Tree>,
         told: Vec<Vec<Message>>,
+        /// The length of each message between two ranks.
+        lengths: Vec<usize>,
         start: Instant,
     }
 
     impl Forest {
         fn new(ranks: usize) -> Self {
             let trees = (0..ranks).map(|rank| Tree::new(rank, ranks, TIMEOUT)).collect();
-            Self { trees, told: vec![Vec::new(); ranks], start: Instant::now() }
+            let told = vec![Vec::new(); ranks];
+            Self { trees, told, lengths: Vec::new(), start: Instant::now() }
         }
 
         fn arrive(&mut self, rank: usize, step: &str) {
-            let message =
-                Message::Arrived { rank, step: step.to_owned(), contribution: vec![rank as u8] };
+            self.bring(rank, step, Ok(Some(vec![rank as u8])));
+        }
+
+        fn bring(&mut self, rank: usize, step: &str, brought: Result<Option<Vec<u8>>, String>) {
+            let message = Message::Arrived(Arrivals::of_rank(rank, step, brought));
             self.trees[rank].receive(rank, message, self.start);
             self.settle();
+        }
+
+        /// Lets the ranks pass on what they hold, children before their parents.
+        fn end_holds(&mut self) {
+            for rank in (1..self.trees.len()).rev() {
+                self.trees[rank].check_time(self.start + HOLD);
+                self.settle();
+            }
         }
 
         fn settle(&mut self) {
@@ -286,7 +318,10 @@ mod tests {
         fn pass_one(&mut self, from: usize) {
             match self.trees[from].outbox.remove(0) {
                 (to, message) if to == from => self.told[to].push(message),
-                (to, message) => self.trees[to].receive(from, message, self.start),
+                (to, message) => {
+                    self.lengths.push(postcard::to_stdvec(&message).unwrap().len());
+                    self.trees[to].receive(from, message, self.start);
+                }
             }
         }
 
@@ -296,24 +331,50 @@ mod tests {
     }
 
     #[test]
-    fn every_rank_gets_every_contribution() {
-        for ranks in 1..20 {
+    fn every_rank_gets_every_contribution_however_late_some_are() {
+        for (ranks, pause_after) in (1..20).flat_map(|ranks| (0..ranks).map(move |it| (ranks, it)))
+        {
             let mut forest = Forest::new(ranks);
-            (0..ranks).rev().for_each(|rank| forest.arrive(rank, "step"));
-            forest.all_were_told(Message::Gathered(
-                (0..ranks as u8).map(|rank| vec![rank]).collect(),
-            ));
+            (pause_after..ranks).for_each(|rank| forest.arrive(rank, "step"));
+            forest.end_holds();
+            (0..pause_after).for_each(|rank| forest.arrive(rank, "step"));
+            let all = (0..ranks as u8).map(|rank| vec![rank]).collect();
+            forest.all_were_told(Message::Finished(Ok(all)));
         }
     }
 
     #[test]
-    fn a_late_rank_is_named_to_all() {
-        let mut forest = Forest::new(9);
-        (0..9).filter(|&rank| rank != 3).for_each(|rank| forest.arrive(rank, "registration"));
-        forest.trees[0].check_time(forest.start + TIMEOUT);
-        forest.settle();
-        let cause = "rank 3 did not arrive at registration within 5s (GENEVER_TIMEOUT)";
-        forest.all_were_told(Message::Failed(cause.to_owned()));
+    fn an_agreement_is_one_short_message_each_way_on_each_connection() {
+        let mut forest = Forest::new(1024);
+        (0..1024).for_each(|rank| forest.bring(rank, "step", Ok(None)));
+        forest.all_were_told(Message::Finished(Ok(Vec::new())));
+        assert_eq!(forest.lengths.len(), 2 * 1023);
+        assert_eq!(forest.lengths.iter().max(), Some(&12));
+    }
+
+    #[test]
+    fn all_get_the_error_of_the_lowest_rank_that_has_one() {
+        let mut forest = Forest::new(20);
+        for rank in (0..20).rev() {
+            let error = [17, 4, 9].contains(&rank).then(|| format!("error {rank}"));
+            forest.bring(rank, "step", error.map_or(Ok(None), Err));
+        }
+        forest.all_were_told(Message::Finished(Err((4, "error 4".to_owned()))));
+    }
+
+    #[test]
+    fn late_ranks_are_named_to_all_wherever_they_are() {
+        for (one, other) in (0..12).flat_map(|one| (one + 1..12).map(move |other| (one, other))) {
+            let mut forest = Forest::new(12);
+            let on_time = (0..12).filter(|rank| ![one, other].contains(rank));
+            on_time.for_each(|rank| forest.arrive(rank, "registration"));
+            forest.end_holds();
+            forest.trees[0].check_time(forest.start + TIMEOUT);
+            forest.settle();
+            forest.all_were_told(Message::Failed(format!(
+                "rank {one}, rank {other} did not arrive at registration within 5s (GENEVER_TIMEOUT)"
+            )));
+        }
     }
 
     #[test]
@@ -359,7 +420,7 @@ mod tests {
         fn word_of_closing_never_overtakes_the_last_result(turns: Vec<u8>) {
             let (mut forest, mut turns) = (Forest::new(7), turns.into_iter());
             (1..7).for_each(|rank| forest.arrive(rank, "step"));
-            let last = Message::Arrived { rank: 0, step: "step".to_owned(), contribution: vec![0] };
+            let last = Message::Arrived(Arrivals::of_rank(0, "step", Ok(Some(vec![0]))));
             forest.trees[0].receive(0, last, forest.start);
             let mut next = |forest: &Forest| {
                 let first = turns.next().map_or(0, usize::from);
@@ -371,7 +432,7 @@ mod tests {
                     forest.trees[from].leave();
                 }
             }
-            forest.all_were_told(Message::Gathered((0..7).map(|rank| vec![rank]).collect()));
+            forest.all_were_told(Message::Finished(Ok((0..7).map(|rank| vec![rank]).collect())));
         }
     }
 

@@ -2,6 +2,9 @@
 
 mod link;
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 pub(crate) use link::Peer;
 pub use link::{Link, StepDown};
 use parking_lot::{Mutex, MutexGuard};
@@ -10,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bootstrap::{AbortHandle, Bootstrap};
 use crate::error::Result;
+use crate::queue::Peers;
 
 /// Identifies one rank of one group within the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +54,39 @@ impl Ranks {
 
     /// Waits for all ranks, and returns `mine` only if each has a success.
     pub fn agree<T>(&self, step: &str, mine: Result<T>) -> Result<T> {
-        self.all_gather(step, mine.as_ref().map(drop).map_err(Clone::clone))?;
-        mine
+        self.bootstrap().agree(step, mine, &|| false)
+    }
+
+    /// Gives each listed rank its value, and returns the values for this rank by their senders. If any rank
+    /// brings an error, all get it.
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        step: &str,
+        mine: Result<Vec<(usize, T)>>,
+    ) -> Result<BTreeMap<usize, T>> {
+        let address = |(peer, value): (usize, T)| (peer, self.peers[peer].handle, value);
+        let addressed = mine.map(|values| values.into_iter().map(address).collect());
+        self.bootstrap().exchange(step, addressed)
+    }
+
+    /// Returns, in rising order, the ranks that this one addresses and those that address it. Every rank must
+    /// call this, with its checked peers.
+    pub fn mutual_peers(&self, step: &str, mine: Result<Peers>) -> Result<Arc<[usize]>> {
+        // A list may be as long as the group, so only the ranks on it hear of it.
+        let rule = |peers: &Peers| (!matches!(peers, Peers::List(_))).then(|| peers.clone());
+        let rules = self.all_gather(step, mine.as_ref().map(rule).map_err(Clone::clone))?;
+        let (mine, rank) = (mine?, self.member.rank);
+        let mut listers = BTreeMap::new();
+        if rules.contains(&None) {
+            let list = if let Peers::List(list) = &mine { &list[..] } else { &[] };
+            listers = self.exchange(step, Ok(list.iter().map(|&peer| (peer, ())).collect()))?;
+        }
+        let is_mutual = |&peer: &usize| {
+            mine.includes(rank, peer)
+                || listers.contains_key(&peer)
+                || rules[peer].as_ref().is_some_and(|theirs| theirs.includes(peer, rank))
+        };
+        Ok((0..rules.len()).filter(is_mutual).collect())
     }
 
     /// Locks the bootstrap network, for several steps that no other thread may come between.

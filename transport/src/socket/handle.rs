@@ -222,6 +222,8 @@ pub(crate) enum Purpose {
     RdmaStream = 6,
     /// Exchanges the addresses of an RDMA connection for two-sided messages.
     RdmaMessages = 7,
+    /// Brings what a rank tells this one alone at a step of set-up.
+    Exchange = 8,
     /// Revokes a window that was passed. The number is its owner's key.
     Revoke = 16,
     /// Revokes a window that was mapped for stores. The number is its owner's key.

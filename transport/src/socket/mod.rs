@@ -4,6 +4,7 @@
 //! [`Hello`] that repeats the secret; nothing else is parsed before that.
 
 mod backoff;
+mod calls;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod handle;
@@ -13,6 +14,7 @@ mod locality;
 mod reconnecting;
 mod shared;
 
+pub(crate) use calls::Calls;
 pub use handle::Handle;
 use handle::{Dial, notice_silence};
 pub(crate) use handle::{Hello, Purpose};

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use genever_kernels::{Distance, Gpu, PeerPath};
 
+use super::Subset;
 use super::proof::prove;
 use super::share::{MappablePeer, log_unmapped};
 use crate::bootstrap::Setup;
@@ -59,11 +60,14 @@ impl PeerAccess {
             return Ok(grants);
         }
         let allowed = self.allowed(space);
-        let ranks = |grants: &Vec<Grant>| grants.iter().map(|it| it.peer.rank).collect();
+        let ranks = |grants: &Vec<Grant>| {
+            let candidates = self.host_peers.iter().map(|peer| peer.rank);
+            Subset::new(candidates, |rank| grants.iter().any(|it| it.peer.rank == rank))
+        };
         let mine = allowed.as_ref().map(ranks).map_err(Clone::clone);
-        let all: Vec<Vec<usize>> = setup.all_gather("comparing peer access", mine)?;
+        let all = setup.all_gather("comparing peer access", mine)?;
         let (mut grants, rank) = (allowed?, setup.rank);
-        for refused in grants.extract_if(.., |it| !all[it.peer.rank].contains(&rank)) {
+        for refused in grants.extract_if(.., |it| !all[it.peer.rank].contains(rank)) {
             log_unmapped(
                 refused.peer.rank,
                 &"that rank allows no peer access, and its log says why",

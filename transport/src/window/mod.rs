@@ -11,6 +11,7 @@ mod registry;
 mod revoke;
 pub(crate) mod share;
 mod stores;
+mod subset;
 mod table;
 
 pub(crate) use access::{Grant, HostPeer, PeerAccess};
@@ -19,4 +20,5 @@ pub(crate) use nic::{NicRegion, RemoteKey, ZeroBasedKey};
 pub(crate) use registry::WindowRegistry;
 pub(crate) use revoke::Revoker;
 pub(crate) use stores::{StoreMapping, StoreTable};
+pub(crate) use subset::Subset;
 pub(crate) use table::{Entry, Part, WindowTable};

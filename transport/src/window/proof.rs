@@ -10,8 +10,8 @@
 use genever_kernels::Stream;
 use zerocopy::IntoBytes;
 
-use super::Backing;
 use super::share::{Import, MappablePeer, Sharing, log_unmapped};
+use super::{Backing, Subset};
 use crate::bootstrap::Setup;
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
@@ -38,20 +38,22 @@ pub(super) fn prove(
         }
         failed.push(import.peer);
     }
-    let mapped: Vec<_> = imports.iter().map(|import| import.peer).collect();
+    let candidates = || peers.iter().map(|peer| peer.rank);
+    let mapped = Subset::new(candidates(), |peer| imports.iter().any(|it| it.peer == peer));
     let mapped = setup.all_gather(STEP, Ok(mapped))?;
 
     let mut arrived = vec![0_u64; ranks];
     let read = target.map_or(Ok(()), |target| target.read(0, arrived.as_mut_bytes()));
-    let writers = peers.iter().map(|peer| peer.rank).filter(|&peer| mapped[peer].contains(&rank));
+    let writers = candidates().filter(|&peer| mapped[peer].contains(rank));
     failed.extend(writers.filter(|&peer| arrived[peer] != pattern(peer, rank)));
+    let failed = Subset::new(candidates(), |peer| failed.contains(&peer));
     let failed = setup.all_gather(STEP, read.map(|()| failed))?;
 
     let (mut unproven, mut broken) = (Vec::new(), Vec::new());
-    for peer in peers.iter().map(|peer| peer.rank) {
-        if failed[rank].contains(&peer) || failed[peer].contains(&rank) {
+    for peer in candidates() {
+        if failed[rank].contains(peer) || failed[peer].contains(rank) {
             broken.push(peer);
-        } else if !mapped[rank].contains(&peer) || !mapped[peer].contains(&rank) {
+        } else if !mapped[rank].contains(peer) || !mapped[peer].contains(rank) {
             log_unmapped(peer, &"the driver refuses peer access in one direction or both");
             unproven.push(peer);
         }
