@@ -212,11 +212,7 @@ impl Backend for Mlx5Backend {
 
     /// A queue pair needs another to face it, so two ranks have one if either addresses the other.
     fn choose_peers(&self, ranks: &Ranks, step: &str, mine: Result<Peers>) -> Result<Arc<[usize]>> {
-        let all = ranks.all_gather(step, mine)?;
-        let rank = ranks.member.rank;
-        let faces =
-            |&peer: &usize| all[rank].includes(rank, peer) || all[peer].includes(peer, rank);
-        Ok((0..all.len()).filter(faces).collect())
+        ranks.mutual_peers(step, mine)
     }
 
     fn create_queues(

@@ -13,9 +13,6 @@ use crate::error::{Error, Fault, Result};
 use crate::queue::{QueueInfo, QueueShape};
 use crate::ranks::{Member, Ranks};
 
-/// The most queue pair numbers, of all ranks together, in one exchange.
-const MAX_NUMBERS: usize = 4 << 20;
-
 pub(super) struct Mlx5Queues {
     set: Arc<QueuePairs>,
     _watch: Watch,
@@ -98,27 +95,17 @@ fn exchange_numbers(
     shape: &QueueShape,
     set: Result<&QueuePairs, &Error>,
 ) -> Result<Vec<u32>> {
-    let mut faced = Vec::with_capacity(shape.main_queues());
-    let mut bootstrap = ranks.bootstrap();
-    let (width, at_once) = (shape.peers.len(), (MAX_NUMBERS / shape.ranks / shape.ranks).max(1));
-    let all_peers: Vec<Vec<usize>> =
-        bootstrap.all_gather("listing peers", Ok(shape.peers.to_vec()), &|| false)?;
-    for first in (0..shape.contexts).step_by(at_once) {
-        let contexts = at_once.min(shape.contexts - first);
-        let numbers = |set: &QueuePairs| {
-            set.queues[first * width..][..contexts * width].iter().map(|it| it.number).collect()
-        };
-        let mine = set.map(numbers).map_err(Clone::clone);
-        let all: Vec<Vec<u32>> = bootstrap.all_gather("creating queue pairs", mine, &|| false)?;
-        for context in 0..contexts {
-            for &peer in &*shape.peers {
-                let column = all_peers[peer].binary_search(&ranks.member.rank).ok();
-                let position = column.map(|column| context * all_peers[peer].len() + column);
-                faced.push(*position.and_then(|position| all[peer].get(position)).ok_or_else(
-                    || Error::Internal(format!("rank {peer} has no queue pair for this rank")),
-                )?);
-            }
-        }
-    }
-    Ok(faced)
+    let width = shape.peers.len();
+    let numbers = |set: &QueuePairs, column: usize| -> Vec<u32> {
+        set.queues[column..shape.main_queues()].iter().step_by(width).map(|it| it.number).collect()
+    };
+    let by_peer = |set| (0..width).map(|at| (shape.peers[at], numbers(set, at))).collect();
+    let theirs = ranks.exchange("creating queue pairs", set.map(by_peer).map_err(Clone::clone))?;
+    let faced = |position| {
+        let (peer, context, _) = shape.locate(position);
+        let number = theirs.get(&peer).and_then(|numbers| numbers.get(context).copied());
+        number
+            .ok_or_else(|| Error::Internal(format!("rank {peer} has no queue pair for this rank")))
+    };
+    (0..shape.main_queues()).map(faced).collect()
 }
