@@ -162,7 +162,8 @@ unsafe fn create_context(
             traffic_class,
             ..QueueOptions::default()
         };
-        let poster = Arc::new(Poster::with_peers(group, &options, &peers)?);
+        // NCCL creates a context with the first window, whether or not the job will use RMA.
+        let poster = Arc::new(Poster::on_demand(group, &options, &peers)?);
         let request = |_| Request { poster: poster.clone(), ticket: Mutex::default() };
         let requests =
             |_| Requests { next: AtomicUsize::new(0), all: std::array::from_fn(request) };

@@ -11,7 +11,9 @@ use genever_rdma::MemoryOrdering;
 
 use crate::error::{Fault, Result};
 use crate::memory::Space;
-use crate::queue::{Layout, Peers, QueueInfo, QueueShape, RingMemory, ValueTables, Writers};
+use crate::queue::{
+    Connecting, Layout, Peers, QueueInfo, QueueShape, RingMemory, ValueTables, Writers,
+};
 use crate::ranks::Ranks;
 use crate::topology::Port;
 use crate::window::{Backing, NicRegion};
@@ -75,11 +77,11 @@ pub(crate) trait Backend: Send + Sync {
 
 /// A set of queues that a backend executes. A queue is named by its position in the [`QueueShape`].
 pub(crate) trait QueueSet: Debug + Send + Sync {
-    /// The address of NCCL's context array.
+    /// The address of NCCL's context array, or 0 if the set has none because it connects on demand.
     fn contexts(&self) -> u64;
 
-    /// What is needed to post to each queue.
-    fn queues(&self) -> &[QueueInfo];
+    /// Returns what is needed to post to a queue. A set that connects on demand starts to do so.
+    fn open(&self, queue: usize) -> Result<QueueInfo>;
 
     /// The set's first bad WQE or broken connection.
     fn fault(&self) -> &Fault;
@@ -109,6 +111,7 @@ pub(crate) struct QueueSpec<'a> {
     pub shape: &'a QueueShape,
     pub layout: Layout,
     pub writers: Writers,
+    pub connecting: Connecting,
     /// Where the rings go: the group's space, or host memory for CPU writers.
     pub space: &'a Space,
     pub tables: ValueTables,

@@ -8,7 +8,7 @@ use genever_kernels::channel::{ABORTED, BARRIER_SIGNALS, Failure, Handle as Devi
 use super::{Group, Queues};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, MemoryKind};
-use crate::queue::{Peers, QueueOptions, RingMemory, Writers};
+use crate::queue::{Connecting, Peers, QueueOptions, RingMemory, Writers};
 
 /// What an [`Endpoint`] has.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +82,7 @@ impl Endpoint {
             &QueueOptions { contexts, signals: all_signals, ..Default::default() },
             peers,
             Writers::Header { shares_signals, rings },
+            Connecting::AtOnce,
         )?;
         let timeout = timeout.unwrap_or(group.settings().timeout);
         let handle = DeviceHandle {

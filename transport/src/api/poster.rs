@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{Group, Queues};
 use crate::backend::PostRules;
 use crate::error::{Error, Result};
-use crate::queue::{Peers, QueueInfo, QueueOptions, QueueShape};
+use crate::queue::{Connecting, Peers, QueueInfo, QueueOptions, QueueShape, Writers};
 use crate::window::{RemoteKey, ZeroBasedKey};
 use crate::wqe::{AccessError, Place, Side, WqeBuilder};
 
@@ -33,18 +33,15 @@ impl Ticket {
 #[doc(alias = "HostQueues")]
 pub struct Poster {
     queues: Queues,
-    writers: Vec<Writer>,
+    /// By queue.
+    cursors: Vec<Mutex<Cursor>>,
     rules: PostRules,
-}
-
-#[derive(Debug)]
-struct Writer {
-    queue: QueueInfo,
-    cursor: Mutex<Cursor>,
 }
 
 #[derive(Debug, Default)]
 struct Cursor {
+    /// It is set before the first WQE is written.
+    info: QueueInfo,
     next: u64,
     /// WQEs before this index are known to have a free slot. Asking about each slot would take a cache line
     /// from the engine.
@@ -59,11 +56,26 @@ impl Poster {
 
     /// As [`Poster::new`], with queues to `peers` only.
     pub fn with_peers(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
+        Self::create(group, options, peers, Connecting::AtOnce)
+    }
+
+    /// As [`Poster::with_peers`], for queues that may never be used. On `mlx5`, two ranks make their queue pairs
+    /// only at the first operation between them, and nothing but this poster can post to those. Every rank
+    /// of the group must call this same function.
+    pub fn on_demand(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
+        Self::create(group, options, peers, Connecting::OnDemand)
+    }
+
+    fn create(
+        group: &Group,
+        options: &QueueOptions,
+        peers: &Peers,
+        connecting: Connecting,
+    ) -> Result<Self> {
         let options = QueueOptions { for_cpu: true, counters: 0, ..*options };
-        let queues = Queues::with_peers(group, &options, peers)?;
-        let writer = |&queue| Writer { queue, cursor: Mutex::default() };
-        let writers = queues.set.queues().iter().map(writer).collect();
-        Ok(Self { queues, writers, rules: group.0.backend.post_rules() })
+        let queues = Queues::for_writers(group, &options, peers, Writers::Cpu, connecting)?;
+        let cursors = (0..queues.shape.queues()).map(|_| Mutex::default()).collect();
+        Ok(Self { queues, cursors, rules: group.0.backend.post_rules() })
     }
 
     /// The queues.
@@ -260,14 +272,15 @@ impl Poster {
     }
 
     fn post(&self, queue: usize, wqes: impl Iterator<Item = WqeBuilder>) -> Result<Ticket> {
-        let writer = &self.writers[queue];
-        let QueueInfo { number, requests, depth: slots_in_ring, .. } = writer.queue;
-        let depth = u64::from(slots_in_ring);
-        let Cursor { next, limit } = &mut *writer.cursor.lock();
+        let Cursor { info, next, limit } = &mut *self.cursors[queue].lock();
         // SAFETY: the set is in host memory, and this thread holds the queue's lock.
         let ring = |end: u64| unsafe { self.queues.set.ring(queue, end) };
         for wqe in wqes {
             if *next == *limit {
+                if *next == 0 {
+                    *info = self.queues.set.open(queue)?;
+                }
+                let depth = u64::from(info.depth);
                 let room =
                     |slots: u64| Ticket { queue, end: (*next + slots).saturating_sub(depth) };
                 let half = depth.div_ceil(2);
@@ -279,7 +292,7 @@ impl Poster {
                 *limit = *next + slots;
             }
             // SAFETY: the ring is in host memory; the slot's last WQE is complete and the lock is ours.
-            unsafe { wqe.write(number, requests, slots_in_ring, *next) };
+            unsafe { wqe.write(info.number, info.requests, info.depth, *next) };
             *next += 1;
         }
         ring(*next);

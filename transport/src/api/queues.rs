@@ -9,7 +9,7 @@ use super::{Group, Window, teardown};
 use crate::backend::{QueueSet, QueueSpec};
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
-use crate::queue::{Peers, QueueOptions, QueueShape, ValueTables, Writers};
+use crate::queue::{Connecting, Peers, QueueOptions, QueueShape, ValueTables, Writers};
 
 /// A set of queues to ranks of a group: what NCCL calls a GIN context.
 ///
@@ -69,7 +69,7 @@ impl Queues {
     /// posts to another rank gets error completions, and [`Queues::check`] then fails.
     pub fn with_peers(group: &Group, options: &QueueOptions, peers: &Peers) -> Result<Self> {
         let writers = if options.for_cpu { Writers::Cpu } else { Writers::Nccl };
-        Self::for_writers(group, options, peers, writers)
+        Self::for_writers(group, options, peers, writers, Connecting::AtOnce)
     }
 
     pub(super) fn for_writers(
@@ -77,6 +77,7 @@ impl Queues {
         options: &QueueOptions,
         peers: &Peers,
         writers: Writers,
+        connecting: Connecting,
     ) -> Result<Self> {
         let QueueOptions { layout, contexts, signals, counters, .. } = *options;
         let step =
@@ -92,7 +93,7 @@ impl Queues {
             counters: counters.as_ref().map(Values::table),
             sink_key: group.0.backend.post_rules().sink_key,
         };
-        let spec = QueueSpec { shape: &shape, layout, writers, space: &space, tables };
+        let spec = QueueSpec { shape: &shape, layout, writers, connecting, space: &space, tables };
         let queues = group.0.backend.clone().create_queues(&group.0.ranks, &spec).map(|set| {
             group.0.teardown.sets.lock().push(set.clone());
             Self { set, shape, signals, _counters: counters, group: group.clone() }

@@ -152,6 +152,11 @@ impl Bootstrap {
         })
     }
 
+    /// `GENEVER_TIMEOUT`.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub fn abort_handle(&self) -> &AbortHandle {
         &self.abort
     }

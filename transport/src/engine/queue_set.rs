@@ -107,8 +107,8 @@ impl QueueSet for EngineQueues {
         self.contexts
     }
 
-    fn queues(&self) -> &[QueueInfo] {
-        &self.queues
+    fn open(&self, queue: usize) -> Result<QueueInfo> {
+        Ok(self.queues[queue])
     }
 
     fn fault(&self) -> &Fault {
@@ -170,7 +170,7 @@ impl Offsets {
 /// Allocates and fills the rings and everything that describes them. Also returns the queues'
 /// descriptions and the context array.
 fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueInfo>, u64)> {
-    let QueueSpec { shape, layout, writers, space, ref tables } = *spec;
+    let QueueSpec { shape, layout, writers, space, ref tables, .. } = *spec;
     let Routing { member, destinations, .. } = &*backend.routing;
     let (depth, count) = (shape.depth, shape.queues());
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);

@@ -15,6 +15,7 @@ use tracing::Span;
 
 use super::RingPlace;
 use super::monitor::Monitor;
+use super::on_demand::{Connector, OnDemandQueues};
 use super::pairs::QueuePairs;
 use super::proxy::DoorbellProxy;
 use super::queue_set::Mlx5Queues;
@@ -24,7 +25,7 @@ use crate::backend::{Backend, PostRules, QueueSet, QueueSpec};
 use crate::bootstrap::{AbortHandle, Setup};
 use crate::error::{Error, Result};
 use crate::memory::{Address, Buffer, MemoryKind, Space};
-use crate::queue::{DoorbellMode, Layout, Peers, Writers};
+use crate::queue::{Connecting, DoorbellMode, Layout, Peers, Writers};
 use crate::ranks::{Member, Ranks};
 use crate::settings::Doorbell;
 use crate::topology::{Port, export_pages};
@@ -74,6 +75,8 @@ pub(crate) struct Mlx5Backend {
     span: Span,
     /// The work requests of the sets that have closed.
     carried: AtomicU64,
+    /// It starts with the first set that connects on demand.
+    pub(super) connector: Mutex<Option<Connector>>,
 }
 
 impl Mlx5Backend {
@@ -109,6 +112,7 @@ impl Mlx5Backend {
             abort: setup.abort_handle().clone(),
             span: setup.span.clone(),
             carried: AtomicU64::new(0),
+            connector: Mutex::default(),
         })
     }
 
@@ -220,7 +224,10 @@ impl Backend for Mlx5Backend {
         ranks: &Ranks,
         spec: &QueueSpec,
     ) -> Result<Arc<dyn QueueSet>> {
-        Ok(Arc::new(Mlx5Queues::connect(self, ranks, spec)?))
+        Ok(match spec.connecting {
+            Connecting::AtOnce => Arc::new(Mlx5Queues::connect(self, ranks, spec)?),
+            Connecting::OnDemand => Arc::new(OnDemandQueues::new(self, ranks, spec)?),
+        })
     }
 }
 

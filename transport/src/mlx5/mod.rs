@@ -10,6 +10,7 @@
 
 mod backend;
 mod monitor;
+mod on_demand;
 mod pairs;
 mod probe;
 mod progress;

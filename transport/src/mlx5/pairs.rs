@@ -34,7 +34,7 @@ pub(super) struct QueuePairs {
     /// Each queue's state when it was last read.
     pub(super) known: Mutex<Vec<PairState>>,
     /// The first bad WQE. A failure of the network is the whole group's.
-    pub fault: Fault,
+    pub fault: Arc<Fault>,
     pub(super) abort: AbortHandle,
 }
 
@@ -128,7 +128,7 @@ impl QueuePairs {
             shape: shape.clone(),
             rank: backend.member.rank,
             known: Mutex::new(vec![PairState::default(); count]),
-            fault: Fault::default(),
+            fault: Arc::default(),
             abort: backend.abort.clone(),
         }))
     }

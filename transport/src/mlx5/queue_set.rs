@@ -11,7 +11,7 @@ use super::view::QueueView;
 use crate::backend::{QueueProgress, QueueSet, QueueSpec};
 use crate::error::{Error, Fault, Result};
 use crate::queue::{QueueInfo, QueueShape};
-use crate::ranks::{Member, Ranks};
+use crate::ranks::Ranks;
 
 pub(super) struct Mlx5Queues {
     set: Arc<QueuePairs>,
@@ -23,22 +23,12 @@ impl Mlx5Queues {
     /// Creates the queue pairs and connects them. Every rank must call this.
     pub fn connect(backend: Arc<Mlx5Backend>, ranks: &Ranks, spec: &QueueSpec) -> Result<Self> {
         let QueueSpec { shape, layout, writers, ref tables, .. } = *spec;
-        let Member { group, rank } = ranks.member;
         let set = QueuePairs::new(&backend, backend.uars(writers, layout), layout, shape, tables);
         let faced = exchange_numbers(ranks, shape, set.as_deref())?;
         let set = set?;
-
-        // A companion faces itself, as does the queue to this rank.
-        let connected = set.pairs.iter().enumerate().try_for_each(|(position, pair)| {
-            let (peer, context, companion) = shape.locate(position);
-            let (peer, number) =
-                if companion { (rank, pair.number()) } else { (peer, faced[position]) };
-            let turn = (peer != rank).then_some((rank + peer + context) as u32);
-            Ok(pair.connect(&*backend.path(peer, shape.class)?, number, turn)?)
-        });
-        ranks.agree("connecting queue pairs", connected)?;
+        ranks.agree("connecting queue pairs", connect_pairs(&backend, &set, &faced))?;
         backend.add_set(&set);
-        let watch = watch_queues(group, Arc::new(QueueView::new(set.clone())));
+        let watch = watch_queues(ranks.member.group, Arc::new(QueueView::new(set.clone())));
         Ok(Self { set, _watch: watch, backend })
     }
 }
@@ -48,8 +38,8 @@ impl QueueSet for Mlx5Queues {
         self.set.contexts()
     }
 
-    fn queues(&self) -> &[QueueInfo] {
-        &self.set.queues
+    fn open(&self, queue: usize) -> Result<QueueInfo> {
+        Ok(self.set.queues[queue])
     }
 
     fn fault(&self) -> &Fault {
@@ -86,6 +76,19 @@ impl std::fmt::Debug for Mlx5Queues {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.set.fmt(formatter)
     }
+}
+
+/// Connects each main queue to the queue pair that `faced` names. A companion faces itself, as does the queue
+/// to this rank.
+pub(super) fn connect_pairs(backend: &Mlx5Backend, set: &QueuePairs, faced: &[u32]) -> Result<()> {
+    let (shape, rank) = (&set.shape, set.rank);
+    set.pairs.iter().enumerate().try_for_each(|(position, pair)| {
+        let (peer, context, companion) = shape.locate(position);
+        let (peer, number) =
+            if companion { (rank, pair.number()) } else { (peer, faced[position]) };
+        let turn = (peer != rank).then_some((rank + peer + context) as u32);
+        Ok(pair.connect(&*backend.path(peer, shape.class)?, number, turn)?)
+    })
 }
 
 /// Returns the number of the queue pair that each main queue faces: the queue of a context from rank A to

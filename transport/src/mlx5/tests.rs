@@ -63,7 +63,7 @@ fn only_an_add_that_could_pass_its_put_waits_for_a_read() {
             .wait(poster.put(0, 0, Default::default(), Some((window.at(0), 1))).unwrap())
             .unwrap();
         // SAFETY: the ring is in host memory, has more than two slots, and nobody writes it now.
-        let slots = unsafe { *(poster.queues().set.queues()[0].requests as *const [u8; 128]) };
+        let slots = unsafe { *(poster.queues().set.open(0).unwrap().requests as *const [u8; 128]) };
         assert_eq!([0, 64].map(|slot| [slots[slot + 3], slots[slot + 11]]), expected);
     }
 }

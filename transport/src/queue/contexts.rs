@@ -55,7 +55,8 @@ impl ContextArray {
     /// The offset of a queue's description.
     pub fn description(&self, position: usize) -> usize {
         let (peer, context, companion) = self.shape.locate(position);
-        self.entry(peer, context, companion)
+        // A set from `QueueShape::toward` has one entry in each context, whatever its peer's rank.
+        self.entry(if self.shape.ranks == 1 { 0 } else { peer }, context, companion)
     }
 
     /// The offset of the index before which a queue's WQEs are written.

@@ -11,7 +11,7 @@ mod strays;
 pub(crate) use contexts::{ContextArray, ValueTables};
 pub use layout::Layout;
 pub(crate) use layout::{DoorbellMode, QueueInfo};
-pub(crate) use options::Writers;
+pub(crate) use options::{Connecting, Writers};
 pub use options::{QueueOptions, RingMemory};
 pub use peers::Peers;
 pub(crate) use shape::QueueShape;

@@ -56,3 +56,12 @@ pub(crate) enum Writers {
     /// A `Poster`.
     Cpu,
 }
+
+/// When a set's queues get their connections, on a backend that has one for each queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Connecting {
+    /// As the set is created. Kernels need this, since they post without telling the host.
+    AtOnce,
+    /// At the first operation between two ranks.
+    OnDemand,
+}

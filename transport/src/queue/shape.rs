@@ -68,6 +68,11 @@ impl QueueShape {
         Ok(shape)
     }
 
+    /// Returns the main queues to `peer` as a set of their own, which no kernel indexes by rank.
+    pub fn toward(&self, peer: usize) -> Self {
+        Self { ranks: 1, peers: [peer].into(), has_companions: false, ..*self }
+    }
+
     pub fn main_queues(&self) -> usize {
         self.contexts * self.peers.len()
     }

@@ -224,6 +224,8 @@ pub(crate) enum Purpose {
     RdmaMessages = 7,
     /// Brings what a rank tells this one alone at a step of set-up.
     Exchange = 8,
+    /// Asks for the queue pairs of a ConnectX that are made on demand.
+    QueuePairs = 9,
     /// Revokes a window that was passed. The number is its owner's key.
     Revoke = 16,
     /// Revokes a window that was mapped for stores. The number is its owner's key.
