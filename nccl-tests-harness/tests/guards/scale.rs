@@ -96,6 +96,23 @@ fn twenty_communicators_have_the_threads_of_one() {
     });
 }
 
+#[test]
+fn sixteen_thousand_idle_queues_take_under_two_percent_of_a_core() {
+    Job::new(2).once().run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let shape = Shape { contexts: 4096, signals: 1, counters: 1, depth: 16 };
+        let _contexts = Contexts::create(&group, shape).unwrap();
+        // Whatever else the machine does can only add to a measurement.
+        let mut shares = Vec::new();
+        let is_low = |_| {
+            shares.push(idle_share());
+            shares.iter().any(|&share| share < 0.02)
+        };
+        assert!((0..3).any(is_low), "{shares:?}");
+        rank.announce(&format!("16,384 idle queues take {shares:.4?} of a core"));
+    });
+}
+
 fn measure(rank: &Rank) {
     let (start, mut times) = (Usage::now(), Default::default());
     with_group(rank, &mut times, |_| {

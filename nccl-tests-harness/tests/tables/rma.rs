@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use genever_gin_abi::nccl::{MAX_REQUESTS, Opaque, Status};
 use genever_gin_abi::rma::{SIGNAL_ADD, SIGNAL_INCREMENT, Transfer};
 use genever_harness::tables::{
-    Addressed, Contexts, Group, Job, Kind, Rank, Shape, Table, Window, log, pattern, wait_for,
-    wait_until,
+    Addressed, Contexts, Group, Job, Kind, Rank, Shape, Table, Window, linger, log, pattern,
+    wait_for, wait_until,
 };
 
 use crate::support::{exercise, kind_pairs};
@@ -166,6 +166,27 @@ fn it_works_beside_a_gin_communicator() {
         exercise(rank, &Group::connect(rank, Table::V14(2)), 0);
         proxy.wait(request.unwrap()).unwrap();
         wait_until("the signal", || flags.word(0) == 6);
+    });
+}
+
+/// A dispatcher with this many queues stops scanning them when it falls asleep.
+#[test]
+fn posters_and_kernels_are_heard_after_a_pause_among_many_queues() {
+    with_proxy(2, |rank, group, proxy| {
+        let (flags, other) = (group.window(8), Group::connect(rank, Table::LATEST));
+        let shape = Shape { contexts: 130, signals: 1, counters: 0, depth: 16 };
+        let contexts = Contexts::create(&other, shape).unwrap();
+        for round in 1..=4 {
+            linger();
+            let request = proxy.put_signal((NOWHERE, NOWHERE, 0), (at(&flags, 0), SIGNAL_ADD, 1));
+            proxy.wait(request.unwrap()).unwrap();
+            wait_until("the signal", || flags.word(0) >= round);
+            linger();
+            let gin = contexts.gin(43 * (round as usize - 1));
+            gin.queue(rank.next()).post(&[gin.signal_add(rank.next(), 0, 1)]);
+            gin.flush();
+            gin.wait_signal(0, 1);
+        }
     });
 }
 

@@ -7,6 +7,7 @@ use genever_telemetry::Counter;
 use tracing::Span;
 
 use super::executor::{Executor, PassContext};
+use super::idle::IdleCheck;
 use super::link::{Destination, Meter, Traffic};
 use super::route::Route;
 use super::{CopyQueue, Core};
@@ -42,6 +43,9 @@ pub(crate) struct Routing {
 #[derive(Debug, Default)]
 pub(super) struct Dispatcher {
     groups: Vec<ServedGroup>,
+    /// The number of queues in all sets.
+    queues: usize,
+    idle: IdleCheck,
     /// Connections that the last pass opened, for their progress threads to adopt.
     pub opened: Vec<Connection>,
 }
@@ -90,6 +94,7 @@ impl Dispatcher {
         let Some(group) = served else { return };
         let executor = |(position, ring)| Executor::new(ring, shape.locate(position).1);
         let mut executors: Vec<_> = rings.into_iter().enumerate().map(executor).collect();
+        self.queues += executors.len();
         let companions = executors.split_off(shape.main_queues());
         group.sets.push(Set { main: executors, companions, shape, states, bytes });
     }
@@ -97,6 +102,7 @@ impl Dispatcher {
     pub fn remove_queues(&mut self, states: &Arc<QueueStates>) {
         for ServedGroup { sets, routes, .. } in &mut self.groups {
             for mut set in sets.extract_if(.., |set| Arc::ptr_eq(&set.states, states)) {
+                self.queues -= set.shape.queues();
                 set.main.iter_mut().for_each(|queue| queue.abandon(routes));
             }
         }
@@ -109,7 +115,13 @@ impl Dispatcher {
         windows: &WindowTable,
         copy_queue: &mut CopyQueue,
     ) -> Result<bool> {
-        let (mut moved, mut kernel_has_news) = (false, false);
+        let sets = self.groups.iter().flat_map(|group| &group.sets);
+        let take_doorbells =
+            || sets.fold(false, |is_rung, set| is_rung | set.states.take_doorbell());
+        if !self.idle.must_scan(core, self.queues, take_doorbells) {
+            return Ok(false);
+        }
+        let (mut has_work, mut moved, mut kernel_has_news) = (false, false, false);
         for ServedGroup { routes, loopback, sets, routing } in &mut self.groups {
             for Set { main, companions, shape, states, bytes } in sets {
                 states.watch_strays();
@@ -129,7 +141,11 @@ impl Dispatcher {
                                  awaited: Option<&Executor>,
                                  bytes: Option<&Counter>|
                  -> Result<()> {
-                    if queue.has_work() && queue.serve(route, awaited, &mut pass)? {
+                    if !queue.has_work() {
+                        return Ok(());
+                    }
+                    has_work = true;
+                    if queue.serve(route, awaited, &mut pass)? {
                         let traffic = std::mem::take(&mut pass.traffic);
                         routing.meters[route.to.peer.link as usize].add(traffic);
                         if let Some(bytes) = bytes {
@@ -152,6 +168,9 @@ impl Dispatcher {
                     .zip(main.iter())
                     .try_for_each(|(queue, main)| serve(queue, loopback, Some(main), None))?;
             }
+        }
+        if has_work {
+            self.idle.note_work();
         }
         if let Some(launcher) = core.launcher.as_ref().filter(|_| kernel_has_news) {
             launcher.ring();

@@ -23,6 +23,7 @@ mod executor;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod gates;
+mod idle;
 mod launcher;
 mod link;
 mod nic;

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_kernels::engine::{FAILED, Mailbox, Queue};
@@ -28,6 +28,8 @@ pub(crate) struct QueueStates {
     /// Beside pinned rings: what kernels are given of the queues, in GPU memory.
     _descriptions: Option<Buffer>,
     strays: Option<StrayQueue>,
+    /// For rings in host memory: the address of the word in `memory` that their kernels ring.
+    doorbell: Option<u64>,
     count: usize,
     /// Whether its kernels may add to a mapped word by themselves while an engine adds to it too.
     pub adds_directly: bool,
@@ -49,6 +51,17 @@ impl QueueStates {
         if let Some(strays) = &self.strays {
             strays.watch(&self.fault);
         }
+    }
+
+    /// Clears the doorbell of rings in host memory, and returns true if it was rung. A scan that follows sees
+    /// the records of all who had rung it. This also watches for strays.
+    pub fn take_doorbell(&self) -> bool {
+        self.watch_strays();
+        self.doorbell.is_some_and(|address| {
+            // SAFETY: the word is aligned and lies in `memory`, and kernels only store to it.
+            let word = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+            word.load(Ordering::Relaxed) != 0 && word.swap(0, Ordering::SeqCst) != 0
+        })
     }
 
     /// The queues as they are now.
@@ -149,7 +162,7 @@ struct Offsets {
     completions: usize,
     /// The bytes from here on start zeroed.
     requests: usize,
-    unwatched_doorbell: usize,
+    host_doorbell: usize,
     end: usize,
 }
 
@@ -161,7 +174,7 @@ impl Offsets {
             array: ContextArray::plan(&mut plan, layout, shape),
             completions: plan.add(all_rings),
             requests: plan.add(all_rings),
-            unwatched_doorbell: plan.add(8),
+            host_doorbell: plan.add(8),
             end: plan.0,
         }
     }
@@ -174,8 +187,7 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
     let Routing { member, destinations, .. } = &*backend.routing;
     let (depth, count) = (shape.depth, shape.queues());
     let (main, ring_bytes) = (shape.main_queues(), depth * SLOT_BYTES);
-    let Offsets { array, completions, requests, unwatched_doorbell, end } =
-        Offsets::plan(layout, shape);
+    let Offsets { array, completions, requests, host_doorbell, end } = Offsets::plan(layout, shape);
     let is_pinned = matches!(writers, Writers::Header { rings: RingMemory::Pinned, .. });
     let memory =
         if is_pinned { space.allocate_pinned(end)? } else { space.allocate_private(end)? };
@@ -191,9 +203,8 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
     let mirrors = on_gpu.then(|| space.allocate_pinned(mirror_plan.0)).transpose()?;
     let pinned_at =
         |offset: usize| mirrors.as_ref().map_or(0, |mirrors| mirrors.address() + offset as u64);
-    // On the host the dispatcher polls the records, and nothing needs waking.
-    let doorbell =
-        backend.engine.gpu_doorbell().filter(|_| on_gpu).unwrap_or(at(unwatched_doorbell));
+    // On the host the dispatcher polls the records, and reads the doorbell only while it is idle.
+    let doorbell = backend.engine.gpu_doorbell().filter(|_| on_gpu).unwrap_or(at(host_doorbell));
 
     let mut image = vec![0; requests];
     let (mut rings, mut described) = (Vec::with_capacity(count), Vec::with_capacity(count));
@@ -266,6 +277,7 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
         _mirrors: mirrors,
         _descriptions: descriptions,
         strays,
+        doorbell: (!on_gpu).then_some(doorbell),
         count,
         adds_directly,
         fault,

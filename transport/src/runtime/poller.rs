@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -72,6 +72,8 @@ impl Alarm {
 pub(crate) struct Poller {
     epoll: OwnedFd,
     alarm: Alarm,
+    /// How often [`Poller::run`] has armed the alarm.
+    armings: AtomicUsize,
     stop: AtomicBool,
 }
 
@@ -82,7 +84,12 @@ impl Poller {
     pub fn new() -> Result<Self> {
         let epoll =
             epoll::create(epoll::CreateFlags::CLOEXEC).during("creating an epoll instance")?;
-        Ok(Self { epoll, alarm: Alarm::new()?, stop: AtomicBool::new(false) })
+        Ok(Self {
+            epoll,
+            alarm: Alarm::new()?,
+            armings: AtomicUsize::new(0),
+            stop: AtomicBool::new(false),
+        })
     }
 
     /// Passes on the keys of descriptors with events. A thread with subscriptions must call this in every pass.
@@ -97,6 +104,14 @@ impl Poller {
     /// Wakes the thread. Call this after publishing its work.
     pub fn wake(&self) {
         self.alarm.ring();
+    }
+
+    /// Returns `None` while the thread is awake, and otherwise a number that changes after each `wake`. A pass of
+    /// [`Poller::run`] that gets the same number as an earlier one need not look for the work that `wake`
+    /// announces: either the earlier pass has seen it, or a pass with another number follows.
+    pub fn sleep_period(&self) -> Option<usize> {
+        let is_armed = self.alarm.armed.load(Ordering::Relaxed) == 1;
+        is_armed.then(|| self.armings.load(Ordering::Relaxed))
     }
 
     pub fn stop(&self) {
@@ -125,6 +140,8 @@ impl Poller {
                 std::thread::yield_now();
             } else if self.alarm.arm() {
                 self.sleep(backoff(idle));
+            } else {
+                self.armings.fetch_add(1, Ordering::Relaxed);
             }
         }
         Ok(())

@@ -108,8 +108,9 @@ impl CpuService {
     ) -> Result<()> {
         let mut work = self.work.lock();
         let (relay, commands) = &mut *work;
-        self.runs.fetch_add(1, Ordering::AcqRel);
         control.cpu_serves.store(1, Ordering::SeqCst);
+        // Whoever sees this count and then finds `cpu_serves` clear knows that the run has ended.
+        self.runs.fetch_add(1, Ordering::AcqRel);
         fence(Ordering::SeqCst);
         relay.begin();
         let (start, mut last_work) = (Instant::now(), Instant::now());
