@@ -45,12 +45,15 @@ impl Families {
         }
     }
 
-    fn add_process(&mut self, process: &Process) {
-        let pid = Labels::default().with("pid", process.pid);
-        self.add_up(&pid, true);
+    /// `has_twin` says that another process has the same pid, job and rank.
+    fn add_process(&mut self, process: &Process, has_twin: bool) {
+        let Process { pid, pid_namespace, ref job, rank, .. } = *process;
+        let rank = rank.map(|rank| rank.to_string()).unwrap_or_default();
+        self.add_answered((pid, pid_namespace), (job, &rank), true);
+        // The series of twins would be the same, and a released metric gains no label.
+        let pid = if has_twin { format!("{pid}@{pid_namespace}") } else { pid.to_string() };
         // Prometheus sets `job` itself.
-        let rank = process.rank.map(|rank| rank.to_string()).unwrap_or_default();
-        let own = pid.with("job_id", &process.job).with("rank", rank);
+        let own = Labels::default().with("pid", pid).with("job_id", job).with("rank", rank);
         let info = own.with("host", &process.host).with("command", &process.command);
         self.add("process_info", "Names a process that uses Genever.", &info, 1);
         for group in &process.groups {
@@ -109,8 +112,13 @@ impl Families {
         }
     }
 
-    fn add_up(&mut self, pid: &Labels, answered: bool) {
-        self.add("process_up", "Whether a process has answered.", pid, u8::from(answered));
+    /// Of processes with equal pids, the last one that is added decides `process_up`.
+    fn add_answered(&mut self, (pid, namespace): (u32, u64), (job, rank): (&str, &str), has: bool) {
+        let labels = Labels::default().with("pid", pid);
+        let help = "Whether every process with this id has answered.";
+        self.add("process_up", help, &labels, u8::from(has));
+        let labels = labels.with("pid_namespace", namespace).with("job_id", job).with("rank", rank);
+        self.add("process_answered", "Whether a process has answered.", &labels, u8::from(has));
     }
 }
 
@@ -118,9 +126,13 @@ pub fn render(survey: &Survey) -> String {
     let mut families = Families::default();
     let count = survey.processes.len() + survey.silent.len();
     families.add("processes", "Processes that use Genever.", &Labels::default(), count);
-    survey.processes.iter().for_each(|process| families.add_process(process));
+    for process in &survey.processes {
+        let is_alike =
+            |it: &&Process| (it.pid, &it.job, it.rank) == (process.pid, &process.job, process.rank);
+        families.add_process(process, survey.processes.iter().filter(is_alike).count() > 1);
+    }
     for silent in &survey.silent {
-        families.add_up(&Labels::default().with("pid", silent.pid), false);
+        families.add_answered((silent.pid, silent.pid_namespace), ("", ""), false);
     }
     let mut text = String::new();
     for (name, (help, values)) in families.0 {

@@ -124,6 +124,16 @@ impl Row {
     }
 }
 
+/// Names a process by its id, and also by its PID namespace if another has the same id.
+fn name(survey: &Survey, pid: u32, namespace: u64) -> String {
+    let pids =
+        survey.processes.iter().map(|it| it.pid).chain(survey.silent.iter().map(|it| it.pid));
+    match pids.filter(|&other| other == pid).count() {
+        1 => format!("pid {pid}"),
+        _ => format!("pid {pid}@{namespace}"),
+    }
+}
+
 /// The lines that show `now`, with rates since `before`.
 pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
     let mut lines: Vec<(String, Option<[String; 8]>)> = Vec::new();
@@ -133,12 +143,15 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
             Some(HEADINGS.map(Into::into)),
         ));
         for process in job {
-            let Process { pid, rank, command, seconds, omitted, .. } = process;
+            let Process { pid, pid_namespace, rank, command, seconds, omitted, .. } = process;
             let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
-            lines.push((format!(" {rank}pid {pid}, {command}, {seconds:.0} s"), None));
-            // Ranks in containers may have equal pids.
-            let is_same =
-                |it: &&Process| (it.pid, it.rank, &it.job) == (*pid, process.rank, &process.job);
+            let name = name(now, *pid, *pid_namespace);
+            lines.push((format!(" {rank}{name}, {command}, {seconds:.0} s"), None));
+            // A process of an older release names no namespace, so its rank and job must match too.
+            let is_same = |it: &&Process| {
+                (it.pid, it.pid_namespace, it.rank, &it.job)
+                    == (*pid, *pid_namespace, process.rank, &process.job)
+            };
             let earlier = before.iter().filter(is_same).find(|it| it.seconds < *seconds);
             let old: HashMap<_, _> =
                 earlier.into_iter().flat_map(rows).map(|row| (row.label, row.counts)).collect();
@@ -158,7 +171,9 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
             }
         }
     }
-    lines.extend(now.silent.iter().map(|it| (format!("pid {}: {}", it.pid, it.reason), None)));
+    for it in &now.silent {
+        lines.push((format!("{}: {}", name(now, it.pid, it.pid_namespace), it.reason), None));
+    }
     if lines.is_empty() {
         return vec!["No such process of this user has a Genever communicator open.".to_owned()];
     }

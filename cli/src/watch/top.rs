@@ -4,8 +4,7 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use genever_telemetry::Silent;
-use genever_telemetry::status::{Process, VERSION};
+use genever_telemetry::status::{Process, Silent, VERSION};
 
 use super::{Selection, print, table};
 

@@ -2,6 +2,7 @@
 //! and the `genever` command looks at it. Other jobs may be running, so each test names its processes.
 
 mod command;
+mod containers;
 mod counters;
 mod discovery;
 mod gpu;

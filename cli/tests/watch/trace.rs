@@ -55,7 +55,8 @@ fn a_name_can_hold_the_host_and_the_process() {
     let traces = traces(&folder);
     assert_eq!(traces.len(), 3);
     for events in traces {
-        assert!(folder.join(format!("{}-{}-100%.json", host.trim(), events[0]["pid"])).exists());
+        let pid = &events[0]["args"]["pid"];
+        assert!(folder.join(format!("{}-{pid}-100%.json", host.trim())).exists());
     }
 }
 

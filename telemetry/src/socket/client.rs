@@ -13,7 +13,9 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Answer, DETAILS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
+use crate::identity::pid_namespace;
 use crate::snapshot::{Process, VERSION};
+use crate::status;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Processes that are asked at once, each through a descriptor.
@@ -43,11 +45,43 @@ pub struct Silent {
 /// What the processes have said, with each answer read as a `P`.
 pub struct Answers<P> {
     pub processes: Vec<P>,
-    pub silent: Vec<Silent>,
+    pub silent: Vec<status::Silent>,
+}
+
+/// A process, as its socket's name gives it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Owner {
+    pid: u32,
+    /// It is 0 if the process does not know it, or is of a release that does not name it.
+    namespace: u64,
+}
+
+impl Owner {
+    /// Reads what follows the prefix in a name.
+    fn parse(rest: &str) -> Option<Self> {
+        let (pid, rest) = rest.split_once('-')?;
+        let namespace = rest.split_once('-').and_then(|(namespace, _)| namespace.parse().ok());
+        Some(Self { pid: pid.parse().ok()?, namespace: namespace.unwrap_or(0) })
+    }
+
+    /// Whether `/proc` shows it as this user's. In another PID namespace its id means nothing here, so any of
+    /// this user's processes in that namespace stands for it.
+    fn is_ours(self) -> bool {
+        let user = rustix::process::geteuid().as_raw();
+        let is_users = |process: &str| {
+            std::fs::metadata(format!("/proc/{process}")).is_ok_and(|folder| folder.uid() == user)
+        };
+        if [0, pid_namespace("self")].contains(&self.namespace) {
+            return is_users(&self.pid.to_string());
+        }
+        let folders = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut processes = folders.filter_map(|folder| folder.file_name().into_string().ok());
+        processes.any(|process| pid_namespace(&process) == self.namespace && is_users(&process))
+    }
 }
 
 struct Query {
-    pid: u32,
+    owner: Owner,
     socket: OwnedFd,
     answer: Vec<u8>,
 }
@@ -57,6 +91,7 @@ struct Query {
 pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey> {
     let Answers::<Process> { mut processes, silent } = ask_all(detailed, wanted)?;
     processes.sort_by(|a, b| (&a.job, a.rank, a.pid).cmp(&(&b.job, b.rank, b.pid)));
+    let silent = silent.into_iter().map(|it| Silent { pid: it.pid, reason: it.reason }).collect();
     Ok(Survey { processes, silent })
 }
 
@@ -69,23 +104,25 @@ pub fn ask_all<P: DeserializeOwned>(
     let table = String::from_utf8_lossy(&table);
     let prefix = prefix();
     // A connection that a listener has accepted is listed under its name too.
-    let listeners: BTreeSet<(u32, &str)> = (table.lines())
+    let listeners: BTreeSet<(Owner, &str)> = (table.lines())
         .filter_map(|line| {
             let name = line.split_whitespace().nth(7)?.strip_prefix('@')?;
-            Some((name.strip_prefix(&prefix)?.split_once('-')?.0.parse().ok()?, name))
+            Some((Owner::parse(name.strip_prefix(&prefix)?)?, name))
         })
-        .filter(|&(pid, _)| wanted(pid))
+        .filter(|(owner, _)| wanted(owner.pid))
         .collect();
     let mut answers = Answers { processes: Vec::new(), silent: Vec::new() };
     for batch in Vec::from_iter(listeners).chunks(BATCH) {
         let mut queries = Vec::new();
-        for &(pid, name) in batch {
+        for &(owner, name) in batch {
             let socket = new_socket()?;
             match ask(&socket, name, detailed) {
-                Ok(()) => queries.push(Query { pid, socket, answer: Vec::new() }),
+                Ok(()) => queries.push(Query { owner, socket, answer: Vec::new() }),
                 // The listener's backlog is full, so its owner cannot be read from the socket and
                 // is looked up in /proc.
-                Err(Errno::AGAIN) if is_ours(pid) => answers.add(pid, Err(NO_ANSWER.to_owned())),
+                Err(Errno::AGAIN) if owner.is_ours() => {
+                    answers.add(owner, Err(NO_ANSWER.to_owned()))
+                }
                 // The process has just ended, or belongs to another user.
                 Err(_) => {}
             }
@@ -104,16 +141,13 @@ fn ask(socket: &OwnedFd, name: &str, detailed: bool) -> Result<(), Errno> {
     rustix::net::send(socket, &[request], SendFlags::NOSIGNAL).map(drop)
 }
 
-fn is_ours(pid: u32) -> bool {
-    let user = rustix::process::geteuid().as_raw();
-    std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == user)
-}
-
 impl<P: DeserializeOwned> Answers<P> {
-    fn add(&mut self, pid: u32, answer: Result<P, String>) {
+    fn add(&mut self, Owner { pid, namespace }: Owner, answer: Result<P, String>) {
         match answer {
             Ok(process) => self.processes.push(process),
-            Err(reason) => self.silent.push(Silent { pid, reason }),
+            Err(reason) => {
+                self.silent.push(status::Silent { pid, pid_namespace: namespace, reason })
+            }
         }
     }
 
@@ -124,7 +158,7 @@ impl<P: DeserializeOwned> Answers<P> {
             let mut sockets: Vec<_> =
                 queries.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN)).collect();
             poll_until(&mut sockets, deadline);
-            queries.retain_mut(|Query { pid, socket, answer }| {
+            queries.retain_mut(|Query { owner, socket, answer }| {
                 match rustix::io::read(socket, &mut room[..]) {
                     Err(Errno::AGAIN) => return true,
                     // The process has closed its last communicator meanwhile.
@@ -132,16 +166,16 @@ impl<P: DeserializeOwned> Answers<P> {
                     Ok(length) => answer.extend(&room[..length]),
                 }
                 if answer.len() > MAX_ANSWER_BYTES {
-                    self.add(*pid, Err("its answer is too long".to_owned()));
+                    self.add(*owner, Err("its answer is too long".to_owned()));
                 } else if answer.ends_with(b"\n") {
-                    self.add(*pid, decode(answer));
+                    self.add(*owner, decode(answer));
                 } else {
                     return true;
                 }
                 false
             });
         }
-        queries.iter().for_each(|query| self.add(query.pid, Err(NO_ANSWER.to_owned())));
+        queries.iter().for_each(|query| self.add(query.owner, Err(NO_ANSWER.to_owned())));
     }
 }
 

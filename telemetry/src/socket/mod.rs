@@ -27,7 +27,7 @@ struct Answer<Process> {
     process: Process,
 }
 
-/// How this user's sockets' names begin. The process id and a random number follow.
+/// How this user's sockets' names begin. The process id, its PID namespace and a random number follow.
 fn prefix() -> String {
     format!("genever-watch-{}-", rustix::process::geteuid().as_raw())
 }

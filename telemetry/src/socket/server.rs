@@ -11,6 +11,7 @@ use rustix::net::{SendFlags, SocketAddrUnix};
 use rustix::rand::GetRandomFlags;
 
 use super::{Answer, DETAILS, FLAGS, SUMMARY, is_same_user, new_socket, poll_until, prefix};
+use crate::identity::pid_namespace;
 use crate::status::{Process, VERSION};
 
 /// The most clients at once. One more replaces the oldest.
@@ -37,7 +38,8 @@ fn listen() -> io::Result<OwnedFd> {
     // The name has a random part, so that no other process can take it first.
     let mut random = [0; 8];
     rustix::rand::getrandom(&mut random, GetRandomFlags::empty())?;
-    let name = format!("{}{}-{:016x}", prefix(), std::process::id(), u64::from_ne_bytes(random));
+    let (pid, namespace) = (std::process::id(), pid_namespace("self"));
+    let name = format!("{}{pid}-{namespace}-{:016x}", prefix(), u64::from_ne_bytes(random));
     // A child that held the listener would keep its name alive after the parent was killed.
     let listener = genever_fork::keep_from_children(new_socket)?;
     rustix::net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;

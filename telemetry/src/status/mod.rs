@@ -6,7 +6,7 @@
 mod survey;
 
 use serde::{Deserialize, Serialize};
-pub use survey::{Survey, survey};
+pub use survey::{Silent, Survey, survey};
 
 pub use crate::snapshot::{Counts, VERSION};
 
@@ -17,6 +17,9 @@ pub use crate::snapshot::{Counts, VERSION};
 pub struct Process {
     /// The process id, in the process's own PID namespace.
     pub pid: u32,
+    /// The inode number of that namespace, as `lsns` shows it, or 0 if it is not known. Processes in different
+    /// containers may have equal ids.
+    pub pid_namespace: u64,
     /// Its host's name.
     pub host: String,
     /// Its program's name.

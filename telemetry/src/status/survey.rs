@@ -2,8 +2,10 @@
 
 use std::io;
 
+use serde::Serialize;
+
 use super::Process;
-use crate::socket::{Answers, Silent, ask_all};
+use crate::socket::{Answers, ask_all};
 
 /// This user's processes that use Genever, in this network namespace.
 #[derive(Clone, Debug, Default)]
@@ -15,10 +17,22 @@ pub struct Survey {
     pub silent: Vec<Silent>,
 }
 
+/// A process that gave no usable answer.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Silent {
+    /// As in [`Process::pid`].
+    pub pid: u32,
+    /// As in [`Process::pid_namespace`].
+    pub pid_namespace: u64,
+    /// What was wrong.
+    pub reason: String,
+}
+
 /// Asks the processes whose id is `wanted` for their counts: with `detailed`, also for those of each
 /// queue and connection.
 pub fn survey(detailed: bool, wanted: impl Fn(u32) -> bool) -> io::Result<Survey> {
     let Answers::<Process> { mut processes, silent } = ask_all(detailed, wanted)?;
-    processes.sort_by(|a, b| (&a.job, a.rank, a.pid).cmp(&(&b.job, b.rank, b.pid)));
+    processes.sort_by_key(|it| (it.job.clone(), it.rank, it.pid, it.pid_namespace));
     Ok(Survey { processes, silent })
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Write;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
@@ -15,6 +16,7 @@ use serde_json::{Value, json};
 use super::file::TraceFile;
 use super::{Moment, recorder};
 use crate::identity::identity;
+use crate::status::Process;
 
 /// How often events are written out. A killed process loses the events of about this long.
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -60,16 +62,32 @@ struct Output {
     next_id: u64,
 }
 
+/// The id under which a process's events appear. Viewers take events with equal ids for those of one process,
+/// and ranks in containers often have equal pids. So those get an id above every pid, from their host, PID
+/// namespace and pid.
+fn trace_pid(process: &Process) -> u32 {
+    /// `PROC_PID_INIT_INO` in Linux.
+    const INITIAL_NAMESPACE: u64 = 0xefff_fffc;
+    if [0, INITIAL_NAMESPACE].contains(&process.pid_namespace) {
+        return process.pid;
+    }
+    let mut hasher = DefaultHasher::new();
+    (&process.host, process.pid_namespace, process.pid).hash(&mut hasher);
+    1 << 30 | hasher.finish() as u32 >> 2
+}
+
 impl Recorder {
     pub fn new(file: TraceFile) -> Self {
         let process = identity();
         let now = Moment::of(ClockId::Monotonic);
         let epoch = Moment::of(ClockId::Realtime).0.wrapping_sub(now.0);
         let (text, named_threads) = Default::default();
-        let mut output = Output { file, text, pid: process.pid, epoch, named_threads, next_id: 0 };
+        let mut output =
+            Output { file, text, pid: trace_pid(&process), epoch, named_threads, next_id: 0 };
         let rank = process.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
         let name = format!("{} on {}{rank}", process.command, process.host);
-        output.note(now, json!({"ph": "M", "name": "process_name", "args": {"name": name}}));
+        let args = json!({"name": name, "pid": process.pid});
+        output.note(now, json!({"ph": "M", "name": "process_name", "args": args}));
         Self {
             events: ArrayQueue::new(MAX_EVENTS),
             json_events: ArrayQueue::new(MAX_JSON_EVENTS),
