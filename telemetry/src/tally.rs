@@ -1,6 +1,6 @@
 //! Adding up the counts of sources, open and closed, into a snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::sources::engine::SlowPaths;
@@ -24,6 +24,8 @@ pub struct Tally {
     pub groups: BTreeMap<u32, GroupInfo>,
     /// By group and peer.
     pub peers: BTreeMap<(u32, usize), Counts>,
+    /// Those of `peers` whose bytes are not all counted.
+    pub unmeasured: BTreeSet<(u32, usize)>,
     /// By peer, link and direction.
     pub net: BTreeMap<(String, &'static str, &'static str), Counts>,
     pub collectives: BTreeMap<&'static str, Collective>,
@@ -62,6 +64,7 @@ impl Tally {
     /// a closed source has added its last counts.
     pub fn clear_gauges(&mut self) {
         self.peers.retain(|(group, _), _| self.groups.contains_key(group));
+        self.unmeasured.retain(|(group, _)| self.groups.contains_key(group));
         for counts in self.peers.values_mut().chain(self.net.values_mut()) {
             (counts.in_flight, counts.stalled) = (0, 0);
         }
@@ -74,6 +77,7 @@ impl Tally {
                 peer,
                 link: link(peer),
                 counts,
+                bytes_unmeasured: self.unmeasured.contains(&(id, peer)),
             };
             let queues = self.queues.iter().filter(|(group, _)| *group == id);
             Group {

@@ -31,7 +31,14 @@ impl Families {
         values.insert(labels.0.join(","), value.to_string());
     }
 
-    fn add_counts(&mut self, subject: &str, scope: &str, labels: &Labels, counts: Counts) {
+    fn add_counts(
+        &mut self,
+        subject: &str,
+        scope: &str,
+        labels: &Labels,
+        counts: Counts,
+        bytes_unmeasured: bool,
+    ) {
         for (name, what, value) in [
             ("operations_total", "Work requests or messages completed", counts.operations),
             ("bytes_total", "Payload carried", counts.bytes),
@@ -41,6 +48,9 @@ impl Families {
             ("stalls_total", "Times that work stood still for 10 s", counts.stalls),
             ("stalled", "Queues or connections that are stalled now", counts.stalled),
         ] {
+            if name == "bytes_total" && value == 0 && bytes_unmeasured {
+                continue;
+            }
             self.add(&format!("{subject}_{name}"), &format!("{what}, {scope}."), labels, value);
         }
     }
@@ -60,7 +70,13 @@ impl Families {
             let toward = |peer| own.with("group", group.id).with("peer", peer);
             for it in &group.peers {
                 let labels = toward(it.peer).with("link", &it.link);
-                self.add_counts("peer", "by peer of a group", &labels, it.counts);
+                self.add_counts(
+                    "peer",
+                    "by peer of a group",
+                    &labels,
+                    it.counts,
+                    it.bytes_unmeasured,
+                );
             }
             for it in &group.queues {
                 let labels = toward(it.peer).with("context", it.context);
@@ -70,15 +86,22 @@ impl Families {
                     "by queue",
                     &labels.with("companion", it.companion),
                     it.counts,
+                    it.bytes_unmeasured,
                 );
             }
         }
         for it in &process.net {
-            self.add_counts("net", "by peer of the net table", &own.of_net(it), it.counts);
+            self.add_counts("net", "by peer of the net table", &own.of_net(it), it.counts, false);
         }
         for it in &process.connections {
             let labels = own.of_net(it).with("connection", it.number.unwrap_or(0));
-            self.add_counts("connection", "by connection of the net table", &labels, it.counts);
+            self.add_counts(
+                "connection",
+                "by connection of the net table",
+                &labels,
+                it.counts,
+                false,
+            );
         }
         for it in &process.collectives {
             for (outcome, calls, bytes) in [

@@ -13,35 +13,41 @@ struct Row {
     counts: Counts,
     /// Whether it is a queue or a connection, or their sum. Others have no errors or work in flight.
     is_traffic: bool,
+    /// Whether it may have carried more bytes than are counted.
+    bytes_unmeasured: bool,
 }
 
 fn rows(process: &Process) -> Vec<Row> {
     let mut rows = Vec::new();
-    let mut traffic = |label, counts| rows.push(Row { label, counts, is_traffic: true });
+    let mut traffic = |label, counts, bytes_unmeasured| {
+        rows.push(Row { label, counts, is_traffic: true, bytes_unmeasured })
+    };
     for group in &process.groups {
         for peer in &group.peers {
-            traffic(format!("group {} to {}, {}", group.id, peer.peer, peer.link), peer.counts);
+            let label = format!("group {} to {}, {}", group.id, peer.peer, peer.link);
+            traffic(label, peer.counts, peer.bytes_unmeasured);
             for queue in group.queues.iter().filter(|queue| queue.peer == peer.peer) {
                 let role = if queue.companion { "companion" } else { "queue" };
                 let label = format!("  context {} {role} {:#x}", queue.context, queue.number);
-                traffic(label, queue.counts);
+                traffic(label, queue.counts, queue.bytes_unmeasured);
             }
         }
     }
     for net in &process.net {
         let way = if net.direction == "send" { "to" } else { "from" };
         let peer = if net.peer.is_empty() { "peers" } else { &net.peer };
-        traffic(format!("net {way} {peer}, {}", net.link), net.counts);
+        traffic(format!("net {way} {peer}, {}", net.link), net.counts, false);
         let belongs = |it: &&Net| {
             (&it.peer, &it.link, &it.direction) == (&net.peer, &net.link, &net.direction)
         };
         for connection in process.connections.iter().filter(belongs) {
-            traffic(format!("  connection {}", connection.number.unwrap_or(0)), connection.counts);
+            let label = format!("  connection {}", connection.number.unwrap_or(0));
+            traffic(label, connection.counts, false);
         }
     }
     let mut calls = |label, counts: Counts| {
         if counts != Counts::default() {
-            rows.push(Row { label, counts, is_traffic: false });
+            rows.push(Row { label, counts, is_traffic: false, bytes_unmeasured: false });
         }
     };
     let counts = |operations, bytes| Counts { operations, bytes, ..Counts::default() };
@@ -105,12 +111,13 @@ impl Row {
             })
         };
         let has_bytes = self.is_traffic || bytes > 0;
+        let is_known = |value: &f64| has_bytes && (*value > 0.0 || !self.bytes_unmeasured);
         let total = |count: u64, applies: bool| applies.then_some(count as f64);
         let mut cells = [
             rate(|counts| counts.operations),
-            rate(|counts| counts.bytes).filter(|_| has_bytes),
+            rate(|counts| counts.bytes).filter(is_known),
             total(operations, true),
-            total(bytes, has_bytes),
+            Some(bytes as f64).filter(is_known),
             total(in_flight, self.is_traffic),
             total(errors, self.is_traffic),
             total(reconnects, self.is_traffic),
@@ -240,6 +247,22 @@ mod tests {
         };
         let before = [at(5.0, 0, 0).processes, at(5.0, 1, 40).processes].concat();
         assert_eq!(render(&before, &at(7.0, 1, 50))[2].split_whitespace().nth(2), Some("5"));
+    }
+
+    #[test]
+    fn unmeasured_bytes_are_never_shown_as_zero() {
+        let cells = |bytes: u64, is_unmeasured: bool| {
+            let at = |seconds: f64| {
+                let peer =
+                    json!({"operations": 4, "bytes": bytes, "bytes_unmeasured": is_unmeasured});
+                survey_of(json!({"seconds": seconds, "groups": [{"peers": [peer]}]}))
+            };
+            let line = render(&at(1.0).processes, &at(2.0)).remove(2);
+            line.split_whitespace().skip(4).take(4).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(cells(0, false), "0 0 4 0");
+        assert_eq!(cells(0, true), "0 - 4 -");
+        assert_eq!(cells(70, true), "0 - 4 70");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::ptr::{null, null_mut};
 
 use genever_harness::skip;
-use genever_harness::tables::{Contexts, Group, Job, Table, Wqe};
+use genever_harness::tables::{Contexts, Group, Job, Table, Wqe, wait_for};
 use serde_json::{Value, json};
 
 use crate::support::{assert_holds, genever, output_of, own_counters, signal};
@@ -119,6 +119,24 @@ print(json.dumps([[f.type, s.name, s.labels, s.value] for f in parse(sys.stdin.r
             assert!(samples.contains(&sample), "{sample} is not in:\n{text}");
         }
         assert!(samples.iter().any(|it| it[1] == "genever_queue_bytes_total" && it[3] == 12_000.0));
+    });
+}
+
+#[test]
+fn on_mlx5_no_byte_count_is_shown() {
+    Job::new(1).on("mlx5").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let (contexts, window) = (Contexts::small(&group), group.window(8000));
+        contexts.gin(0).queue(0).post(&[Wqe::write(window.local(0), window.remote(0, 4000), 4000)]);
+        contexts.gin(0).flush();
+        let peer = wait_for("the counts", || own_counters()["groups"][0]["peers"].get(0).cloned());
+        assert_eq!((&peer["operations"], &peer["bytes_unmeasured"]), (&json!(1), &json!(true)));
+        let options = format!("--queues --pid {}", std::process::id());
+        let table = output_of(&mut genever(&format!("top --once -d 0.1 {options}")));
+        let words = table.split_whitespace().collect::<Vec<_>>().join(" ");
+        assert_eq!(words.matches(" 0 - 1 - 0 0 0 0").count(), 2, "{table}");
+        let metrics = output_of(&mut genever(&format!("metrics {options}")));
+        assert!(metrics.contains("peer_operations_total") && !metrics.contains("bytes_total"));
     });
 }
 

@@ -49,6 +49,11 @@ pub trait Queues: Send + Sync + 'static {
     /// Describes WQE `wqe` of queue `index`, which is its oldest incomplete one.
     fn describe(&self, index: usize, wqe: u64) -> Option<String>;
 
+    /// Whether [`QueueState::bytes`] is known. A set whose executor alone sees the lengths returns false.
+    fn counts_bytes(&self) -> bool {
+        true
+    }
+
     /// Whether [`Queues::refresh`] could change any state. An idle set should return false.
     fn is_stale(&self) -> bool {
         false
@@ -81,6 +86,8 @@ impl QueueState {
 
 impl Source for Set {
     fn count(&self, tally: &mut Tally) {
+        let is_blocked = self.refresh.as_ref().is_some_and(|read| !read.wait(Duration::ZERO));
+        let bytes_unmeasured = is_blocked || !self.queues.counts_bytes();
         for (index, detector) in self.detectors.iter().enumerate() {
             let state = self.queues.state(index);
             let (stalls, stalled) = detector.stalls();
@@ -102,7 +109,11 @@ impl Source for Set {
             let faults_only = Counts { operations: 0, bytes: 0, in_flight: 0, ..counts };
             *tally.peers.entry((self.group, peer)).or_default() +=
                 if companion { faults_only } else { counts };
-            tally.list_queue(self.group, Queue { peer, context, number, companion, counts });
+            if bytes_unmeasured {
+                tally.unmeasured.insert((self.group, peer));
+            }
+            let queue = Queue { peer, context, number, companion, counts, bytes_unmeasured };
+            tally.list_queue(self.group, queue);
         }
     }
 

@@ -73,6 +73,8 @@ pub struct Peer {
     /// The sums.
     #[serde(flatten)]
     pub counts: Counts,
+    /// Whether any of its queues has [`Queue::bytes_unmeasured`].
+    pub bytes_unmeasured: bool,
 }
 
 /// One queue.
@@ -91,6 +93,9 @@ pub struct Queue {
     /// Its counts.
     #[serde(flatten)]
     pub counts: Counts,
+    /// Whether it may have carried more bytes than are counted. That is so if only a NIC sees their lengths,
+    /// and while the application blocks the copy of the counts from GPU memory.
+    pub bytes_unmeasured: bool,
 }
 
 /// One connection of the net table, or all in one direction between this process and one host.

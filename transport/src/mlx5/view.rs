@@ -54,6 +54,11 @@ impl Queues for QueueView {
         reading.oldest.get(&position).filter(|_| reading.queues[position].completed == wqe).cloned()
     }
 
+    /// Only the card sees the lengths of requests.
+    fn counts_bytes(&self) -> bool {
+        false
+    }
+
     /// The reading is always stale, since kernels post without telling the host.
     fn is_stale(&self) -> bool {
         true

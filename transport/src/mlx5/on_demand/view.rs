@@ -23,6 +23,10 @@ impl Queues for OnDemandView {
         queues.view.describe(context, wqe)
     }
 
+    fn counts_bytes(&self) -> bool {
+        false
+    }
+
     fn is_stale(&self) -> bool {
         self.0.all().any(|queues| queues.view.is_stale())
     }
