@@ -69,7 +69,8 @@ impl Tune {
 
     fn create_temp_file(&self) -> Result<TempFile> {
         let mut name = self.output.clone().into_os_string();
-        name.push(format!(".{}", std::process::id()));
+        // Processes in containers may have equal pids.
+        name.push(format!(".{:016x}", fastrand::u64(..)));
         std::fs::File::create_new(&name)
             .with_context(|| format!("cannot write {}", self.output.display()))?;
         Ok(TempFile(name.into()))
