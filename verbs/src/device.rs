@@ -1,16 +1,16 @@
-//! Listing devices, opening one, and reading its limits and events.
+//! Listing devices, opening one, and reading its limits.
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use crate::Result;
 use crate::error::{check, created, released};
 use crate::library::Library;
 use crate::sys::*;
-use crate::{Error, Result};
 
 /// Lists this machine's RDMA devices, opening libibverbs on first use.
 pub fn devices() -> Result<Vec<Device>> {
@@ -110,17 +110,15 @@ pub struct DeviceAttributes {
     pub atomics: bool,
 }
 
-/// Something that happened outside any work request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// This port lost its link.
-    PortDown(u8),
-    /// This port became active.
-    PortUp(u8),
-    /// The device is unusable.
-    DeviceFailed,
-    /// Any other `ibv_event_type`.
-    Other,
+/// What NCCL's topology is told of a device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DeviceIdentity {
+    /// The system image GUID, which all functions of a card share. Unlike the node GUID, it is never
+    /// left 0 on a virtual function.
+    pub system_image_guid: u64,
+    /// The most queue pairs.
+    pub max_queue_pairs: u32,
 }
 
 impl Context {
@@ -142,11 +140,7 @@ impl Context {
 
     /// Queries the device.
     pub fn attributes(&self) -> Result<DeviceAttributes> {
-        let mut raw = ibv_device_attr::default();
-        // SAFETY: the context is open and `raw` is writable.
-        check("ibv_query_device", unsafe {
-            (self.library.ibv_query_device)(self.raw.as_ptr(), &mut raw)
-        })?;
+        let raw = self.raw_attributes()?;
         let read_depth = raw.max_qp_rd_atom.min(raw.max_qp_init_rd_atom).max(0);
         Ok(DeviceAttributes {
             guid: u64::from_be(raw.node_guid),
@@ -156,27 +150,22 @@ impl Context {
         })
     }
 
-    /// Takes and acknowledges the next event, without waiting. This is a system call.
-    pub fn next_event(&self) -> Result<Option<Event>> {
-        let element = event_element { object: ptr::null_mut() };
-        let mut raw = ibv_async_event { element, event_type: 0 };
+    /// Queries the device's identity.
+    pub fn identity(&self) -> Result<DeviceIdentity> {
+        let raw = self.raw_attributes()?;
+        Ok(DeviceIdentity {
+            system_image_guid: u64::from_be(raw.sys_image_guid),
+            max_queue_pairs: raw.max_qp.try_into().unwrap_or(0),
+        })
+    }
+
+    fn raw_attributes(&self) -> Result<ibv_device_attr> {
+        let mut raw = ibv_device_attr::default();
         // SAFETY: the context is open and `raw` is writable.
-        if unsafe { (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) } != 0 {
-            let error = Error::last("ibv_get_async_event");
-            let empty = matches!(error.errno(), Some(libc::EAGAIN | libc::EINTR));
-            return if empty { Ok(None) } else { Err(error) };
-        }
-        // SAFETY: all of the union was initialised, and any bits are a valid integer.
-        let port = unsafe { raw.element.port_num } as u8;
-        let event = match raw.event_type {
-            IBV_EVENT_PORT_ERR => Event::PortDown(port),
-            IBV_EVENT_PORT_ACTIVE => Event::PortUp(port),
-            IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
-            _ => Event::Other,
-        };
-        // SAFETY: destroying the event's object waits for this acknowledgement, so it still exists.
-        unsafe { (self.library.ibv_ack_async_event)(&mut raw) };
-        Ok(Some(event))
+        check("ibv_query_device", unsafe {
+            (self.library.ibv_query_device)(self.raw.as_ptr(), &mut raw)
+        })?;
+        Ok(raw)
     }
 
     pub(crate) fn operations(&self) -> &ibv_context_ops {

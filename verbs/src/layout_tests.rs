@@ -44,7 +44,8 @@ macro_rules! common_layout {
                 ibv_context { device, ops, async_fd, abi_compat }
                 ibv_context_ops { poll_cq, post_send, post_recv }
                 ibv_device_attr {
-                    node_guid, max_qp, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap, phys_port_cnt
+                    node_guid, sys_image_guid, max_qp, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap,
+                    phys_port_cnt
                 }
                 ibv_port_attr {
                     state, active_mtu, gid_tbl_len, max_msg_sz, lid, active_width, active_speed,
@@ -82,6 +83,8 @@ macro_rules! common_layout {
 fn layouts_and_constants_match_the_c_header() {
     let mut claims = common_layout!(sys);
     claims.extend(fields!(sys: ibv_send_wr { imm_data } ibv_wc { imm_data }));
+    claims.extend(fields!(sys: ibv_ece { vendor_id, options, comp_mask }));
+    claims.extend(sizes!(sys: ibv_ece));
     claims.extend(CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)));
     // The extended context grows at its front, so its fields are measured from its end.
     for (field, offset) in [

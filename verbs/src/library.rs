@@ -66,6 +66,10 @@ functions! {
     optional {
         ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr,
             c"IBVERBS_1.8", "relaxed ordering is off";
+        ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int,
+            c"IBVERBS_1.10", "connections offer no ECE options";
+        ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int,
+            c"IBVERBS_1.10", "connections accept no ECE options";
         _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int,
             c"IBVERBS_1.11", "GID types are read from sysfs";
         ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr,

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use crate::error::{check, created, released};
 use crate::sys::*;
 use crate::{
-    Access, Batch, CompletionQueue, Gid, LocalSpan, MAX_INLINE, Mtu, ProtectionDomain, Result,
+    Access, Batch, CompletionQueue, Error, Gid, LocalSpan, MAX_INLINE, Mtu, ProtectionDomain,
+    Result,
 };
 
 /// Asks a sender that found no posted receive to wait 0.64 ms.
@@ -90,6 +91,24 @@ pub struct SendPolicy {
     pub read_depth: u8,
 }
 
+/// Options of enhanced connection establishment (`ibv_ece`), by which two NICs agree on congestion
+/// control, adaptive routing and selective repeat. Only the vendor knows what each bit means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ece {
+    /// The vendor's identifier, which is never 0.
+    pub vendor: u32,
+    /// The options.
+    pub options: u32,
+}
+
+impl Ece {
+    /// Returns `None` if `vendor` is 0, which stands for a NIC without ECE.
+    pub fn new(vendor: u32, options: u32) -> Option<Self> {
+        (vendor != 0).then_some(Self { vendor, options })
+    }
+}
+
 impl QueuePair {
     /// Creates a queue pair with room for this many sends and receives, of one segment each.
     pub fn new(
@@ -132,6 +151,26 @@ impl QueuePair {
         next.pkey_index = pkey_index;
         next.qp_access_flags = Access { atomics, relaxed_ordering: false }.flags();
         self.modify(next, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
+    }
+
+    /// Returns the ECE options that a new queue pair offers, or those that it took on its way to
+    /// RTR. Returns `None` if the library or the NIC has no ECE.
+    pub fn ece(&self) -> Option<Ece> {
+        let query = self.domain.context.library.ibv_query_ece?;
+        let mut raw = ibv_ece::default();
+        // SAFETY: the queue pair is alive and `raw` is writable.
+        let status = unsafe { query(self.raw.as_ptr(), &mut raw) };
+        Ece::new(raw.vendor_id, raw.options).filter(|_| status == 0)
+    }
+
+    /// Asks for the peer's ECE options in the next transition, which must be the one to RTR. A NIC
+    /// refuses if it has no ECE or is of another vendor, and then connects without options.
+    pub fn set_ece(&mut self, ece: Ece) -> Result<()> {
+        const CALL: &str = "ibv_set_ece";
+        let set = self.domain.context.library.ibv_set_ece.ok_or(Error::Missing(CALL))?;
+        let mut raw = ibv_ece { vendor_id: ece.vendor, options: ece.options, comp_mask: 0 };
+        // SAFETY: the queue pair is alive and `raw` is a whole `ibv_ece`.
+        check(CALL, unsafe { set(self.raw.as_ptr(), &mut raw) })
     }
 
     /// INIT to RTR. On RoCE Linux resolves the peer's MAC address during this call.

@@ -27,9 +27,22 @@ constants! {
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
+    IBV_EVENT_CQ_ERR: u32 = 0;
+    IBV_EVENT_QP_FATAL: u32 = 1;
+    IBV_EVENT_QP_REQ_ERR: u32 = 2;
+    IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
+    IBV_EVENT_COMM_EST: u32 = 4;
+    IBV_EVENT_SQ_DRAINED: u32 = 5;
+    IBV_EVENT_PATH_MIG: u32 = 6;
+    IBV_EVENT_PATH_MIG_ERR: u32 = 7;
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ACTIVE: u32 = 9;
     IBV_EVENT_PORT_ERR: u32 = 10;
+    IBV_EVENT_LID_CHANGE: u32 = 11;
+    IBV_EVENT_PKEY_CHANGE: u32 = 12;
+    IBV_EVENT_SM_CHANGE: u32 = 13;
+    IBV_EVENT_CLIENT_REREGISTER: u32 = 17;
+    IBV_EVENT_GID_CHANGE: u32 = 18;
     IBV_ACCESS_LOCAL_WRITE: u32 = 1;
     IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
     IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
@@ -69,6 +82,9 @@ constants! {
     IBV_WC_RETRY_EXC_ERR: u32 = 12;
     IBV_WC_WITH_IMM: u32 = 1 << 1;
 }
+
+/// Only the newest headers have this event, so the layout tests cannot check it.
+pub const IBV_EVENT_DEVICE_SPEED_CHANGE: u32 = 20;
 
 /// A structure for which all-zero bytes are a valid value, and C's usual starting point.
 macro_rules! zero_by_default {
@@ -134,7 +150,9 @@ pub struct ibv_device_attr {
     _fw_ver: [c_char; 64],
     /// Big-endian.
     pub node_guid: u64,
-    _identity: [u32; 9],
+    /// Big-endian.
+    pub sys_image_guid: u64,
+    _identity: [u32; 7],
     pub max_qp: c_int,
     _queue_limits: [c_int; 8],
     pub max_qp_rd_atom: c_int,
@@ -293,6 +311,14 @@ pub struct ibv_qp_attr {
     pub rnr_retry: u8,
     _alt_path: [u8; 2],
     _rate_limit: u32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
 }
 
 #[repr(C)]
