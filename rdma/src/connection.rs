@@ -21,10 +21,13 @@ pub struct ConnectionSpec {
     /// The kind's name, of at most 8 bytes. It is sent in the handshake, so changing it breaks the
     /// protocol.
     pub role: &'static str,
-    /// Whether it uses `NCCL_IB_QPS_PER_CONNECTION` queue pairs rather than one.
+    /// Whether it uses `NCCL_IB_QPS_PER_CONNECTION` queue pairs on each port of a merged NIC, rather than
+    /// one in all. Such a connection may also move to the port in its peer's subnet.
     pub striped: bool,
-    /// Whether it has one more queue pair, connected to itself.
+    /// Whether it has one more queue pair on each port, connected to itself.
     pub loopback: bool,
+    /// Whether it makes atomic adds.
+    pub adds: bool,
     /// The depth of each send queue.
     pub send_depth: usize,
     /// The depth of each receive queue. All receives are kept posted.
@@ -51,8 +54,8 @@ impl ConnectionSpec {
 
 /// The queues and buffers of one end.
 pub struct Connection {
-    /// The queues to the peer, then the loopback queue if there is one. Declared before `memory`,
-    /// which they use, so that they are dropped first.
+    /// The queues to the peer, then the loopback queues if there are any. Declared before
+    /// `memory`, which they use, so that they are dropped first.
     pub(crate) queues: Vec<SendQueue>,
     pub(crate) memory: HostBuffer,
     pub(crate) nic: Arc<Nic>,
@@ -60,9 +63,8 @@ pub struct Connection {
     pub(crate) peer_queue_count: usize,
     pub(crate) peer: Peer,
     spec: &'static ConnectionSpec,
-    sends: Arc<CompletionQueue>,
-    receives: Arc<CompletionQueue>,
-    outages: u64,
+    /// One for each of the NIC's ports.
+    ports: Vec<PortQueues>,
     /// When `progress` last ran.
     now: Instant,
     /// When a successful completion last showed that the peer is alive.
@@ -70,12 +72,32 @@ pub struct Connection {
     failure: Option<Error>,
 }
 
+/// What the queues on one port share.
+struct PortQueues {
+    nic: Arc<Nic>,
+    sends: Arc<CompletionQueue>,
+    receives: Arc<CompletionQueue>,
+    /// How often the port had gone down when the connection was made.
+    outages: u64,
+}
+
+/// Where one queue leads.
+#[derive(Clone)]
+pub(crate) struct FarEnd {
+    /// The names of both ports, for messages.
+    pub path: Arc<str>,
+    /// The index of the port among those of its own NIC.
+    pub port: usize,
+    /// The start of its connection's buffer.
+    pub memory: RemoteAddress,
+}
+
 /// What the handshake learns about the other end.
 #[derive(Default)]
 pub(crate) struct Peer {
-    pub path: Arc<str>,
-    pub memory: RemoteAddress,
-    /// The smaller of the two ports' limits.
+    /// By queue. A loopback queue leads to this end.
+    pub ends: Vec<FarEnd>,
+    /// The smallest of the ports' limits.
     pub max_message: u32,
     /// Whether atomic adds work on the peer's counters, in this host's byte order.
     pub atomics: bool,
@@ -92,43 +114,70 @@ pub(crate) struct RecvCompletion {
 }
 
 impl Connection {
+    /// `queue_ports` has an entry for each queue to the peer: the index of its port among `nic`'s.
     pub(crate) fn new(
         nic: &Arc<Nic>,
         spec: &'static ConnectionSpec,
-        peer_queue_count: usize,
+        queue_ports: &[usize],
     ) -> Result<Self> {
-        // Read the pending events now, so that an earlier outage does not fail this connection.
-        nic.device.health.refresh();
-        let count = peer_queue_count + usize::from(spec.loopback);
-        let new_cq = |depth| {
-            CompletionQueue::new(&nic.device.context, count * depth).map_err(|e| nic.queue_error(e))
+        let port_count = queue_ports.iter().max().map_or(0, |last| last + 1);
+        let loopbacks = (0..port_count).filter(|_| spec.loopback);
+        let all: Vec<_> = queue_ports.iter().copied().chain(loopbacks).collect();
+        let open = |(index, nic): (usize, &Arc<Nic>)| {
+            // Read the pending events now, so that an earlier outage does not fail this connection.
+            nic.device.health.refresh();
+            let count = all.iter().filter(|&&port| port == index).count().max(1);
+            let new_cq = |depth| {
+                CompletionQueue::new(&nic.device.context, count * depth)
+                    .map_err(|error| nic.queue_error(error))
+            };
+            let (sends, receives) = (new_cq(spec.send_depth)?, new_cq(spec.receive_depth)?);
+            Ok(PortQueues { nic: nic.clone(), sends, receives, outages: nic.outages() })
         };
-        let (sends, receives) = (new_cq(spec.send_depth)?, new_cq(spec.receive_depth)?);
-        let queue = |index| {
-            let (sends, receives) = ((&sends, spec.send_depth), (&receives, spec.receive_depth));
+        let ports: Vec<_> =
+            nic.ports()[..port_count].iter().enumerate().map(open).collect::<Result<_>>()?;
+        let queue = |(index, &port): (usize, &usize)| {
+            let PortQueues { nic, sends, receives, .. } = &ports[port];
+            let (sends, receives) = ((sends, spec.send_depth), (receives, spec.receive_depth));
             let queue_pair = QueuePair::new(&nic.domain, sends, receives);
-            Ok(SendQueue::new(queue_pair.map_err(|e| nic.queue_error(e))?, index, spec.send_depth))
+            let queue_pair = queue_pair.map_err(|error| nic.queue_error(error))?;
+            Ok(SendQueue::new(queue_pair, index, port, spec.send_depth))
         };
         let now = Instant::now();
         Ok(Self {
-            queues: (0..count).map(queue).collect::<Result<_>>()?,
+            queues: all.iter().enumerate().map(queue).collect::<Result<_>>()?,
             memory: HostBuffer::new(nic, spec.memory_len())?,
             nic: nic.clone(),
-            peer_queue_count,
+            peer_queue_count: queue_ports.len(),
             peer: Peer::default(),
             spec,
-            sends,
-            receives,
-            outages: nic.outages(),
+            ports,
             now,
             last_ack: now,
             failure: None,
         })
     }
 
-    /// The address of `offset` in the peer's buffer, whose size the handshake has checked.
-    pub(crate) fn peer_at(&self, offset: usize) -> RemoteAddress {
-        RemoteAddress { address: self.peer.memory.address + offset as u64, ..self.peer.memory }
+    /// The ports that the connection uses.
+    pub(crate) fn ports(&self) -> &[Arc<Nic>] {
+        &self.nic.ports()[..self.ports.len()]
+    }
+
+    /// The address of `offset` in the peer's buffer, whose size the handshake has checked, for a request
+    /// on `queue`.
+    pub(crate) fn peer_at(&self, queue: usize, offset: usize) -> RemoteAddress {
+        let start = self.peer.ends[queue].memory;
+        RemoteAddress { address: start.address + offset as u64, ..start }
+    }
+
+    /// Bytes of this end's buffer, for a request on `queue`.
+    pub(crate) fn own_span(&self, queue: usize, offset: usize, len: usize) -> LocalSpan {
+        self.memory.span(self.queues[queue].port, offset, len)
+    }
+
+    /// Names both ends of a queue, or this end alone while it has no peer.
+    pub(crate) fn path(&self, queue: usize) -> Arc<str> {
+        self.peer.ends.get(queue).map_or(&self.nic.label, |end| &end.path).clone()
     }
 
     /// Returns the connection's first error, if it has failed.
@@ -142,7 +191,7 @@ impl Connection {
     }
 
     pub(crate) fn protocol_error(&mut self, problem: String) -> Error {
-        self.fail(Error::Protocol { path: self.peer.path.clone(), problem })
+        self.fail(Error::Protocol { path: self.path(0), problem })
     }
 
     /// Posts what has been pushed on a queue.
@@ -150,20 +199,28 @@ impl Connection {
         self.queues[queue].post().map_err(|cause| self.driver_failure(cause))
     }
 
-    /// Collects send completions and checks that the port has not gone down.
+    /// Collects send completions and checks that no port has gone down.
     pub(crate) fn progress(&mut self) -> Result<()> {
         self.check()?;
         self.now = Instant::now();
         self.collect_sends()?;
-        self.nic.device.health.refresh_if_due(self.now);
-        self.nic.fault_since(self.outages).map_or(Ok(()), |fault| Err(self.fail(fault)))
+        self.ports.iter().for_each(|port| port.nic.device.health.refresh_if_due(self.now));
+        self.port_fault().map_or(Ok(()), |fault| Err(self.fail(fault)))
+    }
+
+    fn port_fault(&self) -> Option<Error> {
+        self.ports.iter().find_map(|port| port.nic.fault_since(port.outages))
     }
 
     fn collect_sends(&mut self) -> Result<()> {
+        (0..self.ports.len()).try_for_each(|port| self.collect_sends_of(port))
+    }
+
+    fn collect_sends_of(&mut self, port: usize) -> Result<()> {
         let mut room = [Completion::default(); 16];
         loop {
-            let completions =
-                self.sends.poll(&mut room).map_err(|cause| self.driver_failure(cause))?;
+            let completions = self.ports[port].sends.poll(&mut room);
+            let completions = completions.map_err(|cause| self.driver_failure(cause))?;
             for completion in completions {
                 // The requests before the first that fails have succeeded, signalled or not.
                 if completion.failure().is_some_and(|status| !status.is_flushed()) {
@@ -185,16 +242,19 @@ impl Connection {
         if self.now - self.last_ack < HEARTBEAT_INTERVAL || !self.queues[0].is_idle() {
             return Ok(());
         }
-        let peer_buffer = self.peer_at(0);
+        let peer_buffer = self.peer_at(0, 0);
         self.queues[0].push(Operation::Write(peer_buffer), LocalSpan::default());
         self.post(0)
     }
 
     pub(crate) fn poll_receive(&mut self) -> Result<Option<RecvCompletion>> {
+        (0..self.ports.len()).find_map(|port| self.poll_receive_of(port).transpose()).transpose()
+    }
+
+    fn poll_receive_of(&mut self, port: usize) -> Result<Option<RecvCompletion>> {
         let mut room = [Completion::default()];
-        let [completion] =
-            self.receives.poll(&mut room).map_err(|cause| self.driver_failure(cause))?
-        else {
+        let completions = self.ports[port].receives.poll(&mut room);
+        let [completion] = completions.map_err(|cause| self.driver_failure(cause))? else {
             return Ok(None);
         };
         if completion.failure().is_some() {
@@ -208,7 +268,7 @@ impl Connection {
 
     pub(crate) fn post_receive(&mut self, queue: usize, slot: usize) -> Result<()> {
         let len = if queue == 0 { self.spec.receive_len } else { 0 };
-        let into = self.memory.span(self.spec.slot_offset(slot), len);
+        let into = self.own_span(queue, self.spec.slot_offset(slot), len);
         self.queues[queue].post_receive(slot, into).map_err(|cause| self.driver_failure(cause))
     }
 
@@ -216,7 +276,7 @@ impl Connection {
     /// it fails the connection.
     fn check_completion(&mut self, completion: &Completion) -> Result<(usize, u64)> {
         if let Some(status) = completion.failure() {
-            let path = self.peer.path.clone();
+            let path = self.path(split_id(completion.id()).0);
             let queue_pair = completion.queue_pair();
             return Err(self.fail_or_blame_port(if self.peer.is_established {
                 Error::Transfer { path, queue_pair, status }
@@ -232,10 +292,10 @@ impl Connection {
         self.fail_or_blame_port(self.nic.driver_error(cause))
     }
 
-    /// Fails the connection. If the port has gone down, that is reported in place of `error`. The
+    /// Fails the connection. If a port has gone down, that is reported in place of `error`. The
     /// events are read first, because the port's may still be pending.
     fn fail_or_blame_port(&mut self, error: Error) -> Error {
-        self.nic.device.health.refresh();
-        self.fail(self.nic.fault_since(self.outages).unwrap_or(error))
+        self.ports.iter().for_each(|port| port.nic.device.health.refresh());
+        self.fail(self.port_fault().unwrap_or(error))
     }
 }

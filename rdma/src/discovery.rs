@@ -8,12 +8,12 @@ use genever_verbs::{self as verbs, LinkLayer, PortState};
 use crate::gid::{floating_lid, subnet};
 use crate::health::Health;
 use crate::nic::{Device, label};
-use crate::{Nic, Settings};
+use crate::{Nic, Settings, identity};
 
 /// This machine's RDMA ports.
 #[derive(Debug, Default)]
 pub struct Discovery {
-    /// The usable ones, ordered by PCI address, name and port.
+    /// The usable ones, ordered by PCI address, name and port unless `NCCL_IB_DEVICE_PCI_ORDER=0`.
     pub nics: Vec<Arc<Nic>>,
     /// A sentence for each port or device that is not usable, or for why there are none at all.
     pub left_out: Vec<String>,
@@ -25,7 +25,7 @@ pub struct Discovery {
 pub struct Inventory {
     /// What [`discover`] returns.
     pub found: Discovery,
-    /// Every port that answers a query, in the same order as the usable ones.
+    /// Every port that answers a query, ordered by PCI address, name and port.
     pub ports: Vec<ListedPort>,
 }
 
@@ -63,6 +63,7 @@ pub fn discover(settings: &Settings) -> Discovery {
 /// As [`discover`], and also describes the ports that are left out.
 pub fn inventory(settings: &Settings) -> Inventory {
     let mut all = Inventory::default();
+    let mut usable = Vec::new();
     if settings.disabled {
         all.found.left_out.push("NCCL_IB_DISABLE is set".into());
     } else {
@@ -71,13 +72,20 @@ pub fn inventory(settings: &Settings) -> Inventory {
             Ok(devices) if devices.is_empty() => all.found.left_out.push(
                 "there is no RDMA device (in a container, pass /dev/infiniband through)".into(),
             ),
-            Ok(devices) => devices.iter().for_each(|device| all.add(device, settings)),
+            Ok(devices) => usable.extend(devices.iter().flat_map(|it| all.add(it, settings))),
         }
     }
-    all.found.nics.sort_by_cached_key(|nic| {
-        let port = nic.properties();
-        order(port.pci_path.as_deref(), &port.name, port.port)
-    });
+    if settings.sorts_by_pci {
+        usable.sort_by_cached_key(|nic| {
+            let port = nic.properties();
+            order(port.pci_path.as_deref(), &port.name, port.port)
+        });
+    }
+    identity::number(usable.iter_mut().map(|nic| &mut nic.identity));
+    all.found.nics = usable.into_iter().map(Arc::new).collect();
+    for nic in &all.found.nics {
+        nic.host_ports.get_or_init(|| all.found.nics.iter().map(Arc::downgrade).collect());
+    }
     all.ports.sort_by_cached_key(|port| order(port.pci_path.as_deref(), &port.name, port.port));
     for reason in &all.found.left_out {
         tracing::info!("not used for RDMA: {reason}");
@@ -91,10 +99,15 @@ fn order(pci_path: Option<&Path>, name: &str, port: u8) -> impl Ord + use<> {
 }
 
 impl Inventory {
-    fn add(&mut self, listed: &verbs::Device, settings: &Settings) {
+    /// Describes a device's ports, and returns those that are usable.
+    fn add(&mut self, listed: &verbs::Device, settings: &Settings) -> Vec<Nic> {
+        let mut usable = Vec::new();
         let device = match open(listed) {
             Ok(device) => device,
-            Err(reason) => return self.found.left_out.push(format!("{}: {reason}", listed.name())),
+            Err(reason) => {
+                self.found.left_out.push(format!("{}: {reason}", listed.name()));
+                return usable;
+            }
         };
         for port in 1..=device.attributes.ports {
             let nic = if settings.ports.allows(&device.name, port) {
@@ -104,12 +117,13 @@ impl Inventory {
             };
             self.ports.extend(describe(&device, port, nic.as_ref().ok(), settings));
             match nic {
-                Ok(nic) => self.found.nics.push(Arc::new(nic)),
+                Ok(nic) => usable.push(nic),
                 Err(reason) => {
                     self.found.left_out.push(format!("{}: {reason}", label(&device.name, port)))
                 }
             }
         }
+        usable
     }
 }
 
@@ -155,6 +169,6 @@ fn open(listed: &verbs::Device) -> Result<Arc<Device>, Box<dyn std::error::Error
     if attributes.read_depth == 0 {
         return Err("it has no RDMA reads".into());
     }
-    let health = Health::new(context.clone(), attributes.ports);
+    let health = Health::new(listed.name(), context.clone(), attributes.ports);
     Ok(Arc::new(Device { name: listed.name(), context, attributes, health }))
 }

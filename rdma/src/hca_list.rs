@@ -1,5 +1,7 @@
 //! `NCCL_IB_HCA`: `[^][=]name[:port[:rail[:plane]]],...`
 
+use crate::variables::c_decimal;
+
 /// Which ports the user allows, and how they are cabled. The default allows all.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct HcaList {
@@ -11,42 +13,41 @@ pub(crate) struct HcaList {
 #[derive(Clone, Debug)]
 struct Entry {
     name: String,
-    port: Option<u8>,
+    port: Option<i64>,
     rail: Option<u16>,
     plane: Option<u16>,
 }
 
-/// Reads a field that may be missing, empty or -1.
-fn optional<T: std::str::FromStr>(field: Option<&str>) -> Result<Option<T>, T::Err> {
-    field.filter(|field| !matches!(*field, "" | "-1")).map(str::parse).transpose()
-}
-
 impl HcaList {
-    /// `None` if a port, a rail or a plane is not a number.
-    pub fn parse(text: &str) -> Option<Self> {
+    /// Reads any text, as NCCL does. Also returns whether each port, rail and plane is a number that
+    /// fits. A field that is missing, empty or -1 is unset.
+    pub fn parse(text: &str) -> (Self, bool) {
         let (exclude, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let (whole_names, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
         let mut entries = Vec::new();
+        let mut is_well_formed = true;
         for entry in text.split(',') {
             let mut fields = entry.trim().split(':');
-            let entry = Entry {
-                name: fields.next().unwrap_or_default().to_owned(),
-                port: optional(fields.next()).ok()?,
-                rail: optional(fields.next()).ok()?,
-                plane: optional(fields.next()).ok()?,
+            let name = fields.next().unwrap_or_default().to_owned();
+            let mut number = || {
+                let (value, is_whole) = c_decimal(fields.next().filter(|it| !it.is_empty())?);
+                is_well_formed &= is_whole && (-1..=u16::MAX.into()).contains(&value);
+                Some(value).filter(|&value| value != -1)
             };
-            if !entry.name.is_empty() {
-                entries.push(entry);
+            let (port, rail, plane) = (number(), number(), number());
+            let id = |value: Option<i64>| value?.try_into().ok();
+            if !name.is_empty() {
+                entries.push(Entry { name, port, rail: id(rail), plane: id(plane) });
             }
         }
-        Some(Self { exclude, whole_names, entries })
+        (Self { exclude, whole_names, entries }, is_well_formed)
     }
 
     /// Returns the first entry that names the port.
     fn find(&self, device: &str, port: u8) -> Option<&Entry> {
         self.entries.iter().find(|Entry { name, port: wanted, .. }| {
             let same = if self.whole_names { device == name } else { device.starts_with(name) };
-            same && wanted.is_none_or(|wanted| wanted == port)
+            same && wanted.is_none_or(|wanted| wanted == port.into())
         })
     }
 
@@ -57,6 +58,11 @@ impl HcaList {
     /// Returns the plane that the list gives a port.
     pub fn plane(&self, device: &str, port: u8) -> Option<u16> {
         self.find(device, port)?.plane
+    }
+
+    /// Returns the rail that the list gives a port, as it is written there.
+    pub fn written_rail(&self, device: &str, port: u8) -> Option<u16> {
+        self.find(device, port)?.rail
     }
 
     /// Returns the rail that the list gives a port. Planes never meet, so each plane of a rail gets
@@ -73,7 +79,7 @@ mod tests {
     use super::*;
 
     fn allowed(list: &str) -> String {
-        let list = HcaList::parse(list).unwrap();
+        let list = HcaList::parse(list).0;
         let ports = [("mlx5_1", 1), ("mlx5_1", 2), ("mlx5_10", 1), ("bnxt_re0", 1)];
         let kept = ports.iter().filter(|(device, port)| list.allows(device, *port));
         kept.map(|(device, port)| format!("{device}:{port}")).collect::<Vec<_>>().join(" ")
@@ -101,7 +107,7 @@ mod tests {
     #[test]
     fn each_plane_of_a_rail_has_its_own_number() {
         let rails = |list: &str| {
-            let list = HcaList::parse(list).unwrap();
+            let list = HcaList::parse(list).0;
             ["a", "b", "c", "d"].map(|device| list.rail(device, 1))
         };
         assert_eq!(rails("=a::3,b:1:0,c::-1,d:2:1"), [Some(3), Some(0), None, None]);

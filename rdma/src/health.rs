@@ -1,4 +1,4 @@
-//! A device's asynchronous events, turned into state that any number of pollers can read.
+//! A device's asynchronous events, turned into warnings and into state that any number of pollers can read.
 //!
 //! An event can be taken only once, and taking it is a system call. So whichever poller comes first
 //! after [`INTERVAL`] takes them for everyone. No other data depends on the atomics, so they are
@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 const INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Health {
+    /// The device's name.
+    name: String,
     context: Arc<Context>,
     opened: Instant,
     /// When the events are next due to be read, in microseconds after `opened`.
@@ -34,8 +36,9 @@ pub(crate) struct PortHealth {
 }
 
 impl Health {
-    pub fn new(context: Arc<Context>, ports: u8) -> Self {
+    pub fn new(name: String, context: Arc<Context>, ports: u8) -> Self {
         Self {
+            name,
             context,
             opened: Instant::now(),
             next_reading: AtomicU64::new(0),
@@ -70,14 +73,21 @@ impl Health {
 
     fn take_events(&self) {
         loop {
-            match self.context.next_event() {
+            let event = match self.context.next_async_event() {
+                Ok(Some(event)) => event,
                 Ok(None) => return,
-                Ok(Some(Event::PortDown(number))) => self.record(number, true),
-                Ok(Some(Event::PortUp(number))) => self.record(number, false),
-                // A failed queue pair also flushes its receives, which tells its own connection.
-                Ok(Some(Event::Other)) => {}
                 // The event queue itself fails once the device has been removed.
-                Ok(Some(Event::DeviceFailed)) | Err(_) => return self.failed.store(true, Relaxed),
+                Err(_) => return self.failed.store(true, Relaxed),
+            };
+            if !event.is_routine() {
+                tracing::warn!("{}: {event}", self.name);
+            }
+            match event.kind() {
+                Event::PortDown(number) => self.record(number, true),
+                Event::PortUp(number) => self.record(number, false),
+                Event::DeviceFailed => return self.failed.store(true, Relaxed),
+                // A failed queue pair also flushes its receives, which tells its own connection.
+                Event::Other => {}
             }
         }
     }

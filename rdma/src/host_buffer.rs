@@ -48,15 +48,17 @@ impl HostBuffer {
         Ok(Self { region, pages })
     }
 
-    pub fn remote(&self) -> RemoteRegion {
-        self.region.remote()
+    /// The buffer as the peer of the NIC's port with this index names it.
+    pub fn remote(&self, port: usize) -> RemoteRegion {
+        self.region.remote().with_key(self.region.rkey(port))
     }
 
-    pub fn span(&self, offset: usize, len: usize) -> LocalSpan {
+    /// Some of its bytes, for a queue of the NIC's port with this index.
+    pub fn span(&self, port: usize, offset: usize, len: usize) -> LocalSpan {
         LocalSpan {
             address: self.at(offset, len) as u64,
             len: len as u32,
-            lkey: self.region.lkey(),
+            lkey: self.region.lkey(port),
         }
     }
 

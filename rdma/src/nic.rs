@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use genever_verbs::{self as verbs, Context, DeviceAttributes, Gid, LinkLayer, ProtectionDomain};
@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::health::Health;
-use crate::port::{DOWN, Port};
+use crate::port::{DOWN, Port, forced_traffic_class};
 use crate::region::RegionCache;
-use crate::{Error, Result, Settings};
+use crate::{Error, Identity, Result, Settings};
 
 /// An open device, shared by its ports.
 pub(crate) struct Device {
@@ -30,13 +30,21 @@ impl Device {
     }
 }
 
-/// One usable port, with its own protection domain. It prints as `mlx5_0 port 1`.
+/// One usable port, with its own protection domain, or [several that are merged](Nic::merge). It prints as
+/// `mlx5_0 port 1`.
 pub struct Nic {
     pub(crate) label: Arc<str>,
     pub(crate) settings: Settings,
     pub(crate) regions: RegionCache,
     pub(crate) domain: Arc<ProtectionDomain>,
     pub(crate) device: Arc<Device>,
+    pub(crate) identity: Identity,
+    /// Empty unless it is a merged NIC, whose domain, device and port are then those of its first member.
+    pub(crate) members: Vec<Arc<Nic>>,
+    /// All the usable ports that were discovered with it.
+    pub(crate) host_ports: OnceLock<Vec<Weak<Nic>>>,
+    /// The RoCE traffic class that the administrator has the driver put on all packets.
+    pub(crate) forced_class: Option<u8>,
     discovered: Port,
     properties: Properties,
 }
@@ -79,6 +87,7 @@ impl Nic {
     ) -> std::result::Result<Self, String> {
         let port = Port::read(&device.context, number, &settings.gid, None)?;
         let domain = ProtectionDomain::new(&device.context).map_err(|error| error.to_string())?;
+        let identity = device.context.identity().map_err(|error| error.to_string())?;
         let properties = Properties {
             name: device.name.clone(),
             port: number,
@@ -105,15 +114,58 @@ impl Nic {
             properties.atomics,
             properties.dma_buf,
         );
+        let is_roce = properties.link_layer == LinkLayer::Ethernet;
+        let forced_class = forced_traffic_class(&device.context, number).filter(|_| is_roce);
+        if let Some(class) = forced_class {
+            tracing::info!(
+                "{label}: sysfs forces traffic class {class}, whatever the settings say"
+            );
+        }
         Ok(Self {
             label,
             settings: settings.clone(),
             regions: RegionCache::default(),
             domain,
             device: device.clone(),
+            identity: Identity::new(identity, &properties, settings),
+            members: Vec::new(),
+            host_ports: OnceLock::new(),
+            forced_class,
             discovered: port,
             properties,
         })
+    }
+
+    pub(crate) fn of_members(
+        members: Vec<Arc<Self>>,
+        properties: Properties,
+        identity: Identity,
+    ) -> Self {
+        let labels: Vec<_> = members.iter().map(|port| &*port.label).collect();
+        let first = &members[0];
+        Self {
+            label: labels.join(" + ").into(),
+            settings: first.settings.clone(),
+            regions: RegionCache::default(),
+            domain: first.domain.clone(),
+            device: first.device.clone(),
+            identity,
+            host_ports: first.host_ports.clone(),
+            forced_class: first.forced_class,
+            discovered: first.discovered,
+            properties,
+            members,
+        }
+    }
+
+    /// How NCCL's own transport would report it.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Returns false if `NCCL_IB_ECE_ENABLE=0` keeps connections from negotiating ECE options.
+    pub fn uses_ece(&self) -> bool {
+        self.settings.ece
     }
 
     /// The port's properties, as they were at discovery.

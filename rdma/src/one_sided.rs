@@ -40,6 +40,7 @@ impl Role for OneSided {
         role: "OneSided",
         striped: false,
         loopback: false,
+        adds: true,
         send_depth: DATA_QUEUE_DEPTH,
         receive_depth: 1,
         receive_len: 0,
@@ -108,7 +109,7 @@ impl OneSided {
         }
         let drain = self.written && to.0.is_relaxed();
         let fence = drain || self.last_read > self.completed;
-        let sink = self.connection.memory.span(probe::SINK, 8);
+        let sink = self.connection.own_span(0, probe::SINK, 8);
         let ticket = self.enqueue(1 + usize::from(drain), |queue| {
             if drain {
                 queue.push(Operation::Read(word), sink);
@@ -170,7 +171,7 @@ impl OneSided {
         let max_message = self.connection.peer.max_message;
         Ok(match local.len.div_ceil(max_message) {
             0 => {
-                let peer_buffer = self.connection.peer_at(0);
+                let peer_buffer = self.connection.peer_at(0, 0);
                 self.enqueue(1, |queue| {
                     queue.push(Operation::Write(peer_buffer), LocalSpan::default())
                 })

@@ -48,3 +48,11 @@ impl Port {
         Ok(Self { attributes, gid })
     }
 }
+
+/// Reads the traffic class that NVIDIA's driver lets an administrator force on a port. The driver applies
+/// it to verbs' queue pairs, but not to those that firmware commands connect.
+pub(crate) fn forced_traffic_class(context: &Context, number: u8) -> Option<u8> {
+    let path = context.sysfs_path().join(format!("tc/{number}/traffic_class"));
+    let text = std::fs::read_to_string(path).ok()?;
+    text.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok())
+}

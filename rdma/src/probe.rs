@@ -1,8 +1,9 @@
 //! The test that a new connection really carries data.
 //!
 //! Every queue pair writes a pattern of the largest MTU to the peer and reads it back: a switch with
-//! a small MTU passes small packets, and each queue pair may be hashed onto another path. Where both
-//! NICs claim atomics, adding 1 to a zeroed word shows the byte order that they count in.
+//! a small MTU passes small packets, and each queue pair may be hashed onto another path. If the
+//! connection makes adds and both NICs claim atomics, adding 1 to a zeroed word shows the byte order
+//! that they count in.
 
 use genever_verbs::Operation;
 
@@ -30,15 +31,15 @@ fn pattern() -> [u8; PATTERN_LEN] {
 
 pub(crate) fn start(connection: &mut Connection) -> Result<()> {
     connection.memory.write(SOURCE, &pattern());
-    let (target, counter) = (connection.peer_at(TARGET), connection.peer_at(COUNTER));
     for index in 0..connection.peer_queue_count {
+        let [target, counter] = [TARGET, COUNTER].map(|offset| connection.peer_at(index, offset));
         let queue = &mut connection.queues[index];
-        let memory = &connection.memory;
-        queue.push(Operation::Write(target), memory.span(SOURCE, PATTERN_LEN));
-        queue.push(Operation::Read(target), memory.span(ECHO, PATTERN_LEN));
+        let (memory, port) = (&connection.memory, queue.port);
+        queue.push(Operation::Write(target), memory.span(port, SOURCE, PATTERN_LEN));
+        queue.push(Operation::Read(target), memory.span(port, ECHO, PATTERN_LEN));
         if index == 0 && connection.peer.atomics {
-            queue.push(Operation::FetchAdd(counter, 1), memory.span(SINK, 8));
-            queue.push_fenced(Operation::Read(counter), memory.span(COUNTER_ECHO, 8));
+            queue.push(Operation::FetchAdd(counter, 1), memory.span(port, SINK, 8));
+            queue.push_fenced(Operation::Read(counter), memory.span(port, COUNTER_ECHO, 8));
         }
         connection.post(index)?;
     }
@@ -55,7 +56,7 @@ pub(crate) fn finish(connection: &mut Connection) -> bool {
     if connection.peer.atomics && counter != 1 {
         tracing::info!(
             "{}: atomics are not used, because 0 + 1 gave {counter:#x}",
-            connection.peer.path
+            connection.path(0)
         );
         connection.peer.atomics = false;
     }

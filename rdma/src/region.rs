@@ -49,8 +49,8 @@ pub struct Region(Arc<RegionRef>);
 struct RegionRef {
     range: Range<u64>,
     ordering: MemoryOrdering,
-    /// The registration, or `None` for an empty region.
-    memory: Option<Arc<MemoryRegion>>,
+    /// The registration with each of the NIC's ports. An empty region may have none.
+    memory: Arc<[MemoryRegion]>,
     nic: Arc<Nic>,
 }
 
@@ -140,11 +140,12 @@ impl Nic {
         });
         let memory = match covering {
             Some(region_ref) => region_ref.memory.clone(),
-            None if len == 0 => None,
+            None if len == 0 => Arc::default(),
             None => {
                 let options = RegisterOptions { ordering, ..options };
                 // SAFETY: passed on to the caller.
-                Some(Arc::new(unsafe { self.pin(address, address, len, options) }?))
+                let pin = |port: &Arc<Self>| unsafe { port.pin(address, address, len, options) };
+                self.ports().iter().map(pin).collect::<Result<_>>()?
             }
         };
         let region_ref =
@@ -236,20 +237,22 @@ impl Region {
         RemoteRegion {
             address: range.start.into(),
             len: (range.end - range.start).into(),
-            rkey: self.rkey().into(),
+            rkey: self.rkey(0).into(),
             relaxed: u32::from(*ordering == MemoryOrdering::Relaxed).into(),
         }
     }
 
-    pub(crate) fn rkey(&self) -> u32 {
-        self.0.memory.as_ref().map_or(0, |memory| memory.rkey())
+    /// The remote key with the NIC's port of this index, or 0 if there is no such port.
+    pub(crate) fn rkey(&self, port: usize) -> u32 {
+        self.0.memory.get(port).map_or(0, MemoryRegion::rkey)
     }
 
-    pub(crate) fn lkey(&self) -> u32 {
-        self.0.memory.as_ref().map_or(0, |memory| memory.lkey())
+    /// The local key, likewise.
+    pub(crate) fn lkey(&self, port: usize) -> u32 {
+        self.0.memory.get(port).map_or(0, MemoryRegion::lkey)
     }
 
-    /// Checks that `nic` may move these bytes in one operation.
+    /// Checks that `nic` may move these bytes in one operation. The key is that of its first port.
     pub(crate) fn span(&self, nic: &Nic, offset: u64, len: usize) -> Result<LocalSpan> {
         let RegionRef { range, nic: owner, .. } = &*self.0;
         let size = range.end - range.start;
@@ -261,7 +264,7 @@ impl Region {
             format!("{len} bytes at offset {offset} overrun a local region of {size} bytes")
         } else {
             let address = range.start + offset;
-            return Ok(LocalSpan { address, len: len as u32, lkey: self.lkey() });
+            return Ok(LocalSpan { address, len: len as u32, lkey: self.lkey(0) });
         };
         Err(nic.bad_request(problem))
     }
@@ -280,6 +283,11 @@ impl RemoteRegion {
     /// Its size in bytes.
     pub fn size(&self) -> u64 {
         self.len.get()
+    }
+
+    /// The same bytes under another port's key.
+    pub(crate) fn with_key(self, rkey: u32) -> Self {
+        Self { rkey: rkey.into(), ..self }
     }
 
     pub(crate) fn is_relaxed(&self) -> bool {

@@ -1,19 +1,19 @@
-//! Routes between two ports: checking that one exists, and connecting queue pairs over it.
+//! Routes between two ports: checking that one exists, and resolving it.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use genever_verbs::{self as verbs, GidType, GlobalRoute, LinkLayer, QueuePair};
+use genever_verbs::{self as verbs, GidType, GlobalRoute, LinkLayer};
 use genever_verbs::{AddressHandle, Gid, Mtu, ReceivePath, SendPolicy};
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::address::EndInfo;
 use crate::gid::{Family, floating_lid, subnet};
 use crate::port::Port;
+use crate::retry::Retries;
 use crate::{Error, Nic, Result, Settings, TrafficClass};
 
-/// Linux gives up on resolving a MAC address after a second, which a busy start can exceed.
-const RESOLUTION_ATTEMPTS: usize = 3;
+/// How often a caller that waits for a retry is asked whether to stop.
+const STOP_CHECK: Duration = Duration::from_millis(20);
 
 /// A port's address: its GID, its LID and whatever else a peer needs to connect to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ pub struct Route {
 
 impl Route {
     /// Returns the route from `origin`, which is a snapshot of `nic`, to `peer`. Fails if the two
-    /// ports are incompatible.
+    /// ports are incompatible. A traffic class that sysfs forces on the port overrides `class`.
     pub fn new(
         nic: &Nic,
         origin: &Origin,
@@ -100,7 +100,7 @@ impl Route {
             global: global.then_some(GlobalRoute {
                 destination: peer.gid,
                 source_index: *gid_index,
-                traffic_class: if ethernet { class.class } else { 0 },
+                traffic_class: if ethernet { nic.forced_class.unwrap_or(class.class) } else { 0 },
             }),
             service_level: class.service_level,
             mtu: local.mtu.min(peer.mtu),
@@ -117,36 +117,42 @@ impl Route {
         })
     }
 
-    /// Has Linux resolve the path.
+    /// Has Linux resolve the path, with the retries that `NCCL_IB_MQP_RETRY_*` allow.
     pub fn resolve(&self, nic: &Nic) -> Result<AddressHandle> {
-        retry_on_timeout(|| AddressHandle::new(&nic.domain, &self.path))
-            .map_err(self.failed("finding the peer", self.remedy()))
+        self.resolve_before(nic, None, &|| false)
     }
 
-    /// Takes a new queue pair of `local` to RTS, facing the queue pair `peer_number` of `peer`.
-    pub(crate) fn connect(
+    /// As [`resolve`](Self::resolve), but no retry starts after `deadline`, or once `must_stop` has
+    /// returned true.
+    pub fn resolve_before(
         &self,
-        queue_pair: &mut QueuePair,
-        local: &EndInfo,
-        (peer, peer_number): (&EndInfo, u32),
-    ) -> Result<()> {
-        queue_pair
-            .initialize(self.path.port, self.pkey_index, local.atomics)
-            .map_err(self.failed("RESET to INIT", "another NCCL_IB_PKEY, which is an index"))?;
-        let path = ReceivePath { peer_number, peer_sequence: peer.sequence, ..self.path };
-        retry_on_timeout(|| queue_pair.ready_to_receive(&path))
-            .map_err(self.failed("INIT to RTR", self.remedy()))?;
-        queue_pair
-            .ready_to_send(&SendPolicy { sequence: local.sequence, ..self.policy })
-            .map_err(self.failed("RTR to RTS", "another NCCL_IB_TIMEOUT or NCCL_IB_RETRY_CNT"))
+        nic: &Nic,
+        deadline: Option<Instant>,
+        must_stop: &dyn Fn() -> bool,
+    ) -> Result<AddressHandle> {
+        let mut retries = Retries::new(nic.settings.retry, deadline);
+        loop {
+            let cause = match AddressHandle::new(&nic.domain, &self.path) {
+                Ok(handle) => return Ok(handle),
+                Err(cause) => cause,
+            };
+            if !retries.after(&self.name, &cause).is_some_and(|due| wait_until(due, must_stop)) {
+                return Err(self.failed("finding the peer", self.remedy(), cause));
+            }
+        }
     }
 
-    fn failed(&self, step: &'static str, remedy: &'static str) -> impl Fn(verbs::Error) -> Error {
-        move |cause| Error::Transition { path: self.name.clone(), step, cause, remedy }
+    pub(crate) fn failed(
+        &self,
+        step: &'static str,
+        remedy: &'static str,
+        cause: verbs::Error,
+    ) -> Error {
+        Error::Transition { path: self.name.clone(), step, cause, remedy }
     }
 
     /// What to try if the peer cannot be addressed.
-    fn remedy(&self) -> &'static str {
+    pub(crate) fn remedy(&self) -> &'static str {
         match self.link_layer {
             LinkLayer::Ethernet => {
                 "pinging one GID from the other, then NCCL_IB_GID_INDEX, NCCL_IB_ADDR_RANGE or \
@@ -157,14 +163,13 @@ impl Route {
     }
 }
 
-fn retry_on_timeout<T>(mut step: impl FnMut() -> verbs::Result<T>) -> verbs::Result<T> {
-    for _ in 1..RESOLUTION_ATTEMPTS {
-        match step() {
-            Err(error) if error.errno() == Some(Errno::TIMEDOUT.raw_os_error()) => {}
-            outcome => return outcome,
-        }
+/// Sleeps until `due`. Returns false as soon as `must_stop` returns true.
+fn wait_until(due: Instant, must_stop: &dyn Fn() -> bool) -> bool {
+    while !must_stop() {
+        let Some(left) = due.checked_duration_since(Instant::now()) else { return true };
+        std::thread::sleep(left.min(STOP_CHECK));
     }
-    step()
+    false
 }
 
 fn mismatch(local: &PortAddress, peer: &PortAddress) -> Option<String> {

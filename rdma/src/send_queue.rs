@@ -22,6 +22,8 @@ const INDEX_SHIFT: u32 = 56;
 
 pub(crate) struct SendQueue {
     pub queue_pair: QueuePair,
+    /// The index of its port among those of the connection's NIC.
+    pub port: usize,
     batch: Batch,
     index: usize,
     depth: usize,
@@ -36,9 +38,9 @@ pub(crate) fn split_id(id: u64) -> (usize, u64) {
 }
 
 impl SendQueue {
-    pub fn new(queue_pair: QueuePair, index: usize, depth: usize) -> Self {
+    pub fn new(queue_pair: QueuePair, index: usize, port: usize, depth: usize) -> Self {
         let batch = Batch::with_capacity(depth);
-        Self { queue_pair, batch, index, depth, pushed: 0, completed: 0 }
+        Self { queue_pair, port, batch, index, depth, pushed: 0, completed: 0 }
     }
 
     /// How many more requests may be pushed. Callers must check this before they push.

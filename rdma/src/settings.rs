@@ -1,12 +1,14 @@
 //! NCCL's variables for RDMA, with NCCL's meanings.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
 use crate::gid::{Family, GidPolicy};
 use crate::hca_list::HcaList;
+use crate::retry::RetryPolicy;
+use crate::variables::Variables;
 use crate::{Error, Result};
 
 pub(crate) const MAX_QUEUE_PAIRS: usize = 128;
@@ -24,6 +26,14 @@ pub struct Settings {
     pub(crate) retries: u8,
     pub(crate) queue_pairs: u8,
     pub(crate) relaxed_ordering: bool,
+    pub(crate) ece: bool,
+    pub(crate) retry: RetryPolicy,
+    pub(crate) merges_nics: bool,
+    pub(crate) merges_functions: bool,
+    pub(crate) sorts_by_plane: bool,
+    pub(crate) sorts_by_pci: bool,
+    /// The length of an IPv4 subnet's prefix, if ports are chosen by subnet.
+    pub(crate) subnet_prefix: Option<u8>,
     crosses_rails: bool,
     service_level: Option<u8>,
     class: Option<u8>,
@@ -49,31 +59,60 @@ pub struct TrafficClass {
 }
 
 impl Settings {
-    /// Reads the variables through `lookup`. An empty value counts as unset.
+    /// Reads the variables through `lookup`, and refuses a value that is malformed or out of range.
+    /// An empty value counts as unset.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let variables = Variables(&lookup);
+        let mut variables = Variables::new(&lookup);
+        let settings = Self::read(&mut variables);
+        variables.flaws.into_iter().next().map_or(Ok(settings), |flaw| Err(flaw.error))
+    }
+
+    /// Reads the variables as a job does, which no value stops. Also returns a warning for each value
+    /// that [`from_lookup`](Self::from_lookup) would refuse.
+    pub fn lenient(lookup: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
+        let mut variables = Variables::new(&lookup);
+        let settings = Self::read(&mut variables);
+        (settings, variables.flaws.iter().map(ToString::to_string).collect())
+    }
+
+    fn read(variables: &mut Variables) -> Self {
         // Cluster scripts often ask for more retries than the 3-bit field holds.
-        let retries = variables.number("NCCL_IB_RETRY_CNT", 0..=u8::MAX)?.unwrap_or(MAX_RETRIES);
+        let retries = variables.number("NCCL_IB_RETRY_CNT", 0..=u8::MAX).unwrap_or(MAX_RETRIES);
         if retries > MAX_RETRIES {
             tracing::warn!("NCCL_IB_RETRY_CNT={retries} is more than a NIC can count: using 7");
         }
-        let syntax = "[^][=]name[:port[:rail[:plane]]],...";
-        let ports = variables.parsed("NCCL_IB_HCA", syntax, HcaList::parse)?;
+        // NCCL's manual says that 32 and above mean no timeout, which a NIC encodes as 0.
+        let timeout = variables.number("NCCL_IB_TIMEOUT", 0..=i64::MAX).unwrap_or(20);
         let queue_pairs = 1..=MAX_QUEUE_PAIRS as u8;
-        Ok(Self {
-            disabled: variables.parsed("NCCL_IB_DISABLE", "0 or 1", integer)?.unwrap_or(0) != 0,
-            ports: ports.unwrap_or_default(),
-            gid: variables.gid_policy()?,
-            pkey_index: variables.number("NCCL_IB_PKEY", 0..=u16::MAX)?.unwrap_or(0),
-            timeout: variables.timeout()?,
+        let subnet_prefix = variables.number("NCCL_IB_SUBNET_PREFIX_LEN", 1..=32).unwrap_or(24);
+        let pause = variables.number("NCCL_IB_MQP_RETRY_SLEEP_MSEC", 0..=u32::MAX).unwrap_or(100);
+        Self {
+            disabled: variables.switch("NCCL_IB_DISABLE", false),
+            ports: hca_list(variables),
+            gid: gid_policy(variables),
+            pkey_index: variables.number("NCCL_IB_PKEY", 0..=u16::MAX).unwrap_or(0),
+            timeout: if timeout < 32 { timeout as u8 } else { 0 },
             retries: retries.min(MAX_RETRIES),
-            queue_pairs: variables.number("NCCL_IB_QPS_PER_CONNECTION", queue_pairs)?.unwrap_or(1),
-            relaxed_ordering: variables.number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2)? != Some(0),
-            crosses_rails: variables.parsed("NCCL_CROSS_NIC", "0, 1 or 2", integer)? != Some(0),
-            service_level: variables.byte_or_unset("NCCL_IB_SL", MAX_SERVICE_LEVEL)?,
-            class: variables.byte_or_unset("NCCL_IB_TC", u8::MAX)?,
-            gin_class: variables.byte_or_unset("NCCL_GIN_IB_TC", u8::MAX)?,
-        })
+            queue_pairs: variables.number("NCCL_IB_QPS_PER_CONNECTION", queue_pairs).unwrap_or(1),
+            relaxed_ordering: variables.number("NCCL_IB_PCI_RELAXED_ORDERING", 0..=2) != Some(0),
+            ece: variables.switch("NCCL_IB_ECE_ENABLE", true),
+            retry: RetryPolicy {
+                count: variables.number("NCCL_IB_MQP_RETRY_CNT", 0..=u32::MAX).unwrap_or(34),
+                pause: Duration::from_millis(pause.into()),
+                any_error: variables.switch("NCCL_IB_MQP_RETRY_ALL", false),
+            },
+            merges_nics: variables.switch("NCCL_IB_MERGE_NICS", true),
+            merges_functions: variables.switch("NCCL_IB_MERGE_VFS", true),
+            sorts_by_plane: variables.switch("NCCL_IB_SORT_MERGE_NICS", true),
+            sorts_by_pci: variables.switch("NCCL_IB_DEVICE_PCI_ORDER", true),
+            subnet_prefix: variables
+                .switch("NCCL_IB_SUBNET_AWARE_ROUTING", false)
+                .then_some(subnet_prefix),
+            crosses_rails: variables.switch("NCCL_CROSS_NIC", true),
+            service_level: variables.byte_or_unset("NCCL_IB_SL", MAX_SERVICE_LEVEL),
+            class: variables.byte_or_unset("NCCL_IB_TC", u8::MAX),
+            gin_class: variables.byte_or_unset("NCCL_GIN_IB_TC", u8::MAX),
+        }
     }
 
     /// Returns false if `NCCL_CROSS_NIC=0` keeps traffic on its rail.
@@ -115,69 +154,30 @@ impl Settings {
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
-
-impl Variables<'_> {
-    fn parsed<T>(
-        &self,
-        name: &'static str,
-        expected: &str,
-        parse: impl FnOnce(&str) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let Some(value) = self.0(name).filter(|value| !value.trim().is_empty()) else {
-            return Ok(None);
-        };
-        match parse(value.trim()) {
-            None => Err(Error::Setting { name, value, expected: expected.into() }),
-            parsed => Ok(parsed),
-        }
+fn hca_list(variables: &mut Variables) -> HcaList {
+    const NAME: &str = "NCCL_IB_HCA";
+    let Some(text) = variables.text(NAME) else { return HcaList::default() };
+    let (list, is_well_formed) = HcaList::parse(&text);
+    if !is_well_formed {
+        let reading = "a field counts as the number that it starts with, or else as 0";
+        variables.report(NAME, &text, "[^][=]name[:port[:rail[:plane]]],...", reading);
     }
-
-    fn number<T>(&self, name: &'static str, range: RangeInclusive<T>) -> Result<Option<T>>
-    where
-        T: TryFrom<i64> + PartialOrd + std::fmt::Display,
-    {
-        let expected = format!("a number from {} to {}", range.start(), range.end());
-        self.parsed(name, &expected, |text| {
-            T::try_from(integer(text)?).ok().filter(|value| range.contains(value))
-        })
-    }
-
-    /// Reads `NCCL_IB_TIMEOUT`. NCCL's manual says that 32 and above mean no timeout, which a NIC
-    /// encodes as 0.
-    fn timeout(&self) -> Result<u8> {
-        let read = |text: &str| integer(text).filter(|&power| power >= 0);
-        let power = self.parsed("NCCL_IB_TIMEOUT", "a number from 0 up", read)?.unwrap_or(20);
-        Ok(if power < 32 { power as u8 } else { 0 })
-    }
-
-    /// Reads a variable in which -1 means unset, as in NCCL.
-    fn byte_or_unset(&self, name: &'static str, max: u8) -> Result<Option<u8>> {
-        Ok(self.number(name, -1..=i16::from(max))?.and_then(|value| value.try_into().ok()))
-    }
-
-    fn gid_policy(&self) -> Result<GidPolicy> {
-        let family =
-            self.parsed("NCCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", |text| match text {
-                "AF_INET" => Some(Family::V4),
-                "AF_INET6" => Some(Family::V6),
-                _ => None,
-            })?;
-        let expected = "a network of NCCL_IB_ADDR_FAMILY's family, such as 10.1.0.0/16 or fd00::/8";
-        let range = self.parsed("NCCL_IB_ADDR_RANGE", expected, |text| {
-            let fits = |address: IpAddr| family.is_none_or(|family| family == Family::of(address));
-            text.parse::<IpNet>().ok().filter(|range| fits(range.addr()))
-        })?;
-        Ok(GidPolicy { index: self.byte_or_unset("NCCL_IB_GID_INDEX", u8::MAX)?, family, range })
-    }
+    list
 }
 
-/// Decimal, hexadecimal or octal, as NCCL reads numbers.
-fn integer(text: &str) -> Option<i64> {
-    match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
-        Some(digits) => i64::from_str_radix(digits, 16).ok(),
-        None => i64::from_str_radix(text, if text.starts_with('0') { 8 } else { 10 }).ok(),
-    }
+fn gid_policy(variables: &mut Variables) -> GidPolicy {
+    let family =
+        variables.parsed("NCCL_IB_ADDR_FAMILY", "AF_INET or AF_INET6", |text| match text {
+            "AF_INET" => Some(Family::V4),
+            "AF_INET6" => Some(Family::V6),
+            _ => None,
+        });
+    let expected = "a network of NCCL_IB_ADDR_FAMILY's family, such as 10.1.0.0/16 or fd00::/8";
+    let range = variables.parsed("NCCL_IB_ADDR_RANGE", expected, |text| {
+        let fits = |address: IpAddr| family.is_none_or(|family| family == Family::of(address));
+        text.parse::<IpNet>().ok().filter(|range| fits(range.addr()))
+    });
+    GidPolicy { index: variables.byte_or_unset("NCCL_IB_GID_INDEX", u8::MAX), family, range }
 }
 
 #[cfg(test)]
@@ -186,10 +186,14 @@ pub(crate) mod tests {
 
     /// Settings from space-separated assignments.
     pub fn settings(assignments: &str) -> Result<Settings> {
-        Settings::from_lookup(|name| {
+        Settings::from_lookup(lookup(assignments))
+    }
+
+    fn lookup(assignments: &str) -> impl Fn(&str) -> Option<String> {
+        |name| {
             let mut pairs = assignments.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-        })
+        }
     }
 
     #[test]
@@ -213,7 +217,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn bad_values_are_refused_by_name() {
+    fn bad_values_are_refused_by_name_and_only_warned_of_in_a_job() {
         for assignments in [
             "NCCL_IB_HCA=mlx5_0:one",
             "NCCL_IB_HCA=mlx5_0:1:first",
@@ -233,10 +237,25 @@ pub(crate) mod tests {
             "NCCL_IB_SL=16",
             "NCCL_IB_TC=256",
             "NCCL_GIN_IB_TC=-2",
+            "NCCL_IB_SUBNET_PREFIX_LEN=33",
+            "NCCL_IB_MQP_RETRY_CNT=many",
         ] {
             let message = settings(assignments).unwrap_err().to_string();
             assert!(message.starts_with(assignments.split(' ').next().unwrap()), "{message}");
+            let (_, warnings) = Settings::lenient(lookup(assignments));
+            assert!(warnings.len() == 1 && warnings[0].starts_with(&message), "{warnings:?}");
         }
+    }
+
+    /// NCCL reads numbers with `strtoll`, and the fields of a list with `atoi`.
+    #[test]
+    fn a_job_reads_a_malformed_number_as_nccl_does() {
+        let assignments = "NCCL_CROSS_NIC=never NCCL_IB_TC=106;x NCCL_IB_TIMEOUT=0x16s \
+                           NCCL_IB_HCA=a:1:first,b:1:3rd NCCL_IB_QPS_PER_CONNECTION=129";
+        let (read, warnings) = Settings::lenient(lookup(assignments));
+        assert_eq!((read.crosses_rails, read.class, read.timeout), (false, Some(106), 22));
+        assert_eq!(["a", "b"].map(|name| read.ports.rail(name, 1)), [Some(0), Some(3)]);
+        assert_eq!((read.queue_pairs, warnings.len()), (1, 5));
     }
 
     #[test]

@@ -56,6 +56,7 @@ impl Role for RdmaStream {
         role: "Pipe",
         striped: false,
         loopback: false,
+        adds: false,
         send_depth: CHUNKS + CREDITS,
         receive_depth: CHUNKS + CREDITS,
         receive_len: 0,
@@ -141,7 +142,7 @@ impl RdmaStream {
             return Ok(());
         }
         let credit = (self.owed_chunks << CHUNK_SHIFT | bytes) as u32;
-        let operation = Operation::WriteWithImmediate(self.connection.peer_at(INCOMING), credit);
+        let operation = Operation::WriteWithImmediate(self.connection.peer_at(0, INCOMING), credit);
         self.connection.queues[0].push(operation, LocalSpan::default());
         (self.returned, self.owed_chunks) = (self.read, 0);
         self.connection.post(0)
@@ -159,9 +160,9 @@ impl RdmaStream {
     fn send_chunk(&mut self, len: usize) -> Result<()> {
         let offset = locate(self.written).0;
         let operation =
-            Operation::WriteWithImmediate(self.connection.peer_at(INCOMING + offset), 0);
-        self.connection.queues[0]
-            .push(operation, self.connection.memory.span(OUTGOING + offset, len));
+            Operation::WriteWithImmediate(self.connection.peer_at(0, INCOMING + offset), 0);
+        let chunk = self.connection.own_span(0, OUTGOING + offset, len);
+        self.connection.queues[0].push(operation, chunk);
         self.last_chunk = self.connection.queues[0].last_index();
         self.written += len as u64;
         self.uncredited_chunks += 1;

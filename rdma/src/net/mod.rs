@@ -2,9 +2,9 @@
 //!
 //! The receiver sends a clear-to-send (CTS) message for each group of buffers that it posts. The
 //! sender matches its messages to the oldest CTS by tag and writes straight into the buffers, one
-//! *stripe* on each queue pair. A stripe ends with an immediate value, whose completion publishes
-//! all of it. Nobody polls memory, so neither relaxed ordering nor adaptive routing can show data
-//! early.
+//! *stripe* on each queue pair, and so on each port of a merged NIC. A stripe ends with an immediate
+//! value, whose completion publishes all of it. Nobody polls memory, so neither relaxed ordering nor
+//! adaptive routing can show data early.
 
 mod receiver;
 mod sender;
@@ -48,5 +48,13 @@ impl Buffer<'_> {
             Some(region) => region.span_at(nic, self.address, self.len),
             None => Err(nic.bad_request(format!("a buffer of {} bytes has no region", self.len))),
         }
+    }
+
+    fn lkey(&self, port: usize) -> u32 {
+        self.region.map_or(0, |region| region.lkey(port))
+    }
+
+    fn rkey(&self, port: usize) -> u32 {
+        self.region.map_or(0, |region| region.rkey(port))
     }
 }

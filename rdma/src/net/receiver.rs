@@ -1,5 +1,7 @@
 //! The receiving end of a net connection.
 
+use std::sync::Arc;
+
 use genever_verbs::{Operation, RemoteAddress};
 use zerocopy::IntoBytes;
 
@@ -7,15 +9,15 @@ use super::wire::{BLOCK, ClearToSend, StripeEnd, Target};
 use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, RequestId, Sender};
 use crate::connection::{Connection, ConnectionSpec, RecvCompletion};
 use crate::handshake::Role;
-use crate::{MAX_TRANSFER, Region, Result, probe};
+use crate::{MAX_TRANSFER, Nic, Result, probe};
 
 /// The receiving end of a connection for tagged messages.
 pub struct Receiver {
     connection: Connection,
     /// The receives, by request id.
     receives: [Receive; MAX_RECEIVES],
-    /// For each outstanding flush, the index of its read on the loopback queue. The flushes'
-    /// request ids follow those of the receives.
+    /// For each outstanding flush, the index of its reads, which is the same on every loopback
+    /// queue. The flushes' request ids follow those of the receives.
     flushes: [Option<u64>; MAX_RECEIVES],
 }
 
@@ -36,6 +38,7 @@ impl Role for Receiver {
         role: "Receiver",
         striped: true,
         loopback: true,
+        adds: false,
         // The completion of a CTS may come later than the data that answers it.
         send_depth: 2 * MAX_RECEIVES,
         // Every outstanding message may have a stripe on the same queue pair.
@@ -55,6 +58,12 @@ impl Role for Receiver {
 }
 
 impl Receiver {
+    /// The NIC with which buffers must be registered. It is another than the handshake was given if
+    /// that was not in the peer's subnet.
+    pub fn nic(&self) -> &Arc<Nic> {
+        &self.connection.nic
+    }
+
     /// Posts a group of 1 to [`MAX_GROUP`] buffers as one request. Groups are filled in order.
     /// `None` means "not now": [`MAX_RECEIVES`] are outstanding, or the queue is full.
     pub fn receive(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
@@ -81,7 +90,7 @@ impl Receiver {
             cts.targets[index] = Target {
                 address: span.address.into(),
                 len: span.len.into(),
-                rkey: buffer.region.map_or(0, Region::rkey).into(),
+                rkeys: std::array::from_fn(|port| buffer.rkey(port).into()),
                 tag: buffer.tag.into(),
             };
         }
@@ -89,31 +98,35 @@ impl Receiver {
         // overwritten.
         let offset = Self::SPEC.own_offset() + slot * size_of::<ClearToSend>();
         self.connection.memory.write(offset, cts.as_bytes());
-        self.connection.queues[0]
-            .push(Operation::Send, self.connection.memory.span(offset, cts.wire_len()));
+        let message = self.connection.own_span(0, offset, cts.wire_len());
+        self.connection.queues[0].push(Operation::Send, message);
         self.connection.post(0)?;
         self.receives[slot] = receive;
         Ok(Some(RequestId(slot)))
     }
 
     /// Makes data that has been received into these buffers of one GPU visible to it, by reading a
-    /// byte back over the same PCIe path. `None` means that all are empty, so nothing is needed.
+    /// byte back over each port's PCIe path. `None` means that all are empty, so nothing is needed.
     pub fn flush(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
         self.connection.check()?;
         let Some(last) = buffers.iter().rfind(|buffer| buffer.len != 0) else {
             return Ok(None);
         };
         let address = Buffer { len: 1, ..*last }.span(&self.connection.nic)?.address;
-        let byte = RemoteAddress { address, rkey: last.region.map_or(0, Region::rkey) };
         let Some(slot) = self.flushes.iter().position(Option::is_none) else {
             let problem = format!("more than {MAX_RECEIVES} flushes are outstanding");
             return Err(self.connection.nic.bad_request(problem));
         };
-        let loopback = self.connection.peer_queue_count;
-        self.connection.queues[loopback]
-            .push(Operation::Read(byte), self.connection.memory.span(probe::SINK, 1));
-        self.connection.post(loopback)?;
-        self.flushes[slot] = Some(self.connection.queues[loopback].last_index());
+        for loopback in self.connection.peer_queue_count..self.connection.queues.len() {
+            let sink = self.connection.own_span(loopback, probe::SINK, 1);
+            let queue = &mut self.connection.queues[loopback];
+            queue.push(
+                Operation::Read(RemoteAddress { address, rkey: last.rkey(queue.port) }),
+                sink,
+            );
+            self.flushes[slot] = Some(queue.last_index());
+            self.connection.post(loopback)?;
+        }
         Ok(Some(RequestId(MAX_RECEIVES + slot)))
     }
 
@@ -123,10 +136,10 @@ impl Receiver {
         self.connection.progress()?;
         let flush = id.checked_sub(MAX_RECEIVES).and_then(|slot| self.flushes.get_mut(slot));
         if let Some(flush @ Some(_)) = flush {
-            let loopback = &self.connection.queues[self.connection.peer_queue_count];
-            return Ok(flush
-                .take_if(|wr_index| loopback.has_completed(*wr_index))
-                .map(|_| &[][..]));
+            let loopbacks = &self.connection.queues[self.connection.peer_queue_count..];
+            let is_done =
+                |wr_index: &mut u64| loopbacks.iter().all(|it| it.has_completed(*wr_index));
+            return Ok(flush.take_if(is_done).map(|_| &[][..]));
         }
         if self.receives.get(id).is_none_or(|receive| receive.count == 0) {
             return Err(self

@@ -1,16 +1,17 @@
 //! The sending end of a net connection.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use genever_verbs::{LocalSpan, Operation, RemoteAddress};
 use zerocopy::IntoBytes;
 
-use super::wire::{BLOCK, ClearToSend, StripeEnd};
+use super::wire::{BLOCK, ClearToSend, StripeEnd, Target};
 use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId};
-use crate::Result;
 use crate::connection::{Connection, ConnectionSpec, RecvCompletion};
 use crate::handshake::Role;
 use crate::send_queue::{DATA_QUEUE_DEPTH, part};
+use crate::{Nic, Result};
 
 /// Messages are not split finer than this: small ones take turns on the queue pairs instead.
 const MIN_STRIPE: u32 = 8 * BLOCK;
@@ -35,6 +36,7 @@ impl Role for Sender {
         role: "Sender",
         striped: true,
         loopback: false,
+        adds: false,
         // Two requests for every send, and the heartbeat.
         send_depth: DATA_QUEUE_DEPTH + 1,
         receive_depth: MAX_RECEIVES,
@@ -57,6 +59,12 @@ impl Role for Sender {
 }
 
 impl Sender {
+    /// The NIC with which messages must be registered. It is another than the handshake was given if
+    /// that was not in the peer's subnet.
+    pub fn nic(&self) -> &Arc<Nic> {
+        &self.connection.nic
+    }
+
     /// Sends a message into the buffer with its tag in the receiver's oldest unfilled group.
     /// `None` means "not now": there is no such buffer yet, or no room.
     pub fn send(&mut self, message: Buffer<'_>) -> Result<Option<RequestId>> {
@@ -76,11 +84,7 @@ impl Sender {
                 local.len, message.tag, target.len
             )));
         }
-        let remote = match local.len {
-            0 => self.connection.peer_at(0),
-            _ => RemoteAddress { address: target.address.get(), rkey: target.rkey.get() },
-        };
-        if !self.post_stripes(id, (local, remote), cts.slot.get().into(), buffer)? {
+        if !self.post_stripes(id, (&message, &target), cts.slot.get().into(), buffer)? {
             return Ok(None);
         }
         self.free.pop();
@@ -141,15 +145,28 @@ impl Sender {
         Some((cts, buffers.find(|&at| !self.matched[at] && cts.targets[at].tag == tag)?))
     }
 
+    /// Returns both ends of a checked message, with the keys of the ports that `queue` joins.
+    fn keyed(&self, queue: usize, message: &Buffer, target: &Target) -> (LocalSpan, RemoteAddress) {
+        if message.len == 0 {
+            return (LocalSpan::default(), self.connection.peer_at(queue, 0));
+        }
+        let lkey = message.lkey(self.connection.queues[queue].port);
+        let rkey = target.rkeys[self.connection.peer.ends[queue].port].get();
+        (
+            LocalSpan { address: message.address, len: message.len as u32, lkey },
+            RemoteAddress { address: target.address.get(), rkey },
+        )
+    }
+
     /// Posts all of a message, or returns false if there is no room for all of it.
     fn post_stripes(
         &mut self,
         id: usize,
-        whole: (LocalSpan, RemoteAddress),
+        (message, target): (&Buffer, &Target),
         slot: usize,
         buffer: usize,
     ) -> Result<bool> {
-        let len = whole.0.len;
+        let len = message.len as u32;
         let queue_count = self.connection.peer_queue_count;
         let max_message = self.connection.peer.max_message;
         let stripe_len = len.div_ceil(queue_count as u32).max(MIN_STRIPE).next_multiple_of(BLOCK);
@@ -159,21 +176,23 @@ impl Sender {
             let start = stripe as u32 * stripe_len;
             let len = stripe_len.min(len - start);
             let bulk = len.saturating_sub(1) / BLOCK * BLOCK;
-            let (bulk, tail) = (part(whole, start, bulk), part(whole, start + bulk, len - bulk));
-            ((first_queue + stripe) % queue_count, bulk, tail)
+            ((first_queue + stripe) % queue_count, start, bulk, len - bulk)
         });
         let queues = &self.connection.queues;
-        if plan.clone().any(|(queue, (bulk, _), _)| {
-            queues[queue].room() <= bulk.len.div_ceil(max_message) as usize
-        }) {
+        if plan
+            .clone()
+            .any(|(queue, _, bulk, _)| queues[queue].room() <= bulk.div_ceil(max_message) as usize)
+        {
             return Ok(false);
         }
         // For a queue that this send skips, the index stays that of the id's previous send, which
         // has completed.
-        for (index, bulk, (tail, tail_target)) in plan {
-            let end = StripeEnd { slot, buffer, stripes, blocks: bulk.0.len / BLOCK };
+        for (index, start, bulk, tail) in plan {
+            let end = StripeEnd { slot, buffer, stripes, blocks: bulk / BLOCK };
+            let whole = self.keyed(index, message, target);
+            let (tail, tail_target) = part(whole, start + bulk, tail);
             let queue = &mut self.connection.queues[index];
-            queue.push_pieces(Operation::Write, bulk, max_message);
+            queue.push_pieces(Operation::Write, part(whole, start, bulk), max_message);
             queue.push(Operation::WriteWithImmediate(tail_target, end.into()), tail);
             self.wr_indices[id * queue_count + index] = queue.last_index();
             self.connection.post(index)?;

@@ -5,8 +5,8 @@ use zerocopy::little_endian::{I32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{MAX_GROUP, MAX_RECEIVES};
-use crate::MAX_TRANSFER;
 use crate::settings::MAX_QUEUE_PAIRS;
+use crate::{MAX_MEMBERS, MAX_TRANSFER};
 
 /// A clear-to-send (CTS) message, which describes a posted receive to the sender. Only the header
 /// and the first `count` targets are sent.
@@ -23,7 +23,8 @@ pub(super) struct ClearToSend {
 pub(super) struct Target {
     pub address: U64,
     pub len: U32,
-    pub rkey: U32,
+    /// The key with each port of the receiver's NIC.
+    pub rkeys: [U32; MAX_MEMBERS],
     pub tag: I32,
 }
 

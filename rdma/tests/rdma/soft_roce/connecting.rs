@@ -80,7 +80,7 @@ fn a_port_without_a_usable_gid_is_left_out_with_the_reason() {
 #[ignore = "needs the Soft-RoCE guest: run ci/test-rdma"]
 fn a_failed_transition_is_explained_and_repeated() {
     let _network = Network::new();
-    let (a, b) = nics("");
+    let (a, b) = nics("NCCL_IB_MQP_RETRY_CNT=2");
     let mut dialer = Handshake::<RdmaStream>::dial(&a, ConnectOptions::default()).unwrap();
     let listener =
         Handshake::<RdmaStream>::answer(&b, ConnectOptions::default(), dialer.address()).unwrap();
