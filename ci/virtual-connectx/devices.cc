@@ -22,7 +22,7 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* out, size_t si
     whole.max_msg_sz = 1u << kLogMaxMessage, whole.pkey_tbl_len = kPkeys;
     whole.lid = settings().roce ? 0 : context_of(context)->port;
     whole.active_width = 2, whole.active_speed = 64, whole.phys_state = 5;  // four HDR lanes, up
-    if (settings().down.count(rail_of(context_of(context)->port)))
+    if (settings().down.count(device_of(context_of(context)->port)))
       whole.state = IBV_PORT_DOWN, whole.active_speed = 1, whole.phys_state = 2;  // SDR, polling
     whole.link_layer = settings().roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     whole.flags = settings().roce ? IBV_QPF_GRH_REQUIRED : 0;
@@ -33,7 +33,8 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* out, size_t si
 ibv_context* open_device(ibv_device* device) {
   start_nic();
   Context* context = new Context;
-  context->port = own_node() * kPortsPerNode + (device - devices);
+  context->port = own_node() * kPortsPerNode + settings().cables[device - devices];
+  contexts().insert(context);
   context->verbs.query_port = query_port, context->verbs.sz = sizeof context->verbs;
   ibv_context& visible = context->verbs.context;
   visible.device = device, visible.ops = data_path, visible.cmd_fd = -1, visible.num_comp_vectors = 1;
@@ -54,7 +55,7 @@ ibv_device** ibv_get_device_list(int* how_many) {
       ibv_device* device = list[i] = &devices[i];
       device->node_type = IBV_NODE_CA, device->transport_type = IBV_TRANSPORT_IB;
       sprintf(device->name, "mlx5_virtual%u", i), sprintf(device->dev_name, "uverbs_virtual%u", i);
-      sprintf(device->ibdev_path, "/sys/class/infiniband/mlx5_virtual%u", i);
+      if (!*device->ibdev_path) strcpy(device->ibdev_path, publish(i, device->name).c_str());
     }
     if (how_many) *how_many = settings().devices;
     return list;
@@ -86,6 +87,7 @@ int ibv_close_device(ibv_context* visible) {
     for (auto object = all.rbegin(); object != all.rend(); ++object)
       if (object->second->owner == context) delete object->second;
     close(visible->async_fd);
+    contexts().erase(context);
     delete context;
   });
 }
@@ -93,7 +95,10 @@ int ibv_close_device(ibv_context* visible) {
 int ibv_query_device(ibv_context* context, ibv_device_attr* out) {
   return call({__func__}, [&] {
     *out = {"0.0.0-virtual"};
-    out->node_guid = out->sys_image_guid = htobe64(0x0002c90300000000 + context_of(context)->port);
+    // A card's functions share the system image GUID. A virtual one has no node GUID until somebody assigns it.
+    const uint64_t host = 0x0002c90300000000 + own_node() * kPortsPerNode, device = device_of(context_of(context)->port);
+    out->sys_image_guid = htobe64(host + card_of(device) * settings().ports_per_card);
+    out->node_guid = settings().virtual_functions ? 0 : htobe64(host + device);
     out->vendor_id = 0x02c9, out->vendor_part_id = 4129;
     out->max_mr_size = ~0ull, out->page_size_cap = ~uint64_t(kPage - 1);
     out->max_qp = out->max_cq = out->max_mr = out->max_pd = out->max_ah = 1 << 17;

@@ -81,6 +81,14 @@ int execute(const char* function, Door door, ibv_context* context, mlx5dv_devx_o
   });
 }
 
+// As the kernel does, this takes the largest allowed page into which the contiguous memory divides.
+uint64_t best_page_size(uint64_t allowed, size_t length) {
+  uint64_t best = kPage;
+  for (uint64_t size = kPage; size <= settings().contiguous && length % size == 0; size *= 2)
+    if (allowed & size) best = size;
+  return best;
+}
+
 mlx5dv_devx_umem* register_umem(const char* function, ibv_context* context, const Memory& memory, uint32_t access,
                                 uint64_t page_sizes) {
   return make({function, text("length=%zu access=%#x on_gpu=%d", memory.length, access, memory.on_gpu)},
@@ -91,6 +99,7 @@ mlx5dv_devx_umem* register_umem(const char* function, ibv_context* context, cons
                         page_sizes);
                 Umem* umem = new Umem(context_of(context));
                 umem->memory = memory, umem->writable = access & IBV_ACCESS_LOCAL_WRITE;
+                umem->page_size = best_page_size(page_sizes, memory.length);
                 return umem;
               });
 }
@@ -131,15 +140,18 @@ int mlx5dv_devx_query_eqn(ibv_context*, uint32_t vector, uint32_t* eqn) {
 }
 
 mlx5dv_devx_umem* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t length, uint32_t access) {
-  return register_umem(__func__, context, Memory::at(address, length), access, kPage);
+  return register_umem(__func__, context, Memory::at(address, length), access, ~0ull);
 }
 
 mlx5dv_devx_umem* mlx5dv_devx_umem_reg_ex(ibv_context* context, mlx5dv_devx_umem_in* in) {
+  if (!has("page-sizes")) return errno = EPROTONOSUPPORT, nullptr;
   const Memory memory = in->comp_mask == 0 ? Memory::at(in->addr, in->size)
                         : in->comp_mask == MLX5DV_UMEM_MASK_DMABUF
                             ? Memory::of_dma_buf(in->dmabuf_fd, uintptr_t(in->addr), in->size, 0)
                             : Memory{nullptr, 0, EOPNOTSUPP};
-  return register_umem(__func__, context, memory, in->access, in->pgsz_bitmap);
+  // Both ways to register by address are one step.
+  const char* step = in->comp_mask ? __func__ : "mlx5dv_devx_umem_reg";
+  return register_umem(step, context, memory, in->access, in->pgsz_bitmap);
 }
 
 int mlx5dv_devx_umem_dereg(mlx5dv_devx_umem* umem) {

@@ -12,11 +12,12 @@ namespace {
 
 // The two halves of the BlueFlame register, and where DOCA GPUNetIO rings a queue that has no record.
 constexpr unsigned kRegister = 0x800, kOtherHalf = 0x900, kRecordlessRegister = 0x600;
+constexpr unsigned kArmRegister = MLX5_CQ_DOORBELL;
 // The second word of a register while no WQE has been written to it.
 constexpr uint64_t kUnwritten = ~0ull;
 
 uint64_t* word_at(const Uar& uar, unsigned offset) {
-  return reinterpret_cast<uint64_t*>(static_cast<char*>(uar.base_addr) + offset);
+  return reinterpret_cast<uint64_t*>(uar.start + offset);
 }
 
 uint64_t take(uint64_t* word, uint64_t blank) {
@@ -94,15 +95,25 @@ bool hear(Uar& uar, unsigned offset) {
 }  // namespace
 
 Uar::Uar(Context* owner) : Object("UAR", owner), mlx5dv_devx_uar{} {
-  base_addr = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  base_addr = mmap(nullptr, settings().host_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // It is the last of the UARs that share a page of the host.
+  start = static_cast<char*>(base_addr) + settings().host_page - kPage;
   reg_addr = word_at(*this, kRegister);
   page_id = number;
   for (unsigned offset : {kRegister, kOtherHalf, kRecordlessRegister}) *word_at(*this, offset + 8) = kUnwritten;
 }
 
-Uar::~Uar() { munmap(base_addr, kPage); }
+Uar::~Uar() { munmap(base_addr, settings().host_page); }
 
 bool listen(Uar& uar) { return hear(uar, kRegister) | hear(uar, kOtherHalf) | hear(uar, kRecordlessRegister); }
+
+// The first arming has the sequence number 0 and the consumer index 0. A doorbell stands for all queues of its page.
+bool is_armed(const Cq& cq) {
+  const uint64_t doorbell = be64toh(__atomic_load_n(word_at(*cq.uar, kArmRegister), __ATOMIC_ACQUIRE));
+  uint32_t record;
+  cq.doorbell_record.umem->memory.read(cq.doorbell_record.offset + 4, &record, 4);
+  return doorbell >> 32 == MLX5_CQ_DB_REQ_NOT_SOL && uint32_t(doorbell) && be32toh(record) == MLX5_CQ_DB_REQ_NOT_SOL;
+}
 
 // With no record, only the ring tells what a hidden doorbell announced: the WQEs that carry the next
 // indices and look the same twice.

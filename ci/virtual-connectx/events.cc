@@ -50,7 +50,17 @@ void overrun(Cq& cq) {
   cq.ring.umem ? notify(cq, EVENT_TYPE_CQ_ERROR, 32) : queue_event(*cq.owner, {{.cq = &cq}, IBV_EVENT_CQ_ERR});
 }
 
+void announce_error(Cq& cq) {
+  if (!cq.has_notified && is_armed(cq)) cq.has_notified = true, notify(cq, EVENT_TYPE_COMP, 56);
+}
+
 extern "C" {
+
+int virtual_connectx_raise(int type) {
+  std::lock_guard guard(big_lock());
+  for (Context* context : contexts()) queue_event(*context, {{.port_num = 1}, ibv_event_type(type)});
+  return contexts().size();
+}
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   // An event leaves the queue early if its queue pair is destroyed.
@@ -77,7 +87,7 @@ const char* ibv_event_type_str(ibv_event_type type) {
 mlx5dv_devx_event_channel* mlx5dv_devx_create_event_channel(ibv_context* context,
                                                             mlx5dv_devx_create_event_channel_flags flags) {
   return make({__func__}, [&]() -> mlx5dv_devx_event_channel* {
-    require_capability("devx");
+    require_capability("devx"), require_capability("events");
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)) throw Refusal{errno};
     auto* channel = new EventChannel(context_of(context));

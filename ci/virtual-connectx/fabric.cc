@@ -31,7 +31,7 @@ uint16_t port_with(const ibv_gid& gid, unsigned source_index) {
 }
 
 bool has_path(uint16_t from, uint16_t to) {
-  return !settings().down.count(rail_of(from)) && (settings().rails_meet || rail_of(from) == rail_of(to));
+  return !settings().down.count(device_of(from)) && (settings().rails_meet || rail_of(from) == rail_of(to));
 }
 
 uint16_t resolve(uint16_t from, const ibv_ah_attr& address) {
@@ -41,6 +41,8 @@ uint16_t resolve(uint16_t from, const ibv_ah_attr& address) {
   if (!address.is_global) return address.dlid;
   REQUIRE(gid_of(0, address.grh.sgid_index, &source), EINVAL, "there is no GID %u", address.grh.sgid_index);
   const uint16_t port = port_with(address.grh.dgid, address.grh.sgid_index);
+  static unsigned lookups;
+  if (settings().roce && lookups++ < settings().slow_arps) throw Refusal{ETIMEDOUT};
   if (settings().roce && !(port && has_path(from, port))) throw Refusal{ETIMEDOUT};
   return settings().roce || port == address.dlid ? port : 0;
 }

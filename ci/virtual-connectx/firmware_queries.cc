@@ -16,6 +16,7 @@ void query_capabilities(Request& request) {
                                                 {"rc", 1},
                                                 {"cd", 1},
                                                 {"cq_oi", 1},
+                                                {"ece_support", settings().ece != 0},
                                                 {"cqe_version", 1},
                                                 {"atomic", has("atomics")},
                                                 {"port_type", roce ? CAP_PORT_TYPE_ETH : CAP_PORT_TYPE_IB},

@@ -31,6 +31,14 @@ Place place(const Umem* umem, const Fields& fields, const char* name, uint64_t s
   return {umem, offset};
 }
 
+// Firmware holds a ring's offset in 64ths of the umem's page.
+Place ring_in(const Umem* umem, const Fields& fields, const char* name, uint64_t size) {
+  const Place ring = place(umem, fields, name, size, kPage);
+  FIRMWARE(ring.offset % (umem->page_size / 64) == 0, BAD_PARAM, "%s=%#lx is no multiple of a 64th of a page of %lu",
+           name, ring.offset, umem->page_size);
+  return ring;
+}
+
 // The kernel compares the command's number with the object's.
 template <typename T>
 T& subject(const Request& request, const char* name) {
@@ -62,6 +70,10 @@ uint16_t peer_port(const Fields& address) {
   if (!settings().roce) return port == address["rlid"] ? port : 0;
   FIRMWARE(!is_roce_v2(index) || address["udp_sport"] >= kMinUdpPort, BAD_PARAM,
            "udp_sport is below r_roce_min_src_udp_port");
+  // The kernel forces the site's class on verbs, but it does not see into these commands.
+  const int forced = settings().traffic_class;
+  FIRMWARE(forced < 0 || !is_roce_v2(index) || address["dscp"] == unsigned(forced) >> 2, BAD_PARAM,
+           "dscp is %lu, and the site's traffic class is %d", address["dscp"], forced);
   uint8_t mac[6];
   mac_of(port, mac);
   return address["hop_limit"] && !memcmp(mac, address.bytes("rmac_47_32"), sizeof mac) ? port : 0;
@@ -111,11 +123,11 @@ void create_cq(Request& request) {
   Uar* uar = named<Uar>(request, cqc, "uar_page");
   Umem *ring = named<Umem>(request, in, "cq_umem_id"), *record = named<Umem>(request, cqc, "dbr_umem_id");
   FIRMWARE(ring->writable, BAD_PARAM, "the ring's umem lacks local write access");
-  const Place ring_place = place(ring, in, "cq_umem_offset", size * kSlot, kPage),
+  const Place ring_place = ring_in(ring, in, "cq_umem_offset", size * kSlot),
               record_place = place(record, cqc, "dbr_addr", 8, 8);
 
   Cq* cq = new Cq(request.context);
-  cq->use(uar), cq->use(ring), cq->use(record);
+  cq->uar = cq->use(uar), cq->use(ring), cq->use(record);
   cq->size = size, cq->ring = ring_place, cq->doorbell_record = record_place, cq->ignores_overrun = cqc["oi"],
   cq->collapsed = cqc["cc"];
   request.out.set("cqn", cq->number);
@@ -136,6 +148,7 @@ void create_qp(Request& request) {
   const Fields &in = request.in, qpc = in.inner("qpc");
   exactly(qpc, "st", QPC_ST_RC), exactly(qpc, "rq_type", kNoReceiveQueue), exactly(qpc, "no_sq", 0);
   exactly(qpc, "wq_signature", 0), exactly(qpc, "page_offset", 0), exactly(qpc, "cs_req", 0);
+  if (!settings().ece) exactly(in, "ece", 0);
   const bool recordless = at_most(qpc, "send_dbr_mode", has("no-dbr"));
   const uint32_t depth = 1u << at_most(qpc, "log_sq_size", kLogMaxQueue);
   Pd* pd = named<Pd>(request, qpc, "pd");
@@ -143,7 +156,7 @@ void create_qp(Request& request) {
   if (qpc["cqn_rcv"]) named<Cq>(request, qpc, "cqn_rcv");
   Uar* uar = named<Uar>(request, qpc, "uar_page");
   Umem *ring = named<Umem>(request, in, "wq_umem_id"), *record = named<Umem>(request, qpc, "dbr_umem_id");
-  const Place ring_place = place(ring, in, "wq_umem_offset", depth * kSlot, kPage),
+  const Place ring_place = ring_in(ring, in, "wq_umem_offset", depth * kSlot),
               record_place = place(record, qpc, "dbr_addr", 8, 4);
 
   Qp* qp = new Qp(request.context);
@@ -152,7 +165,7 @@ void create_qp(Request& request) {
   qp->deaf = made++ < settings().deaf_queues;
   qp->firmware_context.assign(qpc.bytes(), qpc.bytes() + qpc.size());
   uar->queues.push_back(qp);
-  request.out.set("qpn", qp->number);
+  request.out.set("qpn", qp->number), request.out.set("ece", in["ece"] ? offered_ece() : 0);
   request.object = qp;
   wake_nic();
 }
@@ -172,11 +185,16 @@ void change_qp(Request& request) {
   Path path = qp.path;
   take_access(path, qpc, opcode == CMD_OP_RST2INIT_QP ? ~0u : request.in["opt_param_mask"]);
   if (transition->apply) transition->apply(path, qpc);
+  if (opcode == CMD_OP_INIT2RTR_QP) {
+    if (!settings().ece) exactly(request.in, "ece", 0);
+    request.out.set("ece", path.ece = take_ece(request.in["ece"]));
+  }
   qp.path = path, qp.state = transition->to;
 }
 
 void query_qp(Request& request) {
   const Qp& qp = subject<Qp>(request, "qpn");
+  count(kQueries);
   const Path& path = qp.path;
   const Fields qpc = request.out.inner("qpc");
   memcpy(qpc.bytes(), qp.firmware_context.data(), qpc.size());

@@ -22,6 +22,11 @@ std::map<uint32_t, Object*>& objects() {
   return all;
 }
 
+std::set<Context*>& contexts() {
+  static auto& all = *new std::set<Context*>;
+  return all;
+}
+
 std::set<Qp*>& queue_pairs() {
   static auto& all = *new std::set<Qp*>;
   return all;

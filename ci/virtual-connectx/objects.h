@@ -38,6 +38,8 @@ struct Context {
   struct Uar* shared_uar = nullptr;
 };
 
+std::set<Context*>& contexts();
+
 inline Context* context_of(ibv_context* context) { return reinterpret_cast<Context*>(verbs_get_ctx(context)); }
 
 struct Object {
@@ -97,6 +99,7 @@ struct Ah : Object, ibv_ah {
 struct Umem : Object, mlx5dv_devx_umem {
   Memory memory;
   bool writable;
+  uint64_t page_size;
   explicit Umem(Context* owner) : Object("umem", owner), mlx5dv_devx_umem{number} {}
 };
 
@@ -110,6 +113,7 @@ struct Qp;
 
 struct Uar : Object, mlx5dv_devx_uar {
   std::vector<Qp*> queues;
+  char* start;  // within the host's page, which base_addr names
   explicit Uar(Context* owner);
   ~Uar() override;
 };
@@ -138,7 +142,8 @@ struct Cq : DevxObject, ibv_cq {
   std::atomic<bool> any{false};
   // Through DEVX.
   Place ring, doorbell_record;
-  bool ignores_overrun, collapsed;
+  const Uar* uar;
+  bool ignores_overrun, collapsed, has_notified = false;
   explicit Cq(Context* owner) : DevxObject("completion queue", owner), ibv_cq{} {}
 };
 
@@ -168,7 +173,7 @@ struct Work {
 // What the state changes have said about a connection.
 struct Path {
   uint16_t peer_port;  // 0 if the address leads nowhere
-  uint32_t peer_qp, mtu, log_max_message, send_psn, receive_psn, access;
+  uint32_t peer_qp, mtu, log_max_message, send_psn, receive_psn, access, ece;
   uint8_t timeout, retries, rnr_retries, rnr_timer;
 };
 
@@ -187,6 +192,7 @@ struct Qp : DevxObject, ibv_qp {
 
   // Through verbs. A slot is free once the completion of it or a later request has been polled.
   ibv_qp_init_attr created{};
+  uint32_t wanted_ece = 0;
   uint64_t posted = 0, freed = 0;
   std::deque<uint64_t> frees;
 
@@ -218,12 +224,26 @@ inline unsigned mtu_bytes(unsigned code) {
 uint16_t port_with(const ibv_gid& gid, unsigned source_index);
 // The same for a verbs address. On RoCE the kernel looks the peer up at once, so this may refuse.
 uint16_t resolve(uint16_t from, const ibv_ah_attr& address);
-// Device N of every node is on rail N.
 inline unsigned rail_of(uint16_t port) { return port % kPortsPerNode; }
+// The device that has this port of our own node.
+inline unsigned device_of(uint16_t port) {
+  const auto& cables = settings().cables;
+  return std::find(cables.begin(), cables.end(), rail_of(port)) - cables.begin();
+}
 // Whether packets from one port arrive at the other.
 bool has_path(uint16_t from, uint16_t to);
 // Counts payload that leaves a port.
-inline void count_sent(uint16_t port, uint32_t bytes) { count(Count(kSentBytes + rail_of(port)), bytes); }
+inline void count_sent(uint16_t port, uint32_t bytes) { count(Count(kSentBytes + device_of(port)), bytes); }
+
+// ece.cc. The options have their version in the top four bits, and are 0 without ECE.
+uint32_t offered_ece();
+// What a queue pair that becomes ready to receive takes of the options that it is asked for.
+uint32_t take_ece(uint32_t wanted);
+
+// sysfs.cc
+inline unsigned card_of(unsigned device) { return device / settings().ports_per_card; }
+// Writes a device's part of the sysfs tree if there is one, and returns its folder of the infiniband class.
+std::string publish(unsigned device, const char* name);
 
 // requester.cc
 bool advance(Qp& qp);
@@ -244,6 +264,8 @@ std::string copy_spans(const Qp& qp, const Work& work, uint64_t offset, char* by
 
 // doorbells.cc and rings.cc
 bool listen(Uar& uar);
+// Whether a doorbell and the record have asked for an event at the queue's first error.
+bool is_armed(const Cq& cq);
 bool look_for_lost_doorbells(Qp& qp);
 // The slots that the WQE with this control segment takes, or 0 if it is not the WQE of this index.
 unsigned slots_of(const Qp& qp, uint16_t index, const char* control);
@@ -258,6 +280,7 @@ void complete_receive(Qp& qp, const Work& work, const Header* message);
 // events.cc
 void raise_event(Qp& qp, ibv_event_type type);
 void overrun(Cq& cq);
+void announce_error(Cq& cq);
 
 // nic.cc
 void start_nic();

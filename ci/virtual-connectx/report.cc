@@ -26,8 +26,8 @@ int open_record(const char* extension) {
 constexpr const char* kCountNames[kCounts] = {
     "wqes",         "wqe_bytes",    "requests",     "request_bytes", "gpu_bytes",    "atomics",
     "doorbells",    "blueflames",   "steps",        "refused",       "errors",       "violations",
-    "live",         "leaked",       "sent_bytes_0", "sent_bytes_1",  "sent_bytes_2", "sent_bytes_3",
-    "sent_bytes_4", "sent_bytes_5", "sent_bytes_6", "sent_bytes_7"};
+    "live",         "leaked",       "with_ece",     "queries",       "sent_bytes_0", "sent_bytes_1",
+    "sent_bytes_2", "sent_bytes_3", "sent_bytes_4", "sent_bytes_5",  "sent_bytes_6", "sent_bytes_7"};
 constexpr size_t kCountLine = 36;
 uint64_t counts[kCounts];
 

@@ -25,6 +25,8 @@ enum Count {
   kViolations,
   kLive,
   kLeaked,
+  kEceQueuePairs,
+  kQueries,
   kSentBytes,  // the first of one count for each port
   kCounts = kSentBytes + kPortsPerNode
 };

@@ -21,6 +21,8 @@ void check(const Qp& qp, Work& work) {
     return work.fails(MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, "an atomic's result needs 8 bytes");
   if (auto wrong = check_spans(qp, work, brings_data(work.opcode) ? IBV_ACCESS_LOCAL_WRITE : 0); !wrong.empty())
     return work.fails(MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, wrong);
+  if (work.opcode == kOpcodeWait && !has("wait"))
+    return work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, "this NIC cannot WAIT");
   const Cq* awaited = find<Cq>(work.wait_cq, qp.owner);
   if (work.opcode == kOpcodeWait && !awaited)
     work.fails(MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR, text("WAIT names no completion queue: %#x", work.wait_cq));
@@ -43,7 +45,7 @@ void send_packet(Qp& qp, Work& work) {
   header.psn = path.send_psn, header.mtu = path.mtu, header.rkey = work.rkey, header.immediate = work.immediate;
   header.work = qp.retired + qp.issued, header.address = work.remote_address, header.length = work.length,
   header.offset = work.sent;
-  header.operand = work.operand, header.compare = work.compare;
+  header.operand = work.operand, header.compare = work.compare, header.ece = path.ece;
   header.patience_ns = path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX;
 
   const uint16_t node = path.peer_port / kPortsPerNode;

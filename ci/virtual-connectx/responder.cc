@@ -33,6 +33,7 @@ std::string disagreement(const Qp& qp, const Header& header) {
   if (header.from_port != qp.path.peer_port || header.from_qp != qp.path.peer_qp)
     return text("it is connected to queue pair %#x on port %u, not %#x on %u", qp.path.peer_qp, qp.path.peer_port,
                 header.from_qp, header.from_port);
+  if (header.ece != qp.path.ece) return text("its ECE options are %#x, not %#x", qp.path.ece, header.ece);
   if (header.psn != qp.path.receive_psn) return text("it expects PSN %#x, not %#x", qp.path.receive_psn, header.psn);
   return "";
 }
@@ -62,6 +63,8 @@ Answer access_memory(Qp& qp, const Packet& packet) {
   if (auto wrong = reach(qp, header.rkey, header.address, header.length, right, &mr); !wrong.empty())
     return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR, wrong);
   const uint64_t at = header.address - mr->iova + header.offset;
+  if (is_atomic(header.opcode) && mr->memory.on_gpu && !has("gpu-atomics"))
+    return rejected(qp, MLX5_CQE_SYNDROME_REMOTE_OP_ERR, "atomics do not reach GPU memory");
   if (is_atomic(header.opcode)) return apply_atomic(header, mr->memory, at);
   if (mr->memory.on_gpu) count(kGpuBytes, header.size);
   Answer answer{0, std::string(right == IBV_ACCESS_REMOTE_READ ? header.size : 0, 0)};

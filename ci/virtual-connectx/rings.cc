@@ -147,6 +147,7 @@ void write_cqe(Qp& qp, const Work& work) {
   cq.ring.umem->memory.write(at, cqe.bytes, kSlot - 8);
   cq.ring.umem->memory.write(at + kSlot - 8, cqe.bytes + kSlot - 8, 8);
   cq.produced++;
+  if (work.syndrome) announce_error(cq);
 }
 
 }  // namespace connectx

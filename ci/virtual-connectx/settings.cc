@@ -54,6 +54,22 @@ std::vector<Rule> read_rules() {
   return rules;
 }
 
+int number_or_none(const char* name, uint64_t most) {
+  return variable(name, "-1") == "-1" ? -1 : number(name, variable(name), 0, most);
+}
+
+// The devices that the list leaves out take the rails that are left, in order.
+std::vector<unsigned> read_cables() {
+  std::vector<unsigned> rails;
+  const auto add = [&](unsigned rail) {
+    return !std::count(rails.begin(), rails.end(), rail) && (rails.push_back(rail), true);
+  };
+  for (const auto& word : split(variable("CABLES"), ','))
+    if (!add(number("CABLES", word, 0, kPortsPerNode - 1))) bad_setting("CABLES", "each rail at most once");
+  for (unsigned rail = 0; rail < kPortsPerNode; rail++) add(rail);
+  return rails;
+}
+
 Settings read_settings() {
   Settings read{};
   read.roce = choice("LINK", variable("LINK", "infiniband"), "infiniband|roce") == "roce";
@@ -61,11 +77,25 @@ Settings read_settings() {
   const std::string rails = choice("RAILS", variable("RAILS", "meet"), "meet|apart|subnets");
   read.rails_meet = rails == "meet", read.subnet_for_each_rail = rails == "subnets";
   for (const auto& word : split(variable("DOWN"), ',')) read.down.insert(number("DOWN", word, 0, 7));
+  read.cables = read_cables();
+  read.sysfs = variable("SYSFS");
+  if (!read.sysfs.empty() && (read.sysfs[0] != '/' || read.sysfs.size() > 160))
+    bad_setting("SYSFS", "an absolute path of at most 160 bytes");
+  read.ports_per_card = number("PORTS_PER_CARD", variable("PORTS_PER_CARD", "1"), 1, 8);
+  read.virtual_functions = choice("FUNCTIONS", variable("FUNCTIONS", "physical"), "physical|virtual") == "virtual";
+  read.lanes = number("LANES", variable("LANES", "16"), 1, 16);
+  read.numa_node = number_or_none("NUMA_NODE", 1023);
+  read.traffic_class = number_or_none("TRAFFIC_CLASS", 255);
+  read.ece = number("ECE", variable("ECE", "0"), 0, 0xfffffff);
+  read.slow_arps = number("SLOW_ARPS", variable("SLOW_ARPS", "0"));
+  read.contiguous = number("CONTIGUOUS", variable("CONTIGUOUS", "65536"), 4096);
+  read.host_page = std::stoi(choice("HOST_PAGE", variable("HOST_PAGE", "4096"), "4096|65536"));
   read.lag_ports = number("LAG_PORTS", variable("LAG_PORTS", "0"), 0, 4);
   read.mtu = std::stoi(choice("MTU", variable("MTU", "4096"), "256|512|1024|2048|4096"));
   for (const auto& word : split(variable("WITHOUT"), ','))
     read.without.insert(choice("WITHOUT", word,
-                               "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics"));
+                               "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics|"
+                               "gpu-atomics|wait|page-sizes|events"));
   read.record = variable("RECORD");
   read.copies_by_cuda = choice("COPIES", variable("COPIES", "auto"), "auto|cuda") == "cuda";
   read.deaf_queues = number("DEAF", variable("DEAF", "0"));

@@ -15,12 +15,14 @@ struct Rule {
 };
 
 struct Settings {
-  bool roce, copies_by_cuda, rails_meet, subnet_for_each_rail;
-  unsigned devices, lag_ports, mtu;
+  bool roce, copies_by_cuda, rails_meet, subnet_for_each_rail, virtual_functions;
+  unsigned devices, lag_ports, mtu, ports_per_card, lanes, ece, slow_arps, host_page;
+  int numa_node, traffic_class;  // -1 for none
+  std::vector<unsigned> cables;  // the rail of each device
   std::set<std::string> without;
   std::set<unsigned> down;
-  std::string record;
-  uint64_t deaf_queues, break_at, break_syndrome;
+  std::string record, sysfs;
+  uint64_t contiguous, deaf_queues, break_at, break_syndrome;
   std::vector<Rule> refusals;
 };
 

@@ -103,6 +103,7 @@ int ibv_modify_qp(ibv_qp* handle, ibv_qp_attr* to, int mask) {
     const ibv_qp_state state = mask & IBV_QP_STATE ? to->qp_state : qp->state;
     check_change(qp->state, state, mask);
     qp->path = changed(qp->path, qp->owner->port, *to, mask);
+    if (state == IBV_QPS_RTR) qp->path.ece = take_ece(qp->wanted_ece);
     qp->state = state;
     if (state == IBV_QPS_RESET) reset(*qp);
     wake_nic();

@@ -16,7 +16,7 @@ struct Header {
   bool response, roce;
   uint8_t opcode, syndrome, rnr_retries;
   uint16_t from_port, to_port;
-  uint32_t from_qp, to_qp, psn, mtu, rkey, immediate, size;
+  uint32_t from_qp, to_qp, psn, mtu, ece, rkey, immediate, size;
   uint64_t work, address, length, offset, operand, compare;
   uint64_t patience_ns;  // how long the requester would go on retrying
 };

@@ -46,6 +46,9 @@ const BadField kBadFields[] = {
     {"init2rtr_qp", "qpc.log_rra_max", 5, kBadParameter},
     {"init2rtr_qp", "qpc.primary_address_path.src_addr_index", 4, kBadParameter, "LINK=roce"},
     {"init2rtr_qp", "qpc.primary_address_path.udp_sport", 0, kBadParameter, "LINK=roce"},
+    {"init2rtr_qp", "qpc.primary_address_path.dscp", 1, kBadParameter, "LINK=roce TRAFFIC_CLASS=104"},
+    {"init2rtr_qp", "ece", 1, kBadParameter},
+    {"create_qp", "ece", 1, kBadParameter},
     {"rtr2rts_qp", "qpc.log_sra_max", 5, kBadParameter},
 };
 
@@ -56,6 +59,38 @@ void short_mailbox() {
   CHECK(
       !mlx5dv_devx_obj_create(host.context, in.bytes.data(), in.bytes.size() - 4, out.bytes.data(), out.bytes.size()));
   CHECK(errno == EREMOTEIO && out.get("status") == kShortInput);
+}
+
+// A 64th of a page of 2 MiB is 32 KiB, and the completion ring starts at 4 KiB.
+void ring_within_a_large_page() {
+  Host host;
+  constexpr size_t kHuge = 2 << 20;
+  mlx5dv_devx_umem_in small{pages(kHuge), kHuge, IBV_ACCESS_LOCAL_WRITE, 4096};
+  const auto* any_size = mlx5dv_devx_umem_reg(host.context, small.addr, kHuge, IBV_ACCESS_LOCAL_WRITE);
+  CHECK(Queue(host, {{"create_cq", {{"cq_umem_id", any_size->umem_id}}}}).status == kBadParameter);
+  const auto* of_small_pages = mlx5dv_devx_umem_reg_ex(host.context, &small);
+  CHECK(Queue(host, {{"create_cq", {{"cq_umem_id", of_small_pages->umem_id}}}}).refused.empty());
+}
+
+void ends_with_other_ece_options() {
+  Pair pair({{"init2rtr_qp", {{"ece", 0x10000001}}}});
+  pair.first.transfer(MLX5_OPCODE_RDMA_WRITE, pair.key, 64, 0, 8);
+  CHECK(pair.first.finish() == MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR && counted("with_ece") == 1);
+}
+
+void an_error_is_announced_only_if_armed() {
+  for (const bool armed : {false, true}) {
+    Pair pair;
+    auto* channel = mlx5dv_devx_create_event_channel(pair.host.context, MLX5DV_DEVX_CREATE_EVENT_CHANNEL_FLAGS_OMIT_EV_DATA);
+    uint16_t completion = 0;
+    CHECK(mlx5dv_devx_subscribe_devx_event(channel, pair.first.cq, sizeof completion, &completion, 7) == 0);
+    *reinterpret_cast<uint32_t*>(pair.first.memory + Queue::kRecordAt + 64 + 4) = htobe32(MLX5_CQ_DB_REQ_NOT_SOL);
+    auto* doorbell = reinterpret_cast<uint64_t*>(static_cast<char*>(pair.first.uar->base_addr) + MLX5_CQ_DOORBELL);
+    if (armed) *doorbell = htobe64(uint64_t(MLX5_CQ_DB_REQ_NOT_SOL) << 32 | pair.first.cqn);
+    pair.first.transfer(MLX5_OPCODE_RDMA_WRITE, 1, 64, 0, 8);
+    pollfd event{channel->fd, POLLIN};
+    CHECK(pair.first.finish() && poll(&event, 1, armed ? 10'000 : 50) == armed);
+  }
 }
 
 void destroy_order() {
@@ -118,6 +153,9 @@ void add_command_tests() {
                        CHECK(queue.refused == bad.command && queue.status == bad.status && counted("violations") == 1);
                      }});
   tests.insert(tests.end(), {{"a short mailbox", "", short_mailbox},
+                             {"a ring within a large page", "CONTIGUOUS=2097152", ring_within_a_large_page},
+                             {"ends with other ECE options", "ECE=3", ends_with_other_ece_options},
+                             {"an error is announced only if armed", "", an_error_is_announced_only_if_armed},
                              {"the order of destruction", "", destroy_order},
                              {"leaks", "", leaks},
                              {"bad registrations", "", bad_registrations},
