@@ -2,7 +2,7 @@
 
 use genever_gin_abi::mlx5::{
     AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, FENCE, MAX_TRANSFER,
-    RemoteSegment, SEGMENT_BYTES, opcode,
+    RemoteSegment, SEGMENT_BYTES, WaitSegment, opcode,
 };
 use zerocopy::{FromZeros, transmute};
 
@@ -59,6 +59,17 @@ impl WqeBuilder {
             flags: FENCE,
             segments: 2,
             body: [sink_segment(sink_key, 1), UNUSED, UNUSED],
+        }
+    }
+
+    /// A WAIT, which holds later WQEs back until completion queue `queue` has the completion of WQE `index`.
+    pub fn wait(queue: u32, index: u32) -> Self {
+        let awaited = WaitSegment { reserved: [0; 8], index: index.into(), queue: queue.into() };
+        Self {
+            opcode: opcode::WAIT,
+            flags: 0,
+            segments: 2,
+            body: [transmute!(awaited), UNUSED, UNUSED],
         }
     }
 
