@@ -127,9 +127,13 @@ impl Object {
         Ok((Self { raw, hca: hca.clone() }, answer))
     }
 
-    pub fn modify(&self, command: &Command) -> Result<()> {
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.raw.as_ptr()
+    }
+
+    pub fn modify(&self, command: &Command) -> Result<Message> {
         let modify = self.hca.library.mlx5dv_devx_obj_modify;
-        command.call(&self.hca, "mlx5dv_devx_obj_modify", modify, self.raw.as_ptr()).map(drop)
+        command.call(&self.hca, "mlx5dv_devx_obj_modify", modify, self.raw.as_ptr())
     }
 
     pub fn query(&self, command: &Command) -> Result<Message> {

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Instant;
 
 use genever_rdma::{LinkLayer, Nic, Route};
 use genever_verbs::{self as verbs, check};
@@ -27,6 +28,8 @@ pub struct Capabilities {
     pub blue_flame_bytes: Option<usize>,
     /// The number of ports in the bond (LAG) among which a queue may choose, or 1 without a bond.
     pub bond_ports: u32,
+    /// Whether queue pairs negotiate enhanced connection establishment (ECE). `NCCL_IB_ECE_ENABLE=0` forbids it.
+    pub ece: bool,
     pub(crate) source_ports: RangeInclusive<u16>,
 }
 
@@ -65,6 +68,7 @@ impl Hca {
             recordless: false,
             blue_flame_bytes: None,
             bond_ports: 1,
+            ece: false,
             source_ports: ROCE_PORTS,
         };
         let mut hca =
@@ -80,7 +84,6 @@ impl Hca {
             .map_err(|cause| hca.driver_error("reading the protection domain", cause))?;
         hca.domain_number = domain.pdn;
 
-        // No event is ever asked for, but a completion queue must name an event queue.
         // SAFETY: the context is open and the output is writable.
         let status =
             unsafe { (library.mlx5dv_devx_query_eqn)(hca.context(), 0, &mut hca.event_queue) };
@@ -112,6 +115,7 @@ impl Hca {
         let slots =
             general.get(cmd_hca_cap::log_max_qp_sz).min(general.get(cmd_hca_cap::log_max_cq_sz));
         self.capabilities.max_depth = 1 << slots.min(15);
+        self.capabilities.ece = has(cmd_hca_cap::ece_support) && self.nic.uses_ece();
         self.capabilities.blue_flame_bytes =
             has(cmd_hca_cap::bf).then(|| (1 << general.get(cmd_hca_cap::log_bf_reg_size)) / 2);
         if self.nic.properties().link_layer == LinkLayer::Ethernet {
@@ -144,10 +148,20 @@ impl Hca {
     /// Resolves a route into a path. On RoCE, Linux looks up the next hop's MAC address, which can
     /// take seconds.
     pub fn path(&self, route: Route) -> Result<Path> {
+        self.path_before(route, None, &|| false)
+    }
+
+    /// As [`path`](Self::path), but no retry starts after `deadline`, or once `must_stop` has returned true.
+    pub fn path_before(
+        &self,
+        route: Route,
+        deadline: Option<Instant>,
+        must_stop: &dyn Fn() -> bool,
+    ) -> Result<Path> {
         if route.link_layer == LinkLayer::Infiniband {
             return Ok(Path { route, mac: None });
         }
-        let handle = route.resolve(&self.nic)?;
+        let handle = route.resolve_before(&self.nic, deadline, must_stop)?;
         let mut address = mlx5dv_ah::default();
         let mut objects = mlx5dv_obj::default();
         objects.ah = described { object: handle.as_ptr(), description: (&raw mut address).cast() };

@@ -65,6 +65,7 @@ structures! {
     cmd_hca_cap at 0x80 {
         hca_cap_2: 0x20, 1;
         log_max_qp_sz: 0x88, 8;
+        ece_support: 0xa3, 1;
         log_max_cq_sz: 0xc8, 8;
         rc: 0x23f, 1;
         bf: 0x260, 1;
@@ -97,18 +98,24 @@ structures! {
         cqn: 0x48, 24;
     }
     create_qp_in at 0 {
+        ece: 0xa0, 32;
         wq_umem_offset: 0x800, 64;
         wq_umem_id: 0x840, 32;
         wq_umem_valid: 0x860, 1;
     }
     create_qp_out at 0 {
         qpn: 0x48, 24;
+        ece: 0x60, 32;
     }
     query_qp_in at 0 {
         qpn: 0x48, 24;
     }
     init2rtr_qp_in at 0 {
         opt_param_mask: 0x80, 32;
+        ece: 0xa0, 32;
+    }
+    init2rtr_qp_out at 0 {
+        ece: 0x60, 32;
     }
     qpc at 0xc0 {
         state: 0, 4;
@@ -147,6 +154,7 @@ structures! {
         rgid_rip: 0x80, 128;
         dscp: 0x10a, 6;
         udp_sport: 0x110, 16;
+        eth_prio: 0x121, 3;
         sl: 0x124, 4;
         vhca_port_num: 0x128, 8;
         rmac_47_32: 0x130, 16;
@@ -166,3 +174,12 @@ pub(crate) const NO_RECEIVE_QUEUE: u32 = 3;
 pub(crate) const CHANGES_ATOMIC_ACCESS: u32 = 1 << 2;
 /// Atomics as InfiniBand defines them, on 8 bytes.
 pub(crate) const STANDARD_ATOMICS: u32 = 1;
+/// The `ece` of a new queue pair that makes the firmware name the ECE options that it offers.
+pub(crate) const ECE_VERSION_1: u32 = 1 << 28;
+
+/// The events of a completion queue: a completion while it is armed, and its own failure.
+pub(crate) const COMPLETION_EVENTS: [u16; 2] = [0x00, 0x04];
+/// The events of a queue pair: a catastrophic error, and a peer's invalid request or access violation.
+pub(crate) const QUEUE_PAIR_EVENTS: [u16; 3] = [0x05, 0x10, 0x11];
+/// Arms a completion queue for solicited completions, which in a send queue are the errors.
+pub(crate) const ARM_FOR_ERRORS: u32 = 1 << 24;

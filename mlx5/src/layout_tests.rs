@@ -87,17 +87,21 @@ fn structures_and_constants_match_the_c_header() {
         mlx5dv_ah { av, comp_mask }
         mlx5_wqe_av { rmac }
         mlx5dv_devx_uar { reg_addr, base_addr, page_id }
+        mlx5dv_devx_event_channel { fd }
         mlx5dv_devx_umem { umem_id }
         mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask, dmabuf_fd }
     );
     claims.extend(sizes!(mlx5dv_pd mlx5dv_ah mlx5dv_devx_umem_in));
     claims.extend(
         values!(MLX5DV_OBJ_AH MLX5DV_OBJ_PD MLX5DV_UAR_ALLOC_TYPE_BF MLX5DV_UAR_ALLOC_TYPE_NC
-        MLX5DV_UMEM_MASK_DMABUF IBV_ACCESS_LOCAL_WRITE),
+        MLX5DV_UMEM_MASK_DMABUF IBV_ACCESS_LOCAL_WRITE
+        MLX5DV_DEVX_CREATE_EVENT_CHANNEL_FLAGS_OMIT_EV_DATA),
     );
     claims.extend([
         ("offsetof(struct mlx5dv_obj, pd.out)".to_owned(), offset_of!(mlx5dv_obj, pd.description)),
         ("4 * MLX5_SND_DBR".to_owned(), crate::SEND_RECORD),
+        ("MLX5_CQ_DB_REQ_NOT_SOL".to_owned(), crate::layout::ARM_FOR_ERRORS as usize),
+        ("MLX5_CQ_DOORBELL".to_owned(), crate::uar::ARM_OFFSET as usize),
     ]);
     let mut source = String::from("#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n");
     let mut claim = |expression: &str, value: usize| {

@@ -8,6 +8,7 @@
 mod command;
 mod data_direct;
 mod error;
+mod events;
 mod hca;
 mod layout;
 #[cfg(test)]
@@ -21,6 +22,7 @@ mod umem;
 
 pub use data_direct::has_data_direct;
 pub use error::{Error, Result};
+pub use events::{ARMED_RECORD, ErrorEvents};
 pub use hca::{Capabilities, Hca, Path};
 pub use queue_pair::{QueuePair, RECORD_BYTES, RING_ALIGNMENT, Rings, SEND_RECORD};
 pub use syndrome::Syndrome;

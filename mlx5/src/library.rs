@@ -17,6 +17,8 @@ macro_rules! functions {
             pub mlx5dv_devx_umem_reg_ex: Option<
                 unsafe extern "C" fn(Opaque, *mut mlx5dv_devx_umem_in) -> *mut mlx5dv_devx_umem,
             >,
+            /// From rdma-core 25.
+            pub events: Option<EventCalls>,
             _handle: libloading::Library,
         }
 
@@ -30,6 +32,7 @@ macro_rules! functions {
                         $($name: *handle.get(stringify!($name).as_bytes())?,)*
                         mlx5dv_devx_umem_reg_ex:
                             handle.get(b"mlx5dv_devx_umem_reg_ex").ok().map(|symbol| *symbol),
+                        events: EventCalls::find(&handle),
                         _handle: handle,
                     })
                 }
@@ -51,6 +54,33 @@ functions! {
     mlx5dv_devx_free_uar(*mut mlx5dv_devx_uar);
     mlx5dv_devx_umem_reg(Opaque, *mut c_void, usize, u32) -> *mut mlx5dv_devx_umem;
     mlx5dv_devx_umem_dereg(*mut mlx5dv_devx_umem) -> c_int;
+}
+
+type Channel = *mut mlx5dv_devx_event_channel;
+
+/// The functions for event channels.
+#[derive(Clone, Copy)]
+pub(crate) struct EventCalls {
+    pub create: unsafe extern "C" fn(Opaque, u32) -> Channel,
+    pub destroy: unsafe extern "C" fn(Channel),
+    /// `(channel, object, size of the events in bytes, events, cookie)`
+    pub subscribe: unsafe extern "C" fn(Channel, Opaque, u16, *const u16, u64) -> c_int,
+    /// `(channel, event, its size)`
+    pub next: unsafe extern "C" fn(Channel, *mut u64, usize) -> isize,
+}
+
+impl EventCalls {
+    fn find(handle: &libloading::Library) -> Option<Self> {
+        // SAFETY: the declared types are the header's.
+        unsafe {
+            Some(Self {
+                create: *handle.get(b"mlx5dv_devx_create_event_channel").ok()?,
+                destroy: *handle.get(b"mlx5dv_devx_destroy_event_channel").ok()?,
+                subscribe: *handle.get(b"mlx5dv_devx_subscribe_devx_event").ok()?,
+                next: *handle.get(b"mlx5dv_devx_get_event").ok()?,
+            })
+        }
+    }
 }
 
 impl Library {

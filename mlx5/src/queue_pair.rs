@@ -49,11 +49,12 @@ pub struct Rings {
 pub struct QueuePair {
     /// The firmware refuses to destroy an object that is still referred to, so these three fields
     /// must be dropped in this order.
-    pair: Object,
-    _completions: Object,
-    _rings: Rings,
+    pub(crate) pair: Object,
+    pub(crate) completions: Object,
+    pub(crate) rings: Rings,
     number: u32,
     completion_number: u32,
+    ece: u32,
 }
 
 impl QueuePair {
@@ -86,6 +87,7 @@ impl QueuePair {
         let (pair, answer) = Object::create(
             hca,
             Command::new(CREATE_QP)
+                .set(create_qp_in::ece, if hca.capabilities().ece { ECE_VERSION_1 } else { 0 })
                 .set(qpc::pd, hca.domain_number)
                 .set(qpc::uar_page, rings.register.page())
                 .set(qpc::cqn_snd, completion_number)
@@ -100,7 +102,8 @@ impl QueuePair {
                 .set_bytes(qpc::dbr_addr, &offset(&rings.record)),
         )?;
         let number = answer.get(create_qp_out::qpn);
-        Ok(Self { pair, _completions: completions, _rings: rings, number, completion_number })
+        let ece = if hca.capabilities().ece { answer.get(create_qp_out::ece) } else { 0 };
+        Ok(Self { pair, completions, rings, number, completion_number, ece })
     }
 
     /// The queue pair's number (QPN), by which work requests and the peer name it.
@@ -113,16 +116,35 @@ impl QueuePair {
         self.completion_number
     }
 
+    /// The ECE options that the queue pair offers, or 0 without ECE.
+    pub fn ece(&self) -> u32 {
+        self.ece
+    }
+
     /// Takes the queue pair to the state RTS, connected to the queue pair `peer_number`, which may
     /// be itself. Queue pairs with consecutive values of `bond_index` send through different ports
     /// of a bond. Pass `None` for a loopback queue pair, as NCCL does.
     pub fn connect(&self, path: &Path, peer_number: u32, bond_index: Option<u32>) -> Result<()> {
-        let steps = [
-            self.initialize(path, bond_index),
-            self.ready_to_receive(path, peer_number),
-            self.ready_to_send(path),
-        ];
-        steps.iter().try_for_each(|step| self.pair.modify(step)).map_err(|mut error| {
+        self.connect_with_ece(path, peer_number, bond_index, 0).map(drop)
+    }
+
+    /// As [`connect`](Self::connect), asking for the ECE options `ece`. Returns those that the HCA has taken.
+    /// One end asks for what its peer offers, and the peer then asks for what that end has taken.
+    pub fn connect_with_ece(
+        &self,
+        path: &Path,
+        peer_number: u32,
+        bond_index: Option<u32>,
+        ece: u32,
+    ) -> Result<u32> {
+        let steps = || {
+            self.pair.modify(&self.initialize(path, bond_index))?;
+            let mut ready = self.ready_to_receive(path, peer_number);
+            let answer = self.pair.modify(ready.set(init2rtr_qp_in::ece, ece))?;
+            self.pair.modify(&self.ready_to_send(path))?;
+            Ok(answer.get(init2rtr_qp_out::ece))
+        };
+        steps().map_err(|mut error| {
             if let Error::Refused { nic, .. } | Error::Driver { nic, .. } = &mut error {
                 *nic = path.route.name.to_string();
             }
@@ -188,9 +210,11 @@ impl QueuePair {
             }
         }
         match mac {
-            Some(mac) => {
-                command.set_bytes(ads::rmac_47_32, &mac[..2]).set_bytes(ads::rmac_31_0, &mac[2..])
-            }
+            // On Ethernet the service level chooses among the 8 priorities, as Linux has it for verbs.
+            Some(mac) => command
+                .set_bytes(ads::rmac_47_32, &mac[..2])
+                .set_bytes(ads::rmac_31_0, &mac[2..])
+                .set(ads::eth_prio, path.service_level & 7),
             None => command
                 .set(ads::rlid, path.peer_lid)
                 .set(ads::sl, path.service_level)

@@ -11,6 +11,7 @@ pub const MLX5DV_UAR_ALLOC_TYPE_NC: u32 = 1;
 /// From rdma-core 46. Earlier releases refuse it.
 pub const MLX5DV_UAR_ALLOC_TYPE_NC_DEDICATED: u32 = 1 << 31;
 pub const MLX5DV_UMEM_MASK_DMABUF: u64 = 1;
+pub const MLX5DV_DEVX_CREATE_EVENT_CHANNEL_FLAGS_OMIT_EV_DATA: u32 = 1;
 pub const IBV_ACCESS_LOCAL_WRITE: u32 = 1;
 
 /// A verbs object, and the structure that `mlx5dv_init_obj` fills in for it. The C names are `in`
@@ -56,6 +57,11 @@ pub struct mlx5dv_devx_uar {
     pub reg_addr: *mut c_void,
     pub base_addr: *mut c_void,
     pub page_id: u32,
+}
+
+#[repr(C)]
+pub struct mlx5dv_devx_event_channel {
+    pub fd: c_int,
 }
 
 #[repr(C)]

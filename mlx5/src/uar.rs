@@ -7,11 +7,16 @@ use std::sync::atomic::{Ordering, fence};
 
 use genever_verbs::created;
 
+use crate::layout::ARM_FOR_ERRORS;
 use crate::sys::*;
 use crate::{Hca, Result};
 
 /// The offset in a UAR of the doorbell register for queues that have no doorbell record.
 const NO_DBR_OFFSET: u64 = 0x600;
+/// The offset in a UAR of the register that arms completion queues.
+pub(crate) const ARM_OFFSET: u64 = 0x20;
+/// The size of a UAR, whatever the size of the host's pages.
+const UAR_BYTES: u64 = 4096;
 
 /// How the CPU maps a UAR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +70,22 @@ impl Uar {
 
     /// The CPU's address of the doorbell register for queues without a doorbell record.
     pub fn recordless_address(&self) -> u64 {
-        self.fields().base_addr as u64 + NO_DBR_OFFSET
+        self.start() + NO_DBR_OFFSET
+    }
+
+    /// `base_addr` is the start of the host's page, which holds 16 UARs if it has 64 KiB.
+    fn start(&self) -> u64 {
+        self.address() & !(UAR_BYTES - 1)
+    }
+
+    /// Arms the completion queue `number` for its first error.
+    pub(crate) fn arm(&self, number: u32) {
+        let doorbell = (u64::from(ARM_FOR_ERRORS) << 32 | u64::from(number)).to_be();
+        order_stores_for_devices();
+        // SAFETY: the register is mapped as long as `self`.
+        unsafe { ((self.start() + ARM_OFFSET) as *mut u64).write_volatile(doorbell) };
+        // A write-combining UAR could otherwise merge this store with the next.
+        fence(Ordering::SeqCst);
     }
 
     /// Rings the doorbell from the CPU, for the work requests before index `end` of queue pair

@@ -1,5 +1,6 @@
 //! Umems: memory that is registered with the firmware to hold rings and doorbell records.
 
+use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut, without_provenance_mut};
 use std::sync::Arc;
@@ -10,6 +11,16 @@ use crate::sys::*;
 use crate::{Error, Hca, Result};
 
 const ACTION: &str = "registering the rings";
+const EXTENDED_CALL: &str = "mlx5dv_devx_umem_reg_ex";
+
+/// Asks for the host's page size. Linux would otherwise take pages as large as the memory is contiguous, and
+/// the firmware can place a ring only at a multiple of a 64th of a page.
+fn request(addr: *mut c_void, size: usize) -> mlx5dv_devx_umem_in {
+    // SAFETY: the call has no preconditions.
+    let pgsz_bitmap = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+    let access = IBV_ACCESS_LOCAL_WRITE;
+    mlx5dv_devx_umem_in { addr, size, access, pgsz_bitmap, comp_mask: 0, dmabuf_fd: 0 }
+}
 
 /// Registered memory that the HCA reads work requests from and writes completions to
 /// (`mlx5dv_devx_umem`).
@@ -40,8 +51,18 @@ impl Umem {
     /// # Safety
     /// The HCA may read and write the memory until the result is dropped.
     pub unsafe fn at(hca: &Arc<Hca>, address: u64, length: usize) -> Result<Arc<Self>> {
-        let register = hca.library.mlx5dv_devx_umem_reg;
         let start = without_provenance_mut(address as usize);
+        if let Some(register) = hca.library.mlx5dv_devx_umem_reg_ex {
+            // SAFETY: the context is open, and Linux checks the range.
+            let raw = unsafe { register(hca.context(), &mut request(start, length)) };
+            let raw = created(EXTENDED_CALL, raw);
+            // Linux before 5.11 does not let the caller choose the page size.
+            let errno = raw.as_ref().err().and_then(verbs::Error::errno);
+            if !matches!(errno, Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP)) {
+                return Self::new(hca, raw);
+            }
+        }
+        let register = hca.library.mlx5dv_devx_umem_reg;
         // SAFETY: the context is open, and Linux checks the range.
         let raw = unsafe { register(hca.context(), start, length, IBV_ACCESS_LOCAL_WRITE) };
         Self::new(hca, created("mlx5dv_devx_umem_reg", raw))
@@ -56,20 +77,16 @@ impl Umem {
         pages: BorrowedFd,
         length: usize,
     ) -> Result<Arc<Self>> {
-        const CALL: &str = "mlx5dv_devx_umem_reg_ex";
         let register = hca.library.mlx5dv_devx_umem_reg_ex;
-        let register = register.ok_or_else(|| Error::Library(format!("it has no {CALL}")))?;
+        let register =
+            register.ok_or_else(|| Error::Library(format!("it has no {EXTENDED_CALL}")))?;
         let mut request = mlx5dv_devx_umem_in {
-            addr: null_mut(),
-            size: length,
-            access: IBV_ACCESS_LOCAL_WRITE,
-            // SAFETY: the call has no preconditions.
-            pgsz_bitmap: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64,
             comp_mask: MLX5DV_UMEM_MASK_DMABUF,
             dmabuf_fd: pages.as_raw_fd(),
+            ..request(null_mut(), length)
         };
         // SAFETY: the context is open, and Linux checks the descriptor and the range.
-        Self::new(hca, created(CALL, unsafe { register(hca.context(), &mut request) }))
+        Self::new(hca, created(EXTENDED_CALL, unsafe { register(hca.context(), &mut request) }))
     }
 
     fn new(hca: &Arc<Hca>, raw: verbs::Result<NonNull<mlx5dv_devx_umem>>) -> Result<Arc<Self>> {

@@ -235,14 +235,14 @@ fn device_api(site: &Site, setup: Setup) -> Result<String> {
 fn broken_queue(site: &Site) -> Result<String> {
     let (source, ranks) = DEVICE_PROGRAMS[0];
     let (job, _) = GPU.apply(site, site.stock_job("genever", ranks))?;
-    let job = job.with("VIRTUAL_CONNECTX_BREAK", "300").with("GENEVER_TIMEOUT", "6").may_fail();
+    let job = job.with("VIRTUAL_CONNECTX_BREAK", "303").with("GENEVER_TIMEOUT", "6").may_fail();
     let output = device_program(site, job, source)?;
     ensure!(
         output.endings.iter().all(|(status, _)| status.code() == Some(1)),
         "the ranks ended with {:?}",
         output.endings
     );
-    // The probe has two WQEs.
+    // The probes have five WQEs.
     let parts = ["(mlx5), context 0, queue", "WQE 297 (", "retries exceeded"];
     let report = output.text.lines().find(|line| parts.iter().all(|part| line.contains(part)));
     Ok(report.with_context(|| format!("no line holds {parts:?}"))?.to_owned())

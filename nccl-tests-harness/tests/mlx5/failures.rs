@@ -2,7 +2,7 @@
 
 use genever_harness::tables::{Contexts, Group, Kind, Place, Table, Wqe, log, wait_until};
 
-use crate::support::{break_queue, handler_of, pair, set};
+use crate::support::{break_queue, count, handler_of, pair, set};
 
 #[test]
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
@@ -59,9 +59,9 @@ fn a_bad_request_is_named_with_its_peer_queue_and_syndrome() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn a_failure_of_the_network_fails_the_group_on_every_rank() {
     pair().env("VIRTUAL_CONNECTX_WITHOUT", "no-dbr").run(|rank| {
-        // The probe has two WQEs.
+        // The probes have five WQEs.
         if rank.me == 0 {
-            set("VIRTUAL_CONNECTX_BREAK", "203");
+            set("VIRTUAL_CONNECTX_BREAK", "206");
         }
         let group = Group::connect(rank, Table::LATEST);
         group.expect_faults();
@@ -84,11 +84,33 @@ fn a_failure_of_the_network_fails_the_group_on_every_rank() {
 #[test]
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn an_idle_queue_pair_in_error_is_noticed() {
-    pair().run(|rank| {
+    notice_an_idle_queue_pair("");
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn a_driver_without_events_is_polled_for_errors() {
+    notice_an_idle_queue_pair("events");
+}
+
+fn notice_an_idle_queue_pair(without: &str) {
+    // A query that the firmware refuses fails nothing.
+    let refused = if without == "events" { "QUERY_QP:1" } else { "" };
+    let job =
+        pair().env("VIRTUAL_CONNECTX_WITHOUT", without).env("VIRTUAL_CONNECTX_REFUSE", refused);
+    job.run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         group.expect_faults();
         let contexts = Contexts::small(&group);
         let number = contexts.gin(0).companion(1).number();
+        std::thread::sleep(std::time::Duration::from_millis(400));
+        if without == "events" {
+            wait_until("a query", || count("queries") > 0);
+        } else {
+            assert_eq!(count("queries"), 0);
+        }
+        assert!(!contexts.has_error());
+        rank.barrier();
         break_queue(number);
         wait_until("queryLastError", || contexts.has_error());
         log::expect_warning(&[

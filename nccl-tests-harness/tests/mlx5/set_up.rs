@@ -42,8 +42,9 @@ fn a_set_has_one_umem_and_companions_only_with_counters() {
     pair().run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let before = count("live");
-        // A queue pair and a completion queue for each of 2 peers in 8 contexts, and a region for each table.
-        for (counters, objects) in [(0, 1 + 1 + 2 * 16), (1, 1 + 2 + 2 * 32)] {
+        // A queue pair and a completion queue for each of 2 peers in 8 contexts, a region for each table,
+        // and an event channel.
+        for (counters, objects) in [(0, 2 + 1 + 2 * 16), (1, 2 + 2 + 2 * 32)] {
             let contexts =
                 Contexts::create(&group, Shape { contexts: 8, counters, ..Shape::SMALL }).unwrap();
             assert_eq!(count("live") - before, objects);
@@ -61,8 +62,9 @@ fn a_rank_that_is_not_addressed_costs_no_queue_pair() {
         let (before, shape) = (count("live"), Shape { contexts: 8, ..Shape::SMALL });
         let _contexts =
             Contexts::create_for(&group, shape, Addressed { stride: 2, list: &[] }).unwrap();
-        // One umem, two regions, and in each context two queue pairs to itself with their completion queues.
-        assert_eq!(count("live") - before, 1 + 2 + 8 * 2 * 2);
+        // One umem, an event channel, two regions, and in each context two queue pairs to itself with their
+        // completion queues.
+        assert_eq!(count("live") - before, 2 + 2 + 8 * 2 * 2);
     });
 }
 
@@ -70,7 +72,7 @@ fn a_rank_that_is_not_addressed_costs_no_queue_pair() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn queues_to_one_peer_spread_over_a_bond_and_over_source_ports() {
     let job = pair().env("VIRTUAL_CONNECTX_LINK", "roce").env("VIRTUAL_CONNECTX_LAG_PORTS", "2");
-    job.env("NCCL_IB_TC", "104").run(|rank| {
+    job.env("NCCL_IB_TC", "104").env("NCCL_IB_SL", "11").run(|rank| {
         let folder = std::env::temp_dir().join(format!("genever-mlx5-{}", std::process::id()));
         set("VIRTUAL_CONNECTX_RECORD", folder.to_str().unwrap());
         let group = Group::connect(rank, Table::LATEST);
@@ -93,6 +95,8 @@ fn queues_to_one_peer_spread_over_a_bond_and_over_source_ports() {
         };
         assert_eq!(values("RST2INIT_QP", "lag_tx_port_affinity"), ["0x1", "0x1", "0x2", "0x2"]);
         assert_eq!(values("INIT2RTR_QP", "dscp"), ["0x1a"; 4]);
+        // Linux keeps the three low bits of the service level as the priority.
+        assert_eq!(values("INIT2RTR_QP", "eth_prio"), ["0x3"; 4]);
         let ports = values("INIT2RTR_QP", "udp_sport");
         assert_ne!(ports[0], ports[3]);
         exchange(rank, &group, contexts.gin(3));
@@ -137,4 +141,38 @@ fn the_cpu_doorbell_sleeps_when_idle_and_ends_with_its_group() {
             !threads().iter().any(|(name, _)| name.starts_with("genever-"))
         });
     });
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn the_cpu_doorbell_stays_awake_between_the_puts_of_a_job() {
+    pair().env("GENEVER_DOORBELL", "cpu").run(|rank| {
+        let group = Group::connect(rank, Table::LATEST);
+        let contexts = Contexts::small(&group);
+        let naps = || threads().into_iter().find(|(name, _)| name == "genever-dbproxy").unwrap().1;
+        exchange(rank, &group, contexts.gin(0));
+        let before = naps();
+        std::thread::sleep(Duration::from_millis(100));
+        // Naps of 150 us would be several hundred. The thread may also wait for its lock.
+        assert!(naps() - before < 10, "{} naps", naps() - before);
+    });
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
+fn rings_fit_huge_pages_and_doorbells_fit_pages_of_64_kib() {
+    for (name, value) in
+        [("CONTIGUOUS", "2097152"), ("HOST_PAGE", "65536"), ("WITHOUT", "page-sizes")]
+    {
+        pair().run(|rank| {
+            set(&format!("VIRTUAL_CONNECTX_{name}"), value);
+            let group = Group::connect(rank, Table::LATEST);
+            // The 124 rings of 8 KiB and their records fill one MiB, a 64th of which is 16 KiB.
+            let shape = Shape { contexts: 31, counters: 0, depth: 128, ..Shape::SMALL };
+            let contexts = Contexts::create(&group, shape).unwrap();
+            exchange(rank, &group, contexts.gin(30));
+            assert_eq!(contexts.gin(0).queue(0).handler(), GPU_SM_NO_DBR);
+            assert_eq!(count("violations"), 0);
+        });
+    }
 }

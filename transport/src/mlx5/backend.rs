@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use genever_mlx5::{Hca, Path, Uar, UarKind};
 use genever_rdma::{
@@ -14,7 +15,8 @@ use parking_lot::Mutex;
 use tracing::Span;
 
 use super::RingPlace;
-use super::monitor::Monitor;
+use super::connect::Patience;
+use super::monitor::{Monitor, Watched};
 use super::on_demand::{Connector, OnDemandQueues};
 use super::pairs::QueuePairs;
 use super::proxy::DoorbellProxy;
@@ -41,6 +43,10 @@ pub(super) struct OpenCard<'a> {
     /// By rank.
     pub addresses: Arc<[PortAddress]>,
     pub member: Member,
+    /// Whether every rank's card negotiates ECE.
+    pub uses_ece: bool,
+    /// `GENEVER_TIMEOUT`.
+    pub timeout: Duration,
 }
 
 pub(crate) struct Mlx5Backend {
@@ -56,7 +62,7 @@ pub(crate) struct Mlx5Backend {
     /// The UARs for kernels that use `genever.cuh`, if BlueFlame was asked for.
     pub(super) blue_flame: Option<Arc<UarPool>>,
     /// The UARs that a `Poster` rings.
-    for_cpu: Arc<UarPool>,
+    pub(super) for_cpu: Arc<UarPool>,
     pub(super) registers: Vec<Arc<Uar>>,
     /// Takes the results of adds. It is in GPU memory if there is any, since reading it is what flushes gets.
     sink: (ZeroBasedRegion, Buffer),
@@ -66,6 +72,9 @@ pub(crate) struct Mlx5Backend {
     pub(super) addresses: Arc<[PortAddress]>,
     /// By peer, class and service level. They are cached, since finding one may take a system call.
     paths: Mutex<HashMap<(usize, u8, u8), Arc<Path>>>,
+    pub(super) uses_ece: bool,
+    /// `GENEVER_TIMEOUT`.
+    pub(super) timeout: Duration,
     doorbell: Doorbell,
     pub(super) rings_on_gpu: bool,
     /// Where the probe's rings were.
@@ -105,6 +114,8 @@ impl Mlx5Backend {
             origin: card.origin.clone(),
             addresses: card.addresses.clone(),
             paths: Mutex::default(),
+            uses_ece: card.uses_ece,
+            timeout: card.timeout,
             doorbell: candidate.doorbell,
             rings_on_gpu: candidate.rings_on_gpu,
             ring_place: RingPlace::Host,
@@ -151,14 +162,20 @@ impl Mlx5Backend {
         better.unwrap_or(&self.common)
     }
 
-    pub(super) fn path(&self, peer: usize, class: TrafficClass) -> Result<Arc<Path>> {
+    pub(super) fn path(
+        &self,
+        peer: usize,
+        class: TrafficClass,
+        patience: Patience,
+    ) -> Result<Arc<Path>> {
         let key = (peer, class.class, class.service_level);
         let mut paths = self.paths.lock();
         if let Some(path) = paths.get(&key) {
             return Ok(path.clone());
         }
         let route = Route::new(&self.port.nic, &self.origin, &self.addresses[peer], class)?;
-        Ok(paths.entry(key).or_insert(Arc::new(self.hca.path(route)?)).clone())
+        let path = self.hca.path_before(route, patience.deadline, patience.must_stop)?;
+        Ok(paths.entry(key).or_insert(Arc::new(path)).clone())
     }
 
     /// Returns the doorbell proxy, if `set` needs it.
@@ -167,11 +184,11 @@ impl Mlx5Backend {
     }
 
     /// Starts to watch a connected set, and to ring for it if it is assisted.
-    pub(super) fn add_set(&self, set: &Arc<QueuePairs>) {
-        if let Some(proxy) = self.proxy_for(set) {
-            proxy.add(set);
+    pub(super) fn add_set(&self, watched: Watched) {
+        if let Some(proxy) = self.proxy_for(&watched.set) {
+            proxy.add(&watched.set);
         }
-        self.monitor.add(set);
+        self.monitor.add(watched);
     }
 
     pub(super) fn remove_set(&self, set: &Arc<QueuePairs>) {

@@ -5,10 +5,11 @@
 //!
 //! | Thread | Work |
 //! |---|---|
-//! | `genever-rdma` | Asks the firmware whether the queue pairs still work |
+//! | `genever-rdma` | Takes the card's error events |
 //! | `genever-dbproxy` | With the `cpu` doorbell, passes the kernels' doorbells on to the card |
 
 mod backend;
+mod connect;
 mod monitor;
 mod on_demand;
 mod pairs;

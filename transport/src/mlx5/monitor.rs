@@ -1,12 +1,15 @@
 //! Noticing that a queue pair has failed, since kernels discard error completions.
 //!
-//! The monitor asks the firmware, which needs no CUDA call: the application may well be blocking its
-//! context, behind the very kernel that the failure has left waiting.
+//! The card's events say which queue pair to ask the firmware about. Neither needs a CUDA call: the application
+//! may well be blocking its context, behind the very kernel that the failure has left waiting. A driver without
+//! events leaves the monitor to ask about all queue pairs in turn.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use genever_mlx5::{ErrorEvents, Hca};
 use parking_lot::Mutex;
 use tracing::Span;
 
@@ -16,19 +19,58 @@ use crate::error::{Error, Result};
 use crate::runtime::{RDMA, Task, TaskHandle, Thread, next_tick};
 use crate::verbs::MONITOR_PERIOD;
 
-/// Each queue pair is queried once in this many periods.
-const PERIODS_PER_ROUND: usize = 3;
-/// The most queries for one set in one period. Firmware commands are slow and shared, so a round over a very
-/// large set takes longer instead.
-const MAX_QUERIES: usize = 256;
+/// The most queries for one group in one period. Firmware commands are slow, and the whole host shares them.
+const MAX_QUERIES: usize = 16;
 /// The card changes a queue pair's state and writes its completions in no known order, so the completions
 /// are read this much later.
 const READ_DELAY: Duration = Duration::from_millis(20);
 /// How long the completions may take to read before the failure is reported without them.
 const READ_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// A set, and the next of its queue pairs to query. That is `None` once the set has failed.
-type Watched = (Arc<QueuePairs>, Option<usize>);
+/// A set, and what is known of its health.
+pub(super) struct Watched {
+    pub set: Arc<QueuePairs>,
+    /// Its cookies are positions in the set.
+    events: Option<ErrorEvents>,
+    /// The positions that are queried in turn: those that events have named, or all without events.
+    suspects: VecDeque<usize>,
+    has_failed: bool,
+}
+
+impl Watched {
+    /// Asks for the error events of a set to which nothing has been posted.
+    pub fn new(hca: &Arc<Hca>, set: Arc<QueuePairs>) -> Self {
+        let events = ErrorEvents::new(hca).and_then(|events| {
+            (0..).zip(&set.pairs).try_for_each(|(position, pair)| events.watch(pair, position))?;
+            Ok(events)
+        });
+        let report = |error: &_| tracing::info!("the firmware is polled for failures: {error}");
+        let events = events.inspect_err(report).ok();
+        let suspects = (0..if events.is_some() { 0 } else { set.pairs.len() }).collect();
+        Self { set, events, suspects, has_failed: false }
+    }
+
+    /// Makes at most `queries` queries, and returns the position of the set's first queue pair in error.
+    fn find_failure(&mut self, queries: usize) -> Option<usize> {
+        if self.has_failed {
+            return None;
+        }
+        while let Some(position) = self.events.as_ref().and_then(ErrorEvents::poll) {
+            self.suspects.push_back(position as usize);
+        }
+        for _ in 0..queries.min(self.suspects.len()) {
+            // An event may come before the change of state, so a suspect that works stays one.
+            let position = self.suspects[0];
+            self.suspects.rotate_left(1);
+            // Busy firmware may refuse a query, which without an event says nothing of the queue pair.
+            if !self.set.pairs[position].is_working().unwrap_or(self.events.is_none()) {
+                self.has_failed = true;
+                return Some(position);
+            }
+        }
+        None
+    }
+}
 
 /// Watches the queue pairs of one group, on the RDMA thread.
 pub(super) struct Monitor {
@@ -50,12 +92,12 @@ impl Monitor {
         Ok(Self { sets, _task: task })
     }
 
-    pub fn add(&self, set: &Arc<QueuePairs>) {
-        self.sets.lock().push((set.clone(), Some(0)));
+    pub fn add(&self, watched: Watched) {
+        self.sets.lock().push(watched);
     }
 
     pub fn remove(&self, set: &Arc<QueuePairs>) {
-        self.sets.lock().retain(|(other, _)| !Arc::ptr_eq(other, set));
+        self.sets.lock().retain(|watched| !Arc::ptr_eq(&watched.set, set));
     }
 }
 
@@ -69,8 +111,13 @@ struct QueryPairs {
 impl Task for QueryPairs {
     fn run(&mut self, now: Instant) -> Result<Option<Instant>> {
         if now >= self.next_round {
-            self.sets.lock().iter().for_each(|(set, _)| set.watch_strays());
-            let failed: Vec<_> = self.sets.lock().iter_mut().filter_map(find_failure).collect();
+            let mut sets = self.sets.lock();
+            sets.iter().for_each(|watched| watched.set.watch_strays());
+            let queries = MAX_QUERIES.div_ceil(sets.len().max(1));
+            let find =
+                |watched: &mut Watched| Some((watched.set.clone(), watched.find_failure(queries)?));
+            let failed: Vec<_> = sets.iter_mut().filter_map(find).collect();
+            drop(sets);
             for (set, position) in failed {
                 self.reads.push(CompletionRead::start(set, position, self.span.clone())?);
             }
@@ -79,24 +126,6 @@ impl Task for QueryPairs {
         let reads = self.reads.iter_mut().filter_map(|read| read.poll(now));
         Ok(reads.chain([self.next_round]).min())
     }
-}
-
-/// Queries the next few queue pairs, and returns one that is in error.
-fn find_failure((set, next): &mut Watched) -> Option<(Arc<QueuePairs>, usize)> {
-    let (first, count) = (next.take()?, set.pairs.len());
-    let queries = count.div_ceil(PERIODS_PER_ROUND).min(MAX_QUERIES);
-    for position in (first..first + queries).map(|position| position % count) {
-        match set.pairs[position].is_working() {
-            Ok(true) => {}
-            Ok(false) => return Some((set.clone(), position)),
-            Err(error) => {
-                set.abort.raise(format!("{}: {error}", set.name(position)));
-                return None;
-            }
-        }
-    }
-    *next = Some((first + queries) % count);
-    None
 }
 
 /// Reads why a queue pair has failed and reports it, on a thread of its own: a copy from GPU memory may block.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
-use genever_mlx5::{QueuePair, RECORD_BYTES, RING_ALIGNMENT, Rings, SEND_RECORD};
+use genever_mlx5::{ARMED_RECORD, QueuePair, RECORD_BYTES, RING_ALIGNMENT, Rings, SEND_RECORD};
 use parking_lot::Mutex;
 
 use super::Mlx5Backend;
@@ -64,6 +64,9 @@ impl QueuePairs {
             .step_by(SLOT_BYTES)
             .for_each(|byte| *byte = CQE_EMPTY);
         rings.write(0, &empty)?;
+        let mut armed = [0; RECORD_BYTES];
+        armed[..ARMED_RECORD.len()].copy_from_slice(&ARMED_RECORD);
+        rings.write(completion_records, &armed.repeat(count))?;
         let assist = || -> Result<_> {
             let records =
                 RingMemory::new(&backend.hca, &Space::host(), false, count * RECORD_BYTES)?;

@@ -1,4 +1,4 @@
-//! The test that a doorbell and the rings' memory really work.
+//! The tests that a doorbell, the rings' memory and counters really work.
 //!
 //! Each rank writes a pattern of the largest MTU to the next rank of its rail and adds to a word there. On a GPU
 //! a kernel posts both with the device header's code, so the GPU's stores to the register are what is tried.
@@ -12,6 +12,7 @@ use genever_kernels::probe::{Probe, Prober};
 use genever_rdma::{MemoryOrdering, TrafficClass, ZeroBasedRegion};
 use zerocopy::IntoBytes;
 
+use super::connect::{Faced, Gathering, Options, Patience, connect_pairs};
 use super::pairs::QueuePairs;
 use super::uar::UarPool;
 use super::{Mlx5Backend, RingPlace};
@@ -43,6 +44,8 @@ pub(super) struct DoorbellProbe {
     pub peers: ProbePeers,
     /// How long the card may take once the requests are posted.
     pub deadline: Duration,
+    /// When the probes stop trying to resolve addresses.
+    pub resolve_by: Option<Instant>,
 }
 
 /// The queue pairs and memory of one probe. The fields are dropped in this order.
@@ -50,6 +53,22 @@ struct ProbeResources {
     set: Arc<QueuePairs>,
     region: ZeroBasedRegion,
     memory: Buffer,
+}
+
+impl ProbeResources {
+    /// The memory is of the kind that holds the group's signals and counters.
+    fn new(backend: &Mlx5Backend, uars: &Arc<UarPool>, shape: &QueueShape) -> Result<Self> {
+        let memory = backend.common.space.allocate(COUNTER + size_of::<u64>())?;
+        memory.write(SOURCE, &pattern(backend.member.rank))?;
+        memory.write(COUNTER, BEFORE.as_bytes())?;
+        let own = Address { at: memory.address(), kind: memory.kind() };
+        // SAFETY: the region is dropped before the memory.
+        let region = unsafe {
+            backend.register_memory(own, memory.length() as u64, MemoryOrdering::Strict)?
+        };
+        let set = QueuePairs::new(backend, uars, Layout::V2, shape, &ValueTables::default())?;
+        Ok(Self { set, region, memory })
+    }
 }
 
 fn pattern(rank: usize) -> Vec<u8> {
@@ -66,7 +85,7 @@ impl DoorbellProbe {
     ) -> Result<RingPlace> {
         let rank = backend.member.rank;
         let ProbePeers { next, previous } = self.peers;
-        let resources = uars.and_then(|uars| self.prepare(backend, uars));
+        let resources = uars.and_then(|uars| ProbeResources::new(backend, uars, &self.shape()));
         let offer = |ProbeResources { set, region, .. }: &ProbeResources| {
             (
                 [TO_NEXT, FROM_PREVIOUS].map(|position| set.queues[position].number),
@@ -77,21 +96,20 @@ impl DoorbellProbe {
             .all_gather("creating queues", resources.as_ref().map(offer).map_err(Clone::clone))?;
         let resources = resources?;
 
-        let connect = |position: usize, peer: usize, faced: usize| -> Result<()> {
-            let path = backend.path(peer, self.class)?;
-            let turn = (peer != rank).then_some(rank as u32);
-            Ok(resources.set.pairs[position].connect(&path, offers[peer].0[faced], turn)?)
+        let face = |peer: usize, position: usize| Faced {
+            peer,
+            number: offers[peer].0[position],
+            turn: rank,
         };
-        let connected = connect(TO_NEXT, next, FROM_PREVIOUS)
-            .and_then(|()| connect(FROM_PREVIOUS, previous, TO_NEXT));
-        setup.agree("connecting queues", connected)?;
+        let faced = [face(next, FROM_PREVIOUS), face(previous, TO_NEXT)];
+        connect_pairs(backend, &resources.set, &faced, self.resolve_by, setup)?;
         let proxy = backend.proxy_for(&resources.set);
         if let Some(proxy) = proxy {
             proxy.add(&resources.set);
         }
         let sent = self
             .post(backend, &resources, offers[next].1)
-            .and_then(|()| self.wait(setup, &resources.set, next));
+            .and_then(|()| self.wait(setup, &resources.set, TO_NEXT, ["write", "add"], next));
         if let Some(proxy) = proxy {
             proxy.remove(&resources.set);
         }
@@ -100,28 +118,15 @@ impl DoorbellProbe {
         Ok(resources.set.rings.place)
     }
 
-    fn prepare(&self, backend: &Mlx5Backend, uars: &Arc<UarPool>) -> Result<ProbeResources> {
-        let memory = uars.space.allocate(COUNTER + size_of::<u64>())?;
-        memory.write(SOURCE, &pattern(backend.member.rank))?;
-        memory.write(COUNTER, BEFORE.as_bytes())?;
-        let own = Address { at: memory.address(), kind: memory.kind() };
-        // SAFETY: the region is dropped before the memory.
-        let region = unsafe {
-            backend.register_memory(own, memory.length() as u64, MemoryOrdering::Strict)?
-        };
-        let shape = QueueShape {
+    fn shape(&self) -> QueueShape {
+        QueueShape {
             ranks: 2,
             peers: [TO_NEXT, FROM_PREVIOUS].into(),
             contexts: 1,
             depth: DEPTH,
             has_companions: false,
             class: self.class,
-        };
-        Ok(ProbeResources {
-            set: QueuePairs::new(backend, uars, Layout::V2, &shape, &ValueTables::default())?,
-            region,
-            memory,
-        })
+        }
     }
 
     fn post(
@@ -134,17 +139,10 @@ impl DoorbellProbe {
         let Some(prober) = &self.prober else {
             let at = |key, offset: usize| Place { key, offset: offset as u64 };
             let transfer = (at(local_key, SOURCE), at(remote_key, LANDING), BYTES as u64);
-            let queue = &set.queues[TO_NEXT];
             let add = WqeBuilder::add(at(remote_key, COUNTER), ADDEND, sink_key);
-            for (index, wqe) in
-                (0..).zip(WqeBuilder::transfer(opcode::RDMA_WRITE, transfer).chain([add]))
-            {
-                // SAFETY: without a GPU the set is in host memory, and nobody else has it.
-                unsafe {
-                    wqe.write(queue.number, queue.requests, queue.depth, index);
-                    set.publish(TO_NEXT, index + 1);
-                }
-            }
+            let wqes = WqeBuilder::transfer(opcode::RDMA_WRITE, transfer).chain([add]);
+            // SAFETY: without a GPU the set is in host memory, and nobody else has it.
+            unsafe { post_on_cpu(set, TO_NEXT, wqes) };
             return Ok(());
         };
         let status = set.uars.space.allocate_pinned(size_of::<u64>())?;
@@ -173,12 +171,59 @@ impl DoorbellProbe {
         unsafe { prober.post(&probe) }.map_err(Error::from)
     }
 
-    fn wait(&self, setup: &Setup, set: &QueuePairs, next: usize) -> Result<()> {
+    /// Proves that a WAIT holds a companion queue back, which counters rely on. The companion is rung first. It
+    /// waits for a write of the main queue and adds to the word written. Succeeds on all ranks or on none.
+    pub fn try_counters(&self, setup: &mut Setup, backend: &Mlx5Backend) -> Result<()> {
+        let outcome = self.count_once(setup, backend);
+        setup.agree("the probe of counters", outcome)
+    }
+
+    fn count_once(&self, setup: &Setup, backend: &Mlx5Backend) -> Result<()> {
+        const MAIN: usize = 0;
+        const COMPANION: usize = 1;
+        let shape =
+            QueueShape { ranks: 1, peers: [0].into(), has_companions: true, ..self.shape() };
+        let resources = ProbeResources::new(backend, &backend.for_cpu, &shape)?;
+        let ProbeResources { set, region, memory } = &resources;
+        let patience = Patience { deadline: self.resolve_by, must_stop: &|| setup.must_stop() };
+        let path = backend.path(backend.member.rank, self.class, patience)?;
+        set.pairs.iter().try_for_each(|pair| pair.connect(&path, pair.number(), None))?;
+
+        let source = Place { key: region.local_key(), offset: COUNTER as u64 };
+        let word = Place { key: region.remote_key(), offset: LANDING as u64 };
+        let wait = WqeBuilder::wait(set.queues[MAIN].completion_number, 0);
+        let write =
+            WqeBuilder::transfer(opcode::RDMA_WRITE, (source, word, size_of::<u64>() as u64));
+        // SAFETY: the CPU's sets are in host memory, and nobody else has this one.
+        unsafe {
+            post_on_cpu(set, COMPANION, [wait, WqeBuilder::add(word, ADDEND, backend.sink_key())]);
+            post_on_cpu(set, MAIN, write);
+        }
+        self.wait(setup, set, COMPANION, ["WAIT", "add"], backend.member.rank)?;
+        let mut sum = 0_u64;
+        memory.read(LANDING, sum.as_mut_bytes())?;
+        if sum != BEFORE + ADDEND {
+            return Err(Error::System(
+                "the card executed an add before the WAIT ahead of it had ended".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Waits for the two `requests` to `peer` of the queue at `position`.
+    fn wait(
+        &self,
+        setup: &Setup,
+        set: &QueuePairs,
+        position: usize,
+        requests: [&str; 2],
+        peer: usize,
+    ) -> Result<()> {
         let start = Instant::now();
         loop {
             let late = start.elapsed() > self.deadline || setup.must_stop();
-            let progress = set.read_progress()?[TO_NEXT];
-            let request = if progress.completed == 0 { "write" } else { "add" };
+            let progress = set.read_progress()?[position];
+            let request = requests[usize::from(progress.completed > 0)];
             let outcome = match progress.failure {
                 Some(syndrome) => format!("failed: {syndrome}"),
                 None if progress.completed == 2 => return Ok(()),
@@ -192,7 +237,36 @@ impl DoorbellProbe {
                     continue;
                 }
             };
-            return Err(Error::Remote(format!("the probe's {request} to rank {next} {outcome}")));
+            return Err(Error::Remote(format!("the probe's {request} to rank {peer} {outcome}")));
+        }
+    }
+}
+
+impl Gathering for Setup<'_> {
+    fn gather(&mut self, mine: Result<Options>) -> Result<Vec<Options>> {
+        self.all_gather("connecting queues", mine)
+    }
+
+    fn must_stop(&self) -> bool {
+        Setup::must_stop(self)
+    }
+}
+
+/// Posts the first WQEs of the queue at `position`.
+///
+/// # Safety
+/// The set must be in host memory, and the caller's alone.
+unsafe fn post_on_cpu(
+    set: &QueuePairs,
+    position: usize,
+    wqes: impl IntoIterator<Item = WqeBuilder>,
+) {
+    let queue = &set.queues[position];
+    for (index, wqe) in (0..).zip(wqes) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            wqe.write(queue.number, queue.requests, queue.depth, index);
+            set.publish(position, index + 1);
         }
     }
 }

@@ -13,6 +13,9 @@ use crate::error::{Fault, Result};
 use crate::runtime::{PerProcess, Poller, Thread, idle_backoff};
 use crate::wqe::slot_address;
 
+/// For this long after a doorbell the job counts as active.
+const ACTIVE: Duration = Duration::from_secs(1);
+
 /// An assisted set, and the index that each of its queues was last rung with.
 type Served = (Arc<QueuePairs>, Vec<u64>);
 
@@ -35,8 +38,7 @@ impl DoorbellProxy {
         let poller = Arc::new(Poller::new()?);
         let (served, pacer) = (sets.clone(), poller.clone());
         let work = move || {
-            let backoff =
-                |idle| if served.lock().is_empty() { Duration::MAX } else { idle_backoff(idle) };
+            let backoff = |idle| if served.lock().is_empty() { Duration::MAX } else { pause(idle) };
             pacer.run(backoff, || {
                 Ok(served.lock().iter_mut().fold(false, |busy, set| busy | pass(set)))
             })
@@ -65,6 +67,15 @@ impl Drop for DoorbellProxy {
     fn drop(&mut self) {
         self.poller.stop();
     }
+}
+
+/// Returns how long to sleep after `idle` without a doorbell. An active job's next put would wait for all of a nap.
+fn pause(idle: Duration) -> Duration {
+    if idle >= ACTIVE {
+        return idle_backoff(idle);
+    }
+    std::thread::yield_now();
+    Duration::ZERO
 }
 
 /// Rings for each of the set's queues that has new WQEs. Returns true if there was any.

@@ -1,14 +1,18 @@
 //! A set of queues that a ConnectX executes, and connecting its queue pairs to the peers'.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use genever_telemetry::{Watch, watch_queues};
 
 use super::Mlx5Backend;
+use super::connect::{Faced, Gathering, Options, connect_pairs};
+use super::monitor::Watched;
 use super::pairs::QueuePairs;
 use super::progress::PairState;
 use super::view::QueueView;
 use crate::backend::{QueueProgress, QueueSet, QueueSpec};
+use crate::bootstrap::AbortHandle;
 use crate::error::{Error, Fault, Result};
 use crate::queue::{QueueInfo, QueueShape};
 use crate::ranks::Ranks;
@@ -23,13 +27,40 @@ impl Mlx5Queues {
     /// Creates the queue pairs and connects them. Every rank must call this.
     pub fn connect(backend: Arc<Mlx5Backend>, ranks: &Ranks, spec: &QueueSpec) -> Result<Self> {
         let QueueSpec { shape, layout, writers, ref tables, .. } = *spec;
+        let rank = ranks.member.rank;
         let set = QueuePairs::new(&backend, backend.uars(writers, layout), layout, shape, tables);
-        let faced = exchange_numbers(ranks, shape, set.as_deref())?;
+        let numbers = exchange_numbers(ranks, shape, set.as_deref())?;
         let set = set?;
-        ranks.agree("connecting queue pairs", connect_pairs(&backend, &set, &faced))?;
-        backend.add_set(&set);
+
+        let face = |position| {
+            let (peer, context, companion) = shape.locate(position);
+            // A companion faces itself, as does the queue to this rank.
+            let (peer, number) = if companion {
+                (rank, set.queues[position].number)
+            } else {
+                (peer, numbers[position])
+            };
+            Faced { peer, number, turn: rank + peer + context }
+        };
+        let faced: Vec<_> = (0..set.pairs.len()).map(face).collect();
+        // A peer may post as soon as all are connected, so the events are asked for first.
+        let watched = Watched::new(&backend.hca, set.clone());
+        // A rank gives up before the others do, so that they learn the cause.
+        let deadline = Instant::now().checked_add(backend.timeout.mul_f32(0.75));
+        connect_pairs(&backend, &set, &faced, deadline, &mut (ranks, &backend.abort))?;
+        backend.add_set(watched);
         let watch = watch_queues(ranks.member.group, Arc::new(QueueView::new(set.clone())));
         Ok(Self { set, _watch: watch, backend })
+    }
+}
+
+impl Gathering for (&Ranks, &AbortHandle) {
+    fn gather(&mut self, mine: Result<Options>) -> Result<Vec<Options>> {
+        self.0.all_gather("connecting queue pairs", mine)
+    }
+
+    fn must_stop(&self) -> bool {
+        self.1.fault().check().is_err()
     }
 }
 
@@ -76,19 +107,6 @@ impl std::fmt::Debug for Mlx5Queues {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.set.fmt(formatter)
     }
-}
-
-/// Connects each main queue to the queue pair that `faced` names. A companion faces itself, as does the queue
-/// to this rank.
-pub(super) fn connect_pairs(backend: &Mlx5Backend, set: &QueuePairs, faced: &[u32]) -> Result<()> {
-    let (shape, rank) = (&set.shape, set.rank);
-    set.pairs.iter().enumerate().try_for_each(|(position, pair)| {
-        let (peer, context, companion) = shape.locate(position);
-        let (peer, number) =
-            if companion { (rank, pair.number()) } else { (peer, faced[position]) };
-        let turn = (peer != rank).then_some((rank + peer + context) as u32);
-        Ok(pair.connect(&*backend.path(peer, shape.class)?, number, turn)?)
-    })
 }
 
 /// Returns the number of the queue pair that each main queue faces: the queue of a context from rank A to

@@ -1,7 +1,7 @@
 //! Finding, with all ranks together, the best doorbell and the best memory for rings that work.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use genever_kernels::probe::Prober;
 use genever_mlx5::Hca;
@@ -88,6 +88,7 @@ struct Offer {
     address: PortAddress,
     on_gpu: bool,
     recordless: bool,
+    ece: bool,
 }
 
 /// Returns the group's backend, or `None` on all ranks if the group should try `verbs`. What did not work is
@@ -138,6 +139,7 @@ fn try_candidates(
         opened.as_ref().map(|Opened { hca, origin, .. }| Offer {
             address: origin.site.clone(),
             on_gpu: space.context().is_some(),
+            ece: hca.capabilities().ece,
             recordless: hca.capabilities().recordless
                 && settings.rdma.get("NCCL_GDAKI_USE_RELIABLE_DB").is_none_or(|value| value != "0"),
         })
@@ -148,7 +150,7 @@ fn try_candidates(
         Err(error) => return fall_back(setup, fallbacks, "mlx5", error).map(|()| None),
     };
     let lacking = offers.iter().position(Option::is_none);
-    let (None, Some(Opened { hca, origin, probe })) = (lacking, opened?) else {
+    let (None, Some(Opened { hca, origin, mut probe })) = (lacking, opened?) else {
         let cause = format!("the RDMA port of rank {} is not a ConnectX", lacking.unwrap_or(0));
         let expected = offers.iter().all(Option::is_none);
         fallbacks.push(StepDown { expected, ..StepDown::new("mlx5", cause) });
@@ -156,8 +158,20 @@ fn try_candidates(
     };
     let any_gpu = offers.iter().flatten().any(|offer| offer.on_gpu);
     let recordless = offers.iter().flatten().all(|offer| offer.recordless);
+    let uses_ece = offers.iter().flatten().all(|offer| offer.ece);
     let addresses = offers.into_iter().flatten().map(|offer| offer.address).collect();
-    let card = OpenCard { hca, port, space, origin, addresses, member };
+    let card = OpenCard {
+        hca,
+        port,
+        space,
+        origin,
+        addresses,
+        member,
+        uses_ece,
+        timeout: settings.timeout,
+    };
+    // The rest of the timeout is left for the other links.
+    probe.resolve_by = Instant::now().checked_add(settings.timeout / 4);
 
     for candidate in candidates(settings.doorbell, any_gpu) {
         let mut backend = match try_candidate(setup, &card, &probe, candidate) {
@@ -173,6 +187,9 @@ fn try_candidates(
                 Ok(_) => backend.recordless = uars.ok(),
                 Err(error) => fall_back(setup, fallbacks, "the doorbell without a record", error)?,
             }
+        }
+        if let Err(error) = probe.try_counters(setup, &backend) {
+            return fall_back(setup, fallbacks, "mlx5", error).map(|()| None);
         }
         return Ok(Some(backend));
     }
@@ -210,6 +227,7 @@ fn open(
         peers,
         // It gives up before the other ranks do, so that they learn the cause.
         deadline: PROBE_TIMEOUT.min(settings.timeout / 2),
+        resolve_by: None,
     };
     Ok(Some(Opened { hca, origin: port.nic.origin()?, probe }))
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tracing::Span;
 
 use super::Set;
+use super::peer::End;
 use crate::error::{Error, Result};
 use crate::mlx5::Mlx5Backend;
 use crate::ranks::Ranks;
@@ -24,12 +25,11 @@ type Sets = Arc<Mutex<BTreeMap<u64, Arc<Set>>>>;
 #[derive(Serialize, Deserialize)]
 struct Request {
     set: u64,
-    /// The numbers of the caller's queue pairs, by context.
-    numbers: Vec<u32>,
+    caller: End,
 }
 
-/// The numbers of the called rank's queue pairs, which are connected.
-type Reply = Result<Vec<u32>>;
+/// The called rank's queue pairs, which are connected.
+type Reply = Result<End>;
 
 enum Job {
     Ask { set: u64, peer: usize },
@@ -116,7 +116,7 @@ impl Task for RunJobs {
                 Job::Answer(accepted) => self.calls.admit(accepted),
                 Job::Ask { set: number, peer } => {
                     let Some(set) = sets.get(&number) else { continue };
-                    let request = Request { set: number, numbers: set.toward(peer)?.numbers() };
+                    let request = Request { set: number, caller: set.toward(peer)?.end(&set.backend) };
                     let (handle, from) = (self.handles[peer], self.rank);
                     let target =
                         DialTarget { handle, purpose: Purpose::QueuePairs, from, number: 0 };
@@ -148,20 +148,20 @@ fn garbled(error: postcard::Error) -> Error {
 
 /// Connects this rank's queue pairs to those of the caller `from`.
 fn answer(sets: &BTreeMap<u64, Arc<Set>>, from: usize, request: &[u8]) -> Reply {
-    let Request { set, numbers } = postcard::from_bytes(request).map_err(garbled)?;
+    let Request { set, caller } = postcard::from_bytes(request).map_err(garbled)?;
     let set = sets.get(&set).ok_or_else(|| Error::Remote("the context is destroyed".to_owned()))?;
     let queues = set.toward(from)?;
-    queues.connect(&set.backend, &numbers)?;
-    Ok(queues.numbers())
+    queues.connect(&set.backend, &caller)?;
+    Ok(queues.end(&set.backend))
 }
 
 /// Connects to the queue pairs that `peer` has named, and rings for what waits.
 fn finish(set: &Set, peer: usize, reply: io::Result<Vec<u8>>) -> Result<()> {
     let reply = reply.map_err(|error| Error::Remote(error.to_string()))?;
     let reply: Reply = postcard::from_bytes(&reply).map_err(garbled)?;
-    let numbers = reply.map_err(|error| error.within("the peer reports"))?;
+    let called = reply.map_err(|error| error.within("the peer reports"))?;
     let queues = set.toward(peer)?;
-    queues.connect(&set.backend, &numbers)?;
+    queues.connect(&set.backend, &called)?;
     queues.release();
     Ok(())
 }
