@@ -33,6 +33,7 @@ fn bench_by_hand(
             ("NCCL_SOCKET_IFNAME", "lo"),
             ("NCCL_IB_HCA", ports[rank]),
             ("NCCL_CROSS_NIC", cross_nic),
+            ("NCCL_IB_MQP_RETRY_CNT", "2"),
         ]);
         command.spawn().unwrap()
     };
@@ -66,6 +67,7 @@ fn hosts_with_rails(link: &str, cabling: &str) -> Job {
         .env("GENEVER_LINK", link)
         .env("VIRTUAL_CONNECTX_DEVICES", PORTS.to_string())
         .env("VIRTUAL_CONNECTX_RAILS", cabling)
+        .env("NCCL_IB_MQP_RETRY_CNT", "2")
 }
 
 /// Tells the rank where it is, as a launcher would. It must not have called the library yet.

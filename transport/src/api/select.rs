@@ -202,7 +202,7 @@ fn choose_network(
     {
         return Ok(Network::Mlx5(Box::new(backend)));
     }
-    match probe_verbs(setup, port, handles, peers, settings) {
+    match probe_verbs(setup, port, handles, peers, space, settings) {
         Ok(verbs) => Ok(Network::Verbs(verbs)),
         Err(error) if settings.link == LinkChoice::Auto && setup.can_fall_back() => {
             fallbacks.push(StepDown::new("RDMA", error));

@@ -7,8 +7,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use genever_rdma::{OneSided, Region, RegisterOptions, RemoteRegion, Traffic};
-use zerocopy::transmute;
+use genever_rdma::{MemoryOrdering, OneSided, Region, RegisterOptions, RemoteRegion, Traffic};
+use zerocopy::{IntoBytes, transmute};
 
 use crate::bootstrap::Setup;
 use crate::error::{Error, Result};
@@ -31,6 +31,32 @@ impl Sink {
         // SAFETY: the memory is dropped after the region, which no one clones.
         let region = unsafe { port.nic.register(memory.address(), 1, RegisterOptions::default())? };
         Ok(Self { region, _memory: memory })
+    }
+}
+
+/// A word of GPU memory, on which the NICs' atomics are tried. Some hosts pass writes to a GPU but no atomics.
+struct GpuWord {
+    /// Dropped first, so that the NIC loses access before the memory is freed.
+    region: Region,
+    memory: Buffer,
+}
+
+impl GpuWord {
+    /// Returns `None` if no window of this rank will be GPU memory that the NIC reaches.
+    fn new(port: &Port, space: &Space) -> Result<Option<Self>> {
+        let Some(context) = space.context() else { return Ok(None) };
+        let memory = space.allocate(size_of::<u64>())?;
+        let (address, length) = (memory.address(), memory.length());
+        // SAFETY: the memory is dropped after the region, which no one clones.
+        let region =
+            unsafe { port.try_register_gpu(context, address, length, MemoryOrdering::Strict) };
+        Ok(region.and_then(Result::ok).map(|region| Self { region, memory }))
+    }
+
+    fn check(&self) -> Result<()> {
+        let mut sum = 0_u64;
+        self.memory.read(0, sum.as_mut_bytes())?;
+        if sum == 1 { Ok(()) } else { Err(Error::System(format!("0 + 1 gave {sum:#x}"))) }
     }
 }
 
@@ -64,24 +90,43 @@ pub(crate) fn probe_verbs(
     port: &Port,
     handles: &[Handle],
     peers: ProbePeers,
+    space: &Space,
     settings: &Settings,
 ) -> Result<ProvenVerbs> {
     let next = peers.next;
     let manager = ConnectionManager::start(port, setup, settings.timeout);
     let manager = setup.agree("starting RDMA", manager)?;
-    let mine = connect(setup, &manager.connector, next, handles[next], settings.timeout)
-        .and_then(|end| Ok((Sink::new(port)?, end.has_atomics() && !settings.owner_adds)));
-    let report = mine.as_ref().map_err(Clone::clone).map(|(sink, has_atomics)| {
-        let sink: [u8; size_of::<RemoteRegion>()] = transmute!(sink.region.remote());
-        (sink, *has_atomics)
+    let mine =
+        connect(setup, &manager.connector, next, handles[next], settings.timeout).and_then(|end| {
+            let has_atomics = end.has_atomics() && !settings.owner_adds;
+            let word = if has_atomics { GpuWord::new(port, space)? } else { None };
+            Ok((end, Sink::new(port)?, has_atomics, word))
+        });
+    let bytes =
+        |region: &Region| -> [u8; size_of::<RemoteRegion>()] { transmute!(region.remote()) };
+    let report = mine.as_ref().map_err(Clone::clone).map(|(_, sink, has_atomics, word)| {
+        (bytes(&sink.region), *has_atomics, word.as_ref().map(|word| bytes(&word.region)))
     });
     let reports = setup.all_gather("probing RDMA", report)?;
-    let (sink, _) = mine?;
-    let has_atomics = reports.iter().all(|&(_, has_atomics)| has_atomics);
+    let (mut end, sink, _, word) = mine?;
+    let mut has_atomics = reports.iter().all(|&(_, has_atomics, _)| has_atomics);
     if !has_atomics {
         tracing::info!("{}: signals are added by their owners, not by the NICs", port.nic);
+    } else if reports.iter().any(|(.., word)| word.is_some()) {
+        const STEP: &str = "adding to GPU memory";
+        let theirs = reports[next].2.map(|word| transmute!(word));
+        let added = theirs.map_or(Ok(()), |word| add_one(setup, &mut end, &word, settings.timeout));
+        let added = setup.agree(STEP, added);
+        match added.and_then(|()| setup.agree(STEP, word.as_ref().map_or(Ok(()), GpuWord::check))) {
+            Ok(()) => {}
+            Err(error) if setup.can_fall_back() => {
+                tracing::warn!("signals are added by their owners, not by the NICs: {error}");
+                has_atomics = false;
+            }
+            Err(error) => return Err(error),
+        }
     }
-    let sinks = reports.into_iter().map(|(sink, _)| transmute!(sink)).collect();
+    let sinks = reports.into_iter().map(|(sink, ..)| transmute!(sink)).collect();
     let link = Arc::new(VerbsLink { connector: manager.connector.clone(), sink, sinks });
     Ok(ProvenVerbs { link, has_atomics, manager })
 }
@@ -94,7 +139,7 @@ fn connect(
     handle: Handle,
     timeout: Duration,
 ) -> Result<OneSided> {
-    let pending = connector.dial(handle, connector.port.traffic_class(Traffic::Gin, -1)?);
+    let pending = connector.probe(handle, connector.port.traffic_class(Traffic::Gin, -1)?);
     let start = Instant::now();
     while !setup.must_stop() && start.elapsed() < timeout.mul_f32(0.9) {
         if let Some(end) = pending.poll() {
@@ -105,4 +150,23 @@ fn connect(
         std::thread::sleep(Duration::from_micros(200));
     }
     Err(Error::Remote(format!("rank {peer}, at {}, did not answer", handle.address())))
+}
+
+/// Adds 1 to the word at the start of `region`. It gives up before the other ranks do.
+fn add_one(
+    setup: &Setup,
+    end: &mut OneSided,
+    region: &RemoteRegion,
+    timeout: Duration,
+) -> Result<()> {
+    end.fetch_add((region, 0), 1)?;
+    end.flush()?;
+    let start = Instant::now();
+    while end.poll()? == 0 {
+        if setup.must_stop() || start.elapsed() > timeout / 2 {
+            return Err(Error::Remote("the add did not complete".to_owned()));
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use genever_kernels::Gpu;
+use genever_rdma::Identity;
 
 use super::host::Host;
 use super::interface::{self, Interface};
@@ -42,6 +43,16 @@ impl Device {
         self.port.as_ref().map(|port| port.nic.properties()).map(|nic| (nic.guid, nic.port))
     }
 
+    /// How NCCL's own transport would describe the device, if it is an RDMA port.
+    pub fn identity(&self) -> Option<&Identity> {
+        self.port.as_ref().map(|port| port.nic.identity())
+    }
+
+    /// The folder under `/sys` by which NCCL places the device. The ports of one card share it.
+    pub fn card_path(&self) -> Option<&Path> {
+        self.identity().map_or(self.pci_path.as_deref(), |identity| identity.pci_path.as_deref())
+    }
+
     /// The rail of an RDMA port, as in [`Location::rail`](super::Location::rail).
     pub fn rail(&self) -> Option<usize> {
         self.port.as_ref().map(|port| port.rail)
@@ -54,8 +65,11 @@ impl Device {
 
     /// How messages can reach GPU memory.
     pub fn gpu_access(&self) -> GpuAccess {
-        const PEER_MEMORY: [&str; 2] =
-            ["/sys/module/nvidia_peermem", "/sys/kernel/mm/memory_peers/nv_mem"];
+        const PEER_MEMORY: [&str; 3] = [
+            "/sys/module/nvidia_peermem",
+            "/sys/kernel/mm/memory_peers/nv_mem",
+            "/sys/kernel/mm/memory_peers/nv_mem_nc",
+        ];
         let access = |port: &Port| GpuAccess {
             by_address: PEER_MEMORY.iter().any(|path| Path::new(path).exists()),
             dma_buf: port.nic.properties().dma_buf,

@@ -1,7 +1,8 @@
 //! This host's GPUs, network interfaces and RDMA ports, and which of them a rank uses.
 //!
 //! `pci` reads where devices are, and `interface` and `port` list the network's. `host` tells the compute
-//! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps.
+//! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps,
+//! and `merge` makes one device of several ports.
 
 pub mod aside;
 mod assign;
@@ -9,6 +10,7 @@ mod device;
 mod host;
 mod interface;
 mod location;
+mod merge;
 mod pci;
 mod port;
 mod seat;

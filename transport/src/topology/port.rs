@@ -1,6 +1,6 @@
 //! An RDMA port with its settings, and registering memory with it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use genever_rdma::{
     DmaBuf, Inventory, LinkLayer, ListedPort, MemoryOrdering, Nic, Region, RegisterOptions,
     Traffic, TrafficClass,
 };
+use parking_lot::Mutex;
 
 use super::host::{Cabling, Host, HostPort, State};
 use super::pci::{PciDevice, PciTree};
@@ -32,13 +33,16 @@ pub(crate) struct Port {
     has_staged: Arc<AtomicBool>,
 }
 
-/// Whether RDMA is absent or switched off, whatever the other variables say.
-fn has_no_ports(settings: &Settings) -> bool {
-    let switch =
-        |name: &str| settings.rdma.get(name).filter(|_| name == "NCCL_IB_DISABLE").cloned();
-    let plain = genever_rdma::Settings::from_lookup(switch);
-    let plain = plain.or_else(|_| genever_rdma::Settings::from_lookup(|_| None));
-    plain.is_ok_and(|plain| genever_rdma::discover(&plain).nics.is_empty())
+/// Tells the user of each faulty variable, once in a process. On a host without ports it is no warning.
+fn report_flaws(flaws: Vec<String>, has_ports: bool) {
+    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    for flaw in flaws {
+        if !has_ports {
+            tracing::info!("there is no RDMA port to use, so this does not matter: {flaw}");
+        } else if REPORTED.lock().insert(flaw.clone()) {
+            tracing::warn!("{flaw}");
+        }
+    }
 }
 
 /// Returns the ports that the settings allow and the host that they are in, or `None` if there are none.
@@ -47,15 +51,10 @@ pub(super) fn discover(sysfs: &Path, settings: &Settings) -> Result<Option<(Vec<
     if !may_use_rdma(settings) {
         return Ok(None);
     }
-    let lookup = |name: &str| settings.rdma.get(name).cloned();
-    let rdma = match genever_rdma::Settings::from_lookup(lookup) {
-        Err(error) if settings.link == LinkChoice::Auto && has_no_ports(settings) => {
-            tracing::info!("there is no RDMA port to use, so this does not matter: {error}");
-            return Ok(None);
-        }
-        rdma => Arc::new(rdma?),
-    };
+    let (rdma, flaws) = genever_rdma::Settings::lenient(|name| settings.rdma.get(name).cloned());
+    let rdma = Arc::new(rdma);
     let Inventory { found, ports: listed, .. } = genever_rdma::inventory(&rdma);
+    report_flaws(flaws, !listed.is_empty());
     if found.nics.is_empty() {
         if settings.link == LinkChoice::Auto {
             return Ok(None);
@@ -109,7 +108,16 @@ fn host_port(port: &ListedPort) -> HostPort {
 impl Port {
     /// Chooses and logs the traffic class of a communicator. `asked` is its own class, or negative if it has none.
     pub fn traffic_class(&self, traffic: Traffic, asked: i32) -> Result<TrafficClass> {
-        Ok(self.settings.traffic_class(traffic, asked)?)
+        let class = self.settings.traffic_class(traffic, asked).or_else(|error| {
+            report_flaws(vec![format!("{error}; it is ignored")], true);
+            self.settings.traffic_class(traffic, -1)
+        });
+        Ok(class?)
+    }
+
+    /// Returns this port with another NIC of the host in the place of its own.
+    pub fn with_nic(&self, nic: Arc<Nic>) -> Self {
+        Self { nic, ..self.clone() }
     }
 
     /// Registers GPU memory through a dma-buf, else through nvidia-peermem. `None` means that it must
@@ -124,14 +132,8 @@ impl Port {
         length: usize,
         ordering: MemoryOrdering,
     ) -> Option<Region> {
-        if !self.gpu_direct {
-            return None;
-        }
-        let pages = export_pages(context, address, length);
-        let dma_buf = pages.as_ref().map(|pages| DmaBuf { fd: pages.as_fd(), offset: 0 });
         // SAFETY: passed on to the caller.
-        let region =
-            unsafe { self.nic.register(address, length, RegisterOptions { ordering, dma_buf }) };
+        let region = unsafe { self.try_register_gpu(context, address, length, ordering) }?;
         let report = |error: &_| {
             if self.has_staged.swap(true, Ordering::Relaxed) {
                 tracing::info!("a window is staged through host memory: {error}");
@@ -140,6 +142,27 @@ impl Port {
             }
         };
         region.inspect_err(report).ok()
+    }
+
+    /// As [`Port::register_gpu`], but it leaves a refusal to the caller. `None` means that the settings keep
+    /// the NIC from GPU memory.
+    ///
+    /// # Safety
+    /// As for [`Nic::register`].
+    pub unsafe fn try_register_gpu(
+        &self,
+        context: &Context,
+        address: u64,
+        length: usize,
+        ordering: MemoryOrdering,
+    ) -> Option<genever_rdma::Result<Region>> {
+        if !self.gpu_direct {
+            return None;
+        }
+        let pages = export_pages(context, address, length);
+        let dma_buf = pages.as_ref().map(|pages| DmaBuf { fd: pages.as_fd(), offset: 0 });
+        // SAFETY: passed on to the caller.
+        Some(unsafe { self.nic.register(address, length, RegisterOptions { ordering, dma_buf }) })
     }
 }
 

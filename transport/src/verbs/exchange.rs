@@ -1,4 +1,5 @@
-//! Making an RDMA connection: each end sends the other its address over TCP, then both probe the path.
+//! Making an RDMA connection: the accepting end lists its ports over TCP, each end sends the other its address,
+//! and then both probe the path.
 //!
 //! If the TCP connection breaks first, the dialler reconnects and both ends start again with new queue pairs.
 
@@ -6,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use genever_rdma::{Address, ConnectOptions, Endpoint, Handshake, Nic};
+use genever_rdma::{Address, ConnectOptions, Endpoint, Handshake, Nic, PortList};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute_ref};
 
 use crate::error::Error;
@@ -53,16 +54,27 @@ impl Message {
     }
 }
 
+/// All that a dialler receives. The accepting end receives only the message.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes)]
+struct Inbox {
+    ports: PortList,
+    message: Message,
+}
+
 /// One end of a connection that is being made. Nothing here waits for the peer.
 pub(crate) struct Exchange<T: Endpoint> {
     socket: ReconnectingSocket,
     is_dialler: bool,
     nic: Arc<Nic>,
     options: ConnectOptions,
-    /// The dialler has one once it is connected, and the other end once it has the dialler's address.
+    /// For how long each end tries to resolve the other's address. The dialler's applies to both.
+    patience: Duration,
+    /// The dialler has one once it has the list of ports, and the other end once it has the dialler's address.
     handshake: Option<Handshake<T>>,
-    theirs: Message,
+    inbox: Box<Inbox>,
     received: usize,
+    has_sent_address: bool,
 }
 
 impl<T: Endpoint> Exchange<T> {
@@ -73,7 +85,14 @@ impl<T: Endpoint> Exchange<T> {
         target: DialTarget,
         timeout: Duration,
     ) -> Self {
+        // An end gives up before its peer does, so that the peer learns the cause.
         Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options)
+            .with_patience(timeout.mul_f32(0.75))
+    }
+
+    /// Sets how long each end may try to resolve the other's address.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     pub fn answer(
@@ -94,57 +113,101 @@ impl<T: Endpoint> Exchange<T> {
         nic: &Arc<Nic>,
         options: ConnectOptions,
     ) -> Self {
-        let (nic, theirs) = (nic.clone(), Message::new_zeroed());
-        Self { socket, is_dialler, nic, options, handshake: None, theirs, received: 0 }
+        Self {
+            socket,
+            is_dialler,
+            nic: nic.clone(),
+            options,
+            patience: Duration::ZERO,
+            handshake: None,
+            inbox: Box::new(Inbox::new_zeroed()),
+            received: 0,
+            has_sent_address: false,
+        }
     }
 
     /// Returns the connection once data has crossed it. Do not call this again after that.
     pub fn poll(&mut self) -> Result<Option<T>, ConnectError> {
-        if self.received < size_of::<Message>() && !self.exchange_addresses()? {
+        if self.received < size_of::<Inbox>() && !self.receive_address()? {
+            return Ok(None);
+        }
+        if !self.has_sent_address && !self.reply()? {
             return Ok(None);
         }
         Ok(self.handshake.as_mut().map_or(Ok(None), Handshake::poll)?)
     }
 
     /// Returns true once this end has the peer's address.
-    fn exchange_addresses(&mut self) -> Result<bool, ConnectError> {
-        let nic = &self.nic;
-        let failed = |cause| ConnectError::Socket { nic: nic.clone(), cause };
-        if !self.socket.is_open() {
-            if !self.is_dialler && self.socket.is_idle() {
-                return Err(ConnectError::Abandoned);
-            }
-            if self.socket.reconnect(&[0; _]).map_err(failed)?.is_none() {
-                return Ok(false);
-            }
-            self.received = 0;
-            if self.is_dialler {
-                let handshake = self.handshake.insert(Handshake::dial(nic, self.options)?);
-                let mine = Message::new(false, handshake.address().as_bytes());
-                self.socket.send_whole(mine.as_bytes()).map_err(failed)?;
-            }
-        }
-        let rest = &mut self.theirs.as_mut_bytes()[self.received..];
-        self.received += self.socket.receive(rest).map_err(failed)?;
-        if self.received < size_of::<Message>() {
+    fn receive_address(&mut self) -> Result<bool, ConnectError> {
+        if !self.socket.is_open() && !self.reconnect()? {
             return Ok(false);
         }
-        if self.theirs.is_error != 0 {
-            let text = String::from_utf8_lossy(&self.theirs.body);
+        let rest = &mut self.inbox.as_mut_bytes()[self.received..];
+        self.received += self.socket.receive(rest).map_err(|cause| self.failed(cause))?;
+        if self.is_dialler && !self.has_sent_address && self.received >= size_of::<PortList>() {
+            let handshake =
+                Handshake::dial_to(&self.nic, self.options, &self.inbox.ports, self.patience)?;
+            self.send(Message::new(false, handshake.address().as_bytes()).as_bytes())?;
+            (self.handshake, self.has_sent_address) = (Some(handshake), true);
+        }
+        if self.received < size_of::<Inbox>() {
+            return Ok(false);
+        }
+        let Message { is_error, body } = &self.inbox.message;
+        if *is_error != 0 {
+            let text = String::from_utf8_lossy(body);
             return Err(ConnectError::Peer(text.trim_end_matches('\0').to_owned()));
         }
-        let address: &Address = transmute_ref!(&self.theirs.body);
         if let Some(handshake) = &mut self.handshake {
-            handshake.meet(address)?;
-            return Ok(true);
+            handshake.begin_meeting(transmute_ref!(body))?;
         }
-        let handshake = Handshake::answer(nic, self.options, address);
-        let answer = match &handshake {
-            Ok(handshake) => Message::new(false, handshake.address().as_bytes()),
+        Ok(true)
+    }
+
+    /// Returns true once the TCP connection is open, and the exchange has started afresh.
+    fn reconnect(&mut self) -> Result<bool, ConnectError> {
+        if !self.is_dialler && self.socket.is_idle() {
+            return Err(ConnectError::Abandoned);
+        }
+        if self.socket.reconnect(&[0; _]).map_err(|cause| self.failed(cause))?.is_none() {
+            return Ok(false);
+        }
+        (self.handshake, self.received, self.has_sent_address) = (None, 0, false);
+        if !self.is_dialler {
+            self.received = size_of::<PortList>();
+            self.send(PortList::of(&self.nic).as_bytes())?;
+        }
+        Ok(true)
+    }
+
+    /// At the accepting end: returns true once the dialler has been sent this end's address.
+    fn reply(&mut self) -> Result<bool, ConnectError> {
+        let Some(address) = self.resolve().transpose() else { return Ok(false) };
+        let reply = match &address {
+            Ok(address) => Message::new(false, address.as_bytes()),
             Err(error) => Message::new(true, error.to_string().as_bytes()),
         };
-        self.socket.send_whole(answer.as_bytes()).map_err(failed)?;
-        self.handshake = Some(handshake?);
+        self.send(reply.as_bytes())?;
+        address?;
+        self.has_sent_address = true;
         Ok(true)
+    }
+
+    /// Returns the accepting end's address, once its queue pairs are connected to the dialler's.
+    fn resolve(&mut self) -> genever_rdma::Result<Option<Address>> {
+        let dialler = transmute_ref!(&self.inbox.message.body);
+        let handshake = match &mut self.handshake {
+            Some(handshake) => handshake,
+            none => none.insert(Handshake::begin_answer(&self.nic, self.options, dialler)?),
+        };
+        Ok(handshake.resolve()?.then(|| handshake.address().clone()))
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<(), ConnectError> {
+        self.socket.send_whole(bytes).map_err(|cause| self.failed(cause))
+    }
+
+    fn failed(&self, cause: io::Error) -> ConnectError {
+        ConnectError::Socket { nic: self.nic.clone(), cause }
     }
 }

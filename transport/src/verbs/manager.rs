@@ -63,9 +63,21 @@ pub(crate) struct Connector {
 impl Connector {
     /// Starts to connect to the peer that has `handle`.
     pub fn dial<T: Role>(&self, handle: Handle, traffic_class: TrafficClass) -> Pending<T> {
+        self.start(self.exchange(handle, traffic_class))
+    }
+
+    /// As [`dial`](Self::dial), but it gives up on an address soon enough for the group to try another link.
+    pub fn probe(&self, handle: Handle, traffic_class: TrafficClass) -> Pending<OneSided> {
+        self.start(self.exchange(handle, traffic_class).with_patience(self.timeout / 4))
+    }
+
+    fn exchange<T: Role>(&self, handle: Handle, traffic_class: TrafficClass) -> Exchange<T> {
         let target = DialTarget { handle, purpose: T::PURPOSE, from: self.rank, number: 0 };
         let options = ConnectOptions { traffic_class, ..self.options() };
-        let mut exchange = Exchange::dial(&self.port.nic, options, target, self.timeout);
+        Exchange::dial(&self.port.nic, options, target, self.timeout)
+    }
+
+    fn start<T: Role>(&self, mut exchange: Exchange<T>) -> Pending<T> {
         let (outcome, pending) = channel();
         self.submit(Box::new(move |_| {
             let Some(ended) = exchange.poll().transpose() else { return true };
