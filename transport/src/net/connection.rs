@@ -10,6 +10,7 @@ use super::tcp::Messages;
 use super::{Buffer, MAX_REQUESTS, Network};
 use crate::error::{Error, Result};
 use crate::socket::Handle;
+use crate::topology::Device;
 
 /// The tracks of a trace.
 const SEND: &str = "net send";
@@ -55,6 +56,16 @@ impl Connection {
 
     pub(super) fn receiving(receiver: Receiver) -> Self {
         Self::new(End::Receiving(Box::new(receiver)), watch("verbs", false, None))
+    }
+
+    /// The device with which this end's memory must be registered. It is `asked` unless the port was chosen by
+    /// the peer's subnet.
+    pub fn device(&self, asked: &Device) -> Device {
+        match &self.end {
+            End::Tcp(..) => asked.clone(),
+            End::Sending(sender, _) => asked.with_nic(sender.nic()),
+            End::Receiving(receiver) => asked.with_nic(receiver.nic()),
+        }
     }
 
     fn count_post(&mut self, request: usize, length: usize) {
