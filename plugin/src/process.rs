@@ -16,7 +16,7 @@ use crate::logger;
 
 pub struct Process {
     pub settings: Settings,
-    devices: Vec<Adapter>,
+    pub devices: Vec<Adapter>,
     aside_notice: OnceLock<Option<String>>,
     has_told_of_aside: AtomicBool,
 }
@@ -51,7 +51,7 @@ impl Process {
         let adapter = |device: Device| Adapter {
             net_name: text(device.name.as_bytes()),
             one_sided_name: text(format!("{}-gin", device.name).as_bytes()),
-            pci_path: device.pci_path.as_ref().map(|path| text(path.as_os_str().as_bytes())),
+            pci_path: device.card_path().map(|path| text(path.as_os_str().as_bytes())),
             device,
         };
         let devices = devices.into_iter().map(adapter).collect();
