@@ -16,6 +16,7 @@ use genever_transport::{Group, Layout, Peers, QueueOptions, Queues, Result};
 
 use crate::edge::{NAME, Output, entry, input, unsigned};
 use crate::group::{self, Connect};
+use crate::net::devices::init_gin_without_merging;
 use crate::properties::{self, Version};
 use crate::{objects, process};
 
@@ -23,10 +24,14 @@ use crate::{objects, process};
 static V11: TableV11 = early_table(group::connect, create_context_v11);
 
 #[unsafe(export_name = "ncclGinPlugin_v12")]
-static V12: TableV12 = early_table(connect_v12, create_context_v12);
+static V12: TableV12 =
+    EarlyTable { init: init_gin_without_merging, ..early_table(connect_v12, create_context_v12) };
 
 #[unsafe(export_name = "ncclGinPlugin_v13")]
-static V13: TableV13 = early_table(group::connect, create_context_v13);
+static V13: TableV13 = EarlyTable {
+    init: init_gin_without_merging,
+    ..early_table(group::connect, create_context_v13)
+};
 
 #[unsafe(export_name = "ncclGinPlugin_v14")]
 static V14: TableV14 = table(features_v14, group::connect, create_context_v14);

@@ -1,13 +1,14 @@
 //! The net tables, which carry NCCL's own rings and trees.
 
 mod data;
+pub mod devices;
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, LazyLock, Once, Weak};
 
 use genever_gin_abi::nccl::{
     DEVICE_HOST, DeviceHandle, Logger, Opaque, PropertiesV11, PropertiesV12, Status, Unused,
@@ -23,31 +24,31 @@ use crate::process::{self, process};
 use crate::properties::{self, Version};
 
 #[unsafe(export_name = "ncclNetPlugin_v10")]
-static V10: TableV10 = TableV10 {
+static mut V10: TableV10 = TableV10 {
     name: NAME,
     init: init_v10,
-    devices: process::devices,
+    devices: devices::count,
     get_properties: properties::get::<_, DEVICE_HOST>,
     listen: listen_v10,
     connect: connect_v10,
-    transfers: TRANSFERS,
+    transfers: Transfers { make_v_device: devices::merge_slot::<4>(), ..TRANSFERS },
 };
 
 #[unsafe(export_name = "ncclNetPlugin_v11")]
-static V11: TableV11<PropertiesV11> = table();
+static mut V11: TableV11<PropertiesV11> = table::<_, 4>();
 
 #[unsafe(export_name = "ncclNetPlugin_v12")]
-static V12: TableV11<PropertiesV12> = table();
+static mut V12: TableV11<PropertiesV12> = table::<_, 8>();
 
-const fn table<P: Version>() -> TableV11<P> {
+const fn table<P: Version, const FUSED: usize>() -> TableV11<P> {
     TableV11 {
         name: NAME,
         init: init_v11,
-        devices: process::devices,
+        devices: devices::count,
         get_properties: properties::get::<P, DEVICE_HOST>,
         listen: listen_v11,
         connect: connect_v11,
-        transfers: TRANSFERS,
+        transfers: Transfers { make_v_device: devices::merge_slot::<FUSED>(), ..TRANSFERS },
         finalize,
         set_net_attr: None,
     }
@@ -74,7 +75,7 @@ const TRANSFERS: Transfers = Transfers {
 struct Connection {
     inner: Mutex<net::Connection>,
     /// Kept outside the lock, because NCCL registers memory while data calls run.
-    device: &'static Device,
+    device: Device,
     /// The object that NCCL holds for each request id. It names the connection, because `test`
     /// receives only the request.
     requests: [Request; MAX_REQUESTS],
@@ -91,7 +92,8 @@ struct Request {
     id: usize,
 }
 
-fn keep(inner: net::Connection, device: &'static Device) -> Opaque {
+fn keep(inner: net::Connection, device: &Device) -> Opaque {
+    let device = inner.device(device);
     let connection = Arc::new_cyclic(|weak: &Weak<Connection>| Connection {
         inner: Mutex::new(inner),
         device,
@@ -111,8 +113,24 @@ fn network() -> Result<Arc<Network>> {
     Ok(network)
 }
 
+/// The body of every `init`. Over TCP it empties `makeVDevice`, as NCCL's socket transport does, so that NCCL
+/// ignores an `NCCL_NET_FORCE_MERGE` that names RDMA ports.
+fn start(logger: Option<Logger>) -> Result<()> {
+    static WITHDRAWN: Once = Once::new();
+    process::start(logger)?;
+    if process()?.adapter(0)?.device.identity().is_none() {
+        // SAFETY: nothing here reads the tables, and NCCL reads this slot only after an `init` has returned.
+        WITHDRAWN.call_once(|| unsafe {
+            V10.transfers.make_v_device = None;
+            V11.transfers.make_v_device = None;
+            V12.transfers.make_v_device = None;
+        });
+    }
+    Ok(())
+}
+
 extern "C" fn init_v10(logger: Option<Logger>, _profiler: Unused) -> Status {
-    entry("init", || process::start(logger))
+    entry("init", || start(logger).map(|()| devices::start_afresh()))
 }
 
 /// The context that `init` returns is a number, not an address. Its upper half is a serial number,
@@ -139,9 +157,10 @@ unsafe extern "C" fn init_v11(
 ) -> Status {
     static CONTEXTS: AtomicUsize = AtomicUsize::new(1);
     entry("init", || {
-        process::start(logger)?;
+        start(logger)?;
         // SAFETY: the caller follows NCCL's API contract.
         let (output, class) = unsafe { (Output::new(context)?, traffic_class(config)) };
+        devices::open_context();
         let serial = CONTEXTS.fetch_add(1, Ordering::Relaxed);
         output.set(std::ptr::without_provenance_mut(
             serial << 32 | class.wrapping_add(CLASS_BIAS) as u32 as usize,
@@ -154,6 +173,7 @@ unsafe extern "C" fn init_v11(
 extern "C" fn finalize(context: Opaque) -> Status {
     entry("finalize", || {
         if !is_forked() {
+            devices::close_context();
             PENDING_CONNECTS.lock().retain(|_, (owner, _)| *owner != context.addr());
         }
         Ok(())
@@ -166,7 +186,7 @@ unsafe extern "C" fn listen_v10(
     listening: *mut Opaque,
 ) -> Status {
     let open = || {
-        let device = &process()?.adapter(device)?.device;
+        let device = &devices::adapter(device)?.device;
         let acceptor = network()?.listen(device)?;
         Ok((acceptor.handle(), Listening { acceptor: Mutex::new(acceptor), device }))
     };
@@ -211,7 +231,7 @@ unsafe fn connect(
         let (handle, output) = unsafe { (read_handle(handle)?, Output::new(connection)?) };
         output.set(null_mut());
         let begun = PENDING_CONNECTS.lock().remove(&handle).map(|(_, connector)| connector);
-        let device = &process()?.adapter(device)?.device;
+        let device = &devices::adapter(device)?.device;
         let mut connector = begun.map_or_else(|| network()?.connect(device, &handle, class), Ok)?;
         match connector.poll()? {
             Some(connection) => output.set(keep(connection, device)),
@@ -273,7 +293,7 @@ unsafe extern "C" fn register_dma_buf(
     // the call.
     entry("regMr", || unsafe {
         let output = Output::new(region)?;
-        let device = objects::find::<Connection>(connection, "connection")?.device;
+        let device = &objects::find::<Connection>(connection, "connection")?.device;
         let dma_buf = (descriptor >= 0).then(|| (BorrowedFd::borrow_raw(descriptor), offset));
         let region = device.register(data as u64, size, memory_kind(pointer_type)?, dma_buf)?;
         output.set(region.map_or(null_mut(), |region| objects::keep(connection, Arc::new(region))));
