@@ -44,7 +44,11 @@ impl NetTable {
 pub struct Net<'a> {
     rank: &'a Rank,
     table: NetTable,
+    /// The table, if it is not the library's.
+    other: Option<&'static TableV11<PropertiesV12>>,
     context: Opaque,
+    /// The device on which rings listen and connections start.
+    device: Cell<c_int>,
     /// The slots from `accept` on.
     pub slots: Transfers,
     /// `maxRecvs`.
@@ -84,12 +88,65 @@ impl<'a> Net<'a> {
         Self {
             rank,
             table,
+            other: None,
             context,
+            device: 0.into(),
             slots,
             max_receives,
             pointer_support,
             sent: Some((0, 0)).into(),
         }
+    }
+
+    /// Calls `init` of a table of version 12 that another library has.
+    pub fn of(rank: &'a Rank, other: &'static TableV11<PropertiesV12>) -> Self {
+        let mut context = null_mut();
+        // SAFETY: the profiler is optional, and the output is valid.
+        ok(unsafe { (other.init)(&mut context, 0x1234, &CONFIG, log::logger(), None) });
+        let first: PropertiesV12 = properties(other.get_properties, 0);
+        Self {
+            rank,
+            table: NetTable::V12,
+            other: Some(other),
+            context,
+            device: 0.into(),
+            slots: other.transfers,
+            max_receives: first.base.max_recvs as usize,
+            pointer_support: first.base.ptr_support,
+            sent: None.into(),
+        }
+    }
+
+    /// The table, unless it is of version 10. Only version 12 writes these properties.
+    fn later(&self) -> &'static TableV11<PropertiesV12> {
+        self.other.unwrap_or_else(|| self.table.later())
+    }
+
+    /// Calls `devices` and `getProperties` of a table of version 12.
+    pub fn devices(&self) -> Vec<PropertiesV12> {
+        assert_eq!(self.table, NetTable::V12);
+        let mut count = 0;
+        // SAFETY: the output is valid.
+        ok(unsafe { (self.later().devices)(&mut count) });
+        (0..count).map(|device| properties(self.later().get_properties, device)).collect()
+    }
+
+    /// Calls `makeVDevice`, and returns the new device.
+    pub fn merge(&self, members: &[c_int]) -> Result<c_int, Status> {
+        type Merge = unsafe extern "C" fn(*mut c_int, *const [c_int; 9]) -> Status;
+        let (mut device, mut list) = (-1, [members.len() as c_int; 9]);
+        list[1..=members.len()].copy_from_slice(members);
+        let slot = self.slots.make_v_device.expect("the table cannot merge");
+        // SAFETY: NCCL's headers give the slot this type, and the list is a count and up to 8 devices.
+        outcome(unsafe {
+            std::mem::transmute::<unsafe extern "C" fn(), Merge>(slot)(&mut device, &list)
+        })?;
+        Ok(device)
+    }
+
+    /// Makes later connections on `device` instead of device 0.
+    pub fn use_device(&self, device: c_int) {
+        self.device.set(device);
     }
 
     /// Turns off the check that all sends were carried.
@@ -110,7 +167,7 @@ impl<'a> Net<'a> {
         outcome(unsafe {
             match self.table {
                 NetTable::V10 => (v10().listen)(device, bytes, &mut listener),
-                later => (later.later::<()>().listen)(self.context, device, bytes, &mut listener),
+                _ => (self.later().listen)(self.context, device, bytes, &mut listener),
             }
         })?;
         Ok((handle, listener))
@@ -119,13 +176,12 @@ impl<'a> Net<'a> {
     /// Calls `connect` once.
     pub fn connect(&self, handle: &mut Handle) -> Result<Option<End<'_>>, Status> {
         let (bytes, mut pointer, mut device) = (handle.as_mut_ptr().cast(), null_mut(), null_mut());
+        let own = self.device.get();
         // SAFETY: the handle and the outputs are valid.
         outcome(unsafe {
             match self.table {
-                NetTable::V10 => (v10().connect)(0, &CONFIG, bytes, &mut pointer, &mut device),
-                later => {
-                    (later.later::<()>().connect)(self.context, 0, bytes, &mut pointer, &mut device)
-                }
+                NetTable::V10 => (v10().connect)(own, &CONFIG, bytes, &mut pointer, &mut device),
+                _ => (self.later().connect)(self.context, own, bytes, &mut pointer, &mut device),
             }
         })?;
         Ok((!pointer.is_null()).then(|| End { net: self, pointer, close: self.slots.close_send }))
@@ -157,7 +213,7 @@ impl<'a> Net<'a> {
     /// As [`Net::ring`], with a call between listening and connecting. One thread drives both ends,
     /// so a call that blocked would never return.
     pub fn ring_after(&self, listening: impl FnOnce()) -> (End<'_>, End<'_>) {
-        let (handle, listener) = self.listen(0).unwrap();
+        let (handle, listener) = self.listen(self.device.get()).unwrap();
         listening();
         let mut next =
             self.rank.all_gather(&handle).swap_remove(self.rank.next()).try_into().unwrap();
@@ -176,7 +232,7 @@ impl Drop for Net<'_> {
     fn drop(&mut self) {
         if self.table != NetTable::V10 {
             // SAFETY: every end borrows the table, so all are closed.
-            ok(unsafe { (self.table.later::<()>().finalize)(self.context) });
+            ok(unsafe { (self.later().finalize)(self.context) });
         }
         let link = match self.rank.link() {
             "local" => "tcp",

@@ -1,7 +1,10 @@
-//! What only the `mlx5` link does, on the virtual ConnectX. `ci/test-mlx5` runs these.
+//! What only the `mlx5` and `verbs` links do, on the virtual ConnectX. `ci/test-mlx5` runs these.
 
+mod fabrics;
 mod failures;
 mod on_demand;
+mod ports;
+mod reference;
 mod refusals;
 mod set_up;
 mod step_downs;

@@ -68,7 +68,7 @@ fn the_record_is_kept_if_the_card_does_not_do_without() {
 }
 
 /// Flaws that rule the link out, each with its cause.
-const FLAWS: [((&str, &str), &str); 6] = [
+const FLAWS: [((&str, &str), &str); 7] = [
     (("VIRTUAL_CONNECTX_WITHOUT", "mlx5"), "rank 1 is not a ConnectX"),
     (("VIRTUAL_CONNECTX_WITHOUT", "devx"), "DEVX needs"),
     (("VIRTUAL_CONNECTX_WITHOUT", "atomics"), "no 64-bit atomics"),
@@ -77,6 +77,7 @@ const FLAWS: [((&str, &str), &str); 6] = [
         ("VIRTUAL_CONNECTX_REFUSE", "CREATE_QP:1+:0xf:0xbeef"),
         "refused CREATE_QP: it has no resources left",
     ),
+    (("VIRTUAL_CONNECTX_WITHOUT", "wait"), "the probe's WAIT to rank 1 failed"),
     (("GENEVER_ADDS", "owner"), "GENEVER_ADDS=owner"),
 ];
 
@@ -167,5 +168,15 @@ fn on_a_gpu_that_the_card_cannot_reach_verbs_stages() {
     with_a_flaw("mlx5", &flaw, |_, group| {
         assert!(group.is_none());
         expect_one_warning(&["GENEVER_LINK=mlx5, but", "nvidia-peermem"]);
+    });
+}
+
+#[test]
+#[ignore = "needs the virtual ConnectX and the emulated GPU: run ci/test-mlx5"]
+fn on_a_gpu_that_takes_no_atomics_the_owners_add() {
+    with_a_flaw("verbs", &[("VIRTUAL_CONNECTX_WITHOUT", "gpu-atomics")], |rank, group| {
+        assert_eq!(rank.kinds()[0], Kind::Gpu, "this needs HARNESS_MEMORY=emulated-gpu");
+        assert_eq!(try_out(rank, group), (2, false));
+        log::expect_warning(&["signals are added by their owners", "remote operation error"]);
     });
 }

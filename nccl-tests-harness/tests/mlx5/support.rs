@@ -1,10 +1,13 @@
 //! What the scenarios share.
 
 use std::ffi::{CString, c_char};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Acquire;
 
 use genever_gin_abi::nccl::Status;
-use genever_harness::tables::{Contexts, Gin, Group, Job, Listening, Rank, Table, Wqe, pattern};
+use genever_harness::tables::{
+    Contexts, Gin, Group, Job, Kind, Listening, Net, Rank, Request, Table, Wqe, pattern,
+};
 use libloading::Library;
 
 /// Calls a function of the virtual ConnectX.
@@ -26,6 +29,47 @@ pub fn count(name: &str) -> i64 {
 /// Puts a queue pair in error, as a card may.
 pub fn break_queue(number: u32) {
     assert_eq!(call::<u32, i32>("virtual_connectx_break", number), 1);
+}
+
+/// Gives the port of every open device an asynchronous event of this `ibv_event_type`.
+pub fn raise_event(kind: i32) {
+    assert!(call::<i32, i32>("virtual_connectx_raise", kind) > 0);
+}
+
+/// The sysfs of this rank's devices, which is removed when this is dropped.
+pub struct Sysfs(pub PathBuf);
+
+impl Sysfs {
+    /// Call this before the library.
+    pub fn new() -> Self {
+        let temporary = std::env::temp_dir().canonicalize().unwrap();
+        let folder = temporary.join(format!("genever-sysfs-{}", std::process::id()));
+        set("VIRTUAL_CONNECTX_SYSFS", folder.to_str().unwrap());
+        Self(folder)
+    }
+}
+
+impl Drop for Sysfs {
+    fn drop(&mut self) {
+        std::fs::remove_dir_all(&self.0).unwrap();
+    }
+}
+
+/// Sends a MiB around the ring, and returns the KiB that left each of this rank's first four devices meanwhile.
+pub fn swap_a_mebibyte(rank: &Rank, net: &Net) -> [i64; 4] {
+    const LENGTH: usize = 1 << 20;
+    let sent = || [0, 1, 2, 3].map(|device| count(&format!("sent_bytes_{device}")));
+    let (sender, receiver) = net.ring();
+    let source = sender.buffer(Kind::Heap, &pattern(&[rank.me], LENGTH));
+    let target = receiver.buffer(Kind::Heap, &vec![0; LENGTH]);
+    rank.barrier();
+    let before = sent();
+    let receive = receiver.receive(&target);
+    assert_eq!(Request::wait_all([sender.send(&source, 0), receive]), [[LENGTH]; 2]);
+    target.expect(0, &pattern(&[rank.previous()], LENGTH));
+    let after = sent();
+    rank.barrier();
+    std::array::from_fn(|device| (after[device] - before[device]) >> 10)
 }
 
 /// Sets a variable for this rank alone, before it first calls the library.
