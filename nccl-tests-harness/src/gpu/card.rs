@@ -28,7 +28,7 @@ pub(super) fn on_virtual_connectx<'a>(
         .finding_libraries_in(libraries)?
         .with("VIRTUAL_CONNECTX_LINK", link)
         .with("VIRTUAL_CONNECTX_RECORD", &records)
-        // The device has no sysfs, from which NCCL would learn GID types and its distance to the GPU.
+        // Without a sysfs of the device's, NCCL learns neither GID types nor its distance to the GPU.
         .with("NCCL_NET_GDR_LEVEL", "SYS");
     let job = if link == "roce" { job.with("NCCL_IB_GID_INDEX", "3") } else { job };
     Ok((job, NicRecords { records }))

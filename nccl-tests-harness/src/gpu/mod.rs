@@ -1,6 +1,7 @@
 //! The GPU checks: scheduling them, and the summary.
 
 mod card;
+mod channel_checks;
 mod cluster_checks;
 mod collective_checks;
 mod connectx_checks;
@@ -94,6 +95,7 @@ fn all_checks() -> Vec<Check> {
     checks.extend(device_checks::all());
     checks.extend(connectx_checks::all());
     checks.extend(mlx5_checks::all());
+    checks.extend(channel_checks::all());
     checks.extend(fault_checks::all());
     checks.extend(pattern_checks::all());
     checks.extend(host_checks::all());
