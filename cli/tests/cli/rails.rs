@@ -67,7 +67,6 @@ fn hosts_with_rails(link: &str, cabling: &str) -> Job {
         .env("GENEVER_LINK", link)
         .env("VIRTUAL_CONNECTX_DEVICES", PORTS.to_string())
         .env("VIRTUAL_CONNECTX_RAILS", cabling)
-        .env("NCCL_IB_MQP_RETRY_CNT", "2")
 }
 
 /// Tells the rank where it is, as a launcher would. It must not have called the library yet.
