@@ -97,10 +97,22 @@ T load_fresh(const T* at) {
   return *aligned(at);
 }
 
+// Each 8-byte half is read whole, as on a GPU.
+inline Segment load_fresh(const Segment* at) {
+  const u64* halves = reinterpret_cast<const u64*>(aligned(at));
+  const u64 low = __atomic_load_n(halves, __ATOMIC_RELAXED), high = __atomic_load_n(halves + 1, __ATOMIC_RELAXED);
+  return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+
 inline void store_relaxed(u32* at, u32 value) { __atomic_store_n(aligned(at), value, __ATOMIC_RELEASE); }
 inline void store_relaxed(u64* at, u64 value) { __atomic_store_n(aligned(at), value, __ATOMIC_RELEASE); }
 inline void store_register(u64* at, u64 value) { store_relaxed(at, value); }
 inline void store_register(Segment* at, Segment value) { *aligned(at) = value; }
+inline void store_fresh(Segment* at, Segment value) {
+  u64* halves = reinterpret_cast<u64*>(aligned(at));
+  store_relaxed(halves, u64(value.y) << 32 | value.x);
+  store_relaxed(halves + 1, u64(value.w) << 32 | value.z);
+}
 inline void add_relaxed(u64* at, u64 value) { atomicAdd(aligned(at), value); }
 inline void fence_block() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }

@@ -35,7 +35,7 @@ thread_local unsigned long long collective_launches;
 
 extern "C" {
 
-// For tests: returns how often the calling thread has launched the collective kernel.
+// For tests: returns how often the calling thread has launched a kernel of the collectives.
 unsigned long long emulated_cuda_collective_launches() { return collective_launches; }
 
 int cuModuleLoadData(void** module, const char* ptx) {
@@ -62,7 +62,7 @@ int cuLaunchKernel(void* opaque, unsigned blocks, unsigned, unsigned, unsigned t
   const Kernel& kernel = *static_cast<Kernel*>(opaque);
   if (current()->primary && kernel.name == "genever_engine")
     std::this_thread::sleep_for(std::chrono::milliseconds(std::stoi(setting("EMULATED_CUDA_STUCK_MS", "0"))));
-  if (kernel.name == "genever_collective") collective_launches++;
+  if (kernel.name.rfind("genever_collective", 0) == 0) collective_launches++;
   Parameters parameters{};
   memcpy(parameters.bytes, arguments[0], kernel.parameter_bytes);
   return enqueue(stream, [=, entry = kernel.entry] {

@@ -1,6 +1,7 @@
 // Streams, events and graphs of the stand-in driver. A graph replays its work in the order of capture.
 #include <unistd.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -23,11 +24,17 @@ class Stream;
 struct Graph {
   std::vector<std::function<void(Stream&)>> nodes;
   std::vector<Stream*> capturing;
+  // Nodes that were added by hand. They run last, whatever they depend on.
+  std::vector<std::function<void(Stream&)>> added;
 };
 
 class Stream {
  public:
   Graph* capture = nullptr;
+  const unsigned long long id = [] {
+    static std::atomic<unsigned long long> made;
+    return ++made;
+  }();
 
   ~Stream() {
     add(nullptr);
@@ -127,6 +134,7 @@ int cuStreamCreateWithPriority(void** stream, unsigned, int) {
 }
 
 int cuStreamDestroy_v2(void* stream) { return delete static_cast<Stream*>(stream), 0; }
+int cuStreamGetId(void* stream, unsigned long long* id) { return *id = stream_of(stream).id, 0; }
 int cuStreamQuery(void* stream) { return stream_of(stream).query(); }
 int cuStreamSynchronize(void* stream) { return stream_of(stream).synchronize(); }
 
@@ -160,9 +168,20 @@ int cuStreamWaitEvent(void* stream, void* handle, unsigned flags) {
 // Graphs are never freed, so that their addresses can serve as the ids of captures.
 int cuStreamBeginCapture_v2(void* stream, int) { return join(stream_of(stream), new Graph); }
 
-int cuStreamGetCaptureInfo_v2(void* stream, int* status, void** id, void*, void*, void*) {
-  return *id = stream_of(stream).capture, *status = *id != nullptr, 0;
+int cuStreamGetCaptureInfo_v2(void* stream, int* status, void** id, void** graph, void*** nodes, size_t* count) {
+  *id = stream_of(stream).capture;
+  // The graph stands for the one node that the stream's next depends on.
+  if (graph) *graph = *id, *nodes = reinterpret_cast<void**>(&stream_of(stream).capture), *count = *id != nullptr;
+  return *status = *id != nullptr, 0;
 }
+
+int cuGraphAddEventRecordNode(void** node, void* graph, void*, size_t, void* event) {
+  static_cast<Graph*>(graph)->added.push_back([event](Stream& stream) { static_cast<Event*>(event)->record(stream); });
+  return *node = event, 0;
+}
+
+int cuGraphAddDependencies(void*, void**, void** to, size_t count) { return count && *to ? 0 : kInvalidValue; }
+int cuGraphRemoveDependencies(void*, void**, void** to, size_t count) { return count && *to ? 0 : kInvalidValue; }
 
 int cuStreamEndCapture(void* stream, void** out) {
   Graph* graph = stream_of(stream).capture;
@@ -177,6 +196,7 @@ int cuGraphExecDestroy(void*) { return 0; }
 
 int cuGraphLaunch(void* graph, void* stream) {
   for (const auto& node : static_cast<Graph*>(graph)->nodes) node(stream_of(stream));
+  for (const auto& node : static_cast<Graph*>(graph)->added) node(stream_of(stream));
   return 0;
 }
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from ci.layouts.rust_source import ROOT, RustSource
 
-CUDA_SOURCES = ["engine/jobs.cuh", "collective/job.cuh", "probe.cu", "traffic.cu"]
+CUDA_SOURCES = ["engine/jobs.cuh", "collective/short_job.cuh", "collective/pair_job.cuh", "probe.cu", "traffic.cu"]
 
 # Every `repr(C)` structure in these files has a twin of the same name in this CUDA namespace.
 STRUCTURES = {
     "kernels/src/channel.rs": "",
-    "kernels/src/collective.rs": "collective",
+    "kernels/src/collective": "collective",
     "kernels/src/engine": "engine",
     "kernels/src/probe.rs": "",
     "kernels/src/traffic.rs": "",
@@ -28,7 +28,8 @@ PADDING = {"engine::Mailbox": "unused", "engine::Command": "unused"}
 # Where the Rust enum is, its name, the CUDA enum, and how that spells a variant.
 ENUMS = [
     ("transport/src", "DoorbellMode", "detail::Way", "k{}"),
-    ("kernels/src/collective.rs", "Sharing", "collective::Sharing", "k{}Shared"),
+    ("kernels/src/collective", "Sharing", "collective::Sharing", "k{}Shared"),
+    ("kernels/src/collective", "Direction", "collective::Direction", "k{}"),
     ("collectives/src", "Datatype", "collective::Datatype", "k{}"),
     ("collectives/src", "Operation", "collective::Operation", "k{}"),
 ]
@@ -52,7 +53,14 @@ SPELLINGS = {"None": "kNothing"}
 # Rust's constants, and the CUDA expressions that they must equal.
 CONSTANTS = {
     "kernels/src/channel.rs": {"BARRIER_SIGNALS": "detail::kBarrierSignals"},
-    "kernels/src/collective.rs": {"THREADS": "collective::kThreads", "SILENT": "collective::kSilent"},
+    "kernels/src/collective": {"THREADS": "collective::kThreads", "SILENT": "collective::kSilent",
+        "SHORT_RANKS": "collective::kShortRanks",
+        "SHORT_CALLS": "collective::kShortCalls",
+        "PAIR_SLOTS": "collective::kPairSlots",
+        "PAIR_COUNTER_BYTES": "collective::kPairCounterBytes",
+        "LANES_OF_A_BLOCK": "collective::kLanesOfABlock",
+        "INLINE_TRANSFERS": "collective::kInlineTransfers",
+    },
     "kernels/src/engine": {
         "COMMAND_RINGS": "engine::kCommandRings",
         "COMMANDS_PER_RING": "engine::kCommandsPerRing",

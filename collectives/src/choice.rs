@@ -15,7 +15,7 @@ const MAX_ONE_SHOT_HOSTS: usize = 64;
 /// The longest vector that takes a single rail.
 const MAX_ONE_RAIL_BYTES: usize = 32 << 10;
 /// Up to these many bytes, sending everything to everyone costs a rank less than a second hop.
-const MAX_ONE_SHOT_STORED: usize = 1 << 20;
+pub const MAX_ONE_SHOT_STORED: usize = 1 << 20;
 const MAX_ONE_SHOT_POSTED: usize = 128 << 10;
 
 /// How the ranks reach one another.
@@ -38,8 +38,8 @@ impl Topology {
     /// pieces each to stay busy. A NIC needs few, and is faster with long messages.
     pub fn max_channels(&self) -> usize {
         match self {
-            Self { mapped: true, .. } => 32,
-            _ if self.pinned || self.has_two_levels() => 16,
+            Self { mapped: true, .. } => crate::knob("CHANNELS", 32),
+            _ if self.pinned || self.has_two_levels() => crate::knob("CHANNELS", 16),
             _ => 8,
         }
     }
@@ -73,7 +73,7 @@ impl Topology {
         !self.has_two_levels() && !self.pinned
     }
 
-    /// Every schedule that [`Topology::choose`] may return.
+    /// Every schedule that it may choose.
     pub fn schedules(&self) -> Vec<Schedule> {
         let ranks = self.cluster.ranks() as u32;
         let flat =
@@ -85,7 +85,9 @@ impl Topology {
         let is_tree = |it: &TwoLevel| {
             matches!(it, TwoLevel::Tree(Rails::All) | TwoLevel::Broadcast { rails: Rails::All, .. })
         };
-        let trees = two_level.filter(|it| self.cluster.hosts() > 2 && is_tree(it));
+        let trees = two_level.filter(|it| {
+            matches!(it, TwoLevel::Reduce { .. }) || self.cluster.hosts() > 2 && is_tree(it)
+        });
         flat.map(Schedule::Flat).chain(trees.map(Schedule::TwoLevel)).collect()
     }
 
@@ -132,9 +134,14 @@ impl Topology {
         })
     }
 
+    /// Returns the schedule for an all-reduce whose result only its root gets.
+    pub fn choose_for_root(call: &Call) -> Schedule {
+        Schedule::TwoLevel(TwoLevel::Reduce { root: call.root as u32, rails: rails_for(call) })
+    }
+
     /// A call's own algorithm says how an all-reduce crosses between the hosts.
     fn two_level(&self, call: &Call) -> TwoLevel {
-        let rails = if call.bytes() <= MAX_ONE_RAIL_BYTES { Rails::One } else { Rails::All };
+        let rails = rails_for(call);
         match (call.collective, call.algorithm) {
             (Collective::AllGather, _) => TwoLevel::AllGather,
             (Collective::ReduceScatter, _) => TwoLevel::ReduceScatter,
@@ -165,6 +172,10 @@ impl Topology {
             _ => TwoLevel::Tree(rails),
         }
     }
+}
+
+fn rails_for(call: &Call) -> Rails {
+    if call.bytes() <= MAX_ONE_RAIL_BYTES { Rails::One } else { Rails::All }
 }
 
 /// Says for the log how the collectives move their data.

@@ -1,19 +1,16 @@
-//! A group's collectives: its queues, its registered buffers, and planning each call.
+//! A group's collectives, as the application sees them.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use genever_kernels::RawStream;
 use genever_telemetry::{Calls, Outcome, trace};
-use genever_transport::{
-    Endpoint, EndpointOptions, Error, Group, Link, MemoryKind, Peers, Result, RingMemory, Window,
-};
+use genever_transport::{Endpoint, Error, Group, MemoryKind, Peers, Result};
 
-use crate::plan::{InWindow, Mapping, Plan, Region};
-use crate::repertoire::Repertoire;
-use crate::schedule::Schedule;
+use crate::plan::Planner;
+use crate::registered::Registry;
 use crate::scratch::ScratchMemory;
-use crate::{Call, Collective, cpu, gpu};
+use crate::{Call, Request, cpu, gpu};
 
 /// Runs collectives on a group. Calls take effect in the order in which they are made, whichever streams
 /// they name. Results have the same bits on every rank, and on every run of the same call.
@@ -23,12 +20,8 @@ use crate::{Call, Collective, cpu, gpu};
 pub struct Communicator {
     /// Declared first, so that all calls have ended before the windows are dropped.
     runner: Runner,
-    registered: Vec<Registered>,
-    memory: ScratchMemory,
-    repertoire: Repertoire,
-    registrations: u64,
+    planner: Planner,
     served: Calls,
-    group: Group,
 }
 
 #[derive(Debug)]
@@ -40,74 +33,92 @@ enum Runner {
 
 /// Names a registered buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Registration(u64);
+pub struct Registration(pub(crate) u64);
 
-#[derive(Debug)]
-struct Registered {
-    name: Registration,
-    window: Window,
-    mapping: Mapping,
-    address: u64,
-    length: u64,
+/// How a [`Communicator`] is made.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// A kernel gives up on a peer after this long.
+    pub timeout: Duration,
+    /// The most blocks of a kernel. The least of all ranks' limits holds.
+    pub max_blocks: u32,
+}
+
+impl Options {
+    /// Options with no limit on the blocks.
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, max_blocks: u32::MAX }
+    }
 }
 
 impl Communicator {
     /// Allocates scratch memory and creates queues. Every rank must call this. A kernel gives up on a
     /// peer after `timeout`.
     pub fn new(group: &Group, timeout: Duration) -> Result<Self> {
+        Self::with_options(group, &Options::new(timeout))
+    }
+
+    /// As [`Communicator::new`].
+    pub fn with_options(group: &Group, options: &Options) -> Result<Self> {
         let _step = trace::step("preparing collectives");
-        let (memory, repertoire) = ScratchMemory::new(group)?;
-        let runner = Runner::new(group, &memory, &repertoire, timeout)?;
-        tracing::info!(
-            "rank {}: collectives {}, in {} channels",
-            group.rank(),
-            repertoire.topology,
-            repertoire.scratch.channels
-        );
-        Ok(Self {
-            runner,
-            registered: Vec::new(),
-            memory,
-            repertoire,
-            registrations: 0,
-            served: Calls::new(Outcome::Served, &Collective::NAMES),
-            group: group.clone(),
-        })
+        let (memory, repertoire) = ScratchMemory::new(group, options.max_blocks.max(1))?;
+        let planner =
+            Planner { registry: Registry::default(), memory, repertoire, group: group.clone() };
+        let peers = planner.unmapped_peers();
+        let runner = match group.space().kind() {
+            MemoryKind::Host => Runner::Cpu(cpu::Runner::new(group, &Peers::List(peers))?),
+            MemoryKind::Gpu => Runner::Gpu(gpu::Runner::new(&planner, peers, options.timeout)?),
+        };
+        let (topology, channels) =
+            (&planner.repertoire.topology, planner.repertoire.scratch.channels);
+        tracing::info!("rank {}: collectives {topology}, in {channels} channels", group.rank());
+        Ok(Self { runner, planner, served: Calls::new(Outcome::Served, &Request::NAMES) })
     }
 
     /// The group.
     pub fn group(&self) -> &Group {
-        &self.group
+        &self.planner.group
     }
 
     /// Whether every rank's kernels store straight to every other rank's memory.
     pub fn is_mapped(&self) -> bool {
-        self.repertoire.topology.mapped
+        self.planner.repertoire.topology.mapped
     }
 
     /// The number of channels, which is how many blocks a call can use.
     #[doc(alias = "channels")]
     pub fn lanes(&self) -> usize {
-        self.repertoire.scratch.channels
+        self.planner.repertoire.scratch.channels
     }
 
-    /// How much scratch memory the calls use.
+    /// How much scratch memory the schedules use.
     pub fn scratch_bytes(&self) -> usize {
-        self.repertoire.scratch.bytes()
+        self.planner.repertoire.scratch.bytes()
     }
 
     /// The `GENEVER_SCRATCH` that the ranks have agreed on.
     pub(crate) fn scratch_limit(&self) -> usize {
-        self.memory.limit
+        self.planner.memory.limit
+    }
+
+    /// Returns true if this rank can send to `peer` and receive from it. The peer then says the same of this rank.
+    /// It takes a GPU, and a peer on the same host or on the same rail of another.
+    pub fn can_transfer(&self, peer: usize) -> bool {
+        matches!(&self.runner, Runner::Gpu(runner) if peer < self.group().ranks() && runner.can_transfer(&self.planner, peer))
     }
 
     /// Returns how many bytes of payload this rank sends to other hosts, or fetches from them, for `call`.
     /// [`Group::locations`] says what a host is.
     pub fn bytes_between_hosts(&self, call: &Call) -> Result<u64> {
-        call.check(self.group.rank(), self.group.ranks())?;
-        let (schedule, _) =
-            schedule_and_buffers(call, &self.group, &self.repertoire, &self.registered);
-        Ok(self.repertoire.bytes_between_hosts(schedule, call))
+        let (rank, cluster) = (self.group().rank(), &self.planner.repertoire.topology.cluster);
+        call.check(rank, self.group().ranks())?;
+        let is_remote = |peer| cluster.host_of(peer) != cluster.host_of(rank as u32);
+        let request = Request::Collective(*call);
+        Ok(self
+            .planner
+            .plan(&request)
+            .map_or(0, |plan| plan.geometry.traffic(plan.program, is_remote)))
     }
 
     /// Registers a buffer, so that calls within it skip the staging copies. Every rank must call this.
@@ -118,32 +129,16 @@ impl Communicator {
     /// # Safety
     /// As for [`Group::register`], until the buffer is deregistered or the communicator dropped.
     pub unsafe fn register(&mut self, address: u64, length: u64) -> Result<Registration> {
-        let group = &self.group;
+        let Planner { registry, memory, repertoire, group } = &mut self.planner;
+        let scratch = repertoire.topology.can_use_windows().then_some(&memory.mapping);
         // SAFETY: passed on to the caller.
-        let window = unsafe { group.register(address, length, group.space().kind())? };
-        let is_wanted = self.repertoire.topology.can_use_windows();
-        let mapping = Mapping::new(group, &window, is_wanted).and_then(|mapping| {
-            // The buffer must be mapped wherever the scratch memory is. Otherwise data would go
-            // through a queue, and its signal, which is stored directly, could overtake it.
-            let is_missing = |rank| self.memory.mapping.has(rank) && !mapping.has(rank);
-            match is_wanted && (0..group.ranks() as u32).any(is_missing) {
-                true => Err(Error::Usage(format!(
-                    "peers cannot map the buffer at {address:#x}: allocate it with ncclMemAlloc"
-                ))),
-                false => Ok(mapping),
-            }
-        });
-        let mapping = group.agree("mapping a buffer", mapping)?;
-        self.registrations += 1;
-        let name = Registration(self.registrations);
-        self.registered.push(Registered { name, window, mapping, address, length });
-        Ok(name)
+        unsafe { registry.add(group, address, length, scratch) }
     }
 
     /// Waits for the calls so far, and forgets a buffer. Every rank must do so before its next call.
     pub fn deregister(&mut self, name: Registration) -> Result<()> {
         let ended = self.wait();
-        self.registered.retain(|registered| registered.name != name);
+        self.planner.registry.remove(name);
         ended
     }
 
@@ -154,33 +149,100 @@ impl Communicator {
     /// kind of memory, and nothing else may use them until the call has run. Unless the call works in
     /// place they must not overlap.
     pub unsafe fn enqueue(&mut self, call: &Call, stream: RawStream) -> Result<()> {
-        let (rank, ranks) = (self.group.rank(), self.group.ranks());
-        call.check(rank, ranks)?;
-        self.check()?;
-        let (kind, size) = (call.collective as usize, call.size(ranks));
-        self.served.count(kind, size);
-        let _span = trace::span(Collective::NAMES[kind], Some(size));
-        if call.count == 0 {
-            return Ok(());
+        // SAFETY: passed on to the caller.
+        unsafe { self.enqueue_group(&[Request::Collective(*call)], &[stream]) }
+    }
+
+    /// Queues `requests` as NCCL runs a group: they wait for all `streams`, which then wait for them. The collectives
+    /// run in their order, and all ranks must group them alike. The sends and receives then all make progress
+    /// together. If any request is bad, none is queued.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`]. The streams must be all in one graph capture or in none.
+    pub unsafe fn enqueue_group(
+        &mut self,
+        requests: &[Request],
+        streams: &[RawStream],
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run(requests, streams, false) }
+    }
+
+    /// As [`Communicator::enqueue_group`], for a group in which another library queues kernels on the same streams
+    /// next. The sends and receives run beside those. The caller must then call `enqueue_group` on the same streams,
+    /// if only with no request, for them to wait for the sends and receives.
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue_group`].
+    pub unsafe fn enqueue_shared_group(
+        &mut self,
+        requests: &[Request],
+        streams: &[RawStream],
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run(requests, streams, true) }
+    }
+
+    unsafe fn run(
+        &mut self,
+        requests: &[Request],
+        streams: &[RawStream],
+        is_shared: bool,
+    ) -> Result<()> {
+        let (rank, ranks) = (self.group().rank(), self.group().ranks());
+        if streams.is_empty() {
+            return Err(Error::Usage("a group of calls needs a stream".to_owned()));
         }
-        let (schedule, [input, output]) =
-            schedule_and_buffers(call, &self.group, &self.repertoire, &self.registered);
-        let (program, geometry) = self.repertoire.fit(schedule, call);
-        let plan = Plan {
-            call,
-            schedule,
-            program,
-            geometry,
-            scratch: self.repertoire.scratch,
-            regions: [input, output, self.memory.main()],
-            queue_region: self.memory.for_queues(),
-        };
-        // SAFETY: the caller vouches for the buffers and the stream, and the windows outlive the runner.
+        for request in requests {
+            request.check(rank, ranks)?;
+            if let Some(transfer) = request.transfer().filter(|it| !self.can_transfer(it.peer)) {
+                return Err(Error::Usage(format!(
+                    "rank {rank} cannot send to rank {} or receive from it: that takes GPUs on one host or one rail, and enough GENEVER_SCRATCH",
+                    transfer.peer
+                )));
+            }
+        }
+        // Without a request it only orders the streams, which a failure does not prevent.
+        if !requests.is_empty() {
+            self.check()?;
+        }
+        requests.iter().for_each(|request| self.served.count(request.kind(), request.size(ranks)));
+        let name = if let [request] = requests { Request::NAMES[request.kind()] } else { "group" };
+        let _span =
+            trace::span(name, Some(requests.iter().map(|request| request.size(ranks)).sum()));
+        let planner = &self.planner;
+        // SAFETY: the caller vouches for the buffers and the streams, and the windows outlive the runner.
         unsafe {
             match &mut self.runner {
-                Runner::Cpu(runner) => runner.run(&plan),
-                Runner::Gpu(runner) => runner.enqueue(&plan, stream),
+                Runner::Cpu(runner) => requests
+                    .iter()
+                    .filter_map(|it| planner.plan(it))
+                    .try_for_each(|plan| runner.run(&plan)),
+                Runner::Gpu(runner) => runner.enqueue(planner, requests, streams, is_shared),
             }
+        }
+    }
+
+    /// Gives the kernels that `work` queues on `stream` their place in the order of this communicator's calls.
+    ///
+    /// # Safety
+    /// The stream must exist.
+    pub unsafe fn in_order<T>(&mut self, stream: RawStream, work: impl FnOnce() -> T) -> Result<T> {
+        let Runner::Gpu(runner) = &mut self.runner else { return Ok(work()) };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            runner.launcher.before_foreign_work(stream)?;
+            let result = work();
+            runner.launcher.after_foreign_work(stream)?;
+            Ok(result)
+        }
+    }
+
+    /// Returns true if all calls so far have ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        match &self.runner {
+            Runner::Cpu(_) => Ok(true),
+            Runner::Gpu(runner) => Ok(runner.launcher.is_idle()?),
         }
     }
 
@@ -211,55 +273,11 @@ impl Communicator {
     }
 }
 
-/// Chooses the schedule for a checked call, and locates its input and its output.
-fn schedule_and_buffers<'a>(
-    call: &Call,
-    group: &Group,
-    repertoire: &Repertoire,
-    registered: &'a [Registered],
-) -> (Schedule, [Region<'a>; 2]) {
-    let (inputs, outputs) = call.collective.multiples(group.ranks());
-    let region = |address: u64, multiple: usize| {
-        let length = (call.bytes() * multiple) as u64;
-        let before = if multiple < inputs.max(outputs) { group.rank() as u64 * length } else { 0 };
-        let base = address.wrapping_sub(before);
-        let holder = registered.iter().find(|it| it.holds(address, length));
-        Region { base, window: holder.map(|it| it.locate(base)) }
-    };
-    let (input, output) = (region(call.input, inputs), region(call.output, outputs));
-    let mut schedule = repertoire.topology.choose(call);
-    if let Schedule::Flat(spec) = &mut schedule {
-        spec.registered = repertoire.topology.uses_windows(call)
-            && output.window.is_some()
-            && (call.collective == Collective::Broadcast || input.window.is_some());
-        spec.registered &= spec.works_in_place() || input.base != output.base;
-    }
-    (schedule, [input, output])
-}
-
-impl Runner {
-    /// Creates queues to those peers of the schedules that are not mapped. Every rank must call this.
-    fn new(
-        group: &Group,
-        memory: &ScratchMemory,
-        repertoire: &Repertoire,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let unmapped = repertoire.peers().into_iter().filter(|&peer| !memory.mapping.has(peer));
-        let peers: Vec<_> = unmapped.map(|peer| peer as usize).collect();
-        if group.space().kind() == MemoryKind::Host {
-            return cpu::Runner::new(group, &Peers::List(peers)).map(Self::Cpu);
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if let Runner::Gpu(runner) = &self.runner {
+            runner.close(&self.planner);
         }
-        let most_peers =
-            group.all_gather("counting peers", peers.len())?.into_iter().max().unwrap_or(0);
-        let contexts = repertoire.contexts(most_peers);
-        let options = EndpointOptions { contexts, signals: 0, timeout: Some(timeout) };
-        // Where the CPU or a NIC moves all payloads, the engine kernel would only pass the WQEs on.
-        let needs_no_kernel = repertoire.topology.pinned || group.link(group.rank()) == Link::Verbs;
-        let rings = if needs_no_kernel { RingMemory::Pinned } else { RingMemory::Gpu };
-        let endpoint = Endpoint::with_sole_senders_to(group, &options, &Peers::List(peers), rings)?;
-        let runner = gpu::Runner::new(group, endpoint, &repertoire.programs);
-        group.agree("loading the collective kernel", runner).map(Self::Gpu)
     }
 }
 
@@ -279,16 +297,5 @@ impl Monitor {
         if let Some(endpoint) = self.0.upgrade() {
             endpoint.abort();
         }
-    }
-}
-
-impl Registered {
-    fn holds(&self, address: u64, length: u64) -> bool {
-        address.checked_sub(self.address).is_some_and(|at| at.saturating_add(length) <= self.length)
-    }
-
-    fn locate(&self, base: u64) -> InWindow<'_> {
-        let offset = base.wrapping_sub(self.address);
-        InWindow { window: &self.window, offset, mapping: &self.mapping }
     }
 }

@@ -73,7 +73,7 @@ impl Scratch {
                 channels = channels.min(bytes / least);
                 if channels == 0 {
                     return Err(Error::Usage(format!(
-                        "GENEVER_SCRATCH is {bytes} bytes, and {ranks} ranks need at least {least}"
+                        "GENEVER_SCRATCH leaves {bytes} bytes for slots, and {ranks} ranks need at least {least}"
                     )));
                 }
             }

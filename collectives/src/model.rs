@@ -6,11 +6,13 @@ use crate::choice::Topology;
 use crate::encode::Code;
 use crate::repertoire::Repertoire;
 use crate::schedule::{Cluster, Program, Schedule, TwoLevel};
+use crate::scratch::Split;
 use crate::{Call, Collective, Datatype};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
+const SCRATCH: usize = 128 * MIB;
 /// The send and completion rings of a queue of the default depth.
 const RING_BYTES: usize = 2 * 128 * 64;
 
@@ -18,7 +20,8 @@ const RING_BYTES: usize = 2 * 128 * 64;
 fn repertoire(sizes: &[usize], rank: u32) -> Repertoire {
     let topology =
         Topology { cluster: Cluster::of_sizes(sizes, true, true), mapped: false, pinned: false };
-    Repertoire::new(topology, rank, (128 * MIB, None), 132).unwrap()
+    let slots = Split::new(SCRATCH, &topology).slots;
+    Repertoire::new(topology, rank, (slots, None), 132).unwrap()
 }
 
 /// A call whose longer buffer has `size` bytes.
@@ -124,8 +127,8 @@ fn memory_row(repertoire: &Repertoire) -> String {
     let mut code = Code::default();
     repertoire.programs.values().for_each(|program| _ = code.add(program));
     let (hosts, pairs) = (repertoire.topology.cluster.hosts(), queue_pairs(repertoire));
-    let [rings, scratch, code] = [pairs * RING_BYTES, repertoire.scratch.bytes(), code.image.len()]
-        .map(|bytes| amount(bytes as f64));
+    let [rings, scratch, code] =
+        [pairs * RING_BYTES, SCRATCH, code.image.len()].map(|bytes| amount(bytes as f64));
     format!("| {hosts} | {} | {pairs} | {rings} | {scratch} | {code} |\n", hosts - 1)
 }
 

@@ -17,11 +17,10 @@ pub struct Repertoire {
     pub topology: Topology,
     pub scratch: Scratch,
     pub programs: HashMap<Schedule, Program>,
-    rank: u32,
 }
 
 impl Repertoire {
-    /// `windows` are the sizes of the main window of scratch memory and of any pinned one.
+    /// `windows` are the bytes for slots in the main window of scratch memory and in any pinned one.
     pub fn new(
         topology: Topology,
         rank: u32,
@@ -33,7 +32,7 @@ impl Repertoire {
         let channels = topology.max_channels().min(max_channels);
         let scratch =
             Scratch::new(windows, channels, programs.values().map(|program| program.outline))?;
-        Ok(Self { topology, scratch, programs, rank })
+        Ok(Self { topology, scratch, programs })
     }
 
     /// The ranks that this one sends to or fetches from in any schedule.
@@ -52,14 +51,5 @@ impl Repertoire {
         let program = &self.programs[&schedule];
         let pieces = self.topology.min_piece_bytes()..=self.topology.max_piece_bytes();
         (program, Geometry::new(call, program, &self.scratch, pieces))
-    }
-
-    /// The bytes of payload that this rank moves to or from other hosts for `call`, under `schedule`.
-    pub fn bytes_between_hosts(&self, schedule: Schedule, call: &Call) -> u64 {
-        if call.count == 0 {
-            return 0;
-        }
-        let ((program, geometry), cluster) = (self.fit(schedule, call), &self.topology.cluster);
-        geometry.traffic(program, |peer| cluster.host_of(peer) != cluster.host_of(self.rank))
     }
 }

@@ -72,6 +72,9 @@ __device__ inline Segment load_fresh(const Segment* at) {
   return value;
 }
 
+// A volatile store, for data that others poll. It orders nothing, and each of its 8-byte halves lands whole.
+__device__ inline void store_fresh(Segment* at, Segment value) { store_register(at, value); }
+
 template <typename T>
 __device__ inline T load_fresh(const T* at) {
   return *static_cast<const volatile T*>(at);

@@ -80,9 +80,9 @@ __device__ inline bool fail(const genever_device& device, Failure failure, u32 s
 }
 
 // Spins until `condition()` holds, and returns true. Returns false if the status word is set, or after the
-// timeout, which it records as `failure`.
+// timeout, which it records as `failure`. The condition may change `subject`.
 template <typename Condition>
-__device__ inline bool until(const genever_device& device, Condition condition, Failure failure, u32 subject) {
+__device__ inline bool until(const genever_device& device, Condition condition, Failure failure, const u32& subject) {
   u64 since = 0;
 #pragma unroll 1
   for (u32 spins = 1; !condition(); spins++) {

@@ -162,6 +162,11 @@ impl Context {
         self.gpu
     }
 
+    /// Returns a number that no other living context has. All holders of a primary context get the same.
+    pub(crate) fn id(&self) -> usize {
+        self.raw as usize
+    }
+
     /// Runs `work` with this context current, then restores the thread's state. Capture mode is
     /// relaxed meanwhile, so that `work` cannot spoil a graph that the application is capturing.
     pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -2,9 +2,10 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUfunction, CUmodule, CUresult, CUstream, CUstream_flags};
+use parking_lot::Mutex;
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::driver::{Result, check, cuda, released};
@@ -167,6 +168,25 @@ impl Module {
         // SAFETY: the output is a local and the text is terminated.
         context.enter(|| unsafe { cuda!(cuModuleLoadData(&mut raw, ptx.as_ptr().cast())) })?;
         Ok(Arc::new(Self { raw, context: context.clone() }))
+    }
+
+    /// As [`Module::load`], unless the GPU's context has the module from an earlier call. A load waits for running
+    /// kernels, and compiles the PTX if the driver has not cached it.
+    pub(crate) fn shared(context: &Arc<Context>, ptx: &'static CStr) -> Result<Arc<Self>> {
+        type Loaded = (usize, &'static CStr, Weak<Module>);
+        static LOADED: Mutex<Vec<Loaded>> = Mutex::new(Vec::new());
+        let is_it = |&&(of, text, _): &&Loaded| of == context.id() && std::ptr::eq(text, ptx);
+        if let Some(module) =
+            LOADED.lock().iter().filter(is_it).find_map(|(.., module)| module.upgrade())
+        {
+            return Ok(module);
+        }
+        // The list is not locked meanwhile, since the load may wait for another rank of this process.
+        let module = Self::load(context, ptx)?;
+        let mut loaded = LOADED.lock();
+        loaded.retain(|(.., module)| module.strong_count() > 0);
+        loaded.push((context.id(), ptx, Arc::downgrade(&module)));
+        Ok(module)
     }
 
     /// Loads the kernel now: a lazy load at its first launch would wait for running kernels.

@@ -1,21 +1,20 @@
 //! Keeping launches in the order of their calls, whichever streams and graphs they go to.
 //!
-//! Each launch waits for an event that the one before it records. A graph does both in nodes of its
-//! own, so its replays are ordered too. Where SMs are reserved, the launch runs on a stream of
-//! ours, which forks from the application's stream and joins it again.
+//! Each batch of launches waits for an event that the one before it records, unless both are on one stream. A graph
+//! waits in a node before its first launch and records in a node after its last, so its replays are ordered
+//! too, and nothing lies between its kernels. Where SMs are reserved, the launches run on a stream of ours, which
+//! forks from the application's stream and joins it again.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    self, CUevent, CUevent_flags, CUevent_record_flags, CUevent_wait_flags, CUresult,
-    CUstreamCaptureStatus,
+    self, CUevent, CUevent_flags, CUevent_wait_flags, CUgraphNode, CUresult, CUstreamCaptureStatus,
 };
 
 use crate::driver::{Result, check, cuda, released};
 use crate::{Context, RawStream, Stream};
 
-const RECORD_IN_A_NODE: u32 = CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
 const WAIT_IN_A_NODE: u32 = CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32;
 
 #[derive(Debug)]
@@ -40,9 +39,9 @@ impl Event {
 
     /// # Safety
     /// Here and below: the stream exists, and the context is current.
-    unsafe fn record(&self, stream: RawStream, flags: u32) -> Result<()> {
+    unsafe fn record(&self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { cuda!(cuEventRecordWithFlags(self.raw, stream.raw(), flags)) }
+        unsafe { cuda!(cuEventRecordWithFlags(self.raw, stream.raw(), 0)) }
     }
 
     unsafe fn wait_on(&self, stream: RawStream, flags: u32) -> Result<()> {
@@ -53,7 +52,7 @@ impl Event {
     /// Makes `later` wait for the work that is queued on `earlier` now.
     unsafe fn chain(&self, earlier: RawStream, later: RawStream) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { self.record(earlier, 0).and_then(|()| self.wait_on(later, 0)) }
+        unsafe { self.record(earlier).and_then(|()| self.wait_on(later, 0)) }
     }
 }
 
@@ -64,65 +63,229 @@ impl Drop for Event {
     }
 }
 
+/// The node in which a graph that is being captured records the event of its latest launch.
+#[derive(Debug)]
+struct RecordNode {
+    capture: u64,
+    node: usize,
+    /// The nodes that it depends on.
+    after: Vec<usize>,
+}
+
+impl RecordNode {
+    /// Makes `known`, or a new node if that is of another capture, record `event` after what `stream` holds.
+    ///
+    /// # Safety
+    /// The stream must be capturing, and its context be current.
+    unsafe fn place(known: &mut Option<Self>, event: &Event, stream: RawStream) -> Result<()> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut capture, mut graph, mut nodes, mut count) = (0, null_mut(), std::ptr::null(), 0);
+        // SAFETY: the outputs are locals. The driver's list stays valid until the next call on the stream, and
+        // a graph keeps its nodes while it is being captured.
+        unsafe {
+            cuda!(cuStreamGetCaptureInfo_v2(
+                stream.raw(),
+                &mut status,
+                &mut capture,
+                &mut graph,
+                &mut nodes,
+                &mut count
+            ))?;
+            let after: Vec<_> = (0..count).map(|index| *nodes.add(index) as usize).collect();
+            let mut node = null_mut();
+            if let Some(old) = known.take().filter(|known| known.capture == capture) {
+                node = old.node as CUgraphNode;
+                for from in old.after {
+                    cuda!(cuGraphRemoveDependencies(graph, &(from as CUgraphNode), &node, 1))?;
+                }
+                for &from in &after {
+                    cuda!(cuGraphAddDependencies(graph, &(from as CUgraphNode), &node, 1))?;
+                }
+            } else {
+                cuda!(cuGraphAddEventRecordNode(
+                    &mut node,
+                    graph,
+                    after.as_ptr().cast(),
+                    count,
+                    event.raw
+                ))?;
+            }
+            *known = Some(Self { capture, node: node as usize, after });
+        }
+        Ok(())
+    }
+}
+
 /// The order of one communicator's launches. Dropping it waits for them.
 #[derive(Debug)]
 pub(crate) struct LaunchOrder {
     /// Recorded after the latest launch that was queued or replayed.
     latest: Event,
-    /// Recorded after the latest launch of the capture whose id is `capture`.
+    /// The id of the stream that `latest` was last recorded on outside a graph.
+    latest_stream: Option<u64>,
+    /// Recorded after the latest launch of the capture that `record_node` is in.
     captured: Event,
+    record_node: Option<RecordNode>,
+    /// Whether any launch has been captured.
+    has_graphs: bool,
+    /// Chains one stream to another.
+    handoff: Event,
+    /// Streams of ours, on the reserved SMs if there are any: one for plain launches and one that joins captures.
+    own_streams: Option<[Stream; 2]>,
+    /// Whether all launches run on those.
+    is_reserved: bool,
+    /// The stream of ours with launches that no stream of the application waits for yet.
+    branch: Option<RawStream>,
+    /// The capture of the current batch.
     capture: Option<u64>,
-    /// Two streams on the reserved SMs, one for plain launches and one that joins captures, and the
-    /// event that chains them to the application's stream.
-    reserved_streams: Option<([Stream; 2], Event)>,
 }
 
 impl LaunchOrder {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let reserved_streams = || -> Result<_> {
-            Ok(([Stream::reserved(context)?, Stream::reserved(context)?], Event::new(context)?))
-        };
         Ok(Self {
             latest: Event::new(context)?,
+            latest_stream: None,
             captured: Event::new(context)?,
+            record_node: None,
+            has_graphs: false,
+            handoff: Event::new(context)?,
+            own_streams: None,
+            is_reserved: context.reservation().is_some(),
+            branch: None,
             capture: None,
-            reserved_streams: context.reservation().map(|_| reserved_streams()).transpose()?,
         })
     }
 
-    /// Calls `launch` with the stream on which it must queue its work.
+    /// Calls `launch` with the stream on which it must queue its work. That work follows all `streams` and the
+    /// earlier launches, and the streams follow it.
+    ///
+    /// # Safety
+    /// The streams must exist.
+    pub unsafe fn enqueue<T>(
+        &mut self,
+        streams: &[RawStream],
+        launch: impl FnOnce(&mut Self, RawStream) -> T,
+    ) -> Result<T> {
+        let (&first, others) = streams.split_first().expect("a batch has a stream");
+        // SAFETY: the caller vouches for `streams`, the others are ours, and the context is current.
+        self.latest.context.clone().enter(|| unsafe {
+            for stream in others.iter().copied().chain(self.branch.take()) {
+                self.handoff.chain(stream, first)?;
+            }
+            let id = self.wait_for_latest(first)?;
+            let result = if self.is_reserved {
+                let reserved = self.fork(first)?;
+                let result = launch(self, reserved);
+                // After `branch_from`, the join is left to the next batch.
+                if self.branch.is_none() {
+                    self.handoff.chain(reserved, first)?;
+                }
+                result
+            } else {
+                launch(self, first)
+            };
+            let event = self.record_latest(first, id)?;
+            others.iter().try_for_each(|&stream| event.wait_on(stream, 0))?;
+            Ok(result)
+        })
+    }
+
+    /// Makes `stream` wait for the launches so far.
     ///
     /// # Safety
     /// The stream must exist.
-    pub unsafe fn enqueue(
-        &mut self,
-        stream: RawStream,
-        launch: impl FnOnce(RawStream) -> Result<()>,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for `stream`, the others are ours, and the context is current.
-        self.latest.context.enter(|| unsafe {
-            let capture = capture_of(stream)?;
-            match capture {
+    pub unsafe fn hold(&mut self, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller, and the context is current.
+        self.latest.context.clone().enter(|| unsafe { self.wait_for_latest(stream).map(drop) })
+    }
+
+    /// Makes later launches wait for what `stream` holds now, which must follow the launches so far.
+    ///
+    /// # Safety
+    /// The stream must exist.
+    pub unsafe fn follow(&mut self, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller, and the context is current.
+        self.latest.context.clone().enter(|| unsafe {
+            let id = self.identify(stream)?;
+            self.record_latest(stream, id).map(drop)
+        })
+    }
+
+    /// Within [`LaunchOrder::enqueue`]: returns a stream that follows `stream`, and that only the next batch joins.
+    ///
+    /// # Safety
+    /// `stream` must be the one that `enqueue` has passed.
+    pub unsafe fn branch_from(&mut self, stream: RawStream) -> Result<RawStream> {
+        // SAFETY: passed on to the caller.
+        let branch = if self.is_reserved { stream } else { unsafe { self.fork(stream)? } };
+        Ok(*self.branch.insert(branch))
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.capture.is_some()
+    }
+
+    /// Returns a stream of ours that follows `stream`.
+    ///
+    /// # Safety
+    /// Here and below: the stream exists, and the context is current.
+    unsafe fn fork(&mut self, stream: RawStream) -> Result<RawStream> {
+        let context = &self.latest.context;
+        let streams = match &self.own_streams {
+            Some(streams) => streams,
+            None => {
+                self.own_streams.insert([Stream::reserved(context)?, Stream::reserved(context)?])
+            }
+        };
+        let own = streams[usize::from(self.capture.is_some())].raw();
+        // SAFETY: passed on to the caller.
+        unsafe { self.handoff.chain(stream, own).map(|()| own) }
+    }
+
+    /// Notes which capture `stream` is in. Returns its id if it is in none.
+    unsafe fn identify(&mut self, stream: RawStream) -> Result<Option<u64>> {
+        let mut id = 0;
+        // SAFETY: passed on to the caller, and the output is a local.
+        unsafe {
+            self.capture = capture_of(stream)?;
+            if self.capture.is_some() {
+                return Ok(None);
+            }
+            cuda!(cuStreamGetId(stream.raw(), &mut id))?;
+        }
+        Ok(Some(id))
+    }
+
+    /// Returns what [`LaunchOrder::identify`] does.
+    unsafe fn wait_for_latest(&mut self, stream: RawStream) -> Result<Option<u64>> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let id = self.identify(stream)?;
+            match self.capture {
+                // A replay may have recorded the event on any stream.
+                None if id == self.latest_stream && !self.has_graphs => {}
                 None => self.latest.wait_on(stream, 0)?,
-                Some(_) if capture == self.capture => self.captured.wait_on(stream, 0)?,
+                capture if capture == self.record_node.as_ref().map(|it| it.capture) => {
+                    self.captured.wait_on(stream, 0)?
+                }
                 Some(_) => self.latest.wait_on(stream, WAIT_IN_A_NODE)?,
             }
-            match &self.reserved_streams {
-                None => launch(stream)?,
-                Some((streams, handoff)) => {
-                    let reserved = streams[usize::from(capture.is_some())].raw();
-                    handoff.chain(stream, reserved)?;
-                    launch(reserved)?;
-                    handoff.chain(reserved, stream)?;
-                }
+            Ok(id)
+        }
+    }
+
+    /// Returns the event that other streams can wait for. `id` is what [`LaunchOrder::identify`] has returned.
+    unsafe fn record_latest(&mut self, stream: RawStream, id: Option<u64>) -> Result<&Event> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if id.is_some() {
+                self.latest_stream = id;
+                return self.latest.record(stream).map(|()| &self.latest);
             }
-            if capture.is_none() {
-                return self.latest.record(stream, 0);
-            }
-            self.capture = capture;
-            self.latest.record(stream, RECORD_IN_A_NODE)?;
-            self.captured.record(stream, 0)
-        })
+            self.has_graphs = true;
+            RecordNode::place(&mut self.record_node, &self.latest, stream)?;
+            self.captured.record(stream).map(|()| &self.captured)
+        }
     }
 
     pub fn is_idle(&self) -> Result<bool> {

@@ -47,7 +47,7 @@ pub struct Prober {
 impl Prober {
     /// Loads the kernel into `context`.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let kernel = Module::load(context, ptx!("probe.ptx"))?.kernel(c"genever_probe")?;
+        let kernel = Module::shared(context, ptx!("probe.ptx"))?.kernel(c"genever_probe")?;
         Ok(Self { stream: Stream::new(context)?, kernel, context: context.clone() })
     }
 

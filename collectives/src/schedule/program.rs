@@ -31,6 +31,8 @@ pub struct Stage {
 pub struct Outline {
     pub collective: Collective,
     pub root: u32,
+    /// Whether only the root has an output.
+    pub is_for_root: bool,
     pub ranks: u32,
     pub registered: bool,
     pub works_in_place: bool,
@@ -56,6 +58,7 @@ impl From<&ScheduleSpec> for Outline {
         Self {
             collective: spec.collective,
             root: spec.root,
+            is_for_root: false,
             ranks: spec.ranks,
             registered: spec.registered,
             works_in_place: spec.works_in_place(),

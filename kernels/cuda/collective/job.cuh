@@ -1,4 +1,4 @@
-// What the host tells the collective kernel. `src/collective.rs` declares and explains the same.
+// What the host tells the collective kernel. `src/collective/mod.rs` declares and explains the same.
 #pragma once
 
 #include "genever.cuh"

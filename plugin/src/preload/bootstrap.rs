@@ -6,12 +6,13 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use genever_collectives::Communicator;
 use genever_collectives::tuning::{DataPath, Placement, Table};
+use genever_collectives::{Communicator, Options};
 use genever_gin_abi::nccl::Status;
 use genever_kernels::{Context, Stream};
 use genever_transport::{DropIn, Error, Group, Result, Settings, Space};
 
+use super::config::Config;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer};
 use super::shadow::{Policy, log_span};
 use super::support;
@@ -73,8 +74,21 @@ impl<'a> Bootstrap<'a> {
 
     /// Connects Genever's communicator. Returns `None` if the collectives are left to NCCL. An
     /// error means that NCCL's communicator is out of step with its peers, and cannot be used.
-    pub fn connect(&self, rank: usize, ranks: usize) -> Result<Option<(Communicator, Policy)>> {
-        match self.attempt(rank, ranks) {
+    pub fn connect(
+        &self,
+        rank: usize,
+        ranks: usize,
+        config: Config,
+    ) -> Result<Option<(Communicator, Policy)>> {
+        if config.wants_no_sms {
+            let _span = log_span(self.comm, rank).entered();
+            tracing::info!(
+                ranks,
+                "NCCL keeps the collectives, since the communicator's CTA policy is ZERO"
+            );
+            return Ok(None);
+        }
+        match self.attempt(rank, ranks, config.max_blocks) {
             Ok(Some(served)) => return Ok(Some(served)),
             Ok(None) => {
                 let _span = log_span(self.comm, rank).entered();
@@ -93,7 +107,12 @@ impl<'a> Bootstrap<'a> {
     }
 
     /// Returns `None` if the policy is `auto` and no collective was measured faster on such a job.
-    fn attempt(&self, rank: usize, ranks: usize) -> Result<Option<(Communicator, Policy)>> {
+    fn attempt(
+        &self,
+        rank: usize,
+        ranks: usize,
+        max_blocks: u32,
+    ) -> Result<Option<(Communicator, Policy)>> {
         let is_auto = self.settings.drop_in == DropIn::Auto;
         let tuning = self.settings.tuning.as_deref();
         // The built-in table covers only a few job sizes. Any other job can decide without
@@ -117,7 +136,9 @@ impl<'a> Bootstrap<'a> {
             let group = Group::join(rank, &space, self.settings, all_gather, &aborted)?;
             group.agree("reserving SMs", reserved)?;
             // As under NCCL, a kernel waits for a slow rank until the communicator is aborted.
-            Communicator::new(&group, Duration::MAX)
+            let mut options = Options::new(Duration::MAX);
+            options.max_blocks = max_blocks;
+            Communicator::with_options(&group, &options)
         };
         if !is_auto {
             return Ok(Some((join()?, Policy::Always)));

@@ -7,7 +7,6 @@
 use std::ffi::{c_char, c_int};
 
 use genever_gin_abi::nccl::Status;
-use genever_kernels::RawStream;
 
 use super::intercept;
 use super::nccl::{Comm, Function, Pointer};
@@ -30,11 +29,6 @@ forward! {
     ncclCommQueryProperties(comm: Comm, properties: Pointer);
     ncclCommSuspend(comm: Comm, flags: c_int);
     ncclCommResume(comm: Comm);
-    ncclReduce(
-        input: Pointer, output: Pointer, count: usize, datatype: c_int, op: c_int, root: c_int, comm: Comm,
-        stream: RawStream);
-    ncclSend(input: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream);
-    ncclRecv(output: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream);
 }
 
 #[unsafe(no_mangle)]

@@ -1,28 +1,27 @@
 //! `ncclGroupStart` and `ncclGroupEnd`: inside a group, Genever's work is deferred to the group's
 //! end, as NCCL's is.
 //!
-//! Our collectives are launched before NCCL's share of the group, just as NCCL runs a group's
-//! collectives before its sends and receives. Work that needs the peers (connecting, and
-//! registering windows) comes after NCCL's share. It runs on one thread for each communicator,
-//! because the calling thread may be driving several ranks.
+//! [`calls`] launches the collectives. Work that needs the peers (connecting, and registering windows)
+//! comes after NCCL's share. It runs on one thread for each communicator, because the calling thread may
+//! be driving several ranks.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use genever_collectives::{Call, RawStream};
 use genever_gin_abi::nccl::Status;
 use genever_transport::{Error, Result};
 
 use super::init::{self, PendingInit};
-use super::intercept;
 use super::nccl::{self, Pointer};
 use super::shadow::{Shadow, Window};
+use super::{calls, intercept};
 
 /// Work that Genever does after NCCL has done its part of a call.
 pub enum DeferredOp {
     Connect(PendingInit),
     Register(Arc<Shadow>, Window),
+    Finalize(Arc<Shadow>),
     /// Drops a shadow. Freeing GPU memory waits for the device, so NCCL must have ended its kernels
     /// first.
     Release(#[expect(dead_code, reason = "dropping it is the point")] Arc<Shadow>),
@@ -30,27 +29,18 @@ pub enum DeferredOp {
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static CALLS: RefCell<Vec<(Arc<Shadow>, Call, RawStream)>> = const { RefCell::new(Vec::new()) };
     static DEFERRED_OPS: RefCell<Vec<DeferredOp>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Launches a call, now or at the end of the group.
-///
-/// # Safety
-/// The caller must follow NCCL's API contract for the call.
-pub unsafe fn launch(shadow: Arc<Shadow>, call: Call, stream: RawStream) -> Result<()> {
-    if DEPTH.get() == 0 {
-        // SAFETY: passed on to the caller.
-        return unsafe { shadow.launch(&call, stream) };
-    }
-    CALLS.with_borrow_mut(|calls| calls.push((shadow, call, stream)));
-    Ok(())
+/// Returns true between the outermost `ncclGroupStart` and its `ncclGroupEnd`.
+pub fn is_open() -> bool {
+    DEPTH.get() > 0
 }
 
 /// Runs `ops` now, or at the end of the group, unless `status` says that NCCL's part of the call
 /// failed.
 pub fn run_or_defer(status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Result<Status> {
-    if DEPTH.get() == 0 {
+    if !is_open() {
         return run_ops(status, ops);
     }
     if nccl::is_ok_or_in_progress(status) {
@@ -59,7 +49,7 @@ pub fn run_or_defer(status: Status, ops: impl IntoIterator<Item = DeferredOp>) -
     Ok(status)
 }
 
-fn run_ops(status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Result<Status> {
+fn run_ops(mut status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Result<Status> {
     if !nccl::is_ok_or_in_progress(status) {
         return Ok(status);
     }
@@ -71,6 +61,7 @@ fn run_ops(status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Result<
             DeferredOp::Register(shadow, window) => {
                 windows.entry(shadow.comm).or_insert((shadow, Vec::new())).1.push(window);
             }
+            DeferredOp::Finalize(shadow) => status = shadow.finalize()?.unwrap_or(status),
             DeferredOp::Release(_) => {}
         }
     }
@@ -118,30 +109,20 @@ unsafe extern "C" fn ncclGroupEnd() -> Status {
             // SAFETY: the caller follows NCCL's API contract.
             return unsafe { nccl::group_end() };
         }
-        // Draining keeps the list's memory for the next group.
-        let launched = CALLS.try_with(|calls| {
-            // SAFETY: NCCL's API contract keeps each call's arguments valid until its group has
-            // ended.
-            calls
-                .borrow_mut()
-                .drain(..)
-                .try_for_each(|(shadow, call, stream)| unsafe { shadow.launch(&call, stream) })
-        });
         // SAFETY: the caller follows NCCL's API contract.
-        let status = run_ops(unsafe { nccl::group_end()? }, take_deferred_ops());
-        launched.unwrap_or(Ok(())).and(status)
+        unsafe { calls::end_group(true, || run_ops(nccl::group_end()?, take_deferred_ops())) }
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGroupSimulateEnd(info: Pointer) -> Status {
     intercept("ncclGroupSimulateEnd", || {
-        let outermost = leave_group();
-        if outermost {
-            CALLS.with_borrow_mut(Vec::clear);
-        }
         // SAFETY: the caller follows NCCL's API contract.
-        let status = unsafe { nccl::group_simulate_end(info)? };
-        if outermost { run_ops(status, take_deferred_ops()) } else { Ok(status) }
+        let real = || unsafe { nccl::group_simulate_end(info) };
+        if !leave_group() {
+            return real();
+        }
+        // SAFETY: no call is launched.
+        unsafe { calls::end_group(false, || run_ops(real()?, take_deferred_ops())) }
     })
 }

@@ -13,6 +13,7 @@ use genever_transport::{Error, Result};
 use parking_lot::Mutex;
 
 use super::bootstrap::{Bootstrap, POLL};
+use super::config::Config;
 use super::nccl::{self, Comm, IN_PROGRESS};
 use super::shadow::Shadow;
 use crate::edge::entry;
@@ -29,6 +30,7 @@ pub struct PendingInit {
     /// The communicator whose state shows when NCCL has finished: the parent, or the new one
     /// itself.
     pub polled: Comm,
+    pub config: Config,
 }
 
 /// For each running set-up thread: the communicator that it polls, and the flag that aborts it.
@@ -107,7 +109,12 @@ impl PendingInit {
             return Ok(());
         }
         let (rank, ranks) = (bootstrap.query(nccl::user_rank)?, bootstrap.query(nccl::count)?);
-        Shadow::add(comm, rank, ranks, bootstrap.connect(rank, ranks)?);
+        // NCCL serves a lone rank with at most a copy.
+        if ranks > 1 {
+            // By now NCCL has copied its files of settings into the environment.
+            let config = self.config.overridden(|name| std::env::var(name).ok());
+            Shadow::add(comm, config, rank, ranks, bootstrap.connect(rank, ranks, config)?);
+        }
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use genever_gin_abi::nccl::Status;
 use genever_transport::{DropIn, Result};
 
+use super::config::Config;
 use super::group::{DeferredOp, run_or_defer};
 use super::init::{self, PendingInit};
 use super::intercept;
@@ -45,7 +46,7 @@ fn leak_slot(comm: Comm) -> &'static AtomicUsize {
 /// communicator has been created.
 unsafe fn create_comm(
     name: &str,
-    parent: Comm,
+    (parent, config): (Comm, Pointer),
     output: *mut Comm,
     real: impl FnOnce(*mut Comm) -> Result<Status>,
 ) -> Status {
@@ -58,9 +59,12 @@ unsafe fn create_comm(
         let comm = Comm(created.load(Ordering::Acquire));
         // SAFETY: passed on to the caller.
         unsafe { output.write(comm) };
+        // SAFETY: passed on to the caller.
+        let config = unsafe { Config::read(config) };
+        let config = config.or_else(|| Some(Shadow::find(parent)?.config)).unwrap_or_default();
         let pending = match comm == Comm::default() {
-            true => PendingInit { created, output: Some(output as usize), polled: parent },
-            false => PendingInit { created, output: None, polled: comm },
+            true => PendingInit { created, output: Some(output as usize), polled: parent, config },
+            false => PendingInit { created, output: None, polled: comm, config },
         };
         run_or_defer(status, [DeferredOp::Connect(pending)])
     })
@@ -75,7 +79,7 @@ unsafe extern "C" fn ncclCommInitRank(
 ) -> Status {
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommInitRank", Comm::default(), comm, |at| {
+        create_comm("ncclCommInitRank", (Comm::default(), std::ptr::null_mut()), comm, |at| {
             nccl::init_rank(at, ranks, id, rank)
         })
     }
@@ -91,7 +95,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
 ) -> Status {
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommInitRankConfig", Comm::default(), comm, |at| {
+        create_comm("ncclCommInitRankConfig", (Comm::default(), config), comm, |at| {
             nccl::init_rank_config(at, ranks, id, rank, config)
         })
     }
@@ -108,7 +112,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
 ) -> Status {
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommInitRankScalable", Comm::default(), comm, |at| {
+        create_comm("ncclCommInitRankScalable", (Comm::default(), config), comm, |at| {
             nccl::init_rank_scalable(at, ranks, rank, id_count, ids, config)
         })
     }
@@ -130,6 +134,7 @@ unsafe extern "C" fn ncclCommInitAll(comms: *mut Comm, count: c_int, devices: Po
                 created: leak_slot(comm),
                 output: None,
                 polled: comm,
+                config: Config::default(),
             })
         };
         run_or_defer(status, created.iter().map(connect))
@@ -146,7 +151,9 @@ unsafe extern "C" fn ncclCommSplit(
 ) -> Status {
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommSplit", parent, comm, |at| nccl::split(parent, color, key, at, config))
+        create_comm("ncclCommSplit", (parent, config), comm, |at| {
+            nccl::split(parent, color, key, at, config)
+        })
     }
 }
 
@@ -166,7 +173,7 @@ unsafe extern "C" fn ncclCommShrink(
     }
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommShrink", parent, comm, |at| {
+        create_comm("ncclCommShrink", (parent, config), comm, |at| {
             nccl::shrink(parent, excluded, count, at, config, flags)
         })
     }
@@ -183,7 +190,7 @@ unsafe extern "C" fn ncclCommGrow(
 ) -> Status {
     // SAFETY: the caller follows NCCL's API contract.
     unsafe {
-        create_comm("ncclCommGrow", parent, comm, |at| {
+        create_comm("ncclCommGrow", (parent, config), comm, |at| {
             nccl::grow(parent, ranks, id, rank, at, config)
         })
     }
@@ -202,6 +209,14 @@ fn end_comm(name: &str, comm: Comm, abort: bool, real: impl FnOnce() -> Result<S
             shadow.abort();
         }
         run_or_defer(real()?, shadow.map(DeferredOp::Release))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclCommFinalize(comm: Comm) -> Status {
+    intercept("ncclCommFinalize", || {
+        // SAFETY: the caller follows NCCL's API contract.
+        run_or_defer(unsafe { nccl::finalize(comm)? }, Shadow::find(comm).map(DeferredOp::Finalize))
     })
 }
 
@@ -240,11 +255,16 @@ unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, error: *mut Status) -> St
             *state = IN_PROGRESS;
             return Ok(Status::SUCCESS);
         }
-        // SAFETY: the caller follows NCCL's API contract.
-        let status = unsafe { nccl::get_async_error(comm, state)? };
-        if let Some(shadow) = Shadow::find(comm).filter(|_| *state == Status::SUCCESS) {
-            *state = shadow.state();
-        }
+        let mut status = Status::SUCCESS;
+        let mut of_nccl = || {
+            // SAFETY: the caller follows NCCL's API contract.
+            status = unsafe { nccl::get_async_error(comm, state)? };
+            Ok(*state)
+        };
+        *state = match Shadow::find(comm) {
+            Some(shadow) => shadow.state(of_nccl)?,
+            None => of_nccl()?,
+        };
         Ok(status)
     })
 }

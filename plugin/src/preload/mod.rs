@@ -8,7 +8,9 @@
 //! Every exported function is `unsafe`: its caller must follow the contract in `nccl.h`.
 
 mod bootstrap;
+mod calls;
 mod collectives;
+mod config;
 mod forwarded;
 mod group;
 mod init;

@@ -141,6 +141,7 @@ functions! {
         parent: Comm, excluded: Pointer, count: c_int, comm: *mut Comm, config: Pointer, flags: c_int);
     grow = pncclCommGrow(
         parent: Comm, ranks: c_int, id: Pointer, rank: c_int, comm: *mut Comm, config: Pointer);
+    finalize = pncclCommFinalize(comm: Comm);
     destroy = pncclCommDestroy(comm: Comm);
     abort = pncclCommAbort(comm: Comm);
     revoke = pncclCommRevoke(comm: Comm, flags: c_int);
@@ -158,6 +159,11 @@ functions! {
         input: Pointer, output: Pointer, count: usize, datatype: c_int, op: c_int, comm: Comm, stream: RawStream);
     reduce_scatter = pncclReduceScatter(
         input: Pointer, output: Pointer, count: usize, datatype: c_int, op: c_int, comm: Comm, stream: RawStream);
+    reduce = pncclReduce(
+        input: Pointer, output: Pointer, count: usize, datatype: c_int, op: c_int, root: c_int, comm: Comm,
+        stream: RawStream);
+    send = pncclSend(input: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream);
+    receive = pncclRecv(output: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream);
     all_gather = pncclAllGather(
         input: Pointer, output: Pointer, count: usize, datatype: c_int, comm: Comm, stream: RawStream);
     all_to_all = pncclAlltoAll(

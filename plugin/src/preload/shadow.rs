@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use genever_collectives::tuning::Gains;
-use genever_collectives::{Call, Collective, Communicator, Monitor, RawStream, Registration};
+use genever_collectives::{Communicator, Monitor, RawStream, Registration, Request};
 use genever_gin_abi::nccl::Status;
 use genever_telemetry::{Calls, Outcome, trace};
 use genever_transport::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 
-use super::nccl::{self, Comm};
+use super::config::Config;
+use super::nccl::{self, Comm, IN_PROGRESS};
 use crate::edge::entry;
 
 static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
@@ -41,6 +42,7 @@ pub struct Window {
 /// Genever's state for one of NCCL's communicators.
 pub struct Shadow {
     pub comm: Comm,
+    pub config: Config,
     rank: usize,
     ranks: usize,
     /// `None` if every call is passed on to NCCL.
@@ -62,27 +64,55 @@ struct Service {
     communicator: Mutex<Communicator>,
     /// The registered windows, by NCCL's handle.
     windows: Mutex<BTreeMap<usize, Registration>>,
+    /// The streams on which NCCL has yet to launch its share of a non-blocking call.
+    unjoined: Mutex<Vec<RawStream>>,
+    /// Whether a non-blocking `ncclCommFinalize` waits for our kernels.
+    is_finalizing: AtomicBool,
 }
 
 impl Service {
-    fn wants(&self, call: &Call) -> bool {
-        match &self.policy {
-            Policy::Always => true,
+    fn wants(&self, request: &Request) -> bool {
+        match (&self.policy, request) {
+            (Policy::Always, _) => {
+                request.transfer().is_none_or(|it| self.communicator.lock().can_transfer(it.peer))
+            }
             // On windows, NCCL runs other kernels than those that the tuning table measured.
-            Policy::Where(gains) => !self.has_windows.load(Ordering::Relaxed) && gains.covers(call),
+            (Policy::Where(gains), Request::Collective(call)) => {
+                !self.has_windows.load(Ordering::Relaxed) && gains.covers(call)
+            }
+            (Policy::Where(_), _) => false,
         }
+    }
+
+    /// Joins the streams that [`Shadow::join`] has left for later. NCCL must have launched its kernels.
+    fn join_late(&self) -> Result<()> {
+        let mut streams = self.unjoined.lock();
+        if streams.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the application keeps a call's streams until it has seen that the call has finished, which
+        // it learns only after this.
+        let joined = unsafe { self.communicator.lock().enqueue_group(&[], &streams) };
+        streams.clear();
+        joined
     }
 }
 
 impl Shadow {
-    pub fn add(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) {
-        SHADOWS.write().insert(comm, Arc::new(Self::new(comm, rank, ranks, served)));
+    pub fn add(
+        comm: Comm,
+        config: Config,
+        rank: usize,
+        ranks: usize,
+        served: Option<(Communicator, Policy)>,
+    ) {
+        SHADOWS.write().insert(comm, Arc::new(Self::new(comm, config, rank, ranks, served)));
     }
 
     /// Adds a shadow that fails every collective with `status`. It is for a communicator whose
     /// set-up failed during an `ncclAllGather`, which leaves it out of step with its peers.
     pub fn add_failed(comm: Comm, status: Status) {
-        let shadow = Self::new(comm, 0, 0, None);
+        let shadow = Self::new(comm, Config::default(), 0, 0, None);
         shadow.failure.get_or_init(|| status);
         SHADOWS.write().insert(comm, Arc::new(shadow));
     }
@@ -92,18 +122,37 @@ impl Shadow {
         self.failure.get().copied().filter(|_| self.service.is_none())
     }
 
-    fn new(comm: Comm, rank: usize, ranks: usize, served: Option<(Communicator, Policy)>) -> Self {
+    fn new(
+        comm: Comm,
+        config: Config,
+        rank: usize,
+        ranks: usize,
+        served: Option<(Communicator, Policy)>,
+    ) -> Self {
         let service = served.map(|(communicator, policy)| Service {
             policy,
             has_windows: AtomicBool::new(false),
             monitor: communicator.monitor(),
             communicator: Mutex::new(communicator),
             windows: Mutex::default(),
+            unjoined: Mutex::default(),
+            is_finalizing: AtomicBool::new(false),
         });
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
         let failure = OnceLock::new();
-        let passed_on = Calls::new(Outcome::PassedOn, &Collective::NAMES);
-        Self { comm, rank, ranks, service, failure, served, unsupported, declined, passed_on }
+        let passed_on = Calls::new(Outcome::PassedOn, &Request::NAMES);
+        Self {
+            comm,
+            config,
+            rank,
+            ranks,
+            service,
+            failure,
+            served,
+            unsupported,
+            declined,
+            passed_on,
+        }
     }
 
     /// Returns the shadow of `comm`. It returns `None` inside a call from NCCL to itself, which is
@@ -116,49 +165,123 @@ impl Shadow {
         SHADOWS.write().remove(&comm)
     }
 
-    /// Counts a call, and returns it if Genever will serve it. Pass `None` for a type or an
-    /// operation that Genever lacks. A call with bad arguments is passed on, so that NCCL reports
-    /// its own error.
-    pub fn accept(&self, call: Option<Call>) -> Option<Call> {
-        let wanted = |call: &Call| {
-            self.service.as_ref().is_some_and(|service| service.wants(call))
-                && call.check(self.rank, self.ranks).is_ok()
-        };
-        let accepted = call.filter(wanted);
-        let counter = match (call, accepted) {
-            (None, _) => &self.unsupported,
-            (_, None) => &self.declined,
+    pub fn serves_any(&self) -> bool {
+        self.service.is_some()
+    }
+
+    fn service(&self) -> Result<&Service> {
+        self.service.as_ref().ok_or_else(|| Error::Internal("a call was not accepted".to_owned()))
+    }
+
+    /// Counts a call, and returns true if Genever will serve it. A call with bad arguments is passed on, so that
+    /// NCCL reports its own error.
+    pub fn accept(&self, request: &Request, is_supported: bool) -> bool {
+        let is_accepted = is_supported
+            && self.service.as_ref().is_some_and(|service| service.wants(request))
+            && request.check(self.rank, self.ranks).is_ok();
+        let counter = match (is_supported, is_accepted) {
+            (false, _) => &self.unsupported,
+            (_, false) => &self.declined,
             _ => &self.served,
         };
         counter.fetch_add(1, Ordering::Relaxed);
-        accepted
+        is_accepted
     }
 
     /// Counts a call that goes to NCCL. Its span in the trace ends when the result is dropped.
-    pub fn pass_on(&self, call: &Call) -> trace::Span {
-        let size = call.size(self.ranks);
-        self.passed_on.count(call.collective as usize, size);
+    pub fn count_passed_on(&self, request: &Request) -> trace::Span {
+        let size = request.size(self.ranks);
+        self.passed_on.count(request.kind(), size);
         trace::span("collective passed on to NCCL", Some(size))
     }
 
+    /// Launches accepted requests. If NCCL has a share in their group, [`Shadow::join`] must follow its launch.
+    ///
     /// # Safety
-    /// The caller must follow NCCL's API contract for the call, which [`Shadow::accept`] must have
-    /// returned.
-    pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
-        let service = self
-            .service
-            .as_ref()
-            .ok_or_else(|| Error::Internal("a call was not accepted".to_owned()))?;
+    /// Here and below: the caller must follow NCCL's API contract for the calls.
+    pub unsafe fn launch(
+        &self,
+        requests: &[Request],
+        streams: &[RawStream],
+        is_shared: bool,
+    ) -> Result<()> {
+        let service = self.service()?;
+        service.join_late()?;
+        let mut communicator = service.communicator.lock();
         // SAFETY: passed on to the caller.
-        unsafe { service.communicator.lock().enqueue(call, stream) }
+        unsafe {
+            match is_shared {
+                true => communicator.enqueue_shared_group(requests, streams),
+                false => communicator.enqueue_group(requests, streams),
+            }
+        }
     }
 
-    /// Returns the communicator's asynchronous error, and logs it the first time. It never waits.
-    pub fn state(&self) -> Status {
-        if let Some(Err(error)) = self.service.as_ref().map(|service| service.monitor.check()) {
-            self.failure.get_or_init(|| entry("a collective", || Err(error)));
+    /// Makes `streams`, and all later calls, wait for both shares of a group. `status` is that of NCCL's call.
+    pub unsafe fn join(&self, streams: &[RawStream], status: Option<Status>) -> Result<()> {
+        let service = self.service()?;
+        service.unjoined.lock().extend(streams);
+        if status == Some(IN_PROGRESS) && !self.config.is_blocking {
+            Ok(())
+        } else {
+            service.join_late()
         }
-        self.failure.get().copied().unwrap_or(Status::SUCCESS)
+    }
+
+    /// Calls `real`, which has NCCL launch on `stream`, in the order of this communicator's calls.
+    pub unsafe fn in_order(
+        &self,
+        stream: RawStream,
+        real: impl FnOnce() -> Result<Status>,
+    ) -> Result<Status> {
+        let service = self.service()?;
+        service.join_late()?;
+        // SAFETY: passed on to the caller.
+        let status = unsafe { service.communicator.lock().in_order(stream, real)?? };
+        if status == IN_PROGRESS {
+            service.unjoined.lock().push(stream);
+        }
+        Ok(status)
+    }
+
+    /// Waits for the kernels. A non-blocking communicator returns `ncclInProgress` instead, until they have ended.
+    pub fn finalize(&self) -> Result<Option<Status>> {
+        let Some(service) = &self.service else { return Ok(None) };
+        let communicator = service.communicator.lock();
+        if self.config.is_blocking || communicator.is_idle()? {
+            // A failure is the communicator's state, and does not keep it from being finalized.
+            let _ = communicator.wait();
+            return Ok(None);
+        }
+        service.is_finalizing.store(true, Ordering::Relaxed);
+        Ok(Some(IN_PROGRESS))
+    }
+
+    /// Returns the communicator's state, and logs an error the first time. `of_nccl` returns NCCL's. It never waits
+    /// for a kernel.
+    pub fn state(&self, of_nccl: impl FnOnce() -> Result<Status>) -> Result<Status> {
+        // This is read first, so that NCCL's state is not older than the call that has left the streams.
+        let is_unjoined = self
+            .service
+            .as_ref()
+            .is_some_and(|it| it.unjoined.try_lock().is_none_or(|it| !it.is_empty()));
+        let state = of_nccl()?;
+        if state != Status::SUCCESS {
+            return Ok(state);
+        }
+        if let Some(service) = &self.service {
+            if is_unjoined && !self.config.is_blocking {
+                service.join_late()?;
+            }
+            if let Err(error) = service.monitor.check() {
+                self.failure.get_or_init(|| entry("a collective", || Err(error)));
+            } else if service.is_finalizing.load(Ordering::Relaxed)
+                && !service.communicator.lock().is_idle()?
+            {
+                return Ok(IN_PROGRESS);
+            }
+        }
+        Ok(self.failure.get().copied().unwrap_or(Status::SUCCESS))
     }
 
     pub fn abort(&self) {

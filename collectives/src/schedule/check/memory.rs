@@ -84,6 +84,7 @@ impl Memory {
     pub fn output_parts(&self, rank: u32) -> Range<u32> {
         match self.outline.collective {
             Collective::ReduceScatter => rank..rank + 1,
+            _ if self.outline.is_for_root && rank != self.outline.root => 0..0,
             _ => 0..self.outline.parts,
         }
     }

@@ -359,7 +359,7 @@ impl<'a> Simulation<'a> {
                 if !right {
                     return Err(Flaw::WrongResult { rank, part });
                 }
-                if collective == Collective::AllReduce && got != self.memory.output(0, part) {
+                if collective == Collective::AllReduce && got != self.memory.output(root, part) {
                     return Err(Flaw::Diverges { rank, part });
                 }
             }

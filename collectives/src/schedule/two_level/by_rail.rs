@@ -1,32 +1,9 @@
 //! Schedules with a part for each rail. `owners` lists one rank for each part, whose agents carry it.
 
 use super::builder::{Builder, Duty, contribution, like};
+use super::tree::{Family, Tree};
 use crate::schedule::Span::{Output, Slot};
 use crate::schedule::{Move, Span};
-
-/// How many hosts one host sends a short broadcast to.
-const SHORT_FAN_OUT: usize = 16;
-
-/// A host's neighbours in a tree of hosts.
-struct Family {
-    parent: Option<usize>,
-    children: Vec<usize>,
-}
-
-impl Family {
-    /// The family of `place` in a heap of `count` places. `host` names the host in a place.
-    fn in_heap(place: usize, count: usize, fan_out: usize, host: impl Fn(usize) -> usize) -> Self {
-        let children = place * fan_out + 1..count.min((place + 1) * fan_out + 1);
-        let parent = place.checked_sub(1).map(|place| host(place / fan_out));
-        Self { parent, children: children.map(&host).collect() }
-    }
-}
-
-/// A binary heap's leaves are its later half. So a heap and its mirror image share no inner node, and with
-/// pieces taking them in turn, every host sends and receives as much as in a ring.
-fn mirror(place: usize, count: usize, is_mirrored: bool) -> usize {
-    if is_mirrored { count - 1 - place } else { place }
-}
 
 impl Builder<'_> {
     /// Returns how `host` handles the parts, by their number.
@@ -101,34 +78,89 @@ impl Builder<'_> {
         self.share_rails(owners, |duty| Output(duty.part));
     }
 
-    pub fn tree(&mut self, owners: &[u32], is_mirrored: bool) {
+    /// Sends the sums up a tree in which no host has more than two children. On the top host, returns this rank's
+    /// duties with all their terms.
+    fn sum_up(&mut self, owners: &[u32], tree: Tree) -> Vec<(Duty, Vec<Span>)> {
         let (cluster, seats) = (self.cluster, self.seats_for(owners));
-        let hosts = cluster.hosts();
-        // Mirroring twice changes nothing, so this maps hosts to places, and places to hosts.
-        let swap = |it| mirror(it, hosts, is_mirrored);
-        let family = |host| Family::in_heap(swap(host), hosts, 2, swap);
+        let family = |host| tree.family(host, cluster.hosts());
         let Family { parent, children } = family(self.host);
-        let (inbox, up) = (self.reserve_for_queues(2 * seats), self.reserve_for_queues(seats));
-        let row = |child: usize| inbox + (swap(child) as u32 - 1) % 2 * seats;
+        let between_hosts = if cluster.hosts() > 1 { seats } else { 0 };
+        let (inbox, up) =
+            (self.reserve_for_queues(2 * between_hosts), self.reserve_for_queues(between_hosts));
 
         let mut mine = self.collect_rails(owners);
         self.wait_for_hosts(&children, owners);
-        for (duty, terms) in &mut mine {
-            let count = |child| cluster.ranks_of(child).len() + family(child).children.len();
-            terms.extend(
-                children.iter().map(|&child| contribution(count(child), row(child) + duty.seat)),
+        for (row, &child) in (0..).zip(&children) {
+            let count = cluster.ranks_of(child).len() + family(child).children.len();
+            mine.iter_mut().for_each(|(duty, terms)| {
+                terms.push(contribution(count, inbox + row * seats + duty.seat))
+            });
+        }
+        let Some(parent) = parent else { return mine };
+        let item = |(duty, terms): (Duty, _)| (duty.part, terms, up + duty.seat);
+        let sums = self.contribute(mine.into_iter().map(item).collect());
+        let row = u32::from(family(parent).children[0] != self.host);
+        self.send_to_hosts(&[parent], owners, &sums, inbox + row * seats);
+        Vec::new()
+    }
+
+    pub fn tree(&mut self, owners: &[u32], tree: Tree) {
+        for (Duty { part, .. }, terms) in self.sum_up(owners, tree) {
+            self.reduce(part, terms, Output(part));
+        }
+        self.pass_down(owners, &tree.family(self.host, self.cluster.hosts()), |duty| {
+            Output(duty.part)
+        });
+    }
+
+    /// The sums go up to the root, which thus learns that all ranks have begun. Signals then go down the first
+    /// part's tree, and tell the others.
+    pub fn reduce_to(&mut self, root: u32, owners: &[u32], tree: Tree) {
+        let relayed = if self.cluster.widest().len() > 1 { owners.len() as u32 } else { 0 };
+        let (outbox, inbox) = (
+            self.reserve_for_queues(relayed.min(self.seats_for(owners))),
+            self.reserve_within_host(relayed),
+        );
+        let mut data = Vec::new();
+        for (Duty { part, seat, .. }, terms) in self.sum_up(owners, tree) {
+            let result = if self.me == root { Output(part) } else { Slot(outbox + seat) };
+            self.reduce(part, terms, result);
+            data.extend(
+                (self.me != root)
+                    .then_some((root, Move { part, from: result, to: Slot(inbox + part) })),
             );
         }
-        if let Some(parent) = parent {
-            let item = |(duty, terms): (Duty, _)| (duty.part, terms, up + duty.seat);
-            let sums = self.contribute(mine.into_iter().map(item).collect());
-            self.send_to_hosts(&[parent], owners, &sums, row(self.host));
-        } else {
-            for (Duty { part, .. }, terms) in mine {
-                self.reduce(part, terms, Output(part));
-            }
+        self.send(data);
+        if self.me == root {
+            let theirs: Vec<_> = self
+                .rails_of(self.host, owners)
+                .into_iter()
+                .filter(|duty| duty.agent != root)
+                .collect();
+            self.wait(theirs.iter().map(|duty| duty.agent));
+            self.copy(theirs.iter().map(|&Duty { part, .. }| Move {
+                part,
+                from: Slot(inbox + part),
+                to: Output(part),
+            }));
         }
-        self.pass_down(owners, &Family { parent, children }, |duty| Output(duty.part));
+        let (nearer, farther) =
+            self.signal_tree(root, owners, &tree.family(self.host, self.cluster.hosts()));
+        self.wait(nearer);
+        self.signal(farther);
+    }
+
+    /// This rank's parent and children in a tree of all ranks, whose root is `root`. On each host the first
+    /// part's agent stands for the others.
+    fn signal_tree(&self, root: u32, owners: &[u32], family: &Family) -> (Option<u32>, Vec<u32>) {
+        let leader = |host| self.rails_of(host, &owners[..1])[0].agent;
+        let here = leader(self.host);
+        if self.me != here {
+            return if self.me == root { (None, vec![here]) } else { (Some(here), Vec::new()) };
+        }
+        let above = Some(family.parent.map_or(root, leader)).filter(|&above| above != here);
+        let neighbours = self.neighbours().into_iter().filter(|&rank| rank != root);
+        (above, neighbours.chain(family.children.iter().copied().map(leader)).collect())
     }
 
     /// Brings each part from the tree's root, where `at_root` says where it lies, to all outputs.
@@ -147,44 +179,13 @@ impl Builder<'_> {
         self.share_rails(owners, source);
     }
 
-    /// A shallow tree on the root's rail.
-    pub fn short_broadcast(&mut self, root: u32) {
-        let (hosts, top) = (self.cluster.hosts(), self.cluster.host_of(root));
-        let place = (self.host + hosts - top) % hosts;
-        let family = Family::in_heap(place, hosts, SHORT_FAN_OUT, |place| (place + top) % hosts);
-        self.broadcast(root, &[root], &family);
-    }
-
-    /// The root's host sends each piece once, to the top of a binary tree of the other hosts.
-    pub fn long_broadcast(&mut self, root: u32, owners: &[u32], is_mirrored: bool) {
-        let (hosts, top) = (self.cluster.hosts(), self.cluster.host_of(root));
-        let swap = |it| mirror(it, hosts - 1, is_mirrored);
-        let host_in = |place| (top + 1 + swap(place)) % hosts;
-        let family = match ((self.host + hosts - top) % hosts).checked_sub(1) {
-            None => Family { parent: None, children: vec![host_in(0)] },
-            Some(other) => {
-                let family = Family::in_heap(swap(other), hosts - 1, 2, host_in);
-                Family { parent: family.parent.or(Some(top)), ..family }
-            }
-        };
-        self.broadcast(root, owners, &family);
-    }
-
     /// Signals go up the first part's tree to the root, which thus learns that all ranks have begun. The
     /// data then goes down.
-    fn broadcast(&mut self, root: u32, owners: &[u32], family: &Family) {
-        let leader = |host| self.rails_of(host, &owners[..1])[0].agent;
-        let (here, above) = (leader(self.host), family.parent.map_or(root, leader));
-        let below: Vec<_> = family.children.iter().copied().map(leader).collect();
-        if self.me == here {
-            let neighbours = self.neighbours().into_iter().filter(|&rank| rank != root);
-            self.wait(neighbours.chain(below));
-            self.signal((above != here).then_some(above));
-        } else if self.me == root {
-            self.wait([here]);
-        } else {
-            self.signal([here]);
-        }
+    pub fn broadcast(&mut self, root: u32, owners: &[u32], tree: Tree) {
+        let family = &tree.family(self.host, self.cluster.hosts());
+        let (nearer, farther) = self.signal_tree(root, owners, family);
+        self.wait(farther);
+        self.signal(nearer);
 
         let duties =
             if family.parent.is_none() { self.rails_of(self.host, owners) } else { Vec::new() };

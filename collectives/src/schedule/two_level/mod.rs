@@ -9,16 +9,19 @@
 //! | `builder.rs` | Slots, and packing steps into few stages |
 //! | `within_host.rs` | The two steps within a host: collecting at the agents, and sharing from them |
 //! | `by_rank.rs` | Schedules with a part for each rank, whose agents talk to those of all other hosts |
-//! | `by_rail.rs` | Schedules with a part for each rail: short all-reduces, trees and broadcasts |
+//! | `by_rail.rs` | Schedules with a part for each rail: short all-reduces, trees, broadcasts and reductions to a root |
+//! | `tree.rs` | The trees of hosts |
 
 mod builder;
 mod by_rail;
 mod by_rank;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod within_host;
 
 use builder::{Builder, FIRST_QUEUE_SLOT};
+use tree::Tree;
 
 use super::{Cluster, Outline, Program};
 use crate::Collective;
@@ -47,14 +50,21 @@ pub enum TwoLevel {
         root: u32,
         rails: Rails,
     },
+    /// It is also the only schedule of its kind for a single host, and for hosts of one rank.
+    Reduce {
+        root: u32,
+        rails: Rails,
+    },
 }
 
 impl TwoLevel {
     /// Every schedule for this many ranks.
     pub fn all(ranks: u32) -> impl Iterator<Item = Self> {
         let by_rail = [Rails::One, Rails::All].into_iter().flat_map(move |rails| {
-            let broadcasts = (0..ranks).map(move |root| Self::Broadcast { root, rails });
-            [Self::OneShot(rails), Self::Tree(rails)].into_iter().chain(broadcasts)
+            let rooted = (0..ranks).flat_map(move |root| {
+                [Self::Broadcast { root, rails }, Self::Reduce { root, rails }]
+            });
+            [Self::OneShot(rails), Self::Tree(rails)].into_iter().chain(rooted)
         });
         [Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::TwoShot]
             .into_iter()
@@ -66,7 +76,9 @@ impl TwoLevel {
             Self::AllGather => Collective::AllGather,
             Self::ReduceScatter => Collective::ReduceScatter,
             Self::AllToAll => Collective::AllToAll,
-            Self::OneShot(_) | Self::TwoShot | Self::Tree(_) => Collective::AllReduce,
+            Self::OneShot(_) | Self::TwoShot | Self::Tree(_) | Self::Reduce { .. } => {
+                Collective::AllReduce
+            }
             Self::Broadcast { .. } => Collective::Broadcast,
         }
     }
@@ -75,9 +87,12 @@ impl TwoLevel {
     fn owners<'a>(&'a self, cluster: &'a Cluster) -> Option<&'a [u32]> {
         match self {
             Self::AllGather | Self::ReduceScatter | Self::AllToAll | Self::TwoShot => None,
-            Self::Broadcast { root, rails: Rails::One } => Some(std::slice::from_ref(root)),
+            Self::Broadcast { root, rails: Rails::One }
+            | Self::Reduce { root, rails: Rails::One } => Some(std::slice::from_ref(root)),
             Self::OneShot(Rails::One) | Self::Tree(Rails::One) => Some(&cluster.widest()[..1]),
-            Self::OneShot(_) | Self::Tree(_) | Self::Broadcast { .. } => Some(cluster.widest()),
+            Self::OneShot(_) | Self::Tree(_) | Self::Broadcast { .. } | Self::Reduce { .. } => {
+                Some(cluster.widest())
+            }
         }
     }
 
@@ -85,10 +100,19 @@ impl TwoLevel {
         let owners = self.owners(cluster);
         // A variant is either a turn of the agents, or one of the two trees.
         let (turns, trees) = match self {
-            Self::Tree(_) | Self::Broadcast { rails: Rails::All, .. } => (1, 2),
-            Self::OneShot(Rails::One) | Self::Broadcast { .. } => (1, 1),
+            Self::Tree(_) => (1, 2),
+            Self::Broadcast { rails, .. } | Self::Reduce { rails, .. } => {
+                (1, if rails == Rails::All && cluster.hosts() > 2 { 2 } else { 1 })
+            }
+            Self::OneShot(Rails::One) => (1, 1),
             _ => (cluster.turns(), 1),
         };
+        let root = if let Self::Broadcast { root, .. } | Self::Reduce { root, .. } = self {
+            root
+        } else {
+            0
+        };
+        let top = cluster.host_of(root);
         let build = |variant| {
             let mut builder = Builder::new(cluster, rank, variant % turns);
             let (owners, is_mirrored) = (owners.unwrap_or_default(), variant % trees == 1);
@@ -98,9 +122,16 @@ impl TwoLevel {
                 Self::AllToAll => builder.all_to_all(),
                 Self::TwoShot => builder.two_shot(),
                 Self::OneShot(_) => builder.one_shot(owners),
-                Self::Tree(_) => builder.tree(owners, is_mirrored),
-                Self::Broadcast { root, rails: Rails::One } => builder.short_broadcast(root),
-                Self::Broadcast { root, .. } => builder.long_broadcast(root, owners, is_mirrored),
+                Self::Tree(_) => builder.tree(owners, Tree::Binary { is_mirrored }),
+                Self::Broadcast { rails: Rails::One, .. } => {
+                    builder.broadcast(root, owners, Tree::Shallow { top })
+                }
+                Self::Broadcast { .. } => {
+                    builder.broadcast(root, owners, Tree::Below { top, is_mirrored })
+                }
+                Self::Reduce { .. } => {
+                    builder.reduce_to(root, owners, Tree::Below { top, is_mirrored })
+                }
             }
             builder
         };
@@ -108,7 +139,8 @@ impl TwoLevel {
         let (collective, ranks) = (self.collective(), cluster.ranks());
         let outline = Outline {
             collective,
-            root: if let Self::Broadcast { root, .. } = self { root } else { 0 },
+            root,
+            is_for_root: matches!(self, Self::Reduce { .. }),
             ranks: ranks as u32,
             registered: false,
             works_in_place: true,

@@ -14,10 +14,10 @@ fn prove_all(cluster: &Cluster, wanted: impl Fn(&TwoLevel) -> bool) {
     }
 }
 
-/// Keeps the broadcasts of three roots, and all other schedules.
+/// Keeps the rooted schedules of three roots, and all other schedules.
 fn few_roots(cluster: &Cluster) -> impl Fn(&TwoLevel) -> bool {
     let ranks = cluster.ranks() as u32;
-    move |it| !matches!(it, TwoLevel::Broadcast { root, .. } if ![0, ranks / 3, ranks - 1].contains(root))
+    move |it| !matches!(it, TwoLevel::Broadcast { root, .. } | TwoLevel::Reduce { root, .. } if ![0, ranks / 3, ranks - 1].contains(root))
 }
 
 /// Hosts of up to `widest` ranks, in any rank order and on any rails. Every host has rail 2.
@@ -40,6 +40,15 @@ fn every_schedule_is_right_on_even_and_uneven_hosts() {
         for (rails_meet, stores) in [(true, true), (true, false), (false, true), (false, false)] {
             prove_all(&Cluster::of_sizes(sizes, rails_meet, stores), |_| true);
         }
+    }
+}
+
+#[test]
+fn a_reduction_to_any_root_is_right_on_one_host() {
+    for (ranks, stores) in (1..10).flat_map(|ranks| [(ranks, true), (ranks, false)]) {
+        prove_all(&Cluster::of_sizes(&[ranks], true, stores), |it| {
+            matches!(it, TwoLevel::Reduce { .. })
+        });
     }
 }
 

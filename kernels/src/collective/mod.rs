@@ -1,13 +1,20 @@
-//! The kernel of `cuda/collective.cu`, which runs a schedule, and the form in which it reads one.
+//! The kernels of the collectives. This file has the form in which that of `cuda/collective.cu` reads a schedule.
 
-use std::sync::Arc;
+mod launcher;
+mod pairs;
+mod short;
 
+pub use launcher::{Batch, Launcher};
+pub use pairs::{
+    Direction, INLINE_TRANSFERS, LANES_OF_A_BLOCK, PAIR_COUNTER_BYTES, PAIR_SLOTS, PairJob,
+    Transfer,
+};
+pub use short::{
+    SHORT_CALLS, SHORT_PIECE_BYTES, SHORT_RANKS, ShortCall, ShortJob, short_channel_bytes,
+};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::channel::Handle;
-use crate::launch::{Kernel, Module, ptx};
-use crate::launch_order::LaunchOrder;
-use crate::{Context, RawStream, Result};
 
 const THREADS: u32 = 512;
 
@@ -169,54 +176,4 @@ const _: () =
 /// The bytes of scratch memory in which each channel counts its rounds and messages.
 pub fn counter_bytes(ranks: usize) -> usize {
     size_of::<u64>() * (1 + 3 * ranks)
-}
-
-/// Launches the kernel, one launch after the other. Dropping it waits for them.
-#[derive(Debug)]
-pub struct Launcher {
-    /// Declared first, so that dropping it waits for the launches before the module is unloaded.
-    launch_order: LaunchOrder,
-    kernel: Kernel,
-}
-
-impl Launcher {
-    /// Loads the kernel into `context`.
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let kernel =
-            Module::load(context, ptx!("collective.ptx"))?.kernel(c"genever_collective")?;
-        Ok(Self { launch_order: LaunchOrder::new(context)?, kernel })
-    }
-
-    /// Queues a job on `stream`, which may be capturing a graph.
-    ///
-    /// # Safety
-    /// The stream must exist, and all that the job names must be valid whenever the kernel runs.
-    pub unsafe fn launch(&mut self, stream: RawStream, blocks: u32, job: &Job) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.launch_extended(stream, blocks, job, &Extension::plain(job)) }
-    }
-
-    /// As [`Launcher::launch`], with an extension.
-    ///
-    /// # Safety
-    /// As for [`Launcher::launch`], also for all that the extension names.
-    pub unsafe fn launch_extended(
-        &mut self,
-        stream: RawStream,
-        blocks: u32,
-        job: &Job,
-        extension: &Extension,
-    ) -> Result<()> {
-        let launch = Launch { job: *job, extension: *extension };
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.launch_order
-                .enqueue(stream, |stream| self.kernel.launch(stream, blocks, THREADS, &launch))
-        }
-    }
-
-    /// Whether every launch has ended.
-    pub fn is_idle(&self) -> Result<bool> {
-        self.launch_order.is_idle()
-    }
 }
