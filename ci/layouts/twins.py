@@ -11,7 +11,13 @@ from pathlib import Path
 
 from ci.layouts.rust_source import ROOT, RustSource
 
-CUDA_SOURCES = ["engine/jobs.cuh", "collective/short_job.cuh", "collective/pair_job.cuh", "probe.cu", "traffic.cu"]
+CUDA_SOURCES = [
+    "engine/jobs.cuh",
+    "collective/short_job.cuh",
+    "collective/pair_job.cuh",
+    "probe.cu",
+    "traffic.cu",
+]
 
 # Every `repr(C)` structure in these files has a twin of the same name in this CUDA namespace.
 STRUCTURES = {
@@ -53,7 +59,9 @@ SPELLINGS = {"None": "kNothing"}
 # Rust's constants, and the CUDA expressions that they must equal.
 CONSTANTS = {
     "kernels/src/channel.rs": {"BARRIER_SIGNALS": "detail::kBarrierSignals"},
-    "kernels/src/collective": {"THREADS": "collective::kThreads", "SILENT": "collective::kSilent",
+    "kernels/src/collective": {
+        "THREADS": "collective::kThreads",
+        "SILENT": "collective::kSilent",
         "SHORT_RANKS": "collective::kShortRanks",
         "SHORT_CALLS": "collective::kShortCalls",
         "PAIR_SLOTS": "collective::kPairSlots",

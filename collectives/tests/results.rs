@@ -3,6 +3,7 @@
 //! They run in CPU threads on host memory. With `HARNESS_MEMORY=gpu`, or `emulated-gpu` and
 //! `ci/emulated-cuda` in `LD_LIBRARY_PATH`, they must run in the collective kernel instead.
 
+mod groups;
 mod support;
 
 use genever_collectives::{Algorithm, Call, Collective, Datatype, Operation};
@@ -18,12 +19,14 @@ fn settings(link: LinkChoice, scratch_bytes: usize) -> Settings {
 
 fn cases() -> impl Iterator<Item = Case> {
     let pairs = Collective::ALL.into_iter().flat_map(|it| Algorithm::ALL.map(|how| (it, how)));
-    pairs.filter(|&(it, how)| how.serves(it)).map(|(it, how)| Case::new(it, Some(how)))
+    let named = pairs.filter(|&(it, how)| how.serves(it)).map(|(it, how)| Case::new(it, Some(how)));
+    // Left to itself, the library runs short calls in another kernel.
+    named.chain(Collective::ALL.map(|it| Case::new(it, None)))
 }
 
 #[test]
 fn every_collective_type_and_operation_is_right() {
-    job(3, &settings(LinkChoice::Local, 1 << 20), |rank| {
+    job(3, &settings(LinkChoice::Local, 2 << 20), |rank| {
         for (case, datatype) in cases().flat_map(|case| Datatype::ALL.map(|it| (case, it))) {
             let operations = if case.collective.reduces() { Operation::ALL.len() } else { 1 };
             for &operation in &Operation::ALL[..operations] {
@@ -36,7 +39,7 @@ fn every_collective_type_and_operation_is_right() {
 #[test]
 fn any_count_alignment_and_number_of_ranks_is_right_in_place_and_not() {
     for (ranks, link) in [1, 2, 4, 7].into_iter().zip(LINKS.into_iter().cycle()) {
-        job(ranks, &settings(link, 1 << 20), |rank| {
+        job(ranks, &settings(link, 4 << 20), |rank| {
             let sizes = [(Datatype::I8, 1, 3), (Datatype::F16, 77, 2), (Datatype::F64, 1025, 8)];
             for (number, case) in cases().enumerate() {
                 for (datatype, count, shift) in sizes {
@@ -174,7 +177,7 @@ fn short_floats_are_accumulated_in_f32() {
             }
         }
     };
-    job(5, &settings(LinkChoice::Local, 1 << 20), work);
+    job(5, &settings(LinkChoice::Local, 2 << 20), work);
     job_on_hosts("aabcc", &settings(LinkChoice::Tcp, 1 << 20), work);
 }
 

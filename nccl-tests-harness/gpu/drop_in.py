@@ -25,39 +25,12 @@ from raw_nccl import (
     unique_id,
     until,
 )
+from vectors import INT32, SUM, Vector, total
 
-INT32, FLOAT32 = 2, 7
-SUM, MAX, MIN = 0, 2, 3
+FLOAT32, MAX, MIN = 7, 2, 3
 INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR = 4, 5, 6
 NO_COLOR, SYMMETRIC, SHRINK_ABORT, NOT_READY = -1, 1, 1, 600
 LAST = RANKS - 1
-
-
-class Vector:
-    """Equal 32-bit integers on the GPU."""
-
-    def __init__(self, value: int = 0, count: int = 3001, for_window: bool = False) -> None:
-        self.count, self.bytes, self.stream = c_size_t(count), c_size_t(4 * count), new_stream()
-        allocator = (nccl, "ncclMemAlloc") if for_window else (cuda, "cuMemAlloc_v2")
-        self.address = made_by(*allocator, self.bytes)
-        self.fill(value, self.stream)
-        cuda("cuStreamSynchronize", self.stream)
-
-    def fill(self, value: int, stream: c_void_p) -> None:
-        cuda("cuMemsetD32Async", self.address, value, self.count, stream)
-
-    def expect(self, value: int, stream: c_void_p) -> None:
-        values = (c_int * self.count.value)()
-        cuda("cuMemcpyDtoHAsync_v2", values, self.address, self.bytes, stream)
-        cuda("cuStreamSynchronize", stream)
-        assert set(values) == {value}, f"{sorted(set(values))[:4]} instead of {value}"
-
-    def sum_to(self, target: "Vector", comm: c_void_p, stream: c_void_p) -> None:
-        nccl("ncclAllReduce", self.address, target.address, self.count, INT32, SUM, comm, stream)
-
-
-def total(members: Sequence[int] = range(RANKS)) -> int:
-    return sum(1 << rank for rank in members)
 
 
 def use_and_destroy(comm: c_void_p, members: Sequence[int] = range(RANKS)) -> None:
@@ -98,11 +71,11 @@ def a_group_runs_at_its_end_beside_sends_and_receives(comm: c_void_p) -> None:
     summed, sent, received, stream = Vector(), Vector(100 + RANK), Vector(), new_stream()
     after, before = (RANK + 1) % RANKS, (RANK - 1) % RANKS
     nccl("ncclGroupStart")
-    nccl("ncclSend", sent.address, sent.count, INT32, after, comm, stream)
+    sent.send(after, comm, stream)
     nccl("ncclGroupStart")
     summed.sum_to(summed, comm, stream)
     nccl("ncclGroupEnd")
-    nccl("ncclRecv", received.address, received.count, INT32, before, comm, stream)
+    received.receive(before, comm, stream)
     summed.fill(1 << RANK, stream)
     nccl("ncclGroupEnd")
     summed.expect(total(), stream)
@@ -250,6 +223,10 @@ def calls_reach_nccl_with_their_arguments() -> None:
             NCCL.stand_in_nccl_expect(*expected)
             changed = (*arguments[:index], c_size_t(0), *arguments[index + 1 :])
             assert getattr(NCCL, f"p{name}")(*changed) == INVALID_USAGE, (name, index)
+
+    NCCL.stand_in_nccl_expect(b"ncclReduce", *buffers_and_type, 1, *rest)
+    assert try_nccl("ncclReduce", *buffers_and_type, MAX, 1, *rest) == 0
+    assert not NCCL.stand_in_nccl_is_expecting()
 
     in_place = (target.address, c_size_t(1000), FLOAT32, 1, *rest)
     NCCL.stand_in_nccl_expect(b"ncclBroadcast", target.address, *in_place)

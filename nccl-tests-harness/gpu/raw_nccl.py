@@ -22,13 +22,21 @@ class UniqueId(ctypes.Structure):
 
 
 class Config(ctypes.Structure):
-    """The start of ncclConfig_t, which is all that NCCL 2.14 had."""
+    """ncclConfig_t as NCCL 2.27 has it."""
 
-    _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int))
+    _fields_ = (
+        *(("size", c_size_t), ("magic", c_uint), ("version", c_uint)),
+        *((name, c_int) for name in ("blocking", "cgaClusterSize", "minCTAs", "maxCTAs")),
+        *(("netName", c_void_p), ("splitShare", c_int), ("trafficClass", c_int)),
+        ("commName", c_void_p),
+        *((name, c_int) for name in ("collnetEnable", "CTAPolicy", "shrinkShare", "nvlsCTAs")),
+    )
 
 
-def config(blocking: bool) -> Any:
-    return byref(Config(Config.blocking.offset + 4, 0xCAFEBEEF, 21400, blocking))
+def config(blocking: bool, **fields: int) -> Any:
+    undefined = {field[0]: -(2**31) for field in Config._fields_ if field[1] is c_int}
+    values = undefined | {"blocking": int(blocking)} | fields
+    return byref(Config(ctypes.sizeof(Config), 0xCAFEBEEF, 22700, **values))
 
 
 def cuda(name: str, *arguments: object) -> None:
@@ -77,7 +85,11 @@ def made_by(call: Callable[..., None], name: str, *arguments: object) -> c_void_
     return handle
 
 
-def connect(name: str) -> c_void_p:
+def connect(name: str, **fields: int) -> c_void_p:
+    """Make a blocking communicator, with these fields of its configuration."""
+    if fields:
+        arguments = (RANKS, unique_id(name), RANK, config(True, **fields))
+        return made_by(nccl, "ncclCommInitRankConfig", *arguments)
     return made_by(nccl, "ncclCommInitRank", RANKS, unique_id(name), RANK)
 
 

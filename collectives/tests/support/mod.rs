@@ -5,10 +5,13 @@ mod reference;
 
 use std::sync::Mutex;
 
-use genever_collectives::{Algorithm, Call, Collective, Communicator, Datatype, Operation};
+use genever_collectives::{
+    Algorithm, Call, Collective, Communicator, Datatype, Operation, Request,
+};
 use genever_kernels::Stream;
 use genever_transport::{Buffer, Group, Listener, Settings, devices};
 use processor::Processor;
+use zerocopy::IntoBytes;
 
 const BUFFER_BYTES: usize = 2 << 20;
 /// Bytes around an output that must stay as they are.
@@ -49,7 +52,7 @@ pub struct Rank {
     pub communicator: Communicator,
     /// Successive calls alternate between these streams.
     streams: Vec<Stream>,
-    buffers: [Buffer; 2],
+    pub buffers: [Buffer; 2],
     calls: usize,
 }
 
@@ -109,6 +112,21 @@ impl Rank {
             // SAFETY: the buffers are dropped after the communicator.
             unsafe { self.communicator.register(buffer.address(), BUFFER_BYTES as u64) }.unwrap();
         }
+    }
+
+    /// Runs `requests` as one group, and waits for them.
+    pub fn run_group(&mut self, requests: &[Request]) {
+        let stream = self.streams.first().map(Stream::raw).unwrap_or_default();
+        // SAFETY: the tests' requests lie within the buffers, which nothing else uses.
+        unsafe { self.communicator.enqueue_group(requests, &[stream]) }.unwrap();
+        self.communicator.wait().unwrap();
+    }
+
+    /// Returns the first `count` elements of the second buffer.
+    pub fn words(&self, count: usize) -> Vec<u32> {
+        let mut words = vec![0; count];
+        self.buffers[1].read(0, words.as_mut_bytes()).unwrap();
+        words
     }
 
     /// Runs a case on `input`, checks that nothing but the output has changed, and returns that.

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::card::NicRecords;
-use super::collective_checks::{TESTS, compare_losses, preloaded, require_served};
+use super::collective_checks::{GRAPHS, TESTS, compare_losses, preloaded, require_served};
 use super::mlx5_checks::{GPU, VERBS};
 use super::run::{Job, Site};
 use super::{Check, RELEASE, Sharing};
@@ -21,7 +21,7 @@ pub fn all() -> Vec<Check> {
     };
     for link in LINKS {
         for (width, test) in [2, 4].into_iter().flat_map(|width| TESTS.map(|test| (width, test))) {
-            for (graphs, how) in [(0, "plain"), (2, "graphs")] {
+            for (graphs, how) in GRAPHS {
                 let body = move |site: &Site| nccl_test(site, (link, width), test, graphs, "");
                 add(format!("{test} {link} {HOSTS}x{width} {how}"), Box::new(body));
             }
@@ -44,6 +44,8 @@ fn cluster_job<'a>(
 ) -> Result<(Job<'a>, Option<NicRecords>)> {
     let job =
         preloaded(site, "genever", link, HOSTS * width).on_hosts_of(width).on(RELEASE)?.within(40);
+    // The limit would hold for our kernels too.
+    let job = job.with("NCCL_MAX_CTAS", "16");
     let Some(setup) = [GPU, VERBS].into_iter().find(|setup| setup.link == link) else {
         return Ok((job, None));
     };

@@ -11,6 +11,8 @@ use super::{Check, RELEASE, Sharing};
 const LINKS: [&str; 2] = ["local", "tcp"];
 pub(super) const TESTS: [&str; 5] =
     ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast"];
+/// How often nccl-tests replay a graph of the calls, and a name for that.
+pub(super) const GRAPHS: [(u32, &str); 2] = [(0, "plain"), (2, "graphs")];
 /// Four sizes that are no powers of two: from less than a vector to many pieces.
 const SIZES: &str = "-b 72 -e 16M -f 53 -w 1 -n 2 -r 1";
 /// `-d all -o all` has 12 types and 6 operations. Genever lacks the 8-bit floats and pre-multiplied sums.
@@ -29,7 +31,7 @@ pub fn all() -> Vec<Check> {
     }
     // Consecutive checks differ in their ranks, so that with --jobs their waiting blocks cannot fill the GPU.
     for test in TESTS {
-        for (graphs, how) in [(0, "plain"), (2, "graphs")] {
+        for (graphs, how) in GRAPHS {
             for (ranks, link) in
                 [4, 3, 2].into_iter().flat_map(|ranks| LINKS.map(|link| (ranks, link)))
             {
@@ -39,6 +41,14 @@ pub fn all() -> Vec<Check> {
         }
     }
     for link in LINKS {
+        for (test, (graphs, how)) in
+            ["sendrecv", "reduce"].into_iter().flat_map(|test| GRAPHS.map(|it| (test, it)))
+        {
+            let body = move |site: &Site| nccl_test(site, test, link, 3, graphs);
+            add(format!("{test} {link} 3 ranks {how}"), together, Box::new(body));
+        }
+        add(format!("groups {link}"), together, Box::new(move |site| groups(site, link)));
+        add(format!("pytorch pairs {link}"), together, Box::new(move |site| pairs(site, link)));
         add(format!("windows {link}"), together, Box::new(move |site| windows(site, link)));
         add(format!("contract {link}"), together, Box::new(move |site| contract(site, link, "0")));
     }
@@ -187,6 +197,22 @@ fn contract(site: &Site, link: &str, sms: &str) -> Result<String> {
         output.require_logged("SMs are reserved")?;
     }
     require_carried(&output, link, MIB)?;
+    require_served(&output, false)
+}
+
+fn groups(site: &Site, link: &str) -> Result<String> {
+    let output =
+        preloaded(site, "genever", link, 3).on(RELEASE)?.within(40).python("groups.py", "")?;
+    output.require_logged("in 1 channels")?;
+    output.require_logged("CTA policy is ZERO")?;
+    require_carried(&output, link, MIB)?;
+    output.require_verdicts()
+}
+
+fn pairs(site: &Site, link: &str) -> Result<String> {
+    let output = preloaded(site, "genever", link, 3).within(60).python("pairs.py", "")?;
+    output.require_verdicts()?;
+    require_carried(&output, link, 8 * MIB)?;
     require_served(&output, false)
 }
 

@@ -60,8 +60,8 @@ pub unsafe fn pass_on(
 ) -> Result<Status> {
     let shadow = shadow.filter(|shadow| shadow.serves_any());
     if !group::is_open() {
-        // SAFETY: passed on to the caller.
         return match shadow {
+            // SAFETY: passed on to the caller.
             Some(shadow) => unsafe { shadow.in_order(stream, real) },
             None => real(),
         };

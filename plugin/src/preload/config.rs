@@ -39,8 +39,8 @@ impl Config {
     pub unsafe fn read(config: Pointer) -> Option<Self> {
         // SAFETY: every release starts with the structure's size, and each field that is read lies within that.
         let size = *unsafe { config.cast::<usize>().as_ref()? };
-        // SAFETY: as above.
         let at = |offset: usize| {
+            // SAFETY: as above.
             (offset + 4 <= size).then(|| unsafe { config.byte_add(offset).cast::<c_int>().read() })
         };
         let version = at(VERSION_OFFSET).unwrap_or(0) as u32;

@@ -120,6 +120,7 @@ macro_rules! functions {
     ($($name:ident = $symbol:ident($($argument:ident: $type:ty),*);)*) => {$(
         /// # Safety
         /// As `nccl.h` says.
+        #[allow(clippy::too_many_arguments, reason = "they are NCCL's")]
         pub unsafe fn $name($($argument: $type),*) -> Result<Status> {
             static REAL: Function<unsafe extern "C" fn($($type),*) -> Status> =
                 Function::new(stringify!($symbol));

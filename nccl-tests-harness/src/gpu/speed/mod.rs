@@ -57,6 +57,14 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| sweeps::net_table(site, ranks)),
         );
     }
+    add("drop-in 8 ranks", alone, Box::new(|site| sweeps::drop_in(site, 8)));
+    for ranks in [2, 4] {
+        add(
+            &format!("short {ranks} ranks"),
+            alone,
+            Box::new(move |site| sweeps::short(site, ranks)),
+        );
+    }
     for per_host in [1, 2, 4] {
         add(
             &format!("cluster 2x{per_host}"),

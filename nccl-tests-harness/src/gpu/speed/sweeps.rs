@@ -118,6 +118,7 @@ fn sharing_job<'a>(site: &'a Site, name: &str, ranks: Ranks) -> Job<'a> {
     let job = site.stock_job(name, ranks.count);
     match ranks {
         Ranks { per_host: 2.., .. } => job.on_hosts_of(ranks.per_host).with("NCCL_MAX_CTAS", "16"),
+        Ranks { count: 5.., .. } => job.with("NCCL_MAX_CTAS", "16"),
         Ranks { count: 3.., .. } => {
             job.with("NCCL_MAX_CTAS", "32").with("NCCL_MAX_NCHANNELS", "32")
         }
@@ -268,6 +269,28 @@ pub fn all_to_all(site: &Site) -> Result<String> {
     compare(&mut record, "at 4 KiB", 0..=4 * KIB);
     compare(&mut record, "at 16 MiB", 16 * MIB..=u64::MAX);
     record.keep(site, "alltoall on tcp 4 ranks")
+}
+
+/// Short all-reduces under PyTorch, on one host.
+pub fn short(site: &Site, ranks: usize) -> Result<String> {
+    let mut record = Record::default();
+    // PyTorch's own NCCL is too old to let ranks of one host share a GPU.
+    let nccl = site.options.releases.join(RELEASE).join("lib/libnccl.so.2");
+    for side in [DROP_IN, INTRA_NODE] {
+        let job = (side.prepare)(sharing_job(site, side.name, ranks.into()), site)
+            .first_on("LD_PRELOAD", nccl.clone())?;
+        let job = if side.name == DROP_IN.name {
+            job.first_on("LD_PRELOAD", site.library())?
+        } else {
+            job
+        };
+        let output = job
+            .with("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+            .python("short_speed.py", "")?;
+        (side.verify)(&output).and(output.require_verdicts())?;
+        record.add_measured_as(&format!("{}: ", side.name), &output)?;
+    }
+    record.keep(site, &format!("short on local {ranks} ranks"))
 }
 
 /// One job has a process group on each network.
