@@ -221,13 +221,13 @@ API(ncclMemAlloc, void** memory, size_t bytes) {
 
 API(ncclAllReduce, const void* input, void* output, size_t count, int datatype, int op, Comm* comm, void* stream) {
   // A lone rank's 32-bit elements are copied.
-  if (comm->ranks == 1 && !expected) return cuStreamSynchronize(stream), memmove(output, input, 4 * count), 0;
+  if (!expected && comm->ranks == 1) return cuStreamSynchronize(stream), memmove(output, input, 4 * count), 0;
   return check({"ncclAllReduce", input, output, count, datatype, op, comm, stream});
 }
 
-// The operation is not compared.
-API(ncclReduce, const void* input, void* output, size_t count, int datatype, int, int root, Comm* comm, void* stream) {
-  return check({"ncclReduce", input, output, count, datatype, root, comm, stream});
+// The operation and the root are compared as one number.
+API(ncclReduce, const void* input, void* output, size_t count, int datatype, int op, int root, Comm* comm, void* stream) {
+  return check({"ncclReduce", input, output, count, datatype, 100 * op + root, comm, stream});
 }
 
 API(ncclReduceScatter, const void* input, void* output, size_t count, int datatype, int op, Comm* comm, void* stream) {

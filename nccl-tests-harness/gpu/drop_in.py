@@ -224,7 +224,7 @@ def calls_reach_nccl_with_their_arguments() -> None:
             changed = (*arguments[:index], c_size_t(0), *arguments[index + 1 :])
             assert getattr(NCCL, f"p{name}")(*changed) == INVALID_USAGE, (name, index)
 
-    NCCL.stand_in_nccl_expect(b"ncclReduce", *buffers_and_type, 1, *rest)
+    NCCL.stand_in_nccl_expect(b"ncclReduce", *buffers_and_type, 100 * MAX + 1, *rest)
     assert try_nccl("ncclReduce", *buffers_and_type, MAX, 1, *rest) == 0
     assert not NCCL.stand_in_nccl_is_expecting()
 
