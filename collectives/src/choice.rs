@@ -3,6 +3,8 @@
 use crate::schedule::{Cluster, Rails, Schedule, ScheduleSpec, TwoLevel};
 use crate::{Algorithm, Call, Collective};
 
+/// The most thread blocks of a call.
+pub const MAX_CHANNELS: usize = 32;
 /// The largest host on which every rank may talk to every other.
 const MAX_MESH_RANKS: usize = 32;
 /// The largest host on which the root of a long broadcast sends to every rank itself.
@@ -34,12 +36,12 @@ impl Topology {
         self.cluster.hosts() > 1 && self.cluster.widest().len() > 1
     }
 
-    /// The most channels. Stores need many blocks to fill the link within a host, and sockets need several
-    /// pieces each to stay busy. A NIC needs few, and is faster with long messages.
+    /// The most channels. Stores need many blocks to fill the link within a host. A network needs few, and
+    /// is faster with long messages. If it needs pinned memory, it is too slow to wait for the stores.
     pub fn max_channels(&self) -> usize {
         match self {
-            Self { mapped: true, .. } => crate::knob("CHANNELS", 32),
-            _ if self.pinned || self.has_two_levels() => crate::knob("CHANNELS", 16),
+            Self { mapped: true, .. } => MAX_CHANNELS,
+            Self { pinned: false, .. } if self.has_two_levels() => 16,
             _ => 8,
         }
     }

@@ -169,8 +169,9 @@ impl Communicator {
     }
 
     /// As [`Communicator::enqueue_group`], for a group in which another library queues kernels on the same streams
-    /// next. The sends and receives run beside those. The caller must then call `enqueue_group` on the same streams,
-    /// if only with no request, for them to wait for the sends and receives.
+    /// next. The caller must then call `enqueue_group` on the same streams, if only with no request. That launches the
+    /// sends and receives, to run beside those kernels. They start so late because the other library may first wait
+    /// for the GPU to be idle, as NCCL does when it connects or first launches.
     ///
     /// # Safety
     /// As for [`Communicator::enqueue_group`].

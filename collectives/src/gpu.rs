@@ -86,7 +86,7 @@ impl Runner {
     }
 
     /// Launches checked `requests`: the collectives in their order, and then all sends and receives at once. With
-    /// `branches`, the streams wait for the last launch only after the next batch.
+    /// `branches`, the next call of this launches the sends and receives, beside what the streams have got meanwhile.
     ///
     /// # Safety
     /// The streams must exist, and the requests' buffers must be valid whenever the kernels run.
@@ -98,6 +98,10 @@ impl Runner {
         branches: bool,
     ) -> Result<()> {
         let Self { launcher, endpoint, schedules, short, pairs } = self;
+        if let Some(pairs) = pairs {
+            // SAFETY: the caller of the last batch has vouched for the buffers.
+            launcher.on_branch(|batch| unsafe { pairs.launch(&planner.group, batch) })?;
+        }
         let mut pairs =
             pairs.as_mut().filter(|_| requests.iter().any(|it| it.transfer().is_some()));
         if let Some(pairs) = &mut pairs {
@@ -130,11 +134,11 @@ impl Runner {
                     }
                 }
                 short.iter_mut().try_for_each(|short| short.launch(batch))?;
-                let Some(pairs) = pairs else { return Ok(()) };
-                if branches {
-                    batch.branch_off()?;
+                match pairs {
+                    Some(_) if branches => Ok(batch.branch_off()?),
+                    Some(pairs) => pairs.launch(&planner.group, batch),
+                    None => Ok(()),
                 }
-                pairs.launch(&planner.group, batch)
             })
         }
     }

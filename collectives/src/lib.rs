@@ -30,12 +30,3 @@ pub use communicator::{Communicator, Monitor, Options, Registration};
 pub use genever_kernels::RawStream;
 pub use request::{Request, Transfer};
 pub use schedule::Algorithm;
-
-fn knob(name: &str, default: usize) -> usize {
-    static KNOBS: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
-        std::env::vars()
-            .filter_map(|(k, v)| Some((k.strip_prefix("KNOB_")?.to_owned(), v.parse().ok()?)))
-            .collect()
-    });
-    KNOBS.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
-}

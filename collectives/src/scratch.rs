@@ -1,9 +1,9 @@
 //! Allocating a communicator's scratch memory, and finding out from it how the ranks reach one another.
 
-use genever_kernels::collective::SHORT_RANKS;
+use genever_kernels::collective::{SHORT_RANKS, short_channel_bytes};
 use genever_transport::{Error, Group, OwnedWindow, Result};
 
-use crate::choice::Topology;
+use crate::choice::{MAX_CHANNELS, Topology};
 use crate::geometry::Division;
 use crate::plan::{Area, InWindow, Mapping, Region};
 use crate::repertoire::Repertoire;
@@ -12,7 +12,7 @@ use crate::schedule::Cluster;
 /// The most scratch memory without a GPU. One CPU thread gains nothing from more than fits its caches.
 const MAX_HOST_BYTES: usize = 8 << 20;
 /// The most pinned scratch memory.
-const MAX_PINNED_BYTES: usize = 40 << 20;
+const MAX_PINNED_BYTES: usize = 32 << 20;
 /// The most scratch memory for short calls, and for sends and receives.
 const MAX_AREA_BYTES: usize = 16 << 20;
 
@@ -28,8 +28,10 @@ impl Split {
     /// Divides a window for kernels.
     pub fn new(bytes: usize, topology: &Topology) -> Self {
         let pairs = (bytes / 8).min(MAX_AREA_BYTES) / 128 * 128;
-        let has_short_calls = !topology.has_two_levels() && topology.cluster.ranks() <= SHORT_RANKS;
-        let short_calls = if has_short_calls { pairs } else { 0 };
+        let ranks = topology.cluster.ranks();
+        let has_short_calls = !topology.has_two_levels() && ranks <= SHORT_RANKS;
+        let wanted = MAX_CHANNELS * short_channel_bytes(ranks);
+        let short_calls = if has_short_calls { pairs.min(wanted) } else { 0 };
         Self { slots: bytes / 128 * 128 - short_calls - pairs, short_calls, pairs }
     }
 }

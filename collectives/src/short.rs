@@ -45,13 +45,11 @@ impl ShortCalls {
                 .iter_mut()
                 .zip(&area.held.mapping.addresses)
                 .for_each(|(it, base)| *it = base + area.held.offset);
-            (channels * SHORT_PIECE_BYTES)
-                .min(MAX_ONE_SHOT_STORED / (ranks - 1).max(1))
-                .min(crate::knob("SHORT_MAX", usize::MAX))
+            (channels * SHORT_PIECE_BYTES).min(MAX_ONE_SHOT_STORED / (ranks - 1).max(1))
         } else {
             job.areas[group.rank()] = area.base;
             (job.window, job.offset) = (area.held.window.device_handle(), area.held.offset);
-            crate::knob("SHORT_MAX", MAX_POSTED_BYTES)
+            MAX_POSTED_BYTES
         };
         Ok(Some(Self {
             job,

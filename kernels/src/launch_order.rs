@@ -134,7 +134,7 @@ pub(crate) struct LaunchOrder {
     own_streams: Option<[Stream; 2]>,
     /// Whether all launches run on those.
     is_reserved: bool,
-    /// The stream of ours with launches that no stream of the application waits for yet.
+    /// The stream of ours that has forked from the application's, and has yet to join it.
     branch: Option<RawStream>,
     /// The capture of the current batch.
     capture: Option<u64>,
@@ -211,14 +211,23 @@ impl LaunchOrder {
         })
     }
 
-    /// Within [`LaunchOrder::enqueue`]: returns a stream that follows `stream`, and that only the next batch joins.
+    /// Within [`LaunchOrder::enqueue`]: starts a branch that follows `stream`, and that only the next batch joins.
     ///
     /// # Safety
     /// `stream` must be the one that `enqueue` has passed.
-    pub unsafe fn branch_from(&mut self, stream: RawStream) -> Result<RawStream> {
+    pub unsafe fn branch_from(&mut self, stream: RawStream) -> Result<()> {
         // SAFETY: passed on to the caller.
-        let branch = if self.is_reserved { stream } else { unsafe { self.fork(stream)? } };
-        Ok(*self.branch.insert(branch))
+        self.branch = Some(if self.is_reserved { stream } else { unsafe { self.fork(stream)? } });
+        Ok(())
+    }
+
+    /// Calls `launch` with the stream of the branch, if one has yet to be joined.
+    pub fn on_branch<T>(
+        &mut self,
+        launch: impl FnOnce(&mut Self, RawStream) -> T,
+    ) -> Result<Option<T>> {
+        let Some(branch) = self.branch else { return Ok(None) };
+        self.latest.context.clone().enter(|| Ok(Some(launch(self, branch))))
     }
 
     pub fn is_capturing(&self) -> bool {

@@ -80,6 +80,17 @@ impl Launcher {
         }
     }
 
+    /// Calls `work` to launch kernels on the branch of the last batch. It does nothing if that has none.
+    pub fn on_branch<E: From<Error>>(
+        &mut self,
+        work: impl FnOnce(&mut Batch) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let Self { launch_order, kernels } = self;
+        launch_order
+            .on_branch(|order, stream| work(&mut Batch { kernels, order, stream }))?
+            .unwrap_or(Ok(()))
+    }
+
     /// Makes `stream` wait for the launches so far, ahead of work that others will queue there.
     ///
     /// # Safety
@@ -146,12 +157,11 @@ impl Batch<'_> {
         unsafe { self.with_list(&self.kernels.pairs, blocks, job, transfers) }
     }
 
-    /// Sends the batch's further launches to a stream of their own. The batch's streams do not wait for those
-    /// until the launcher's next batch, so kernels that others queue on them meanwhile run side by side.
+    /// Ends the batch with a branch, which [`Launcher::on_branch`] launches to. The batch's streams wait for it only
+    /// from the launcher's next batch, so kernels that others queue on them meanwhile run beside it.
     pub fn branch_off(&mut self) -> Result<()> {
         // SAFETY: the batch's stream exists as long as the batch.
-        self.stream = unsafe { self.order.branch_from(self.stream)? };
-        Ok(())
+        unsafe { self.order.branch_from(self.stream) }
     }
 
     /// Returns true if the launches go into a graph, and so may run any number of times.

@@ -2,7 +2,8 @@
 //!
 //! As in NCCL, the calls of one communicator in a group wait for all their streams, and hold them all. Our
 //! collectives come before NCCL's share of the group, just as NCCL runs a group's collectives before its sends
-//! and receives. Our sends and receives run beside that share, since either may wait for the other.
+//! and receives. Our sends and receives are launched after that share and run beside it, since either may wait for
+//! the other.
 
 use std::cell::RefCell;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! The collectives, sends and receives that Genever can serve.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use genever_collectives::{Call, Collective, Datatype, Operation, RawStream, Request, Transfer};
 use genever_gin_abi::nccl::Status;
@@ -8,7 +9,7 @@ use genever_transport::Result;
 
 use super::nccl::{self, Comm, Pointer};
 use super::shadow::Shadow;
-use super::{calls, intercept};
+use super::{calls, intercept_on};
 
 /// `ncclFloat8e4m3` and `ncclFloat8e5m2`, which can be moved as bytes but not reduced.
 const FLOAT8: [c_int; 2] = [10, 11];
@@ -64,14 +65,13 @@ impl Asked {
     /// The caller must follow NCCL's API contract for the call.
     unsafe fn run(
         self,
-        comm: Comm,
+        shadow: Option<Arc<Shadow>>,
         stream: RawStream,
         real: impl FnOnce() -> Result<Status>,
     ) -> Result<Status> {
         if nccl::is_reentering() {
             return real();
         }
-        let shadow = Shadow::find(comm);
         if let Some(status) = shadow.as_ref().and_then(|shadow| shadow.failed_set_up()) {
             return Ok(status);
         }
@@ -106,8 +106,8 @@ macro_rules! collective {
         ) -> Status {
             let asked = Asked::collective(Request::$kind, $meaning, (input, output, count, datatype));
             // SAFETY: the caller follows NCCL's API contract.
-            intercept(stringify!($name), || unsafe {
-                asked.run(comm, stream, || $real(input, output, count, datatype, $($extra,)* comm, stream))
+            intercept_on(comm, stringify!($name), |shadow| unsafe {
+                asked.run(shadow, stream, || $real(input, output, count, datatype, $($extra,)* comm, stream))
             })
         }
     };
@@ -136,8 +136,8 @@ macro_rules! transfer {
         ) -> Status {
             let asked = Asked::transfer(Request::$kind, buffer, count, datatype, peer);
             // SAFETY: the caller follows NCCL's API contract.
-            intercept(stringify!($name), || unsafe {
-                asked.run(comm, stream, || $real(buffer, count, datatype, peer, comm, stream))
+            intercept_on(comm, stringify!($name), |shadow| unsafe {
+                asked.run(shadow, stream, || $real(buffer, count, datatype, peer, comm, stream))
             })
         }
     };

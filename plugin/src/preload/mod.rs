@@ -20,16 +20,41 @@ mod nccl;
 mod shadow;
 mod support;
 
+use std::sync::Arc;
+
 use genever_gin_abi::nccl::Status;
 use genever_transport::Result;
 
+use self::nccl::{Comm, Target};
+use self::shadow::Shadow;
 use crate::edge::entry;
 
 /// Runs the body of an entry point, which returns NCCL's status unless Genever itself fails.
 fn intercept(name: &str, body: impl FnOnce() -> Result<Status>) -> Status {
+    run_for(Target::of_caller, name, body)
+}
+
+/// As [`intercept`], for a frequent call on `comm`. A communicator with a shadow belongs to the copy of NCCL that
+/// is served, which saves asking the loader. `body` gets the shadow, unless the call must go straight on.
+fn intercept_on(
+    comm: Comm,
+    name: &str,
+    body: impl FnOnce(Option<Arc<Shadow>>) -> Result<Status>,
+) -> Status {
+    let shadow = Shadow::find(comm);
+    run_for(if shadow.is_some() { Target::served } else { Target::of_caller }, name, || {
+        body(shadow)
+    })
+}
+
+fn run_for(
+    target: fn() -> Result<Target>,
+    name: &str,
+    body: impl FnOnce() -> Result<Status>,
+) -> Status {
     let mut status = Status::SUCCESS;
     let run = || {
-        let _target = nccl::Target::of_caller()?;
+        let _target = target()?;
         body().map(|theirs| status = theirs)
     };
     match entry(name, run) {

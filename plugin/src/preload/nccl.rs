@@ -48,6 +48,11 @@ impl Target {
         let nccl = if INSIDE.get() { target()? } else { loaded::for_caller()? };
         Ok(Self(TARGET.replace(Some(nccl))))
     }
+
+    /// For a call that is known to mean the copy that is served.
+    pub fn served() -> Result<Self> {
+        SERVED.get().map_or_else(Self::of_caller, |&nccl| Ok(Self(TARGET.replace(Some(nccl)))))
+    }
 }
 
 impl Drop for Target {

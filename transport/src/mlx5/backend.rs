@@ -51,7 +51,7 @@ pub(super) struct OpenCard<'a> {
 
 pub(crate) struct Mlx5Backend {
     /// The monitors are dropped first, so that they have let go of every set before the rest is freed.
-    monitor: Monitor,
+    pub(super) monitor: Monitor,
     _port_monitor: PortMonitor,
     /// With the `cpu` doorbell.
     proxy: Option<Arc<DoorbellProxy>>,
@@ -100,7 +100,7 @@ impl Mlx5Backend {
         let region = unsafe { register(port, space, own, sink.length(), MemoryOrdering::Strict)? };
         let sink = (region, sink);
         Ok(Self {
-            monitor: Monitor::start(setup)?,
+            monitor: Monitor::start(setup, hca)?,
             _port_monitor: PortMonitor::start(&port.nic, setup)?,
             proxy: is_assisted.then(DoorbellProxy::shared).transpose()?,
             common: UarPool::plain(&registers, mode, space)?,

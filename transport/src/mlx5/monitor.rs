@@ -5,6 +5,7 @@
 //! events leaves the monitor to ask about all queue pairs in turn.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -30,24 +31,20 @@ const READ_TIMEOUT: Duration = Duration::from_millis(300);
 /// A set, and what is known of its health.
 pub(super) struct Watched {
     pub set: Arc<QueuePairs>,
-    /// Its cookies are positions in the set.
-    events: Option<ErrorEvents>,
+    /// The cookie of its first queue pair's events, if it has events. The others' follow.
+    first_cookie: Option<u64>,
     /// The positions that are queried in turn: those that events have named, or all without events.
     suspects: VecDeque<usize>,
     has_failed: bool,
 }
 
 impl Watched {
-    /// Asks for the error events of a set to which nothing has been posted.
-    pub fn new(hca: &Arc<Hca>, set: Arc<QueuePairs>) -> Self {
-        let events = ErrorEvents::new(hca).and_then(|events| {
-            (0..).zip(&set.pairs).try_for_each(|(position, pair)| events.watch(pair, position))?;
-            Ok(events)
-        });
-        let report = |error: &_| tracing::info!("the firmware is polled for failures: {error}");
-        let events = events.inspect_err(report).ok();
-        let suspects = (0..if events.is_some() { 0 } else { set.pairs.len() }).collect();
-        Self { set, events, suspects, has_failed: false }
+    /// Takes those of `cookies` that name its queue pairs.
+    fn claim(&mut self, cookies: &mut Vec<u64>) {
+        let Some(first) = self.first_cookie else { return };
+        let own = first..first + self.set.pairs.len() as u64;
+        let claimed = cookies.extract_if(.., |cookie| own.contains(cookie));
+        self.suspects.extend(claimed.map(|cookie| (cookie - first) as usize));
     }
 
     /// Makes at most `queries` queries, and returns the position of the set's first queue pair in error.
@@ -55,15 +52,12 @@ impl Watched {
         if self.has_failed {
             return None;
         }
-        while let Some(position) = self.events.as_ref().and_then(ErrorEvents::poll) {
-            self.suspects.push_back(position as usize);
-        }
         for _ in 0..queries.min(self.suspects.len()) {
             // An event may come before the change of state, so a suspect that works stays one.
             let position = self.suspects[0];
             self.suspects.rotate_left(1);
             // Busy firmware may refuse a query, which without an event says nothing of the queue pair.
-            if !self.set.pairs[position].is_working().unwrap_or(self.events.is_none()) {
+            if !self.set.pairs[position].is_working().unwrap_or(self.first_cookie.is_none()) {
                 self.has_failed = true;
                 return Some(position);
             }
@@ -75,21 +69,39 @@ impl Watched {
 /// Watches the queue pairs of one group, on the RDMA thread.
 pub(super) struct Monitor {
     sets: Arc<Mutex<Vec<Watched>>>,
+    /// All sets share one channel, which costs a descriptor.
+    events: Option<Arc<ErrorEvents>>,
+    next_cookie: AtomicU64,
     _task: TaskHandle,
 }
 
 impl Monitor {
-    pub fn start(setup: &Setup) -> Result<Self> {
+    pub fn start(setup: &Setup, hca: &Arc<Hca>) -> Result<Self> {
         let sets = Arc::new(Mutex::new(Vec::new()));
+        let events = ErrorEvents::new(hca).inspect_err(report_polling).ok().map(Arc::new);
         let span = setup.span.clone();
         let task = TaskHandle::new(RDMA, setup.abort_handle().fault().clone(), span.clone())?;
         task.start(QueryPairs {
             sets: sets.clone(),
+            events: events.clone(),
+            unclaimed: Vec::new(),
             next_round: Instant::now(),
             reads: Vec::new(),
             span,
         });
-        Ok(Self { sets, _task: task })
+        Ok(Self { sets, events, next_cookie: AtomicU64::new(0), _task: task })
+    }
+
+    /// Asks for the error events of a set to which nothing has been posted.
+    pub fn prepare(&self, set: Arc<QueuePairs>) -> Watched {
+        let first = self.next_cookie.fetch_add(set.pairs.len() as u64, Ordering::Relaxed);
+        let first_cookie = self.events.as_ref().and_then(|events| {
+            let watch = |(cookie, pair)| events.watch(pair, cookie);
+            let watched = (first..).zip(&set.pairs).try_for_each(watch);
+            watched.inspect_err(report_polling).ok().map(|()| first)
+        });
+        let suspects = (0..if first_cookie.is_some() { 0 } else { set.pairs.len() }).collect();
+        Watched { set, first_cookie, suspects, has_failed: false }
     }
 
     pub fn add(&self, watched: Watched) {
@@ -101,8 +113,15 @@ impl Monitor {
     }
 }
 
+fn report_polling(error: &genever_mlx5::Error) {
+    tracing::info!("the firmware is polled for failures: {error}");
+}
+
 struct QueryPairs {
     sets: Arc<Mutex<Vec<Watched>>>,
+    events: Option<Arc<ErrorEvents>>,
+    /// The cookies of events whose sets are still being connected, or have closed.
+    unclaimed: Vec<u64>,
     next_round: Instant,
     reads: Vec<CompletionRead>,
     span: Span,
@@ -113,6 +132,8 @@ impl Task for QueryPairs {
         if now >= self.next_round {
             let mut sets = self.sets.lock();
             sets.iter().for_each(|watched| watched.set.watch_strays());
+            self.unclaimed.extend(std::iter::from_fn(|| self.events.as_ref()?.poll()));
+            sets.iter_mut().for_each(|watched| watched.claim(&mut self.unclaimed));
             let queries = MAX_QUERIES.div_ceil(sets.len().max(1));
             let find =
                 |watched: &mut Watched| Some((watched.set.clone(), watched.find_failure(queries)?));

@@ -7,7 +7,6 @@ use genever_telemetry::{Watch, watch_queues};
 
 use super::Mlx5Backend;
 use super::connect::{Faced, Gathering, Options, connect_pairs};
-use super::monitor::Watched;
 use super::pairs::QueuePairs;
 use super::progress::PairState;
 use super::view::QueueView;
@@ -44,7 +43,7 @@ impl Mlx5Queues {
         };
         let faced: Vec<_> = (0..set.pairs.len()).map(face).collect();
         // A peer may post as soon as all are connected, so the events are asked for first.
-        let watched = Watched::new(&backend.hca, set.clone());
+        let watched = backend.monitor.prepare(set.clone());
         // A rank gives up before the others do, so that they learn the cause.
         let deadline = Instant::now().checked_add(backend.timeout.mul_f32(0.75));
         connect_pairs(&backend, &set, &faced, deadline, &mut (ranks, &backend.abort))?;

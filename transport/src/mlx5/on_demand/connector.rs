@@ -116,7 +116,8 @@ impl Task for RunJobs {
                 Job::Answer(accepted) => self.calls.admit(accepted),
                 Job::Ask { set: number, peer } => {
                     let Some(set) = sets.get(&number) else { continue };
-                    let request = Request { set: number, caller: set.toward(peer)?.end(&set.backend) };
+                    let request =
+                        Request { set: number, caller: set.toward(peer)?.end(&set.backend) };
                     let (handle, from) = (self.handles[peer], self.rank);
                     let target =
                         DialTarget { handle, purpose: Purpose::QueuePairs, from, number: 0 };

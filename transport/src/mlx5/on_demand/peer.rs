@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::mlx5::Mlx5Backend;
 use crate::mlx5::connect::Patience;
-use crate::mlx5::monitor::Watched;
 use crate::mlx5::pairs::QueuePairs;
 use crate::mlx5::view::QueueView;
 
@@ -73,7 +72,7 @@ impl PeerQueues {
         let deadline = Instant::now().checked_add(backend.timeout / 4);
         let patience = Patience { deadline, must_stop: &|| backend.abort.fault().check().is_err() };
         let path = backend.path(peer, self.pairs.shape.class, patience)?;
-        let watched = Watched::new(&backend.hca, self.pairs.clone());
+        let watched = backend.monitor.prepare(self.pairs.clone());
         let (ece, mut taken) = (if peer == rank { 0 } else { faced.ece }, 0);
         for (context, (pair, &number)) in self.pairs.pairs.iter().zip(&faced.numbers).enumerate() {
             let turn = (peer != rank).then_some((rank + peer + context) as u32);
