@@ -42,9 +42,8 @@ fn a_set_has_one_umem_and_companions_only_with_counters() {
     pair().run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let before = count("live");
-        // A queue pair and a completion queue for each of 2 peers in 8 contexts, a region for each table,
-        // and an event channel.
-        for (counters, objects) in [(0, 2 + 1 + 2 * 16), (1, 2 + 2 + 2 * 32)] {
+        // A queue pair and a completion queue for each of 2 peers in 8 contexts, and a region for each table.
+        for (counters, objects) in [(0, 1 + 1 + 2 * 16), (1, 1 + 2 + 2 * 32)] {
             let contexts =
                 Contexts::create(&group, Shape { contexts: 8, counters, ..Shape::SMALL }).unwrap();
             assert_eq!(count("live") - before, objects);
@@ -62,9 +61,8 @@ fn a_rank_that_is_not_addressed_costs_no_queue_pair() {
         let (before, shape) = (count("live"), Shape { contexts: 8, ..Shape::SMALL });
         let _contexts =
             Contexts::create_for(&group, shape, Addressed { stride: 2, list: &[] }).unwrap();
-        // One umem, an event channel, two regions, and in each context two queue pairs to itself with their
-        // completion queues.
-        assert_eq!(count("live") - before, 2 + 2 + 8 * 2 * 2);
+        // One umem, two regions, and in each context two queue pairs to itself with their completion queues.
+        assert_eq!(count("live") - before, 1 + 2 + 8 * 2 * 2);
     });
 }
 
