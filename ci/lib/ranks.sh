@@ -1,5 +1,7 @@
 # Running a program as several ranks, which meet through files in HARNESS_FOLDER. It needs script.sh.
 export HARNESS_FOLDER=$scratch/job
+# The ranks keep their calibrations here, and not in the user's cache.
+ranks_cache=$scratch/cache
 
 # expect_lines COUNT PATTERN requires so many lines of the last job's output to match.
 expect_lines() {
@@ -14,7 +16,8 @@ run_ranks() {
   rm -rf "$HARNESS_FOLDER"
   mkdir "$HARNESS_FOLDER"
   for ((rank = 0; rank < ranks; rank++)); do
-    RANK=$rank WORLD_SIZE=$ranks NCCL_DEBUG=INFO timeout -s KILL 120 "$@" >"$HARNESS_FOLDER/output-$rank" 2>&1 &
+    XDG_CACHE_HOME=$ranks_cache RANK=$rank WORLD_SIZE=$ranks NCCL_DEBUG=INFO \
+      timeout -s KILL 120 "$@" >"$HARNESS_FOLDER/output-$rank" 2>&1 &
     processes+=($!)
   done
   for process in "${processes[@]}"; do wait "$process" || has_failed=true; done

@@ -4,7 +4,8 @@
 // dynamic linker.
 //
 // Of the collectives it executes only the all-gather of bytes, which the drop-in needs for its set-up. It
-// refuses the others, unless a test has announced the call with stand_in_nccl_expect.
+// refuses the others, unless a test has announced the call with stand_in_nccl_expect. Calls on bf16, which a
+// calibration times, succeed after STAND_IN_NCCL_MICROSECONDS and move no data.
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,7 +23,7 @@
 
 namespace {
 
-constexpr int kInvalidArgument = 4, kInvalidUsage = 5, kInProgress = 7;
+constexpr int kInvalidArgument = 4, kInvalidUsage = 5, kInProgress = 7, kBFloat16 = 9;
 constexpr size_t kGranule = 2 << 20;
 
 struct UniqueId {
@@ -95,6 +96,7 @@ int check_maker(const Comm* comm) { return comm->maker == &kThisCopy ? 0 : kInva
 
 // Compares a call with the expected one, and names the first argument that differs.
 int check(const Call& call) {
+  if (!expected && call.datatype == kBFloat16) return usleep(atoi(getenv("STAND_IN_NCCL_MICROSECONDS") ?: "0")), 0;
   if (!expected) return kInvalidArgument;
   const Call wanted = *std::exchange(expected, std::nullopt);
 #define COMPARE(field) \
@@ -244,7 +246,7 @@ API(ncclAlltoAll, const void* input, void* output, size_t count, int datatype, C
 
 // The all-gather takes every element for a byte. It fails while STAND_IN_NCCL_REFUSES is set.
 API(ncclAllGather, const void* input, void* output, size_t count, int datatype, Comm* comm, void* stream) {
-  if (expected) return check({"ncclAllGather", input, output, count, datatype, 0, comm, stream});
+  if (expected || datatype == kBFloat16) return check({"ncclAllGather", input, output, count, datatype, 0, comm, stream});
   int state;
   if (ncclCommGetAsyncError(comm, &state) || state || getenv("STAND_IN_NCCL_REFUSES")) return kInvalidArgument;
   return perform(comm, [=] { cuStreamSynchronize(stream), exchange(*comm, input, output, count); });

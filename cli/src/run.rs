@@ -1,6 +1,6 @@
 //! `genever run` and `genever env`: the environment in which NCCL uses Genever.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -141,7 +141,24 @@ impl Options {
             changes.push(set("NCCL_NET_PLUGIN", library.clone().into()));
         }
         changes.extend((!self.no_preload).then(|| append("LD_PRELOAD", library.into())));
-        Ok(changes)
+        Ok(changes.into_iter().map(Change::ahead_of_nccl).collect())
+    }
+}
+
+impl Change {
+    /// Users preload an NCCL to replace their framework's. Behind that, the drop-in would never be called.
+    fn ahead_of_nccl(self) -> Self {
+        let list =
+            std::env::var_os(self.name).filter(|_| self.name == "LD_PRELOAD").unwrap_or_default();
+        let entries = list.as_bytes().split(|byte| b": ".contains(byte));
+        let mut entries: Vec<_> =
+            entries.filter(|it| !it.is_empty()).map(OsStr::from_bytes).collect();
+        let is_nccl = |entry: &&OsStr| {
+            Path::new(entry).file_name().is_some_and(|it| it.as_bytes().starts_with(b"libnccl.so"))
+        };
+        let Some(position) = entries.iter().position(is_nccl) else { return self };
+        entries.insert(position, &self.value);
+        Self { name: self.name, value: entries.join(OsStr::new(":")), appends: false }
     }
 }
 

@@ -43,12 +43,14 @@ pub struct Options {
     pub timeout: Duration,
     /// The most blocks of a kernel. The least of all ranks' limits holds.
     pub max_blocks: u32,
+    /// The most scratch memory, if that is less than `GENEVER_SCRATCH`. The least of all ranks' limits holds.
+    pub max_scratch_bytes: usize,
 }
 
 impl Options {
-    /// Options with no limit on the blocks.
+    /// Options with no limit on the blocks or the memory.
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, max_blocks: u32::MAX }
+        Self { timeout, max_blocks: u32::MAX, max_scratch_bytes: usize::MAX }
     }
 }
 
@@ -62,7 +64,7 @@ impl Communicator {
     /// As [`Communicator::new`].
     pub fn with_options(group: &Group, options: &Options) -> Result<Self> {
         let _step = trace::step("preparing collectives");
-        let (memory, repertoire) = ScratchMemory::new(group, options.max_blocks.max(1))?;
+        let (memory, repertoire) = ScratchMemory::new(group, options)?;
         let planner =
             Planner { registry: Registry::default(), memory, repertoire, group: group.clone() };
         let peers = planner.unmapped_peers();

@@ -3,6 +3,7 @@
 use genever_kernels::collective::{SHORT_RANKS, short_channel_bytes};
 use genever_transport::{Error, Group, OwnedWindow, Result};
 
+use crate::Options;
 use crate::choice::{MAX_CHANNELS, Topology};
 use crate::geometry::Division;
 use crate::plan::{Area, InWindow, Mapping, Region};
@@ -50,13 +51,14 @@ struct Means {
 }
 
 impl Means {
-    fn agree(group: &Group, max_blocks: u32) -> Result<Self> {
+    fn agree(group: &Group, options: &Options) -> Result<Self> {
         let context = group.space().context();
         let most_bytes = if context.is_some() { usize::MAX } else { MAX_HOST_BYTES };
         let sms = context.map(|context| context.usable_sms()).transpose().map_err(Error::from);
-        let bytes = group.settings().scratch_bytes.min(most_bytes);
+        let bytes = group.settings().scratch_bytes.min(most_bytes).min(options.max_scratch_bytes);
         // A block takes half an SM, and the engine needs room beside them.
-        let blocks = group.agree("counting SMs", sms)?.map(|sms| sms.min(max_blocks));
+        let blocks =
+            group.agree("counting SMs", sms)?.map(|sms| sms.min(options.max_blocks.max(1)));
         let mine = (bytes, blocks, group.stages_gpu_memory());
         let all = group.all_gather("sizing the scratch memory", mine)?;
         if all.iter().any(|(_, blocks, _)| blocks.is_some() != context.is_some()) {
@@ -81,8 +83,8 @@ pub struct ScratchMemory {
 
 impl ScratchMemory {
     /// Also returns this rank's programs, which are fitted to the memory. Every rank must call this.
-    pub fn new(group: &Group, max_blocks: u32) -> Result<(Self, Repertoire)> {
-        let Means { bytes, blocks, stages } = Means::agree(group, max_blocks)?;
+    pub fn new(group: &Group, options: &Options) -> Result<(Self, Repertoire)> {
+        let Means { bytes, blocks, stages } = Means::agree(group, options)?;
         let mut cluster = Cluster::new(group.locations(), group.rails_meet())?;
         let (rank, hosts) = (group.rank() as u32, cluster.hosts());
         let has_neighbours = cluster.widest().len() > 1;

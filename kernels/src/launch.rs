@@ -10,6 +10,8 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::driver::{Result, check, cuda, released};
 use crate::gpu::Context;
+use crate::launch_order::capture_of;
+use crate::release::release;
 use crate::reservation::SmPartition;
 
 /// A `CUstream` or `cudaStream_t` that this type does not own.
@@ -20,6 +22,15 @@ pub struct RawStream(pub usize);
 impl RawStream {
     pub(crate) fn raw(self) -> CUstream {
         self.0 as CUstream
+    }
+
+    /// Returns true if the driver says that the stream is capturing a graph.
+    ///
+    /// # Safety
+    /// The stream must exist.
+    pub unsafe fn is_capturing(self) -> bool {
+        // SAFETY: passed on to the caller.
+        matches!(unsafe { capture_of(self) }, Ok(Some(_)))
     }
 }
 
@@ -203,8 +214,9 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
+        let raw = self.raw as usize;
         // SAFETY: every kernel holds its module, so none is left.
-        released(self.context.enter(|| unsafe { cuda!(cuModuleUnload(self.raw)) }));
+        release(&self.context, move || unsafe { cuda!(cuModuleUnload(raw as CUmodule)) });
     }
 }
 

@@ -318,7 +318,7 @@ impl Drop for LaunchOrder {
 ///
 /// # Safety
 /// The stream must exist.
-unsafe fn capture_of(stream: RawStream) -> Result<Option<u64>> {
+pub(crate) unsafe fn capture_of(stream: RawStream) -> Result<Option<u64>> {
     let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let (mut status, mut id) = (none, 0);
     let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());

@@ -19,7 +19,9 @@ mod nvml;
 mod peer;
 pub mod probe;
 mod register;
+mod release;
 mod reservation;
+mod resident;
 mod segments;
 pub mod traffic;
 
@@ -32,4 +34,6 @@ pub use launch::{RawStream, Stream};
 pub use memory::{DeviceMemory, Export, PinnedMemory};
 pub use peer::{Distance, PeerPath};
 pub use register::MappedRegister;
+pub use release::{Postponement, release_postponed};
+pub use resident::Resident;
 pub use segments::Segment;

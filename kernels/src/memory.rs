@@ -15,6 +15,7 @@ use cudarc::driver::sys::{
 use crate::driver::{Error, Result, cuda, released};
 use crate::gpu::{Context, Gpu};
 use crate::held::{GPU_MEMORY, Held, PINNED_MEMORY};
+use crate::release::release;
 use crate::segments::Segment;
 
 pub(crate) const DESCRIPTOR: CUmemAllocationHandleType =
@@ -142,15 +143,17 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
+        let (start, length) = (self.address, self.length);
+        let (mapped, held) = (std::mem::take(&mut self.mapped), self.held.take());
         // SAFETY: the range is ours, and those who hand its address to kernels keep `self` alive.
-        released(self.context.enter(|| unsafe {
-            let mut address = self.address;
-            for &length in &self.mapped {
+        release(&self.context, move || unsafe {
+            let (mut address, _held) = (start, held);
+            for length in mapped {
                 cuda!(cuMemUnmap(address, length))?;
                 address += length as u64;
             }
-            cuda!(cuMemAddressFree(self.address, self.length))
-        }));
+            cuda!(cuMemAddressFree(start, length))
+        });
     }
 }
 
@@ -196,7 +199,7 @@ impl Context {
 #[derive(Debug)]
 pub struct PinnedMemory {
     address: u64,
-    _held: Held,
+    held: Option<Held>,
     context: Arc<Context>,
 }
 
@@ -211,7 +214,7 @@ impl PinnedMemory {
         unsafe { start.write_bytes(0, length) };
         Ok(Self {
             address: start as u64,
-            _held: PINNED_MEMORY.hold(length),
+            held: Some(PINNED_MEMORY.hold(length)),
             context: context.clone(),
         })
     }
@@ -224,9 +227,11 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and those who hand its address out keep `self` alive.
-        released(
-            self.context.enter(|| unsafe { cuda!(cuMemFreeHost(self.address as *mut c_void)) }),
-        );
+        let (address, held) = (self.address, self.held.take());
+        release(&self.context, move || {
+            let _held = held;
+            // SAFETY: the allocation is ours, and those who hand its address out keep `self` alive.
+            unsafe { cuda!(cuMemFreeHost(address as *mut c_void)) }
+        });
     }
 }

@@ -44,10 +44,14 @@ pub struct Prober {
     context: Arc<Context>,
 }
 
+pub(crate) fn load(context: &Arc<Context>) -> Result<Kernel> {
+    Module::shared(context, ptx!("probe.ptx"))?.kernel(c"genever_probe")
+}
+
 impl Prober {
     /// Loads the kernel into `context`.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let kernel = Module::shared(context, ptx!("probe.ptx"))?.kernel(c"genever_probe")?;
+        let kernel = load(context)?;
         Ok(Self { stream: Stream::new(context)?, kernel, context: context.clone() })
     }
 

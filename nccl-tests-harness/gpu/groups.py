@@ -2,23 +2,14 @@
 
 import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
 from functools import partial
 
-from raw_nccl import RANK, RANKS, connect, cuda, made_by, nccl, new_stream, select_gpu
+from raw_nccl import RANK, RANKS, connect, cuda, group, made_by, nccl, new_stream, select_gpu
 from vectors import INT32, SUM, Vector, total
 
 POLICY_ZERO = 2
 AFTER, BEFORE = (RANK + 1) % RANKS, (RANK - 1) % RANKS
-
-
-@contextmanager
-def group() -> Iterator[None]:
-    nccl("ncclGroupStart")
-    yield
-    nccl("ncclGroupEnd")
 
 
 def a_group_waits_for_all_its_streams_and_holds_them(comm: c_void_p, other: c_void_p) -> None:
@@ -109,6 +100,17 @@ def our_receive_does_not_hold_up_nccls_send(comm: c_void_p, of_nccl: c_void_p) -
         there.expect(5, there.stream)
 
 
+def a_communicator_is_made_while_a_receive_is_pending(comm: c_void_p) -> None:
+    message = Vector(RANK)
+    if RANK == 0:
+        message.receive(BEFORE, comm, message.stream)
+    meanwhile = connect("meanwhile")
+    if AFTER == 0:
+        message.send(0, comm, message.stream)
+    message.expect(BEFORE if RANK == 0 else RANK, message.stream)
+    nccl("ncclCommDestroy", meanwhile)
+
+
 def finalizing_waits_for_the_kernels(comm: c_void_p) -> None:
     vector = Vector(1 << RANK)
     time.sleep(0.1 * RANK)
@@ -129,6 +131,7 @@ def main() -> None:
     a_short_send_does_not_wait_for_its_receive(comm)
     a_graph_replays_sends_and_receives(comm)
     our_receive_does_not_hold_up_nccls_send(comm, of_nccl)
+    a_communicator_is_made_while_a_receive_is_pending(comm)
     finalizing_waits_for_the_kernels(comm)
     for each in (comm, narrow, of_nccl):
         nccl("ncclCommDestroy", each)

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,13 @@ def try_nccl(name: str, *arguments: object) -> int:
 def nccl(name: str, *arguments: object) -> None:
     status = try_nccl(name, *arguments)
     assert status in (0, IN_PROGRESS), f"{name} returned {status}"
+
+
+@contextmanager
+def group() -> Iterator[None]:
+    nccl("ncclGroupStart")
+    yield
+    nccl("ncclGroupEnd")
 
 
 def until(condition: Callable[[], object], pause: float = 0.002) -> None:

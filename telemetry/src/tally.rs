@@ -29,6 +29,7 @@ pub struct Tally {
     /// By peer, link and direction.
     pub net: BTreeMap<(String, &'static str, &'static str), Counts>,
     pub collectives: BTreeMap<&'static str, Collective>,
+    pub verdicts: BTreeSet<String>,
     /// By GPU. Times are added as durations, because a sum of floats depends on its order and could
     /// fall when an engine closes, which Prometheus would take for a reset.
     pub engines: BTreeMap<String, (Engine, SlowPaths)>,
@@ -107,6 +108,7 @@ impl Tally {
             net: net.collect(),
             connections: self.connections,
             collectives: self.collectives.into_values().collect(),
+            verdicts: self.verdicts.into_iter().collect(),
             engines: engines.collect(),
             omitted: self.omitted,
             ..identity

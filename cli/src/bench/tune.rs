@@ -1,7 +1,7 @@
 //! `genever tune`: measuring Genever's collectives beside NCCL's, for `GENEVER_COLLECTIVES=auto`.
 
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -54,7 +54,7 @@ impl Tune {
         })?;
         let Some(mut table) = table else { return Ok(()) };
         entries.into_iter().for_each(|entry| table.insert(entry));
-        self.create_temp_file()?.store(&table, &self.output)?;
+        table.store(&self.output).with_context(|| self.cannot_write())?;
         Ok(writeln!(
             stdout(),
             "# To use it, set GENEVER_TUNING={} on all ranks",
@@ -63,17 +63,12 @@ impl Tune {
     }
 
     fn open(&self) -> Result<Table> {
-        drop(self.create_temp_file()?);
+        Table::check_storing(&self.output).with_context(|| self.cannot_write())?;
         Ok(if self.output.exists() { Table::load(&self.output)? } else { Table::default() })
     }
 
-    fn create_temp_file(&self) -> Result<TempFile> {
-        let mut name = self.output.clone().into_os_string();
-        // Processes in containers may have equal pids.
-        name.push(format!(".{:016x}", fastrand::u64(..)));
-        std::fs::File::create_new(&name)
-            .with_context(|| format!("cannot write {}", self.output.display()))?;
-        Ok(TempFile(name.into()))
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.output.display())
     }
 
     fn measure(&self, group: &Group, sizes: &[usize]) -> Result<Vec<Entry>> {
@@ -142,23 +137,4 @@ fn compare(bench: &mut Bench, nccl: &Nccl, count: usize) -> Result<Sample> {
         times[RUNS / 2].as_nanos() as f64 / 1e3
     });
     Ok(Sample { bytes: bench.bytes(count), genever_us, nccl_us })
-}
-
-/// A file beside the output that is renamed over it, so that the output is replaced whole or not at
-/// all.
-struct TempFile(PathBuf);
-
-impl TempFile {
-    fn store(self, table: &Table, output: &Path) -> Result<()> {
-        let stored = std::fs::write(&self.0, table.to_json())
-            .and_then(|()| std::fs::rename(&self.0, output));
-        stored.with_context(|| format!("cannot write {}", output.display()))
-    }
-}
-
-impl Drop for TempFile {
-    fn drop(&mut self) {
-        // The file no longer exists if `store` has renamed it.
-        let _ = std::fs::remove_file(&self.0);
-    }
 }

@@ -171,6 +171,7 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
             let slow = slow_path_lines(earlier, process);
             let is_idle = rows.is_empty() && slow.is_empty();
             lines.extend(slow.into_iter().map(|line| (line, None)));
+            lines.extend(process.verdicts.iter().map(|it| (format!("  {it}"), None)));
             if is_idle {
                 lines.push(("  no traffic yet".to_owned(), None));
             } else if *omitted > 0 {

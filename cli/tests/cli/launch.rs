@@ -23,9 +23,16 @@ fn run_and_env_give_a_program_the_same_variables() {
     std::fs::copy(&library, library.with_file_name("libnccl-net-genever.so")).unwrap();
     let link = library.with_file_name("libgenever-link.so");
     let (file, folder) = (link.display(), library.parent().unwrap().display());
+    let nccl = library.with_file_name("libnccl.so.2");
+    compile(&nccl, "", &[]);
     for (options, preloaded, expected) in [
         ("", "", format!("{file}|{file}||")),
         ("--link tcp", "libm.so.6", format!("{file}|libm.so.6:{file}||tcp")),
+        (
+            "",
+            &format!("libm.so.6 {}", nccl.display()),
+            format!("{file}|libm.so.6:{file}:{}||", nccl.display()),
+        ),
         ("--no-preload --by-name", "", format!("genever||{folder}|")),
     ] {
         let start = [("LD_PRELOAD", preloaded), ("LD_LIBRARY_PATH", ""), ("GENEVER_LINK", "")];

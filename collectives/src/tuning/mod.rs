@@ -3,24 +3,26 @@
 //! A measurement holds only for the kind of job that it was made on: ranks that share a GPU say nothing
 //! of NVLink or a network.
 
+mod cache;
+mod calibration;
+mod gains;
 mod job;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub use cache::Cache;
+pub use calibration::{Reference, Verdict, calibrate_once};
+pub use gains::Gains;
 use genever_transport::{Error, Result};
 // `Route` is the name that `DataPath` had in release 0.1.0, which programs may still use.
 pub use job::{DataPath, DataPath as Route, Placement, links};
 use serde::{Deserialize, Serialize};
 
-use crate::{Call, Collective, Datatype, Operation};
+use crate::Collective;
 
 /// The format that this release writes, and the latest that it reads.
 const VERSION: u32 = 1;
-/// The speed-up over NCCL from which a size counts as a gain. A smaller one could be noise, because
-/// short calls vary by a tenth from one job to the next.
-const MARGIN: f64 = 1.15;
 
 /// The times of one call.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,14 +50,6 @@ pub struct Entry {
     pub samples: Vec<Sample>,
 }
 
-impl Entry {
-    /// The ranges of sizes in which every sample is a gain.
-    fn gains(&self) -> impl Iterator<Item = RangeInclusive<usize>> {
-        let runs = self.samples.split(|sample| sample.genever_us * MARGIN > sample.nccl_us);
-        runs.filter_map(|run| Some(run.first()?.bytes..=run.last()?.bytes))
-    }
-}
-
 /// What `genever tune` writes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
@@ -70,12 +64,24 @@ impl Default for Table {
 }
 
 impl Table {
-    /// The table at `path`, or without one the built-in table.
+    /// The table at `path`, or without one an empty table.
     pub fn in_force(path: Option<&Path>) -> Result<Self> {
-        match path {
-            Some(path) => Self::load(path),
-            None => Self::from_json(include_str!("built_in.json")).map_err(Error::Internal),
-        }
+        path.map_or_else(|| Ok(Self::default()), Self::load)
+    }
+
+    /// Writes a file, which is replaced whole or not at all.
+    pub fn store(&self, path: &Path) -> std::io::Result<()> {
+        let beside = beside(path);
+        let stored = std::fs::write(&beside, self.to_json());
+        stored.and_then(|()| std::fs::rename(&beside, path)).inspect_err(|_| {
+            let _ = std::fs::remove_file(&beside);
+        })
+    }
+
+    /// Fails if [`Table::store`] could not create its file.
+    pub fn check_storing(path: &Path) -> std::io::Result<()> {
+        let beside = beside(path);
+        std::fs::File::create_new(&beside).and_then(|_| std::fs::remove_file(&beside))
     }
 
     /// Reads a file.
@@ -134,42 +140,25 @@ impl Table {
 
     /// The calls that such a job gains from, if there are any.
     pub fn gains(&self, placement: &Placement, route: &DataPath) -> Option<Gains> {
-        let fitting = self
-            .entries
-            .iter()
-            .filter(|entry| entry.placement == *placement && entry.route.is_like(route));
-        let sizes: Vec<_> = fitting
-            .flat_map(|entry| entry.gains().map(|sizes| (entry.collective, sizes)))
-            .collect();
-        (!sizes.is_empty()).then_some(Gains { ranks: placement.ranks, sizes })
+        Gains::of(placement.ranks, self.fitting(placement, route), false)
+    }
+
+    fn fitting(&self, placement: &Placement, route: &DataPath) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|it| it.placement == *placement && it.route.is_like(route))
     }
 }
 
-/// The calls that one job gains from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gains {
-    ranks: usize,
-    sizes: Vec<(Collective, RangeInclusive<usize>)>,
-}
-
-impl Gains {
-    /// Returns true if Genever is faster than NCCL for `call`. A reduction counts only if it runs
-    /// the code that was measured, which is a sum of 16-bit or 32-bit floats.
-    pub fn covers(&self, call: &Call) -> bool {
-        let is_float_sum = call.operation == Operation::Sum
-            && matches!(call.datatype, Datatype::F32 | Datatype::F16 | Datatype::BF16);
-        let bytes = call.size(self.ranks) as usize;
-        (is_float_sum || !call.collective.reduces())
-            && self
-                .sizes
-                .iter()
-                .any(|(collective, sizes)| *collective == call.collective && sizes.contains(&bytes))
-    }
+/// Returns a new name in the folder of `path`. It is random, since processes in containers may have equal pids.
+fn beside(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(format!(".{:016x}", fastrand::u64(..)));
+    name.into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Call, Datatype};
 
     /// Version 1, as users have stored it.
     const STORED: &str = r#"{"version": 1, "entries": [{
@@ -178,7 +167,7 @@ mod tests {
             {"bytes": 16, "genever_us": 10, "nccl_us": 20}, {"bytes": 64, "genever_us": 10, "nccl_us": 12},
             {"bytes": 256, "genever_us": 10, "nccl_us": 11}, {"bytes": 1024, "genever_us": 1, "nccl_us": 2}]}]}"#;
 
-    fn stored() -> (Table, Entry) {
+    pub fn stored() -> (Table, Entry) {
         let table = Table::from_json(STORED).unwrap();
         (table.clone(), table.entries[0].clone())
     }
@@ -196,22 +185,45 @@ mod tests {
     }
 
     #[test]
+    fn a_calibration_reaches_beyond_its_samples_only_where_they_show_the_trend() {
+        let extended = |times: &[(f64, f64)]| {
+            let sample = |(at, &(genever_us, nccl_us)): (usize, _)| Sample {
+                bytes: 1024usize << (2 * at),
+                genever_us,
+                nccl_us,
+            };
+            let entry =
+                Entry { samples: times.iter().enumerate().map(sample).collect(), ..stored().1 };
+            Gains::of(4, [&entry].into_iter(), true)
+                .map(|gains| gains.to_string())
+                .unwrap_or_default()
+        };
+        assert_eq!(extended(&[(5.0, 10.0), (20.0, 40.0)]), "all-gather of any size");
+        assert_eq!(extended(&[(9.0, 10.0), (20.0, 40.0)]), "all-gather from 4 KiB");
+        // NCCL is catching up, and then its time is still all latency.
+        assert_eq!(extended(&[(30.0, 70.0), (100.0, 145.0)]), "all-gather up to 4 KiB");
+        assert_eq!(extended(&[(5.0, 10.0), (5.0, 12.0)]), "all-gather up to 4 KiB");
+        assert_eq!(
+            extended(&[(9.0, 9.0), (5.0, 9.0), (5.0, 9.0), (99.0, 99.0)]),
+            "all-gather from 4 KiB to 16 KiB"
+        );
+        assert_eq!(extended(&[(9.0, 10.0)]), "");
+    }
+
+    #[test]
     fn a_measurement_says_nothing_of_another_kind_of_job() {
         let (table, Entry { placement, route, .. }) = stored();
         assert_eq!(table.gains(&Placement { hosts: 1, ..placement.clone() }, &route), None);
         assert_eq!(table.gains(&placement, &DataPath { link: "verbs".to_owned(), ..route }), None);
-        let built_in = Table::in_force(None).unwrap();
-        assert!(built_in.has_gains(|it| it.gpus == 1));
-        assert!(!built_in.has_gains(|it| it.gpus > 1 || it.hosts > 1));
     }
 
     #[test]
     fn the_scratch_memory_and_channels_that_a_release_stored_still_match() {
-        let built_in = Table::in_force(None).unwrap();
-        let Entry { placement, route, .. } = &built_in.entries[0];
-        assert_eq!(route.scratch_bytes, 134_213_632);
+        let released = STORED.replace("\"scratch_bytes\": 1024", "\"scratch_bytes\": 134216704");
+        let released = Table::from_json(&released).unwrap();
+        let Entry { placement, route, .. } = &released.entries[0];
         let with =
-            |scratch_bytes| built_in.gains(placement, &DataPath { scratch_bytes, ..route.clone() });
+            |scratch_bytes| released.gains(placement, &DataPath { scratch_bytes, ..route.clone() });
         assert!(with(128 << 20).is_some() && with(127 << 20).is_none());
         let (table, Entry { placement, route, .. }) = stored();
         let with = |lanes| table.gains(&placement, &DataPath { lanes, ..route.clone() });

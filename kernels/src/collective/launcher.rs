@@ -20,11 +20,26 @@ const _: () =
     assert!(size_of::<PairJob>() + INLINE_TRANSFERS * size_of::<Transfer>() <= ARGUMENT_BYTES);
 
 #[derive(Debug)]
-struct Kernels {
+pub(crate) struct Kernels {
     schedule: Kernel,
     /// For one short call, and for several.
     short: [Kernel; 2],
     pairs: Kernel,
+}
+
+impl Kernels {
+    pub fn load(context: &Arc<Context>) -> Result<Self> {
+        let short = Module::shared(context, ptx!("short.ptx"))?;
+        Ok(Self {
+            schedule: Module::shared(context, ptx!("collective.ptx"))?
+                .kernel(c"genever_collective")?,
+            short: [
+                short.kernel(c"genever_collective_short")?,
+                short.kernel(c"genever_collective_shorts")?,
+            ],
+            pairs: Module::shared(context, ptx!("pairs.ptx"))?.kernel(c"genever_pairs")?,
+        })
+    }
 }
 
 /// Launches the kernels, one launch after the other. Dropping it waits for them.
@@ -38,16 +53,7 @@ pub struct Launcher {
 impl Launcher {
     /// Loads the kernels into `context`, unless another launcher has them there.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let short = Module::shared(context, ptx!("short.ptx"))?;
-        let kernels = Kernels {
-            schedule: Module::shared(context, ptx!("collective.ptx"))?
-                .kernel(c"genever_collective")?,
-            short: [
-                short.kernel(c"genever_collective_short")?,
-                short.kernel(c"genever_collective_shorts")?,
-            ],
-            pairs: Module::shared(context, ptx!("pairs.ptx"))?.kernel(c"genever_pairs")?,
-        };
+        let kernels = Kernels::load(context)?;
         Ok(Self { launch_order: LaunchOrder::new(context)?, kernels })
     }
 

@@ -4,6 +4,7 @@ mod launcher;
 mod pairs;
 mod short;
 
+pub(crate) use launcher::Kernels;
 pub use launcher::{Batch, Launcher};
 pub use pairs::{
     Direction, INLINE_TRANSFERS, LANES_OF_A_BLOCK, PAIR_COUNTER_BYTES, PAIR_SLOTS, PairJob,

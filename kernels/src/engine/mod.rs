@@ -38,6 +38,12 @@ pub struct Launcher {
     parameters: Parameters,
 }
 
+/// Returns the engine kernel and the copy kernel.
+pub(crate) fn load(context: &Arc<Context>) -> Result<[Kernel; 2]> {
+    let module = Module::shared(context, ptx!("engine.ptx"))?;
+    Ok([module.kernel(c"genever_engine")?, module.kernel(c"genever_movers")?])
+}
+
 impl Launcher {
     /// Loads the kernels. They count their launches under `index` in the control block.
     ///
@@ -51,13 +57,13 @@ impl Launcher {
         control: u64,
         board: u64,
     ) -> Result<Self> {
-        let module = Module::load(context, ptx!("engine.ptx"))?;
+        let [engine, copy_kernel] = load(context)?;
         Ok(Self {
             engine_stream: Stream::reserved(context)?,
             worker_stream: Stream::reserved(context)?,
             copy_stream: Stream::reserved(context)?,
-            engine: module.kernel(c"genever_engine")?,
-            copy_kernel: module.kernel(c"genever_movers")?,
+            engine,
+            copy_kernel,
             worker_blocks: WORKER_BLOCKS.min(context.usable_sms()?),
             copy_blocks: context.usable_sms()?.div_ceil(2),
             parameters: Parameters {

@@ -48,6 +48,7 @@ pub fn all() -> Vec<Check> {
             add(format!("{test} {link} 3 ranks {how}"), together, Box::new(body));
         }
         add(format!("groups {link}"), together, Box::new(move |site| groups(site, link)));
+        add(format!("auto {link}"), Sharing::Alone, Box::new(move |site| auto(site, link)));
         add(format!("pytorch pairs {link}"), together, Box::new(move |site| pairs(site, link)));
         add(format!("windows {link}"), together, Box::new(move |site| windows(site, link)));
         add(format!("contract {link}"), together, Box::new(move |site| contract(site, link, "0")));
@@ -207,6 +208,19 @@ fn groups(site: &Site, link: &str) -> Result<String> {
     output.require_logged("CTA policy is ZERO")?;
     require_carried(&output, link, MIB)?;
     output.require_verdicts()
+}
+
+/// The first scenario calibrates.
+fn auto(site: &Site, link: &str) -> Result<String> {
+    let job = site.genever_run(link, 2).on(RELEASE)?.within(30);
+    let output = job.python("auto.py", "pending-on-nccl twice captured-on-nccl")?;
+    output.require_verdicts()?;
+    output.require_logged("as remembered")?;
+    output.require_logged("served 2 collectives and passed 1 to NCCL")?;
+    let measured =
+        output.logs.iter().flat_map(|log| log.lines()).find(|it| it.contains("as measured in"));
+    let verdict = measured.and_then(|line| line.split_once("Genever serves"));
+    Ok(format!("serves{}", verdict.context("no calibration has found a gain")?.1))
 }
 
 fn pairs(site: &Site, link: &str) -> Result<String> {

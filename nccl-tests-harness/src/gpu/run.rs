@@ -67,6 +67,8 @@ impl<'a> Site<'a> {
         let (mps_name, mps_pipes) = self.mps.variable();
         job.with(mps_name, mps_pipes)
             .with("HARNESS_FOLDER", &folder)
+            // The jobs of a check share their calibrations, and start without any.
+            .with("XDG_CACHE_HOME", self.folder.join("cache"))
             .with("WORLD_SIZE", ranks.to_string())
             .with("NCCL_DEBUG", "INFO")
             .with("NCCL_DEBUG_SUBSYS", "INIT,NET")

@@ -1,44 +1,60 @@
-//! Connecting a Genever communicator beside one of NCCL's, whose `ncclAllGather` carries the addresses.
+//! The calls that Genever makes itself on one of NCCL's communicators, while it sets up its own beside that.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use genever_collectives::tuning::{DataPath, Placement, Table};
-use genever_collectives::{Communicator, Options};
+use genever_collectives::tuning::Reference;
+use genever_collectives::{Call, Collective};
 use genever_gin_abi::nccl::Status;
 use genever_kernels::{Context, Stream};
-use genever_transport::{DropIn, Error, Group, Result, Settings, Space};
+use genever_transport::{Error, Result, Settings, Space};
 
-use super::config::Config;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer};
-use super::shadow::{Policy, log_span};
-use super::support;
 
 pub const POLL: Duration = Duration::from_micros(200);
+/// A wait sleeps only after this long, so that NCCL's calls can be timed.
+const SPIN: Duration = Duration::from_millis(50);
 
-/// Sets up Genever's side of `comm`. Only this thread uses `comm` meanwhile, and `comm` outlives
-/// the thread.
+/// Only its thread uses `comm` meanwhile, and `comm` outlives the thread.
 pub struct Bootstrap<'a> {
-    comm: Comm,
-    settings: &'a Settings,
+    pub comm: Comm,
+    pub settings: &'a Settings,
     stop: &'a AtomicBool,
-    /// True while the other ranks are in, or are about to enter, an `ncclAllGather` that this rank
-    /// has not finished. Giving up then is fatal: NCCL would match the application's first
-    /// collective with it.
+    space: OnceCell<Space>,
+    /// True while the other ranks are in, or are about to enter, a call that this rank has not finished. Giving up
+    /// then is fatal: NCCL would match the application's next collective with it.
     peers_are_waiting: Cell<bool>,
+    /// Whether the other ranks are known to be in the set-up too. Until then they may take any time.
+    have_met: Cell<bool>,
 }
 
 impl<'a> Bootstrap<'a> {
-    pub fn new(comm: Comm, settings: &'a Settings, stop: &'a AtomicBool) -> Self {
-        Self { comm, settings, stop, peers_are_waiting: Cell::new(false) }
+    /// `have_met` says whether all ranks have just made the communicator.
+    pub fn new(comm: Comm, settings: &'a Settings, stop: &'a AtomicBool, have_met: bool) -> Self {
+        let (space, peers_are_waiting) = (OnceCell::new(), Cell::new(false));
+        Self { comm, settings, stop, space, peers_are_waiting, have_met: have_met.into() }
     }
 
-    fn sleep_unless_aborted(&self) -> Result<()> {
-        std::thread::sleep(POLL);
-        match self.stop.load(Ordering::Relaxed) {
+    pub fn is_aborted(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Notes that the other ranks count on this one for a further call.
+    pub fn expect_a_call(&self) {
+        self.peers_are_waiting.set(true);
+    }
+
+    /// Pauses in a wait that began at `start`.
+    fn pause(&self, start: Instant) -> Result<()> {
+        if start.elapsed() < SPIN {
+            std::thread::yield_now()
+        } else {
+            std::thread::sleep(POLL)
+        }
+        match self.is_aborted() {
             true => Err(Error::Remote("the communicator was aborted".to_owned())),
             false => Ok(()),
         }
@@ -46,10 +62,11 @@ impl<'a> Bootstrap<'a> {
 
     /// Waits until the communicator's state is no longer `ncclInProgress`, and returns that state.
     pub fn wait_until_ready(&self) -> Result<Status> {
+        let start = Instant::now();
         loop {
             // SAFETY: the communicator is alive.
             match unsafe { nccl::state(self.comm)? } {
-                IN_PROGRESS => self.sleep_unless_aborted()?,
+                IN_PROGRESS => self.pause(start)?,
                 state => return Ok(state),
             }
         }
@@ -58,7 +75,7 @@ impl<'a> Bootstrap<'a> {
     /// Takes the status of a call to NCCL, waits for the call to finish, and turns a failure into
     /// an error.
     fn complete(&self, status: Status) -> Result<()> {
-        match if nccl::is_ok_or_in_progress(status) { self.wait_until_ready()? } else { status } {
+        match if status == IN_PROGRESS { self.wait_until_ready()? } else { status } {
             Status::SUCCESS => Ok(()),
             Status(code) => Err(Error::Remote(format!("a call to NCCL failed with status {code}"))),
         }
@@ -72,120 +89,104 @@ impl<'a> Bootstrap<'a> {
         Ok(value as usize)
     }
 
-    /// Connects Genever's communicator. Returns `None` if the collectives are left to NCCL. An
-    /// error means that NCCL's communicator is out of step with its peers, and cannot be used.
-    pub fn connect(
-        &self,
-        rank: usize,
-        ranks: usize,
-        config: Config,
-    ) -> Result<Option<(Communicator, Policy)>> {
-        if config.wants_no_sms {
-            let _span = log_span(self.comm, rank).entered();
-            tracing::info!(
-                ranks,
-                "NCCL keeps the collectives, since the communicator's CTA policy is ZERO"
-            );
-            return Ok(None);
+    /// The memory of the communicator's GPU.
+    pub fn space(&self) -> Result<&Space> {
+        if let Some(space) = self.space.get() {
+            return Ok(space);
         }
-        match self.attempt(rank, ranks, config.max_blocks) {
-            Ok(Some(served)) => return Ok(Some(served)),
-            Ok(None) => {
-                let _span = log_span(self.comm, rank).entered();
-                tracing::info!(
-                    ranks,
-                    "NCCL keeps the collectives, since none was measured faster on such a job \
-                     (see `genever tune`)"
-                );
-            }
-            Err(error) if self.peers_are_waiting.get() => return Err(error),
-            Err(error) => {
-                tracing::warn!("rank {rank} of {ranks} leaves its collectives to NCCL: {error}")
-            }
-        }
-        Ok(None)
+        let space = Space::in_context(Context::primary_of_any_gpu(self.query(nccl::device)?)?)?;
+        Ok(self.space.get_or_init(|| space))
     }
 
-    /// Returns `None` if the policy is `auto` and no collective was measured faster on such a job.
-    fn attempt(
-        &self,
-        rank: usize,
-        ranks: usize,
-        max_blocks: u32,
-    ) -> Result<Option<(Communicator, Policy)>> {
-        let is_auto = self.settings.drop_in == DropIn::Auto;
-        let tuning = self.settings.tuning.as_deref();
-        // The built-in table covers only a few job sizes. Any other job can decide without
-        // communicating.
-        if is_auto && tuning.is_none() && !Table::in_force(None)?.has_gains(|it| it.ranks == ranks)
-        {
-            return Ok(None);
-        }
-        self.peers_are_waiting.set(true);
-        let context = Context::primary_of_any_gpu(self.query(nccl::device)?)?;
-        let gpu = context.gpu();
-        let space = Space::in_context(context)?;
-        let all_gather = |mine: &[u8]| self.all_gather(&space, rank, ranks, mine);
-        support::agree(gpu, all_gather)?;
-        self.peers_are_waiting.set(true);
-        // A rank that cannot reserve its SMs or read its table still takes part, to tell the others.
-        let reserved = gpu.reserve(self.settings.sms).map_err(Error::from);
-        let join = || {
-            self.peers_are_waiting.set(true);
-            let aborted = || self.stop.load(Ordering::Relaxed);
-            let group = Group::join(rank, &space, self.settings, all_gather, &aborted)?;
-            group.agree("reserving SMs", reserved)?;
-            // As under NCCL, a kernel waits for a slow rank until the communicator is aborted.
-            let mut options = Options::new(Duration::MAX);
-            options.max_blocks = max_blocks;
-            Communicator::with_options(&group, &options)
-        };
-        if !is_auto {
-            return Ok(Some((join()?, Policy::Always)));
-        }
-        let table = Table::in_force(tuning);
-        let placement = Placement::of(gpu, table.as_ref().map_or(0, Table::digest), all_gather);
-        let table = table?;
-        let Some(placement) = placement?.filter(|ours| table.has_gains(|it| it == ours)) else {
-            return Ok(None);
-        };
-        let communicator = join()?;
-        let gains = table.gains(&placement, &DataPath::of(&communicator)?);
-        Ok(gains.map(|gains| (communicator, Policy::Where(gains))))
+    pub fn context(&self) -> Result<&Arc<Context>> {
+        let context = self.space()?.context();
+        context.ok_or_else(|| Error::Internal("a GPU without a context".to_owned()))
     }
 
-    fn all_gather(&self, space: &Space, rank: usize, ranks: usize, mine: &[u8]) -> Result<Vec<u8>> {
-        let context =
-            space.context().ok_or_else(|| Error::Internal("a GPU without a context".to_owned()))?;
-        let mut all = vec![0; ranks * mine.len()];
-        let stream = Stream::new(context)?;
+    /// Has `enqueue` call NCCL so many `times`, and waits for `stream`. The peers still count on this rank afterwards.
+    fn run_on(
+        &self,
+        stream: &Stream,
+        times: usize,
+        enqueue: impl Fn() -> Result<Status>,
+    ) -> Result<()> {
+        self.expect_a_call();
+        // Without a current context, NCCL would create one on GPU 0.
+        self.context()?.enter(|| Ok((0..times).try_for_each(|_| self.complete(enqueue()?))))??;
+        let start = Instant::now();
+        while !stream.is_idle()? {
+            self.pause(start)?;
+            self.complete(IN_PROGRESS)?;
+            if self.have_met.get() && start.elapsed() > self.settings.timeout {
+                return Err(Error::Remote(format!(
+                    "not all ranks answered in time: {SAME_ON_ALL}"
+                )));
+            }
+        }
+        self.have_met.set(true);
+        Ok(())
+    }
+}
+
+/// The likely cause when ranks do not meet.
+pub const SAME_ON_ALL: &str =
+    "LD_PRELOAD, GENEVER_COLLECTIVES and GENEVER_TUNING must be the same on all";
+
+impl Reference for Bootstrap<'_> {
+    fn has(&self, collective: Collective) -> bool {
+        collective != Collective::AllToAll || nccl::has("pncclAlltoAll")
+    }
+
+    fn is_out_of_step(&self) -> bool {
+        self.peers_are_waiting.get()
+    }
+
+    unsafe fn run(&self, call: &Call, times: usize, stream: &Stream) -> Result<()> {
+        let (input, output, count) = (call.input as Pointer, call.output as Pointer, call.count);
+        let (datatype, op, root) =
+            (call.datatype as c_int, call.operation as c_int, call.root as c_int);
+        let (comm, raw) = (self.comm, stream.raw());
+        // SAFETY: passed on to the caller.
+        self.run_on(stream, times, || unsafe {
+            match call.collective {
+                Collective::AllReduce => {
+                    nccl::all_reduce(input, output, count, datatype, op, comm, raw)
+                }
+                Collective::ReduceScatter => {
+                    nccl::reduce_scatter(input, output, count, datatype, op, comm, raw)
+                }
+                Collective::AllGather => {
+                    nccl::all_gather(input, output, count, datatype, comm, raw)
+                }
+                Collective::AllToAll => nccl::all_to_all(input, output, count, datatype, comm, raw),
+                Collective::Broadcast => {
+                    nccl::broadcast(input, output, count, datatype, root, comm, raw)
+                }
+            }
+        })
+    }
+
+    fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>> {
+        self.expect_a_call();
+        let (rank, space) = (self.query(nccl::user_rank)?, self.space()?);
+        let mut all = vec![0; self.query(nccl::count)? * mine.len()];
+        let stream = Stream::new(self.context()?)?;
         // An old GPU has no virtual memory management. NCCL's kernels reach pinned memory too.
         let buffer =
             space.allocate_private(all.len()).or_else(|_| space.allocate_pinned(all.len()))?;
         buffer.write(rank * mine.len(), mine)?;
         let output = buffer.address() as Pointer;
-        let raw = stream.raw();
         let input = output.wrapping_byte_add(rank * mine.len());
-        // After a failure NCCL's kernel may still be running, so the stream and the buffer are then
-        // leaked.
-        let held = ManuallyDrop::new((stream, buffer));
-        // Without a current context, NCCL would create one on GPU 0.
-        let queued = context.enter(|| {
-            // SAFETY: the buffer has room for every rank, and it and the stream outlive the kernel.
-            Ok(unsafe { nccl::all_gather(input, output, mine.len(), nccl::BYTE, self.comm, raw) })
+        // SAFETY: the buffer has room for every rank, and it and the stream outlive the kernel.
+        let gathered = self.run_on(&stream, 1, || unsafe {
+            nccl::all_gather(input, output, mine.len(), nccl::BYTE, self.comm, stream.raw())
         });
-        self.complete(queued??)?;
-        let start = Instant::now();
-        while !held.0.is_idle()? {
-            self.sleep_unless_aborted()?;
-            self.complete(Status::SUCCESS)?;
-            if start.elapsed() > self.settings.timeout {
-                return Err(Error::Remote(
-                    "not all ranks answered in time: LD_PRELOAD, GENEVER_COLLECTIVES and GENEVER_TUNING must be the same on all".to_owned(),
-                ));
-            }
+        if let Err(error) = gathered {
+            // NCCL's kernel may still be running.
+            std::mem::forget((stream, buffer));
+            return Err(error);
         }
-        ManuallyDrop::into_inner(held).1.read(0, &mut all)?;
+        buffer.read(0, &mut all)?;
         self.peers_are_waiting.set(false);
         Ok(all)
     }

@@ -76,6 +76,11 @@ pub unsafe fn pass_on(
     real()
 }
 
+/// Returns true if the open group has no call yet that the drop-in knows of.
+pub fn group_is_empty() -> bool {
+    CALLS.with_borrow(|calls| !calls.is_shared && calls.shares.iter().all(|it| it.shadow.is_none()))
+}
+
 /// Launches the group's calls around `real`, which ends NCCL's group. Without `launches` it only forgets them.
 ///
 /// # Safety

@@ -15,7 +15,7 @@ use genever_transport::{Error, Result};
 use super::init::{self, PendingInit};
 use super::nccl::{self, Pointer};
 use super::shadow::{Shadow, Window};
-use super::{calls, intercept};
+use super::{calls, held, intercept};
 
 /// Work that Genever does after NCCL has done its part of a call.
 pub enum DeferredOp {
@@ -24,7 +24,7 @@ pub enum DeferredOp {
     Finalize(Arc<Shadow>),
     /// Drops a shadow. Freeing GPU memory waits for the device, so NCCL must have ended its kernels
     /// first.
-    Release(#[expect(dead_code, reason = "dropping it is the point")] Arc<Shadow>),
+    Release(Arc<Shadow>),
 }
 
 thread_local! {
@@ -62,7 +62,10 @@ fn run_ops(mut status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Res
                 windows.entry(shadow.comm).or_insert((shadow, Vec::new())).1.push(window);
             }
             DeferredOp::Finalize(shadow) => status = shadow.finalize()?.unwrap_or(status),
-            DeferredOp::Release(_) => {}
+            DeferredOp::Release(shadow) => {
+                drop(shadow);
+                genever_kernels::release_postponed();
+            }
         }
     }
     let connected = init::start_all(inits)?;
@@ -79,6 +82,10 @@ fn run_ops(mut status: Status, ops: impl IntoIterator<Item = DeferredOp>) -> Res
         .map_err(|error| Error::System(format!("starting a thread failed: {error}")))?;
     }
     Ok(status)
+}
+
+fn is_outermost() -> bool {
+    !nccl::is_reentering() && DEPTH.get() == 1
 }
 
 /// Leaves one level of nested groups. Returns true if it was the outermost.
@@ -105,12 +112,22 @@ extern "C" fn ncclGroupStart() -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGroupEnd() -> Status {
     intercept("ncclGroupEnd", || {
+        let released = match is_outermost() {
+            // SAFETY: here and below, the caller follows NCCL's API contract.
+            true => unsafe { held::release(true) },
+            false => Ok(Status::SUCCESS),
+        };
         if !leave_group() {
-            // SAFETY: the caller follows NCCL's API contract.
+            // SAFETY: see above.
             return unsafe { nccl::group_end() };
         }
-        // SAFETY: the caller follows NCCL's API contract.
-        unsafe { calls::end_group(true, || run_ops(nccl::group_end()?, take_deferred_ops())) }
+        let real = || {
+            // SAFETY: see above.
+            run_ops(unsafe { nccl::group_end()? }, take_deferred_ops())
+        };
+        // SAFETY: see above.
+        let ended = unsafe { calls::end_group(true, real) };
+        if matches!(released, Ok(Status::SUCCESS)) { ended } else { released }
     })
 }
 
@@ -119,6 +136,10 @@ unsafe extern "C" fn ncclGroupSimulateEnd(info: Pointer) -> Status {
     intercept("ncclGroupSimulateEnd", || {
         // SAFETY: the caller follows NCCL's API contract.
         let real = || unsafe { nccl::group_simulate_end(info) };
+        if is_outermost() {
+            // SAFETY: the caller follows NCCL's API contract. NCCL reports a bad call again at the group's end.
+            let _ = unsafe { held::release(false) };
+        }
         if !leave_group() {
             return real();
         }

@@ -1,20 +1,19 @@
-//! Setting up Genever's side of a communicator that NCCL is initializing.
+//! Adding a shadow to a communicator that NCCL is initializing.
 //!
-//! A thread waits until NCCL has finished, and then runs the [`Bootstrap`]. For a blocking
+//! A thread waits until NCCL has finished, and then adds the shadow. For a blocking
 //! communicator, the call that created it joins that thread. A non-blocking communicator reports
 //! `ncclInProgress` until the thread has ended.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread::JoinHandle;
 
 use genever_gin_abi::nccl::Status;
-use genever_transport::{Error, Result};
-use parking_lot::Mutex;
+use genever_kernels::Resident;
+use genever_transport::{DropIn, Result};
 
-use super::bootstrap::{Bootstrap, POLL};
+use super::bootstrap::Bootstrap;
 use super::config::Config;
 use super::nccl::{self, Comm, IN_PROGRESS};
+use super::set_up;
 use super::shadow::Shadow;
 use crate::edge::entry;
 use crate::process::process;
@@ -33,35 +32,6 @@ pub struct PendingInit {
     pub config: Config,
 }
 
-/// For each running set-up thread: the communicator that it polls, and the flag that aborts it.
-static RUNNING: Mutex<Vec<(Comm, Arc<AtomicBool>)>> = Mutex::new(Vec::new());
-
-/// Removes its entry from [`RUNNING`] when it is dropped.
-struct RunningGuard(Arc<AtomicBool>);
-
-impl Drop for RunningGuard {
-    fn drop(&mut self) {
-        RUNNING.lock().retain(|(_, stop)| !Arc::ptr_eq(stop, &self.0));
-    }
-}
-
-/// Returns true if a set-up thread is still using `comm`.
-pub fn is_running(comm: Comm) -> bool {
-    RUNNING.lock().iter().any(|&(polled, _)| polled == comm)
-}
-
-/// Waits until no set-up thread uses `comm`. With `abort`, it first tells those threads to give up.
-pub fn wait_for(comm: Comm, abort: bool) {
-    if abort {
-        for (_, stop) in RUNNING.lock().iter().filter(|&&(polled, _)| polled == comm) {
-            stop.store(true, Ordering::Relaxed);
-        }
-    }
-    while is_running(comm) {
-        std::thread::sleep(POLL);
-    }
-}
-
 /// Starts a set-up thread for each communicator. Unless NCCL is still initializing one of them in
 /// the background, it joins the threads and returns the first failure.
 pub fn start_all(inits: Vec<PendingInit>) -> Result<Status> {
@@ -70,21 +40,14 @@ pub fn start_all(inits: Vec<PendingInit>) -> Result<Status> {
         |pending: &PendingInit| unsafe { nccl::state(pending.polled) } == Ok(IN_PROGRESS);
     let in_background = inits.iter().any(unfinished);
     let start = |pending: PendingInit| {
-        let guard = RunningGuard(Arc::default());
-        RUNNING.lock().push((pending.polled, guard.0.clone()));
-        let work = move || {
-            let guard = guard;
-            let status = entry("preloading", || pending.run(&guard.0));
+        set_up::spawn(pending.polled, move |stop| {
+            let status = entry("preloading", || pending.run(stop));
             pending.publish(status);
             status
-        };
-        let thread = std::thread::Builder::new().name("genever-connect".to_owned()).spawn(work);
-        thread.map_err(|error| Error::System(format!("starting a thread failed: {error}")))
+        })
     };
     let threads = inits.into_iter().map(start).collect::<Result<Vec<_>>>()?;
-    let statuses: Vec<_> =
-        threads.into_iter().filter(|_| !in_background).flat_map(JoinHandle::join).collect();
-    Ok(statuses.into_iter().find(|&status| status != Status::SUCCESS).unwrap_or(Status::SUCCESS))
+    Ok(if in_background { Status::SUCCESS } else { set_up::join(threads) })
 }
 
 impl PendingInit {
@@ -92,16 +55,16 @@ impl PendingInit {
         Comm(self.created.load(Ordering::Acquire))
     }
 
-    /// Waits for NCCL, then connects and adds the shadow. After an error, NCCL cannot use the
+    /// Waits for NCCL, then adds the shadow. After an error, NCCL cannot use the
     /// communicator either.
     fn run(&self, stop: &AtomicBool) -> Result<()> {
         let settings = &process()?.settings;
         // The parent's state is ignored: a parent that is being shrunk has often failed, while its
         // child works.
-        let waited = Bootstrap::new(self.polled, settings, stop).wait_until_ready();
+        let waited = Bootstrap::new(self.polled, settings, stop, true).wait_until_ready();
         let comm = self.comm();
         // NCCL reports its own failures, and a rank that a split leaves out has no communicator.
-        let bootstrap = Bootstrap::new(comm, settings, stop);
+        let bootstrap = Bootstrap::new(comm, settings, stop, true);
         if waited.is_err()
             || comm == Comm::default()
             || bootstrap.wait_until_ready() != Ok(Status::SUCCESS)
@@ -110,10 +73,19 @@ impl PendingInit {
         }
         let (rank, ranks) = (bootstrap.query(nccl::user_rank)?, bootstrap.query(nccl::count)?);
         // NCCL serves a lone rank with at most a copy.
-        if ranks > 1 {
-            // By now NCCL has copied its files of settings into the environment.
-            let config = self.config.overridden(|name| std::env::var(name).ok());
-            Shadow::add(comm, config, rank, ranks, bootstrap.connect(rank, ranks, config)?);
+        if ranks == 1 {
+            return Ok(());
+        }
+        // By now NCCL has copied its files of settings into the environment.
+        let config = self.config.overridden(|name| std::env::var(name).ok());
+        // No receive is pending at a process's first communicator, so loading cannot wait for one. The set-up
+        // reports a failure.
+        let context = bootstrap.context().ok().filter(|it| it.gpu().check_support().is_ok());
+        let shadow =
+            Shadow::add(comm, config, rank, ranks, context.and_then(|it| Resident::load(it).ok()));
+        // Under `always` even a first send must be served, and a non-blocking call must not wait for the peers.
+        if settings.drop_in != DropIn::Auto || !config.is_blocking || config.wants_no_sms {
+            shadow.set_up(&bootstrap)?;
         }
         Ok(())
     }
@@ -122,7 +94,8 @@ impl PendingInit {
     /// a child communicator as soon as it sees the pointer.
     fn publish(&self, status: Status) {
         if status != Status::SUCCESS && self.comm() != Comm::default() {
-            Shadow::add_failed(self.comm(), status);
+            let add = || Shadow::add(self.comm(), self.config, 0, 0, None);
+            Shadow::find(self.comm()).unwrap_or_else(add).fail_set_up(status);
         }
         if let Some(address) = self.output {
             // SAFETY: by NCCL's API contract, the application keeps its pointer valid until the

@@ -8,10 +8,10 @@ use genever_transport::{DropIn, Result};
 
 use super::config::Config;
 use super::group::{DeferredOp, run_or_defer};
-use super::init::{self, PendingInit};
-use super::intercept;
+use super::init::PendingInit;
 use super::nccl::{self, Comm, IN_PROGRESS, Pointer, UniqueId};
 use super::shadow::{Shadow, Window};
+use super::{intercept, set_up};
 use crate::edge::inputs;
 use crate::process::process;
 
@@ -203,7 +203,7 @@ fn end_comm(name: &str, comm: Comm, abort: bool, real: impl FnOnce() -> Result<S
         if nccl::is_reentering() {
             return real();
         }
-        init::wait_for(comm, abort);
+        set_up::wait_for(comm, abort);
         let shadow = Shadow::remove(comm);
         if abort && let Some(shadow) = &shadow {
             shadow.abort();
@@ -251,7 +251,9 @@ unsafe extern "C" fn ncclCommGetAsyncError(comm: Comm, error: *mut Status) -> St
             // SAFETY: the caller follows NCCL's API contract.
             return unsafe { nccl::get_async_error(comm, error) };
         };
-        if init::is_running(comm) {
+        // A blocking communicator never reports `ncclInProgress`, also while its first collective sets it up.
+        let is_blocking = || Shadow::find(comm).is_some_and(|it| it.config.is_blocking);
+        if set_up::is_running(comm) && !is_blocking() {
             *state = IN_PROGRESS;
             return Ok(Status::SUCCESS);
         }

@@ -1,9 +1,9 @@
 //! The drop-in: NCCL's own entry points, for when this library is in `LD_PRELOAD`, or a program opens it
 //! in NCCL's place.
 //!
-//! NCCL still makes every communicator. As it does, [`init`] connects a Genever communicator beside
-//! it. No later call has anything to set up, so every call can be captured in a CUDA graph.
-//! [`collectives`] then serves what it can and passes on the rest.
+//! NCCL still makes every communicator, and [`init`] gives each a [`shadow`]. [`set_up`] connects a Genever
+//! communicator beside it: at once under `always`, and under `auto` at its first collective. [`collectives`] then
+//! serves what [`decide`] has chosen, and passes on the rest.
 //!
 //! Every exported function is `unsafe`: its caller must follow the contract in `nccl.h`.
 
@@ -11,14 +11,18 @@ mod bootstrap;
 mod calls;
 mod collectives;
 mod config;
+mod decide;
 mod forwarded;
 mod group;
+mod held;
 mod init;
 mod lifetime;
 mod loaded;
 mod nccl;
+mod service;
+mod set_up;
 mod shadow;
-mod support;
+mod ticket;
 
 use std::sync::Arc;
 

@@ -152,6 +152,7 @@ functions! {
     abort = pncclCommAbort(comm: Comm);
     revoke = pncclCommRevoke(comm: Comm, flags: c_int);
     get_async_error = pncclCommGetAsyncError(comm: Comm, error: *mut Status);
+    version = pncclGetVersion(version: *mut c_int);
     count = pncclCommCount(comm: Comm, ranks: *mut c_int);
     user_rank = pncclCommUserRank(comm: Comm, rank: *mut c_int);
     device = pncclCommCuDevice(comm: Comm, device: *mut c_int);
@@ -176,6 +177,11 @@ functions! {
         input: Pointer, output: Pointer, count: usize, datatype: c_int, comm: Comm, stream: RawStream);
     broadcast = pncclBroadcast(
         input: Pointer, output: Pointer, count: usize, datatype: c_int, root: c_int, comm: Comm, stream: RawStream);
+}
+
+/// Returns true if this release of NCCL has the function, whose name starts with `pnccl`.
+pub fn has(name: &str) -> bool {
+    target().and_then(|nccl| nccl.function(name)).is_ok()
 }
 
 /// Returns true if NCCL has finished the call successfully, or is still working on it.

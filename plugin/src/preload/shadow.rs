@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use genever_collectives::tuning::Gains;
-use genever_collectives::{Communicator, Monitor, RawStream, Registration, Request};
+use genever_collectives::{RawStream, Request};
 use genever_gin_abi::nccl::Status;
-use genever_telemetry::{Calls, Outcome, trace};
+use genever_kernels::Resident;
+use genever_telemetry::{Calls, Outcome, Watch, show_verdict, trace};
 use genever_transport::{Error, Result};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
+use super::bootstrap::Bootstrap;
 use super::config::Config;
+use super::decide::Decision;
 use super::nccl::{self, Comm, IN_PROGRESS};
+use super::service::{Policy, Service};
 use crate::edge::entry;
 
 static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new());
@@ -22,13 +25,6 @@ static SHADOWS: RwLock<BTreeMap<Comm, Arc<Shadow>>> = RwLock::new(BTreeMap::new(
 /// Enter it only around the line itself: the transport's lines have spans of their own.
 pub fn log_span(comm: Comm, rank: usize) -> tracing::Span {
     tracing::info_span!("drop_in", comm = format_args!("{:#x}", comm.0), rank)
-}
-
-/// Which calls Genever serves, among those that it supports.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Policy {
-    Always,
-    Where(Gains),
 }
 
 /// A buffer that NCCL has been asked to make a window of.
@@ -45,8 +41,10 @@ pub struct Shadow {
     pub config: Config,
     rank: usize,
     ranks: usize,
-    /// `None` if every call is passed on to NCCL.
-    service: Option<Service>,
+    /// Of its set-up. Without a service, every call is passed on to NCCL.
+    outcome: OnceLock<(Option<Service>, Watch)>,
+    /// Whether NCCL has been asked for a symmetric window.
+    has_windows: AtomicBool,
     failure: OnceLock<Status>,
     served: AtomicU64,
     /// Calls that were passed on because Genever lacks their type or operation.
@@ -54,105 +52,62 @@ pub struct Shadow {
     /// Calls that were passed on for any other reason.
     declined: AtomicU64,
     passed_on: Calls,
-}
-
-struct Service {
-    policy: Policy,
-    /// Whether NCCL has been asked for a symmetric window.
-    has_windows: AtomicBool,
-    monitor: Monitor,
-    communicator: Mutex<Communicator>,
-    /// The registered windows, by NCCL's handle.
-    windows: Mutex<BTreeMap<usize, Registration>>,
-    /// The streams on which NCCL has yet to launch its share of a non-blocking call.
-    unjoined: Mutex<Vec<RawStream>>,
-    /// Whether a non-blocking `ncclCommFinalize` waits for our kernels.
-    is_finalizing: AtomicBool,
-}
-
-impl Service {
-    fn wants(&self, request: &Request) -> bool {
-        match (&self.policy, request) {
-            (Policy::Always, _) => {
-                request.transfer().is_none_or(|it| self.communicator.lock().can_transfer(it.peer))
-            }
-            // On windows, NCCL runs other kernels than those that the tuning table measured.
-            (Policy::Where(gains), Request::Collective(call)) => {
-                !self.has_windows.load(Ordering::Relaxed) && gains.covers(call)
-            }
-            (Policy::Where(_), _) => false,
-        }
-    }
-
-    /// Joins the streams that [`Shadow::join`] has left for later. NCCL must have launched its kernels.
-    fn join_late(&self) -> Result<()> {
-        let mut streams = self.unjoined.lock();
-        if streams.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: the application keeps a call's streams until it has seen that the call has finished, which
-        // it learns only after this.
-        let joined = unsafe { self.communicator.lock().enqueue_group(&[], &streams) };
-        streams.clear();
-        joined
-    }
+    _resident: Option<Resident>,
 }
 
 impl Shadow {
+    /// Adds a shadow that passes every call on, until it is [set up](Shadow::set_up).
     pub fn add(
         comm: Comm,
         config: Config,
         rank: usize,
         ranks: usize,
-        served: Option<(Communicator, Policy)>,
-    ) {
-        SHADOWS.write().insert(comm, Arc::new(Self::new(comm, config, rank, ranks, served)));
-    }
-
-    /// Adds a shadow that fails every collective with `status`. It is for a communicator whose
-    /// set-up failed during an `ncclAllGather`, which leaves it out of step with its peers.
-    pub fn add_failed(comm: Comm, status: Status) {
-        let shadow = Self::new(comm, Config::default(), 0, 0, None);
-        shadow.failure.get_or_init(|| status);
-        SHADOWS.write().insert(comm, Arc::new(shadow));
-    }
-
-    /// Returns the status that [`Shadow::add_failed`] was given, if it created this shadow.
-    pub fn failed_set_up(&self) -> Option<Status> {
-        self.failure.get().copied().filter(|_| self.service.is_none())
-    }
-
-    fn new(
-        comm: Comm,
-        config: Config,
-        rank: usize,
-        ranks: usize,
-        served: Option<(Communicator, Policy)>,
-    ) -> Self {
-        let service = served.map(|(communicator, policy)| Service {
-            policy,
-            has_windows: AtomicBool::new(false),
-            monitor: communicator.monitor(),
-            communicator: Mutex::new(communicator),
-            windows: Mutex::default(),
-            unjoined: Mutex::default(),
-            is_finalizing: AtomicBool::new(false),
-        });
+        resident: Option<Resident>,
+    ) -> Arc<Self> {
         let [served, unsupported, declined] = [0; 3].map(AtomicU64::new);
-        let failure = OnceLock::new();
-        let passed_on = Calls::new(Outcome::PassedOn, &Request::NAMES);
-        Self {
+        let shadow = Arc::new(Self {
             comm,
             config,
             rank,
             ranks,
-            service,
-            failure,
+            outcome: OnceLock::new(),
+            has_windows: AtomicBool::new(false),
+            failure: OnceLock::new(),
             served,
             unsupported,
             declined,
-            passed_on,
-        }
+            passed_on: Calls::new(Outcome::PassedOn, &Request::NAMES),
+            _resident: resident,
+        });
+        SHADOWS.write().insert(comm, shadow.clone());
+        shadow
+    }
+
+    /// Decides what is served. Every rank must call this.
+    pub fn set_up(&self, bootstrap: &Bootstrap) -> Result<()> {
+        let Decision { service, sentence } =
+            Decision::make(bootstrap, self.rank, self.ranks, self.config)?;
+        log_span(self.comm, self.rank)
+            .in_scope(|| tracing::info!(ranks = self.ranks, "{sentence}"));
+        let verdict = show_verdict(format!("{} ranks: {sentence}", self.ranks));
+        self.outcome.get_or_init(|| (service, verdict));
+        Ok(())
+    }
+
+    /// Returns true if its next collective must set it up first. With windows, `auto` would serve nothing.
+    pub fn awaits_set_up(&self) -> bool {
+        self.outcome.get().is_none() && !self.has_windows.load(Ordering::Relaxed)
+    }
+
+    /// Fails every later call with `status`. A set-up that has failed during a call to NCCL leaves the communicator
+    /// out of step with its peers.
+    pub fn fail_set_up(&self, status: Status) {
+        self.failure.get_or_init(|| status);
+    }
+
+    /// Returns the status that [`Shadow::fail_set_up`] was given.
+    pub fn failed_set_up(&self) -> Option<Status> {
+        self.failure.get().copied().filter(|_| self.outcome.get().is_none())
     }
 
     /// Returns the shadow of `comm`. It returns `None` inside a call from NCCL to itself, which is
@@ -166,18 +121,24 @@ impl Shadow {
     }
 
     pub fn serves_any(&self) -> bool {
-        self.service.is_some()
+        self.serving().is_some()
+    }
+
+    fn serving(&self) -> Option<&Service> {
+        self.outcome.get()?.0.as_ref()
     }
 
     fn service(&self) -> Result<&Service> {
-        self.service.as_ref().ok_or_else(|| Error::Internal("a call was not accepted".to_owned()))
+        self.serving().ok_or_else(|| Error::Internal("a call was not accepted".to_owned()))
     }
 
     /// Counts a call, and returns true if Genever will serve it. A call with bad arguments is passed on, so that
     /// NCCL reports its own error.
     pub fn accept(&self, request: &Request, is_supported: bool) -> bool {
         let is_accepted = is_supported
-            && self.service.as_ref().is_some_and(|service| service.wants(request))
+            && self.serving().is_some_and(|service| {
+                service.wants(request, self.has_windows.load(Ordering::Relaxed))
+            })
             && request.check(self.rank, self.ranks).is_ok();
         let counter = match (is_supported, is_accepted) {
             (false, _) => &self.unsupported,
@@ -246,7 +207,7 @@ impl Shadow {
 
     /// Waits for the kernels. A non-blocking communicator returns `ncclInProgress` instead, until they have ended.
     pub fn finalize(&self) -> Result<Option<Status>> {
-        let Some(service) = &self.service else { return Ok(None) };
+        let Some(service) = self.serving() else { return Ok(None) };
         let communicator = service.communicator.lock();
         if self.config.is_blocking || communicator.is_idle()? {
             // A failure is the communicator's state, and does not keep it from being finalized.
@@ -261,15 +222,13 @@ impl Shadow {
     /// for a kernel.
     pub fn state(&self, of_nccl: impl FnOnce() -> Result<Status>) -> Result<Status> {
         // This is read first, so that NCCL's state is not older than the call that has left the streams.
-        let is_unjoined = self
-            .service
-            .as_ref()
-            .is_some_and(|it| it.unjoined.try_lock().is_none_or(|it| !it.is_empty()));
+        let is_unjoined =
+            self.serving().is_some_and(|it| it.unjoined.try_lock().is_none_or(|it| !it.is_empty()));
         let state = of_nccl()?;
         if state != Status::SUCCESS {
             return Ok(state);
         }
-        if let Some(service) = &self.service {
+        if let Some(service) = self.serving() {
             if is_unjoined && !self.config.is_blocking {
                 service.join_late()?;
             }
@@ -285,7 +244,7 @@ impl Shadow {
     }
 
     pub fn abort(&self) {
-        if let Some(service) = &self.service {
+        if let Some(service) = self.serving() {
             service.monitor.abort();
         }
     }
@@ -293,8 +252,8 @@ impl Shadow {
     /// Registers a buffer with Genever, if NCCL has made a window of it on every rank. Otherwise,
     /// collectives on the buffer are staged.
     pub fn register(&self, window: &Window) {
-        let Some(service) = &self.service else { return };
-        service.has_windows.store(true, Ordering::Relaxed);
+        self.has_windows.store(true, Ordering::Relaxed);
+        let Some(service) = self.serving() else { return };
         if service.policy != Policy::Always {
             return;
         }
@@ -329,7 +288,7 @@ impl Shadow {
     }
 
     pub fn deregister(&self, handle: usize) {
-        let Some(service) = &self.service else { return };
+        let Some(service) = self.serving() else { return };
         if let Some(registration) = service.windows.lock().remove(&handle) {
             // The window is removed even after an error, which `ncclCommGetAsyncError` will report.
             let _ = service.communicator.lock().deregister(registration);

@@ -5,6 +5,7 @@ pub mod engine;
 pub mod group;
 pub mod messages;
 pub mod queues;
+pub mod verdict;
 
 use std::time::Duration;
 

@@ -38,6 +38,8 @@ pub struct Process {
     pub connections: Vec<Net>,
     /// The collectives that it has called.
     pub collectives: Vec<Collective>,
+    /// Sentences that say what the drop-in serves, and why. Communicators of one kind share one.
+    pub verdicts: Vec<String>,
     /// One for each GPU.
     pub engines: Vec<Engine>,
     /// How many queues and connections were left out, to keep this short.

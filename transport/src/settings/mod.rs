@@ -272,7 +272,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_COLLECTIVES",
         default: "`auto`",
-        meaning: "Which NCCL collectives the preloaded library serves. `auto`: those that were measured faster \
+        meaning: "Which NCCL collectives the preloaded library serves. `auto`: those that it measures to be faster \
                   on this kind of job. `always`: all that it can. `never`: none. All ranks must agree.",
         read: |settings, value| choice(value, DropIn::NAMES).map(|mode| settings.drop_in = mode),
     },
@@ -298,7 +298,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "GENEVER_TUNING",
         default: "none",
-        meaning: "A file from `genever tune`, which tells `GENEVER_COLLECTIVES=auto` where Genever is faster on \
+        meaning: "A file from `genever tune`, which in place of a calibration tells `GENEVER_COLLECTIVES=auto` where Genever is faster on \
                   this cluster. All ranks must have the same.",
         read: |settings, value| {
             settings.tuning = Some(value.into());

@@ -8,6 +8,7 @@ mod puts;
 mod record;
 mod sweeps;
 
+use super::collective_checks::TESTS;
 use super::run::Site;
 use super::{Check, RELEASE, Sharing};
 
@@ -72,7 +73,18 @@ pub fn all() -> Vec<Check> {
             Box::new(move |site| sweeps::cluster(site, per_host)),
         );
     }
-    add("auto", alone, Box::new(sweeps::auto));
+    for (test, link) in TESTS.into_iter().flat_map(|test| ["local", "tcp"].map(|link| (test, link)))
+    {
+        add(
+            &format!("auto {test} {link}"),
+            alone,
+            Box::new(move |site| sweeps::auto(site, test, link)),
+        );
+    }
+    for (name, per_host) in [("llama 4x1", 1), ("llama 2x2", 2)] {
+        add(name, alone, Box::new(move |site| sweeps::llama(site, per_host)));
+    }
+    add("communicators", alone, Box::new(sweeps::communicators));
     add("ddp", alone, Box::new(sweeps::ddp));
     checks
 }

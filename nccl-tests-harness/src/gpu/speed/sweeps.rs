@@ -39,8 +39,8 @@ const DROP_IN: Side = Side {
 };
 const AUTO: Side = Side {
     name: "Genever, auto",
-    prepare: |job, site| preloaded(job, site),
-    verify: |output| output.require_logged("collectives and passed "),
+    prepare: |job, site| on_one_host(job).through(site.launcher()),
+    verify: |output| output.require_logged("Genever serves "),
     arguments: "",
 };
 const INTRA_NODE: Side = Side {
@@ -83,6 +83,10 @@ const DROP_IN_ON_TCP: Side = Side {
     verify: |output| output.require_queue_traffic("tcp", MIB).and((DROP_IN.verify)(output)),
     arguments: "",
 };
+
+/// What a user gets between hosts without any setting, since all ranks are really on one machine.
+const AUTO_ON_TCP: Side =
+    Side { prepare: |job, site| job.with("GENEVER_LINK", "tcp").through(site.launcher()), ..AUTO };
 
 /// Given windows and a plugin with GIN, NCCL chooses its own GIN kernels.
 const QUEUES: Side = Side {
@@ -220,10 +224,48 @@ pub fn windows(site: &Site, ranks: usize) -> Result<String> {
     record.keep(site, &format!("windows on local {ranks} ranks"))
 }
 
-pub fn auto(site: &Site) -> Result<String> {
-    let mut record = sweep(site, 2, &[AUTO, INTRA_NODE], "-b 8 -e 1G -f 8 -w 10 -n 50")?;
-    compare(&mut record, "up to 1 GiB", 0..=u64::MAX);
-    record.keep(site, "auto on local 2 ranks")
+pub fn auto(site: &Site, test: &str, link: &str) -> Result<String> {
+    let (sides, sizes) = match link {
+        "tcp" => ([AUTO_ON_TCP, SOCKETS], "-b 32 -e 32M -f 16 -w 5 -n 20"),
+        _ => ([AUTO, INTRA_NODE], "-b 64 -e 256M -f 4 -w 10 -n 50"),
+    };
+    let mut record = sweep_of(&format!("{test}_perf"), site, 2.into(), &sides, sizes, 30)?;
+    compare(&mut record, "at any size", 0..=u64::MAX);
+    record.keep(site, &format!("auto {test} on {link} 2 ranks"))
+}
+
+/// Runs a script under `auto` and then without Genever, and keeps what each measures.
+fn script_beside_nccl(
+    site: &Site,
+    ranks: Ranks,
+    sides: [Side; 2],
+    command: (&str, &str),
+) -> Result<Record> {
+    let mut record = Record::default();
+    for side in sides {
+        let job = (side.prepare)(sharing_job(site, side.name, ranks), site).on(RELEASE)?;
+        let job = job.with("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+        // PyTorch's own NCCL is too old to let ranks of one host share a GPU.
+        let job = job
+            .first_on("LD_PRELOAD", site.options.releases.join(RELEASE).join("lib/libnccl.so.2"))?;
+        let output = job.python(command.0, command.1)?;
+        (side.verify)(&output)?;
+        record.add_measured_as(&format!("{}: ", side.name), &output)?;
+    }
+    Ok(record)
+}
+
+/// A step of a small Llama on four ranks, whose tensors are shared within each host.
+pub fn llama(site: &Site, per_host: usize) -> Result<String> {
+    let (ranks, width) = (Ranks { count: 4, per_host }, per_host.to_string());
+    let record = script_beside_nccl(site, ranks, [AUTO_ON_TCP, SOCKETS], ("llama.py", &width))?;
+    record.keep(site, &format!("llama on tcp {}x{per_host}", 4 / per_host))
+}
+
+pub fn communicators(site: &Site) -> Result<String> {
+    let record =
+        script_beside_nccl(site, 2.into(), [AUTO, INTRA_NODE], ("auto.py", "memory-on-nccl"))?;
+    record.keep(site, "communicators on local 2 ranks")
 }
 
 pub fn net_table(site: &Site, ranks: usize) -> Result<String> {
