@@ -40,7 +40,10 @@ fn run_and_env_give_a_program_the_same_variables() {
         run.arg(&library).args(["--", "sh", "-c", SHOW]).envs(start);
         assert_eq!(succeeded(run.output().unwrap()).trim_end(), expected);
 
-        let exports = genever(&format!("env {options} --library")).arg(&library).output();
+        // Only a preloaded NCCL must be known when the script is written.
+        let known = start.into_iter().filter(|(_, value)| value.contains("libnccl.so"));
+        let exports =
+            genever(&format!("env {options} --library")).arg(&library).envs(known).output();
         let script = succeeded(exports.unwrap()) + &format!("exec sh -c '{SHOW}'");
         let shell = Command::new("sh").args(["-uc", &script]).envs(start).output();
         assert_eq!(succeeded(shell.unwrap()).trim_end(), expected);

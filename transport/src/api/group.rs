@@ -217,7 +217,7 @@ impl Group {
     }
 
     /// As [`Group::allocate_window`], in pinned host memory, for data that its readers touch only after a
-    /// signal. Sockets receive straight into it, so the words of a put may land in parts.
+    /// signal. Sockets receive straight into it, so the words of a put of 16 KiB or more may land in parts.
     pub fn allocate_staging_window(&self, length: usize) -> Result<OwnedWindow> {
         let memory = self.agree("allocating a window", self.space().allocate_pinned(length))?;
         let named = Address { at: memory.address(), kind: MemoryKind::Host };
