@@ -219,7 +219,7 @@ fn auto(site: &Site, link: &str) -> Result<String> {
     output.require_logged("served 2 collectives and passed 1 to NCCL")?;
     let measured =
         output.logs.iter().flat_map(|log| log.lines()).find(|it| it.contains("as measured in"));
-    let verdict = measured.and_then(|line| line.split_once("Genever serves"));
+    let verdict = measured.and_then(|line| line.split_once("the drop-in serves"));
     Ok(format!("serves{}", verdict.context("no calibration has found a gain")?.1))
 }
 

@@ -80,7 +80,7 @@ impl Attempt<'_> {
         nccl.agree("checking that its driver and GPU are new enough", supported)?;
         if settings.drop_in != DropIn::Auto {
             let service = Service::new(self.join()?, Policy::Always, None);
-            let sentence = "Genever serves all that it can, by GENEVER_COLLECTIVES".to_owned();
+            let sentence = "the drop-in serves all that it can, by GENEVER_COLLECTIVES".to_owned();
             return Ok(Decision { service: Some(service), sentence });
         }
         let table = Table::in_force(settings.tuning.as_deref());
@@ -121,7 +121,7 @@ impl Attempt<'_> {
         let communicator = self.join()?;
         let route = self.nccl.agree("comparing links", DataPath::of(&communicator))?;
         Ok(table.gains(placement, &route).map_or(declined, |gains| Decision {
-            sentence: format!("Genever serves {gains}, by {}", path.display()),
+            sentence: format!("the drop-in serves {gains}, by {}", path.display()),
             service: Some(Service::new(communicator, Policy::Where(gains), None)),
         }))
     }
@@ -169,7 +169,7 @@ impl Attempt<'_> {
         Ok(match verdict.gains {
             None => Decision::declined(format_args!("{NO_GAIN}, {source}")),
             Some(gains) => Decision {
-                sentence: format!("Genever serves {gains}, {source}"),
+                sentence: format!("the drop-in serves {gains}, {source}"),
                 service: Some(Service::new(communicator, Policy::Where(gains), ticket)),
             },
         })

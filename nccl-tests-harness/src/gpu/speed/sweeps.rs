@@ -40,7 +40,7 @@ const DROP_IN: Side = Side {
 const AUTO: Side = Side {
     name: "Genever, auto",
     prepare: |job, site| on_one_host(job).through(site.launcher()),
-    verify: |output| output.require_logged("Genever serves "),
+    verify: |output| output.require_logged("the drop-in serves "),
     arguments: "",
 };
 const INTRA_NODE: Side = Side {
