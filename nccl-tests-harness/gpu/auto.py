@@ -63,7 +63,8 @@ def twice() -> None:
     """The second communicator's first collective is in a group."""
     first = sum_on(sum_on(connect("first")))
     if launcher := os.environ.get("HARNESS_GENEVER"):
-        top = subprocess.check_output([launcher, "top", "--once", "--pid", str(os.getpid())], text=True)
+        command = [launcher, "top", "--once", "--pid", str(os.getpid())]
+        top = subprocess.check_output(command, text=True)
         print(*(f"top: {line}" for line in top.splitlines()), sep="\n")
     nccl("ncclCommDestroy", first)
     second, floats = connect("second"), Floats()
