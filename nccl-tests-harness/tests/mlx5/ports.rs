@@ -58,6 +58,7 @@ fn a_merged_device_spreads_a_message_over_its_ports() {
         // With the rails apart, a queue pair between the wrong two members would fail.
         let job = on_two_cards(2).env("VIRTUAL_CONNECTX_RAILS", "apart");
         job.env("VIRTUAL_CONNECTX_LINK", link).run(|rank| {
+            let _sysfs = Sysfs::new();
             let net = Net::new(rank, table);
             net.use_device(net.merge(&[2, 3]).unwrap());
             assert_eq!(swap_a_mebibyte(rank, &net), [0, 0, 512, 512]);
@@ -70,6 +71,7 @@ fn a_merged_device_spreads_a_message_over_its_ports() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn a_merged_device_connects_to_a_single_port() {
     on_two_cards(2).run(|rank| {
+        let _sysfs = Sysfs::new();
         let net = Net::new(rank, NetTable::V12);
         if rank.me == 0 {
             net.use_device(net.merge(&[0, 1]).unwrap());
@@ -82,6 +84,7 @@ fn a_merged_device_connects_to_a_single_port() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn merged_devices_end_with_the_last_context() {
     on_two_cards(1).run(|rank| {
+        let _sysfs = Sysfs::new();
         let (first, second) = (Net::new(rank, NetTable::V12), Net::new(rank, NetTable::V12));
         assert_eq!(first.merge(&[0, 1]), Ok(4));
         drop(first);
@@ -96,6 +99,7 @@ fn merged_devices_end_with_the_last_context() {
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn a_bad_merge_is_refused_with_its_cause() {
     on_two_cards(1).run(|rank| {
+        let _sysfs = Sysfs::new();
         let net = Net::new(rank, NetTable::V12);
         for (members, cause) in
             [(&[][..], "1 to 8 members, not 0"), (&[0, 4], "no device 4"), (&[1, 1], "named twice")]
@@ -118,12 +122,19 @@ fn devices_stay_apart_without_a_warning_where_merging_is_unwanted() {
         (None, Table::LATEST, Ok(4)),
     ] {
         on_two_cards(1).run(|rank| {
-            variable.inspect(|value| set("NCCL_IB_MERGE_NICS", value));
+            let _sysfs = Sysfs::new();
+            if let Some(value) = variable {
+                set("NCCL_IB_MERGE_NICS", value);
+            }
             let net = Net::new(rank, NetTable::V12);
             let _group = Group::connect(rank, table);
             assert_eq!(net.merge(&[0, 1]), merged);
         });
     }
+    // With no sysfs the ports have no place on PCIe, and NCCL would find no path to a merged one.
+    on_two_cards(1).run(|rank| {
+        assert_eq!(Net::new(rank, NetTable::V12).merge(&[0, 1]), Err(Status::INVALID_USAGE));
+    });
     on_two_cards(1).env("GENEVER_LINK", "tcp").run(|rank| {
         assert!(Net::new(rank, NetTable::V12).slots.make_v_device.is_none());
     });
@@ -138,6 +149,7 @@ fn with_crossed_cables(is_aware: &str, scenario: impl Fn(&Rank, &Net)) {
         job.env("NCCL_IB_SUBNET_AWARE_ROUTING", is_aware).env("NCCL_IB_SUBNET_PREFIX_LEN", "16");
     job.env("NCCL_IB_MQP_RETRY_CNT", "0").run(|rank| {
         set("VIRTUAL_CONNECTX_CABLES", ["0,1", "1,0"][rank.me]);
+        let _sysfs = Sysfs::new();
         scenario(rank, &Net::new(rank, NetTable::V12));
     });
 }

@@ -113,7 +113,9 @@ unsafe extern "C" fn merge<const FUSED: usize>(
         };
         let process = process()?;
         let first = process.adapter(*first)?;
-        if let Some(reason) = reason_to_decline(first).filter(|_| !others.is_empty()) {
+        let others = others.iter().map(|&index| process.adapter(index));
+        let others = others.collect::<Result<Vec<_>>>()?;
+        if let Some(reason) = reason_to_decline(first, &others).filter(|_| !others.is_empty()) {
             tracing::info!("devices {indices:?} stay apart, since {reason}");
             is_declined = true;
             return Ok(());
@@ -122,7 +124,7 @@ unsafe extern "C" fn merge<const FUSED: usize>(
         let adapter = match merged.made.get(indices) {
             Some(&made) => made,
             None if others.is_empty() => first,
-            None => Box::leak(Box::new(join(first, others)?)),
+            None => Box::leak(Box::new(join(first, &others)?)),
         };
         merged.made.insert(indices.to_vec(), adapter);
         let index = process.devices.len() + merged.offered.len();
@@ -135,12 +137,15 @@ unsafe extern "C" fn merge<const FUSED: usize>(
     if is_declined { Status::INVALID_USAGE } else { status }
 }
 
-fn reason_to_decline(first: &Adapter) -> Option<&'static str> {
+fn reason_to_decline(first: &Adapter, others: &[&Adapter]) -> Option<&'static str> {
     let is_asked = || ASKS_FOR_MERGING.iter().any(|name| std::env::var_os(name).is_some());
     if first.device.identity().is_none() {
         Some("only RDMA ports can be merged")
     } else if !first.device.may_merge() {
         Some("NCCL_IB_MERGE_NICS is 0")
+    } else if others.iter().chain([&first]).any(|member| member.pci_path.is_none()) {
+        // NCCL takes all such devices for the ports of one card, and then finds no path to the merged one.
+        Some("one of them has no place on PCIe")
     } else if MERGING_COSTS_GIN.load(Ordering::Relaxed) && !is_asked() {
         Some("this NCCL would give up GIN (set NCCL_IB_MERGE_NICS=1 to merge them anyway)")
     } else {
@@ -148,9 +153,9 @@ fn reason_to_decline(first: &Adapter) -> Option<&'static str> {
     }
 }
 
-fn join(first: &Adapter, others: &[c_int]) -> Result<Adapter> {
-    let member = |&index: &c_int| Ok(&process()?.adapter(index)?.device);
-    let device = first.device.merge(&others.iter().map(member).collect::<Result<Vec<_>>>()?)?;
+fn join(first: &Adapter, others: &[&Adapter]) -> Result<Adapter> {
+    let device =
+        first.device.merge(&others.iter().map(|other| &other.device).collect::<Vec<_>>())?;
     let text = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
     Ok(Adapter {
         net_name: text(device.name.as_bytes()),
