@@ -10,11 +10,26 @@ use crate::{Call, Collective, Datatype, Operation};
 /// short calls vary by a tenth from one job to the next.
 const MARGIN: f64 = 1.15;
 
+fn is_gain(sample: &Sample) -> bool {
+    sample.genever_us * MARGIN <= sample.nccl_us
+}
+
 impl Entry {
     /// The ranges of sizes in which every sample is a gain.
     pub(super) fn gains(&self) -> impl Iterator<Item = RangeInclusive<usize>> {
-        let runs = self.samples.split(|sample| sample.genever_us * MARGIN > sample.nccl_us);
+        let runs = self.samples.split(|sample| !is_gain(sample));
         runs.filter_map(|run| Some(run.first()?.bytes..=run.last()?.bytes))
+    }
+
+    /// As [`Entry::gains`], but two ranges are joined if Genever is no slower at any sample between them.
+    fn joined_gains(&self) -> Vec<RangeInclusive<usize>> {
+        let runs = self.samples.split(|sample| sample.genever_us > sample.nccl_us);
+        let span = |run: &[Sample]| {
+            let mut gains = run.iter().filter(|sample| is_gain(sample)).map(|sample| sample.bytes);
+            let first = gains.next()?;
+            Some(first..=gains.next_back().unwrap_or(first))
+        };
+        runs.filter_map(span).collect()
     }
 
     /// Extends a range of gains beyond the samples. Below the first, times hardly change. Above the last they grow
@@ -46,8 +61,13 @@ impl Gains {
         extends: bool,
     ) -> Option<Self> {
         let of_entry = |entry: &'a Entry| {
-            let extend = move |sizes| if extends { entry.extended(sizes) } else { sizes };
-            entry.gains().map(extend).map(|sizes| (entry.collective, sizes))
+            let sizes: Vec<_> = match extends {
+                true => {
+                    entry.joined_gains().into_iter().map(|sizes| entry.extended(sizes)).collect()
+                }
+                false => entry.gains().collect(),
+            };
+            sizes.into_iter().map(|sizes| (entry.collective, sizes))
         };
         let sizes: Vec<_> = entries.flat_map(of_entry).collect();
         (!sizes.is_empty()).then_some(Self { ranks, sizes })

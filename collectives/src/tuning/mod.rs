@@ -208,6 +208,10 @@ mod tests {
             "all-gather from 4 KiB to 16 KiB"
         );
         assert_eq!(extended(&[(9.0, 10.0)]), "");
+        // A draw between two gains is served, and a loss is not.
+        let between = |genever_us| extended(&[(5.0, 10.0), (genever_us, 20.0), (20.0, 80.0)]);
+        assert_eq!(between(19.0), "all-gather of any size");
+        assert_eq!(between(21.0), "all-gather up to 1 KiB, all-gather from 16 KiB");
     }
 
     #[test]
