@@ -64,6 +64,11 @@ impl<T, E: Into<std::io::Error>> During<T> for Result<T, E> {
     }
 }
 
+fn log(error: &Error) {
+    genever_telemetry::trace::mark("fault", error);
+    tracing::warn!("{error}");
+}
+
 /// Holds the first error of something that works in the background.
 #[derive(Debug, Default)]
 pub(crate) struct Fault(OnceLock<(Error, Option<Once>)>);
@@ -73,10 +78,16 @@ impl Fault {
     /// thread can see the fault.
     pub fn raise(&self, error: Error) {
         self.0.get_or_init(|| {
-            genever_telemetry::trace::mark("fault", &error);
-            tracing::warn!("{error}");
+            log(&error);
             (error, None)
         });
+    }
+
+    /// Logs an error that is to be [noted](Self::note) later, unless there already is one.
+    pub fn announce(&self, error: &Error) {
+        if self.0.get().is_none() {
+            log(error);
+        }
     }
 
     /// Keeps `error` without logging it, for a fault that matters only if someone asks.

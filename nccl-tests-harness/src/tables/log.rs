@@ -53,6 +53,28 @@ pub fn expect_warning(parts: &[&str]) {
     assert!(warnings.iter().any(fits), "no warning holds {parts:?}: there are {warnings:#?}");
 }
 
+/// Returns the ranks that a warning finds fault with. The ranks that only report it are left out.
+pub fn blamed_ranks(warning: &str) -> Vec<usize> {
+    let text = warning.rsplit_once(" [communicator").map_or(warning, |(text, _)| text);
+    let mentions = ["rank ", "peer "].into_iter().flat_map(|word| text.split(word).skip(1));
+    let blamed = |mention: &str| {
+        let rest = mention.trim_start_matches(|letter: char| letter.is_ascii_digit());
+        let is_reporter = rest == ": " || rest.starts_with(", peer") || rest.starts_with(" lost");
+        mention[..mention.len() - rest.len()].parse().ok().filter(|_| !is_reporter)
+    };
+    mentions.filter_map(blamed).collect()
+}
+
+/// Asserts that the first of `warnings` blames `culprit`, and no other rank.
+#[track_caller]
+pub fn expect_blame(warnings: &[String], culprit: usize) {
+    let blamed = warnings.first().map_or(Vec::new(), |first| blamed_ranks(first));
+    assert!(
+        !blamed.is_empty() && blamed.iter().all(|&rank| rank == culprit),
+        "the first warning should blame rank {culprit} alone: {warnings:#?}"
+    );
+}
+
 /// Removes the lines that say "`verb` N things and B bytes over `link`", and sums N and B.
 /// The lines of `mlx5` have no B.
 pub(super) fn take_traffic(verb: &str, link: &str) -> (u64, u64) {

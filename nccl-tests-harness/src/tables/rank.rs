@@ -97,6 +97,12 @@ impl Rank {
         (0..self.count).map(|_| receive(&self.socket).unwrap()).collect()
     }
 
+    /// Returns every rank's process id.
+    pub fn processes(&self) -> Vec<u32> {
+        let all = self.all_gather(&std::process::id().to_ne_bytes());
+        all.into_iter().map(|bytes| u32::from_ne_bytes(bytes.try_into().unwrap())).collect()
+    }
+
     /// Waits for every rank that has not ended, without the library's help.
     pub fn barrier(&self) {
         self.all_gather(&[1]);

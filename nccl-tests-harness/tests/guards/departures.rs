@@ -7,17 +7,12 @@ use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Rank, Shape, Table, Wqe, linger,
-    log, ok, pattern,
+    Contexts, Group, Job, Kind, Listening, Memory, Net, NetTable, Shape, Table, Wqe, linger, log,
+    ok, pattern,
 };
 
 use crate::sockets;
 use crate::support::{TABLES, expect_error, register, signal};
-
-fn process_of(rank: &Rank, peer: usize) -> u32 {
-    let mut all = rank.all_gather(&std::process::id().to_ne_bytes());
-    u32::from_ne_bytes(all.remove(peer).try_into().unwrap())
-}
 
 /// The victims are the root of the bootstrap tree, an inner rank and a leaf.
 #[test]
@@ -130,7 +125,7 @@ fn a_stopped_rank_is_waited_for_and_loses_nothing() {
     Job::new(2).env("GENEVER_TIMEOUT", "3s").run(|rank| {
         let group = Group::connect(rank, Table::LATEST);
         let (contexts, window) = (Contexts::small(&group), group.window_in(Kind::Heap, LENGTH));
-        let (gin, stopped) = (contexts.gin(0), process_of(rank, 1));
+        let (gin, stopped) = (contexts.gin(0), rank.processes()[1]);
         if rank.me == 1 {
             gin.wait_signal(0, 1);
             return window.expect(0, &pattern(&[], LENGTH));
@@ -156,7 +151,7 @@ fn more_operations_than_a_connection_holds_wait_for_a_stopped_rank() {
             let group = Group::connect(rank, Table::LATEST);
             let shape = Shape { contexts: count as _, signals: 0, counters: 0, depth: 128 };
             let (contexts, stopped) =
-                (Contexts::create(&group, shape).unwrap(), process_of(rank, 1));
+                (Contexts::create(&group, shape).unwrap(), rank.processes()[1]);
             // Long operations overlap, to keep the window small.
             let total = 8 * (count * EACH - 1) + length;
             let (window, source) = (group.window_in(Kind::Heap, total), usize::from(gets));
@@ -209,7 +204,7 @@ fn closing_takes_under_five_seconds_though_a_stopped_rank_holds_work_up() {
         let group = Group::connect(rank, Table::LATEST);
         group.expect_faults();
         let (contexts, staged) = (Contexts::small(&group), group.window_in(Kind::Heap, 64));
-        let (others, stopped) = ([(); 8].map(|()| group.window(64)), process_of(rank, 1));
+        let (others, stopped) = ([(); 8].map(|()| group.window(64)), rank.processes()[1]);
         if rank.me == 0 {
             signal(stopped, libc::SIGSTOP);
             (0..10).for_each(|_| linger());

@@ -65,15 +65,11 @@ fn interrupt(ending: Ending) {
             }
             let closes = || rank.me == leaver && ending == Ending::Close && start.elapsed() > delay;
             let outcome = set_up((listening, table), &memory, closes);
-            let warnings = log::take_warnings().join("\n");
+            let warnings = log::take_warnings();
             if rank.me != leaver {
                 assert_eq!(outcome, Err(Status::REMOTE_ERROR), "seed {seed}");
-                // A rank that connects last can find that its parent has failed and closed already.
-                let is_orphan = warnings.contains("connect: ") && warnings.contains(" is gone");
-                assert!(
-                    warnings.contains(&format!("rank {leaver} ")) || is_orphan,
-                    "seed {seed}: {warnings}"
-                );
+                let names_it = |first: &String| first.contains(&format!("rank {leaver} "));
+                assert!(warnings.first().is_some_and(names_it), "seed {seed}: {warnings:#?}");
                 assert!(start.elapsed().as_secs() < 10, "seed {seed} took {:?}", start.elapsed());
             } else if ending != Ending::Close {
                 std::thread::sleep(Duration::from_secs(60));

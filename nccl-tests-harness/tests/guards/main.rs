@@ -1,6 +1,7 @@
 //! Deadlines, deaths, access, life cycle, settings and scale, through the built library's tables.
 
 mod access;
+mod blame;
 mod deadlines;
 mod departures;
 mod forks;

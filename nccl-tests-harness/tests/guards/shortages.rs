@@ -13,7 +13,7 @@ use genever_harness::tables::{
     wait_for,
 };
 
-use crate::support::{TABLES, register, use_all_tables};
+use crate::support::{TABLES, limit_descriptors, register, use_all_tables};
 use crate::usage::{EXACT_MEMORY, Usage};
 
 /// `shortage.c`, built by the test's first process.
@@ -46,15 +46,13 @@ impl Shortage {
             calls.store(allowance as i32 + 1, SeqCst);
             return Box::new(|| calls.swap(0, SeqCst) <= 0);
         }
-        let mut plenty = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: the structures are valid, and `fcntl` only asks.
-        unsafe {
-            let mut free = (0..).filter(|&number| libc::fcntl(number, libc::F_GETFD) < 0);
-            assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut plenty), 0);
-            let short = libc::rlimit { rlim_cur: free.nth(allowance).unwrap() as u64, ..plenty };
-            assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &short), 0);
-            Box::new(move || libc::setrlimit(libc::RLIMIT_NOFILE, &plenty) != 0)
-        }
+        // SAFETY: `fcntl` only asks.
+        let mut free = (0..).filter(|&number| unsafe { libc::fcntl(number, libc::F_GETFD) } < 0);
+        let restore = limit_descriptors(free.nth(allowance).unwrap() as u64);
+        Box::new(|| {
+            restore();
+            false
+        })
     }
 }
 

@@ -79,6 +79,17 @@ pub fn expect_error(contexts: &Contexts, seconds: u64, parts: &[&str]) {
     log::expect_warning(parts);
 }
 
+/// Lets the process open only descriptors below `limit`. Returns a function that lifts the limit.
+pub fn limit_descriptors(limit: u64) -> impl FnOnce() {
+    let mut plenty = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the structure is valid.
+    assert_eq!(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut plenty) }, 0);
+    // SAFETY: as above.
+    let set = |limits| assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limits) }, 0);
+    set(libc::rlimit { rlim_cur: limit, ..plenty });
+    move || set(plenty)
+}
+
 /// Sends a signal to a process of the job.
 pub fn signal(process: u32, signal: i32) {
     // SAFETY: this touches no memory.

@@ -119,7 +119,10 @@ impl Queues {
 
     /// The first fault of these queues or of their group.
     pub fn check(&self) -> Result<()> {
-        self.set.fault().check()?;
+        if let Err(error) = self.set.fault().check() {
+            self.group.0.ranks.abort.await_spread();
+            return Err(error);
+        }
         self.group.check()
     }
 }

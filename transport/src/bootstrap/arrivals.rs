@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 /// A rank's error at a step, after its rank.
 pub(super) type Failure = (usize, String);
 
+/// Puts a rank's error at `step` into words.
+pub(super) fn describe(step: &str, (rank, error): &Failure) -> String {
+    format!("{step} failed on rank {rank}: {error}")
+}
+
 /// The result of a step: the values that the ranks have brought, by rank, or the lowest rank's error.
 pub(super) type Outcome = Result<Vec<Vec<u8>>, Failure>;
 

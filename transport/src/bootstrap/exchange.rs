@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::task::Command;
-use super::{Bootstrap, GRACE, garbled};
+use super::{Bootstrap, garbled};
 use crate::error::{Error, Result};
 use crate::socket::{DialTarget, Handle, Purpose};
 
@@ -102,7 +102,7 @@ impl Bootstrap {
             if self.has_failed() || start.elapsed() > self.timeout.mul_f32(0.9) {
                 return Err(Error::Remote(format!("rank {peer} did not answer")));
             }
-            self.wait(step, start + self.timeout + GRACE, &|| false)?;
+            self.wait(step, &|| false)?;
         }
         self.exchanges.failure.take().map_or(Ok(()), Err)
     }

@@ -25,7 +25,9 @@ pub(crate) fn tree_hears_anything(mut input: Input) {
         tree.receive(neighbours[turn % neighbours.len()], message, now);
         now += Duration::from_millis(700);
         tree.check_time(now);
-        assert!(tree.outbox.is_empty() || !has_failed, "a failed tree goes on");
+        let goes_on = tree.outbox.iter().any(|(_, message)| *message != Message::Informed);
+        assert!(!(has_failed && goes_on), "a failed tree goes on");
+        assert!(tree.take_notices().iter().all(|&(to, _)| to != rank && to < ranks));
         for (to, message) in tree.outbox.drain(..) {
             assert!(to == rank || neighbours.contains(&to));
             has_failed |= matches!(message, Message::Failed(_));

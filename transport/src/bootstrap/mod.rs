@@ -6,8 +6,11 @@ mod exchange;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod neighbour;
+mod notices;
 mod replay;
+mod roll_call;
 mod setup;
+mod spread;
 mod task;
 mod tree;
 
@@ -19,23 +22,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use arrivals::{Arrivals, Outcome};
+use arrivals::{Arrivals, Outcome, describe};
 use exchange::Exchanges;
 use neighbour::Neighbour;
+use notices::Notices;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use setup::Setup;
-use task::{BootstrapTask, Command, Event, LINGER};
+use spread::SPREAD_TIMEOUT;
+use task::{BootstrapTask, Command, Event};
 use tracing::Span;
 pub(crate) use tree::CONNECT;
-use tree::{Message, Tree, parent};
+use tree::{Message, Tree};
 
 use crate::error::{Error, Fault, Result};
 use crate::runtime::{CONTROL, ExitHook, Interest, TaskHandle, Waker, is_forked};
 use crate::socket::{Accepted, Calls, Handle, Listener, Purpose};
 
-/// A waiting rank gives rank 0 this much longer than the timeout, since rank 0 can say who is late.
-const GRACE: Duration = Duration::from_secs(1);
 /// How often a waiting rank looks at its abort flag.
 const ABORT_POLL: Duration = Duration::from_millis(20);
 
@@ -56,13 +59,29 @@ pub(crate) struct AbortHandle {
     commands: Sender<Command>,
     waker: Waker,
     fault: Arc<Fault>,
+    /// Set once this rank has begun to fail the group.
+    is_raised: Arc<AtomicBool>,
 }
 
 impl AbortHandle {
     /// Fails the group with `cause`, unless it has failed already.
     pub fn raise(&self, cause: String) {
         if self.fault.check().is_ok() {
+            self.is_raised.store(true, Ordering::Release);
             self.command(Command::Tree(Message::Failed(cause)));
+        }
+    }
+
+    /// If this rank has failed the group, waits until the other ranks have the cause. Call this before showing
+    /// the application an error that may end its process.
+    #[cold]
+    pub fn await_spread(&self) {
+        let due = Instant::now() + SPREAD_TIMEOUT;
+        while self.is_raised.load(Ordering::Acquire) && self.fault.check().is_ok() {
+            if Instant::now() > due {
+                return self.is_raised.store(false, Ordering::Relaxed);
+            }
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -84,7 +103,7 @@ pub(crate) struct Bootstrap {
     ranks: usize,
     timeout: Duration,
     abort: AbortHandle,
-    has_absence: Arc<AtomicBool>,
+    is_doomed: Arc<AtomicBool>,
     events: Receiver<Event>,
     descriptors: HashMap<(usize, u32), OwnedFd>,
     /// The number of the current round's first descriptor. Those below it are not wanted any more.
@@ -108,41 +127,45 @@ impl Bootstrap {
         let waker = task.waker();
         listener.subscribe(waker.subscription(Interest::Readable))?;
         let tree = Tree::new(rank, handles.len(), timeout);
-        let neighbour = |other: usize| {
-            let subscription = waker.subscription(Interest::Changes);
-            Neighbour::new(rank, other, handles[other], timeout, subscription)
-        };
+        let changes = || waker.subscription(Interest::Changes);
+        let neighbour = |other| Neighbour::new(rank, other, handles[other], timeout, changes());
         let (commands, their_commands) = channel();
         let (their_events, events) = channel();
-        let has_absence = Arc::<AtomicBool>::default();
+        let is_doomed = Arc::<AtomicBool>::default();
         task.start(BootstrapTask {
             rank,
             listener,
             is_listener_polled: false,
             neighbours: tree.neighbours().map(neighbour).collect::<Result<_>>()?,
             tree,
-            calls: Calls::new(waker.subscription(Interest::Changes), timeout),
+            calls: Calls::new(changes(), timeout),
+            notices: Notices {
+                rank,
+                handles: handles.to_vec(),
+                calls: Calls::new(changes(), timeout),
+            },
             commands: their_commands,
             events: their_events,
             fault: fault.clone(),
-            has_absence: has_absence.clone(),
+            failure: None,
+            is_doomed: is_doomed.clone(),
             acceptors: Vec::new(),
             unclaimed: Vec::new(),
             waiters: Vec::new(),
         });
-        let abort = AbortHandle { commands, waker, fault };
+        let abort = AbortHandle { commands, waker, fault, is_raised: Arc::default() };
         let at_exit = abort.clone();
         let exit_hook = ExitHook::new(move |status| {
             let (waiter, told) = channel();
             at_exit.command(Command::Exit(status, waiter));
-            let _ = told.recv_timeout(LINGER);
+            let _ = told.recv_timeout(SPREAD_TIMEOUT);
         });
         Ok(Self {
             rank,
             ranks: handles.len(),
             timeout,
             abort,
-            has_absence,
+            is_doomed,
             events,
             descriptors: HashMap::new(),
             first_open: 0,
@@ -169,7 +192,7 @@ impl Bootstrap {
 
     /// Returns true if the next step will fail and say why. A wait between two steps must then end.
     pub fn has_failed(&self) -> bool {
-        self.abort.fault.check().is_err() || self.has_absence.load(Ordering::Relaxed)
+        self.abort.fault.check().is_err() || self.is_doomed.load(Ordering::Relaxed)
     }
 
     /// Gives every rank every rank's value. If any rank brings an error, all get it.
@@ -212,15 +235,13 @@ impl Bootstrap {
         let own_error = mine.as_ref().err().cloned();
         let arrival = Arrivals::of_rank(self.rank, step, mine.map_err(|error| error.to_string()));
         self.abort.command(Command::Tree(Message::Arrived(arrival)));
-        let due = Instant::now() + self.timeout + GRACE;
+        // The tree ends a step that times out.
         let outcome = loop {
-            if let Some(outcome) = self.wait(step, due, aborted)? {
+            if let Some(outcome) = self.wait(step, aborted)? {
                 break outcome;
             }
         };
-        outcome.map_err(|(rank, error)| {
-            own_error.unwrap_or(Error::Remote(format!("{step} failed on rank {rank}: {error}")))
-        })
+        outcome.map_err(|failure| own_error.unwrap_or(Error::Remote(describe(step, &failure))))
     }
 
     /// The number under which descriptor `index` of the current round is passed.
@@ -247,7 +268,13 @@ impl Bootstrap {
             if let Some(descriptor) = self.descriptors.remove(&(from, number)) {
                 return Ok(descriptor);
             }
-            self.wait(&format!("the wait for rank {from}'s memory"), due, &|| false)?;
+            if Instant::now() > due {
+                self.abort.raise(format!(
+                    "rank {from} did not pass on its memory within {:?} (GENEVER_TIMEOUT)",
+                    self.timeout
+                ));
+            }
+            self.wait("the wait for a peer's memory", &|| false)?;
         }
     }
 
@@ -259,12 +286,7 @@ impl Bootstrap {
     }
 
     /// Waits briefly for one event, and returns it if it is the result of a step.
-    fn wait(
-        &mut self,
-        step: &str,
-        due: Instant,
-        aborted: &dyn Fn() -> bool,
-    ) -> Result<Option<Outcome>> {
+    fn wait(&mut self, step: &str, aborted: &dyn Fn() -> bool) -> Result<Option<Outcome>> {
         let rank = self.rank;
         let cause = match self.events.recv_timeout(ABORT_POLL) {
             Ok(Event::Tree(Message::Finished(outcome))) => return Ok(Some(outcome)),
@@ -286,12 +308,6 @@ impl Bootstrap {
                 return self.abort.fault.check().map(|()| None);
             }
             _ if aborted() => format!("rank {rank} was aborted at {step}"),
-            _ if Instant::now() > due => format!(
-                "rank {} did not answer rank {rank} at {step} within {:?} (GENEVER_TIMEOUT), \
-                 or could not reach rank 0",
-                parent(rank).unwrap_or(0),
-                self.timeout
-            ),
             _ => return Ok(None),
         };
         self.abort.raise(cause.clone());
@@ -309,7 +325,7 @@ impl Drop for Bootstrap {
         if !is_forked() {
             let (waiter, told) = channel();
             self.abort.command(Command::Leave(waiter));
-            // The task drops the sender within `LINGER`.
+            // The task drops the sender within `SPREAD_TIMEOUT`.
             let _ = told.recv();
         }
     }

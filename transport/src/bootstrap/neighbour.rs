@@ -11,10 +11,20 @@ use super::replay::ReplayBuffer;
 use super::tree::Message;
 use crate::error::Result;
 use crate::runtime::Subscription;
-use crate::socket::{Accepted, DialTarget, Handle, Purpose, ReconnectingSocket, receive_some};
+use crate::socket::{
+    Accepted, DialTarget, Handle, Purpose, ReconnectingSocket, is_shortage, receive_some,
+};
 
 /// A parent probes a child that has not connected after this long, in case the child has died.
 const FIRST_PROBE: Duration = Duration::from_secs(1);
+
+/// Why a connection has ended for good.
+pub(super) enum Loss {
+    /// The neighbour is gone, as the text explains.
+    Gone(String),
+    /// This process has run short of something, which says nothing of the neighbour.
+    Shortage(io::Error),
+}
 
 pub(super) struct Neighbour {
     pub rank: usize,
@@ -112,9 +122,9 @@ impl Neighbour {
         self.first_probe.or(self.socket.due(now))
     }
 
-    /// Sends and receives what it can. An error says why the neighbour is gone, and comes once.
+    /// Sends and receives what it can. An error comes only once.
     /// Messages that came before it are still delivered.
-    pub fn exchange(&mut self, messages: &mut Vec<Message>, now: Instant) -> Result<(), String> {
+    pub fn exchange(&mut self, messages: &mut Vec<Message>, now: Instant) -> Result<(), Loss> {
         if self.held_probe.as_ref().is_some_and(|probe| receive_some(probe, &mut [0]).is_err()) {
             self.release_probe();
         }
@@ -125,7 +135,11 @@ impl Neighbour {
         self.transfer(messages).map_err(|error| {
             self.socket.close();
             self.is_closed = true;
-            self.explain(&error)
+            if is_shortage(&error) {
+                Loss::Shortage(error)
+            } else {
+                Loss::Gone(self.explain(&error))
+            }
         })
     }
 

@@ -8,14 +8,16 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use super::exchange::MessageId;
-use super::neighbour::Neighbour;
+use super::neighbour::{Loss, Neighbour};
+use super::notices::Notices;
+use super::spread::SPREAD_TIMEOUT;
 use super::tree::{Message, Tree};
 use crate::error::{Error, Fault, Result};
 use crate::runtime::Task;
 use crate::socket::{Accepted, Calls, DialTarget, Listener, Purpose};
 
 /// How long a rank that closes or exits waits for its neighbours to acknowledge that.
-pub(super) const LINGER: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(1);
 const LISTENER_POLL: Duration = Duration::from_millis(10);
 
 /// Takes the connections of one purpose. It runs on the control thread, and must not block.
@@ -59,11 +61,14 @@ pub(super) struct BootstrapTask {
     pub tree: Tree,
     pub neighbours: Vec<Neighbour>,
     pub calls: Calls<MessageId>,
+    pub notices: Notices,
     pub commands: Receiver<Command>,
     pub events: Sender<Event>,
     pub fault: Arc<Fault>,
-    /// Set once a rank has left.
-    pub has_absence: Arc<AtomicBool>,
+    /// The group's failure, from when it is logged until it becomes the fault.
+    pub failure: Option<Error>,
+    /// Set once a rank has left or the group has failed.
+    pub is_doomed: Arc<AtomicBool>,
     pub acceptors: Vec<(Purpose, Acceptor)>,
     /// Connections that came before their purpose had an acceptor.
     pub unclaimed: Vec<Accepted>,
@@ -77,27 +82,32 @@ impl Task for BootstrapTask {
             self.obey(command, now);
         }
         match self.listener.poll() {
-            Ok(arrivals) => arrivals.into_iter().for_each(|accepted| self.admit(accepted)),
+            Ok(arrivals) => arrivals.into_iter().for_each(|accepted| self.admit(accepted, now)),
             Err(error) => {
                 let rank = self.rank;
-                self.tree.fail(format!("the listener of rank {rank} is out of order: {error}"));
+                self.tree
+                    .fail(format!("the listener of rank {rank} is out of order: {error}"), now);
                 // A listener stays readable for as long as it cannot accept, and the thread would spin.
                 self.listener.unsubscribe_all();
                 self.is_listener_polled = true;
             }
         }
         let retry = self.is_listener_polled.then(|| now + LISTENER_POLL);
+        self.pass_direct_messages();
+        self.notices.serve(&mut self.tree, now);
+        // What has arrived counts before any timeout, since this process may have been stopped.
+        self.exchange(now);
         if let Some(cause) = self.tree.check_time(now) {
             self.fault.postpone(Error::Remote(format!("rank {}: {cause}", self.rank)));
         }
-        self.pass_direct_messages();
         self.exchange(now);
-        self.has_absence.store(self.tree.has_absence(), Ordering::Relaxed);
-        let is_settled = self.neighbours.iter().all(Neighbour::is_settled);
+        self.is_doomed.store(self.tree.is_doomed(), Ordering::Relaxed);
+        let is_settled =
+            !self.tree.is_spreading() && self.neighbours.iter().all(Neighbour::is_settled);
         self.waiters.retain(|&(due, _)| !is_settled && now < due);
         let waiters = self.waiters.iter().map(|&(due, _)| due);
         let neighbours = self.neighbours.iter().filter_map(|neighbour| neighbour.due(now));
-        let others = [self.tree.due(), self.calls.due(now), retry];
+        let others = [self.tree.due(), self.calls.due(now), self.notices.due(now), retry];
         Ok(neighbours.chain(waiters).chain(others.into_iter().flatten()).min())
     }
 }
@@ -114,20 +124,25 @@ impl BootstrapTask {
             Command::Send(id, target, message) => self.calls.call(id, target, &message),
             Command::Exit(status, waiter) => {
                 self.tree.tell_neighbours(&Message::Exiting(status));
-                self.waiters.push((now + LINGER, waiter));
+                self.add_waiter(waiter, now);
             }
             Command::Leave(waiter) => {
                 self.tree.leave();
-                self.waiters.push((now + LINGER, waiter));
+                self.add_waiter(waiter, now);
             }
         }
+    }
+
+    fn add_waiter(&mut self, waiter: Sender<()>, now: Instant) {
+        let limit = if self.tree.is_spreading() { SPREAD_TIMEOUT } else { LINGER };
+        self.waiters.push((now + limit, waiter));
     }
 
     fn neighbour(&mut self, rank: usize) -> Option<&mut Neighbour> {
         self.neighbours.iter_mut().find(|neighbour| neighbour.rank == rank)
     }
 
-    fn admit(&mut self, arrival: Accepted) {
+    fn admit(&mut self, arrival: Accepted, now: Instant) {
         let (from, number) = (arrival.hello.from.get() as usize, arrival.hello.number.get());
         match arrival.hello.purpose {
             Purpose::Tree => {
@@ -136,15 +151,19 @@ impl BootstrapTask {
                 }
             }
             Purpose::Exchange => self.calls.admit(arrival),
+            Purpose::Notice => self.notices.admit(arrival),
             Purpose::Window => match arrival.descriptor {
                 Some(descriptor) => {
                     let _ = self.events.send(Event::Descriptor { from, number, descriptor });
                 }
                 // Linux drops a descriptor that the process has no room for.
-                None => self.tree.fail(format!(
-                    "rank {} cannot take a window of rank {from} (raise ulimit -n)",
-                    self.rank
-                )),
+                None => self.tree.fail(
+                    format!(
+                        "rank {} cannot take a window of rank {from} (raise ulimit -n)",
+                        self.rank
+                    ),
+                    now,
+                ),
             },
             purpose => match self.acceptors.iter().find(|(its_own, _)| *its_own == purpose) {
                 Some((_, acceptor)) => acceptor(arrival),
@@ -163,18 +182,19 @@ impl BootstrapTask {
         }
     }
 
-    /// Moves messages between the tree and the sockets until neither has any.
+    /// Moves messages between the tree and the sockets until neither has any. The rank's own messages come
+    /// last, because its process may end as soon as it has them.
     fn exchange(&mut self, now: Instant) {
+        let mut own = Vec::new();
         loop {
             for (to, message) in std::mem::take(&mut self.tree.outbox) {
-                if let Some(neighbour) = self.neighbour(to) {
-                    neighbour.send(&message);
-                    continue;
+                match self.neighbour(to) {
+                    Some(neighbour) => neighbour.send(&message),
+                    None => match message {
+                        Message::Failed(cause) => self.log_failure(&cause),
+                        message => own.push(message),
+                    },
                 }
-                if let Message::Failed(cause) = &message {
-                    self.fault.raise(Error::Remote(format!("rank {}: {cause}", self.rank)));
-                }
-                let _ = self.events.send(Event::Tree(message));
             }
             for neighbour in &mut self.neighbours {
                 let mut messages = Vec::new();
@@ -182,13 +202,33 @@ impl BootstrapTask {
                 for message in messages {
                     self.tree.receive(neighbour.rank, message, now);
                 }
-                if let Err(cause) = result {
-                    self.tree.disconnected(neighbour.rank, &cause, now);
+                match result {
+                    Ok(()) => {}
+                    Err(Loss::Gone(cause)) => self.tree.disconnected(neighbour.rank, &cause, now),
+                    Err(Loss::Shortage(error)) => {
+                        let rank = self.rank;
+                        self.tree
+                            .fail(format!("rank {rank} cannot keep a connection: {error}"), now);
+                    }
                 }
             }
+            self.notices.send(&mut self.tree, now);
             if self.tree.outbox.is_empty() {
-                return;
+                break;
             }
         }
+        for message in own {
+            if let Some(error) = self.failure.take_if(|_| message == Message::Informed) {
+                self.fault.note(error);
+            }
+            let _ = self.events.send(Event::Tree(message));
+        }
+    }
+
+    /// Logs the cause at once, so that it comes before whatever follows from it.
+    fn log_failure(&mut self, cause: &str) {
+        let error = Error::Remote(format!("rank {}: {cause}", self.rank));
+        self.fault.announce(&error);
+        self.failure = Some(error);
     }
 }

@@ -242,11 +242,11 @@ impl Executor {
         let syndrome =
             if is_refusal { syndrome::REMOTE_ACCESS } else { syndrome::RETRIES_EXCEEDED };
         let text = self.fail(route, pass, self.ring.completed(), syndrome, error);
-        pass.fault.note(Error::Remote(text.clone()));
         if !is_refusal {
             // The peer may be waiting for the lost operations, and other ranks for the peer.
-            pass.routing.abort.raise(text);
+            pass.routing.abort.raise(text.clone());
         }
+        pass.fault.note(Error::Remote(text));
     }
 
     fn last_ticket(&self) -> u64 {

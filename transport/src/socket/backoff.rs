@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use super::is_shortage;
+
 /// An attempt without an answer is restarted after this long, since Linux's own retries grow far apart.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -99,6 +101,11 @@ impl Backoff {
         if now >= self.deadline {
             let timeout = self.timeout;
             let text = format!("{error}, for {timeout:.1?} (a third of GENEVER_TIMEOUT)");
+            if is_shortage(&error) {
+                let advice =
+                    "this process is short of descriptors, ports or memory (see ulimit -n)";
+                return Err(io::Error::new(ErrorKind::OutOfMemory, format!("{text}: {advice}")));
+            }
             return Err(io::Error::new(error.kind(), text));
         }
         self.attempt = now + LONGEST_PAUSE.min(Duration::from_millis(1 << self.failures.min(7)));

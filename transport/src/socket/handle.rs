@@ -230,6 +230,8 @@ pub(crate) enum Purpose {
     Revoke = 16,
     /// Revokes a window that was mapped for stores. The number is its owner's key.
     RevokeStores = 17,
+    /// Brings the cause of a group's failure where the bootstrap tree cannot.
+    Notice = 18,
 }
 
 /// The first bytes of every connection.

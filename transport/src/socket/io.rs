@@ -20,6 +20,14 @@ pub(crate) fn send_some(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize>
     }
 }
 
+/// Returns true if `error` says that this process or its host has run short of something. It then says nothing
+/// of the peer.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    let shortages = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::ADDRNOTAVAIL];
+    error.kind() == io::ErrorKind::OutOfMemory
+        || Errno::from_io_error(error).is_some_and(|errno| shortages.contains(&errno))
+}
+
 /// Whether `work` would end a program that, unlike those in Rust, does not ignore SIGPIPE.
 #[cfg(test)]
 pub(crate) fn raises_sigpipe(work: impl FnOnce()) -> bool {

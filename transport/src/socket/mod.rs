@@ -20,7 +20,7 @@ use handle::{Dial, notice_silence};
 pub(crate) use handle::{Hello, Purpose};
 #[cfg(test)]
 pub(crate) use io::raises_sigpipe;
-pub(crate) use io::{receive_some, send_some};
+pub(crate) use io::{is_shortage, receive_some, send_some};
 pub(crate) use listener::Accepted;
 pub use listener::Listener;
 pub(crate) use locality::LocalityProbe;
