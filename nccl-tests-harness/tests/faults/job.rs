@@ -5,25 +5,29 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use genever_harness::tables::{
-    Contexts, End, Group, Kind, Net, NetTable, Rank, Request, Table, log, wait_for, wait_until,
+    Contexts, End, Group, Kind, Memory, Net, NetTable, Rank, Request, Table, log, wait_for,
+    wait_until,
 };
 
 use crate::network::Host;
 use crate::plan::{Fault, Plan, Round, TIMEOUT, Transfer};
 use crate::sockets;
+use crate::support::{register, signal};
 use crate::traffic::{Messages, OneSided, Sources, Traffic};
 
 /// The documented time within which a killed peer is reported.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// What a busy machine may add to a documented time.
 const SLACK: Duration = Duration::from_secs(5);
+/// How long the other ranks go on with their traffic in a round that freezes one.
+const FREEZE_TRAFFIC: Duration = Duration::from_millis(500);
 
 struct SeededRank<'a> {
     rank: &'a Rank,
     /// This rank's network namespace, which it has only on the `tcp` link.
     host: Option<Host>,
     /// The process id of each rank.
-    processes: Vec<libc::pid_t>,
+    processes: Vec<u32>,
     sources: &'a Sources,
     tables: &'a [OneSided<'a>; 2],
     ends: &'a (End<'a>, End<'a>),
@@ -31,9 +35,7 @@ struct SeededRank<'a> {
 
 pub fn play(rank: &Rank, plan: &Plan) {
     let host = (plan.link == "tcp").then(|| Host::join(rank.me));
-    let id = |bytes: Vec<u8>| libc::pid_t::from_ne_bytes(bytes.try_into().unwrap());
-    let processes =
-        rank.all_gather(&std::process::id().to_ne_bytes()).into_iter().map(id).collect();
+    let processes = rank.processes();
     let _hosts = host.as_ref().map(|_| Host::keep_all(rank));
     let sources = &Sources::new();
     let groups = [Table::LATEST, Table::Rma].map(|table| Group::connect(rank, table));
@@ -70,15 +72,10 @@ fn reset_some(random: &mut Rng) {
     record("connections reset", chosen.filter(sockets::reset).count() as u128);
 }
 
-/// Sends `signal` to one of the job's processes.
-pub fn signal(process: libc::pid_t, signal: libc::c_int) {
-    // SAFETY: this changes no memory.
-    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
-}
-
 impl SeededRank<'_> {
     fn play(&self, round: &Round) {
         let (rank, is_actor) = (self.rank, self.rank.me == round.actor);
+        let is_frozen = round.fault == Fault::Freeze;
         let messages = Messages::new(rank, round, self.ends, self.sources);
         let mut traffic = Traffic::new(rank.me, round, self.tables, &messages);
         let spare = match round.fault {
@@ -101,9 +98,15 @@ impl SeededRank<'_> {
                         scope.spawn(rest);
                     }
                 }
-                traffic.poll()
+                // What is on its way to a frozen rank never completes.
+                traffic.poll() || is_frozen && (is_actor || start.elapsed() > FREEZE_TRAFFIC)
             });
         });
+        if is_frozen {
+            self.expect_failed_step(round);
+            traffic.poll();
+            return;
+        }
         if matches!(round.fault, Fault::Kill | Fault::Silence) {
             self.expect_failure(round, start);
             // No signal may be forged as the group fails.
@@ -141,6 +144,7 @@ impl SeededRank<'_> {
             Fault::Partition { .. } | Fault::Silence => host.unwrap().cut_off(),
             Fault::BadWqe { on_rma } => self.post_bad_wqe(on_rma, spare.unwrap(), &mut random),
             Fault::Kill => self.rank.die(),
+            Fault::Freeze => signal(std::process::id(), libc::SIGSTOP),
         }
         move || match fault {
             Fault::Reset { repeats } => {
@@ -193,9 +197,23 @@ impl SeededRank<'_> {
     fn read_log(&self, round: &Round) {
         // After 10 s the library reports the queues that stand still.
         let is_long = matches!(round.fault, Fault::Stall { lasting, .. } if lasting > TIMEOUT);
-        let warnings = self.warnings();
+        let (warnings, stalled) = (self.warnings(), (round.actor + 1) % self.rank.count);
         let is_report = |line: &String| line.contains("progress") || line.contains("moves again");
         assert!(is_long || warnings.iter().all(is_report), "{warnings:#?}");
+        let mut blamed = warnings.iter().flat_map(|line| log::blamed_ranks(line));
+        assert!(self.rank.me == stalled || blamed.all(|rank| rank == stalled), "{warnings:#?}");
+    }
+
+    /// A step must time out on every other rank, and blame the frozen actor. That then goes on, and fails too.
+    fn expect_failed_step(&self, round: &Round) {
+        let (memory, start) = (Memory::new(Kind::Heap, 64), Instant::now());
+        assert!(register(Table::LATEST, self.tables[0].group, &memory).is_err());
+        if self.rank.me != round.actor {
+            expect_in_time(round.fault, "a step", start);
+            log::expect_blame(&self.warnings(), round.actor);
+            signal(self.processes[round.actor], libc::SIGCONT);
+        }
+        self.rank.barrier();
     }
 
     /// Every table of every rank that is left must fail in time, and name the actor.
@@ -205,12 +223,15 @@ impl SeededRank<'_> {
             wait_until("queryLastError", || table.contexts.has_error());
         }
         expect_in_time(round.fault, "groups", start);
-        let named = if rank.me == actor { "rank ".to_owned() } else { format!("rank {actor}") };
         let mut warnings = self.warnings();
-        assert!(
-            warnings.iter().any(|line| line.contains(&named)),
-            "nobody is named: {warnings:#?}"
-        );
+        if rank.me == actor {
+            // A host that is cut off cannot tell that from the loss of its neighbours.
+            assert!(warnings.iter().any(|line| line.contains("rank ")), "{warnings:#?}");
+        } else {
+            // The net table knows no ranks, and its lines are checked below.
+            let of_groups = warnings.iter().filter(|line| !log::blamed_ranks(line).is_empty());
+            log::expect_blame(&of_groups.cloned().collect::<Vec<_>>(), actor);
+        }
 
         let (outgoing, incoming) = (
             self.ends.0.buffer(Kind::Heap, &[1; 100_000]),

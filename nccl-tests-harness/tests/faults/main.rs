@@ -7,10 +7,17 @@
 
 mod job;
 mod network;
+mod outages;
 mod plan;
 mod resumption;
+#[allow(dead_code, reason = "shared with other tests")]
+#[path = "../tables/support.rs"]
+mod scenarios;
 mod seeded;
 #[allow(dead_code, reason = "shared with other tests")]
 #[path = "../guards/sockets.rs"]
 mod sockets;
+#[allow(dead_code, reason = "shared with other tests")]
+#[path = "../guards/support.rs"]
+mod support;
 mod traffic;

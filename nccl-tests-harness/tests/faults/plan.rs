@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-pub const RANKS: usize = 3;
+/// Rank 3 reaches the others only through rank 1 in the bootstrap tree.
+pub const RANKS: usize = 4;
 /// `GENEVER_TIMEOUT`.
 pub const TIMEOUT: Duration = Duration::from_secs(9);
 /// The bytes that every transfer takes a part of.
@@ -26,6 +27,8 @@ pub enum Fault {
     Kill,
     /// The actor's host loses every packet from now on.
     Silence,
+    /// The actor is stopped, and the others go on to register a window.
+    Freeze,
 }
 
 impl Fault {
@@ -37,6 +40,7 @@ impl Fault {
             Self::BadWqe { .. } => "bad WQE",
             Self::Kill => "kill",
             Self::Silence => "lasting partition",
+            Self::Freeze => "freeze",
         }
     }
 }
@@ -62,7 +66,7 @@ impl Plan {
             ("tcp", Fault::Kill),
             ("local", Fault::Kill),
             ("tcp", Fault::Silence),
-            ("tcp", Fault::Kill),
+            ("tcp", Fault::Freeze),
         ][seed as usize % 4];
         let mut random = Rng::with_seed(seed);
         let mut faults: Vec<_> = (1..ROUNDS).map(|_| passing(&mut random, link)).collect();
