@@ -16,6 +16,10 @@ void queue_event(Context& context, const ibv_async_event& event) {
   eventfd_write(context.verbs.context.async_fd, 1);
 }
 
+void raise_port_event(ibv_event_type type) {
+  for (Context* context : contexts()) queue_event(*context, {{.port_num = 1}, type});
+}
+
 // The cookie, and then the kernel's `struct mlx5_eqe`: its type is byte 1, and the number is at `at`.
 void notify(const Object& object, uint8_t type, size_t at) {
   for (const auto& [number, candidate] : objects()) {
@@ -44,6 +48,11 @@ void raise_event(Qp& qp, ibv_event_type type) {
          56);
 }
 
+void plug(bool is_in) {
+  is_unplugged() = !is_in;
+  raise_port_event(is_in ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+}
+
 void overrun(Cq& cq) {
   if (std::exchange(cq.overrun, true)) return;
   complain(kViolations, text("completion queue %#x has overrun its %u entries", cq.number, cq.size));
@@ -58,7 +67,13 @@ extern "C" {
 
 int virtual_connectx_raise(int type) {
   std::lock_guard guard(big_lock());
-  for (Context* context : contexts()) queue_event(*context, {{.port_num = 1}, ibv_event_type(type)});
+  raise_port_event(ibv_event_type(type));
+  return contexts().size();
+}
+
+int virtual_connectx_plug(int is_in) {
+  std::lock_guard guard(big_lock());
+  plug(is_in);
   return contexts().size();
 }
 

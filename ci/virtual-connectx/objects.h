@@ -167,6 +167,7 @@ struct Work {
   uint32_t unanswered;
   uint8_t syndrome;
   std::string cause;
+  std::optional<Clock::time_point> held_since;  // when it first found its port down
   void fails(uint8_t with, std::string why) { syndrome = with, cause = std::move(why); }
 };
 
@@ -232,6 +233,10 @@ inline unsigned device_of(uint16_t port) {
 }
 // Whether packets from one port arrive at the other.
 bool has_path(uint16_t from, uint16_t to);
+// Whether a test has taken the link from all ports of this process.
+bool& is_unplugged();
+// Changes that, and gives each open device the event. It is in events.cc.
+void plug(bool is_in);
 // Counts payload that leaves a port.
 inline void count_sent(uint16_t port, uint32_t bytes) { count(Count(kSentBytes + device_of(port)), bytes); }
 

@@ -34,6 +34,18 @@ bool must_wait(const Qp& qp, const Work& work) {
   return work.opcode == kOpcodeWait && int32_t((find<Cq>(work.wait_cq)->produced - work.wait_index) << 8) <= 0;
 }
 
+// How long a request is sent again before its retries have run out.
+uint64_t patience_ns(const Path& path) { return path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX; }
+
+// Holds a request back while its port is down, and fails it when its retries would have run out.
+bool is_held(const Qp& qp, Work& work) {
+  if (!is_unplugged() || stays_local(work.opcode)) return false;
+  if (!work.held_since) work.held_since = Clock::now();
+  if (Clock::now() - *work.held_since >= std::chrono::nanoseconds(patience_ns(qp.path)))
+    work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, "its port is down");
+  return true;
+}
+
 void send_packet(Qp& qp, Work& work) {
   const Path& path = qp.path;
   Header header{};
@@ -46,7 +58,7 @@ void send_packet(Qp& qp, Work& work) {
   header.work = qp.retired + qp.issued, header.address = work.remote_address, header.length = work.length,
   header.offset = work.sent;
   header.operand = work.operand, header.compare = work.compare, header.ece = path.ece;
-  header.patience_ns = path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX;
+  header.patience_ns = patience_ns(path);
 
   const uint16_t node = path.peer_port / kPortsPerNode;
   if (node && !has_path(header.from_port, header.to_port))
@@ -72,7 +84,7 @@ bool issue(Qp& qp) {
   while (qp.issued < qp.sends.size() && qp.in_flight < kWindow) {
     Work& work = qp.sends[qp.issued];
     if (!work.syndrome && work.sent == 0) check(qp, work);
-    if (work.syndrome || must_wait(qp, work)) break;
+    if (work.syndrome || must_wait(qp, work) || is_held(qp, work)) break;
     if (!stays_local(work.opcode)) send_packet(qp, work);
     if (!work.syndrome && (stays_local(work.opcode) || work.sent == work.length)) qp.issued++;
     busy = true;

@@ -115,6 +115,7 @@ bool fetch(Qp& qp) {
       work.slots = 1;
     }
     if (++fetched_in_all == settings().break_at) work.fails(settings().break_syndrome, "broken on request");
+    if (fetched_in_all == settings().unplug_at) plug(false);
     if (!work.syndrome) qp.unreadable_since.reset();
     qp.fetched += work.slots, at += work.slots * kSlot;
     qp.sends.push_back(std::move(work));

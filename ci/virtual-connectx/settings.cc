@@ -99,6 +99,7 @@ Settings read_settings() {
   read.record = variable("RECORD");
   read.copies_by_cuda = choice("COPIES", variable("COPIES", "auto"), "auto|cuda") == "cuda";
   read.deaf_queues = number("DEAF", variable("DEAF", "0"));
+  read.unplug_at = number("UNPLUG", variable("UNPLUG", "0"));
   const Words broken = split(variable("BREAK", "0"), ':');
   read.break_at = number("BREAK", broken[0]);
   read.break_syndrome = number("BREAK", broken.size() > 1 ? broken[1] : "0x15", 1, 255);

@@ -22,7 +22,7 @@ struct Settings {
   std::set<std::string> without;
   std::set<unsigned> down;
   std::string record, sysfs;
-  uint64_t contiguous, deaf_queues, break_at, break_syndrome;
+  uint64_t contiguous, deaf_queues, break_at, break_syndrome, unplug_at;
   std::vector<Rule> refusals;
 };
 

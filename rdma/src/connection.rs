@@ -77,8 +77,6 @@ struct PortQueues {
     nic: Arc<Nic>,
     sends: Arc<CompletionQueue>,
     receives: Arc<CompletionQueue>,
-    /// How often the port had gone down when the connection was made.
-    outages: u64,
 }
 
 /// Where one queue leads.
@@ -124,20 +122,18 @@ impl Connection {
         let loopbacks = (0..port_count).filter(|_| spec.loopback);
         let all: Vec<_> = queue_ports.iter().copied().chain(loopbacks).collect();
         let open = |(index, nic): (usize, &Arc<Nic>)| {
-            // Read the pending events now, so that an earlier outage does not fail this connection.
-            nic.device.health.refresh();
             let count = all.iter().filter(|&&port| port == index).count().max(1);
             let new_cq = |depth| {
                 CompletionQueue::new(&nic.device.context, count * depth)
                     .map_err(|error| nic.queue_error(error))
             };
             let (sends, receives) = (new_cq(spec.send_depth)?, new_cq(spec.receive_depth)?);
-            Ok(PortQueues { nic: nic.clone(), sends, receives, outages: nic.outages() })
+            Ok(PortQueues { nic: nic.clone(), sends, receives })
         };
         let ports: Vec<_> =
             nic.ports()[..port_count].iter().enumerate().map(open).collect::<Result<_>>()?;
         let queue = |(index, &port): (usize, &usize)| {
-            let PortQueues { nic, sends, receives, .. } = &ports[port];
+            let PortQueues { nic, sends, receives } = &ports[port];
             let (sends, receives) = ((sends, spec.send_depth), (receives, spec.receive_depth));
             let queue_pair = QueuePair::new(&nic.domain, sends, receives);
             let queue_pair = queue_pair.map_err(|error| nic.queue_error(error))?;
@@ -199,17 +195,14 @@ impl Connection {
         self.queues[queue].post().map_err(|cause| self.driver_failure(cause))
     }
 
-    /// Collects send completions and checks that no port has gone down.
+    /// Collects send completions and checks that no device has failed.
     pub(crate) fn progress(&mut self) -> Result<()> {
         self.check()?;
         self.now = Instant::now();
         self.collect_sends()?;
         self.ports.iter().for_each(|port| port.nic.device.health.refresh_if_due(self.now));
-        self.port_fault().map_or(Ok(()), |fault| Err(self.fail(fault)))
-    }
-
-    fn port_fault(&self) -> Option<Error> {
-        self.ports.iter().find_map(|port| port.nic.fault_since(port.outages))
+        let fault = self.ports.iter().find_map(|port| port.nic.device_fault());
+        fault.map_or(Ok(()), |fault| Err(self.fail(fault)))
     }
 
     fn collect_sends(&mut self) -> Result<()> {
@@ -278,11 +271,16 @@ impl Connection {
         if let Some(status) = completion.failure() {
             let path = self.path(split_id(completion.id()).0);
             let queue_pair = completion.queue_pair();
-            return Err(self.fail_or_blame_port(if self.peer.is_established {
+            let error = if self.peer.is_established {
                 Error::Transfer { path, queue_pair, status }
             } else {
                 Error::Probe { path, problem: format!("the probe failed: {status}") }
-            }));
+            };
+            // No outage makes a NIC reject a key.
+            if status.is_access_violation() {
+                return Err(self.fail(error));
+            }
+            return Err(self.fail_or_blame_port(error));
         }
         self.last_ack = self.now;
         Ok(split_id(completion.id()))
@@ -292,10 +290,9 @@ impl Connection {
         self.fail_or_blame_port(self.nic.driver_error(cause))
     }
 
-    /// Fails the connection. If a port has gone down, that is reported in place of `error`. The
-    /// events are read first, because the port's may still be pending.
-    fn fail_or_blame_port(&mut self, error: Error) -> Error {
-        self.ports.iter().for_each(|port| port.nic.device.health.refresh());
-        self.fail(self.port_fault().unwrap_or(error))
+    /// Fails the connection with `error`, behind the outage of a port if that can have caused it.
+    pub(crate) fn fail_or_blame_port(&mut self, error: Error) -> Error {
+        let outage = self.ports.iter().find_map(|port| port.nic.explain(&error));
+        self.fail(outage.unwrap_or(error))
     }
 }

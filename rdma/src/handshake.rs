@@ -318,7 +318,8 @@ impl Attempt {
                 Stage::Probing => "the probe was not acknowledged",
                 _ => "the peer's probe did not arrive",
             };
-            return Err(self.probe_error(format!("{problem} within {limit:?}")));
+            let error = self.probe_error(format!("{problem} within {limit:?}"));
+            return Err(self.connection.fail_or_blame_port(error));
         }
         Ok(connected)
     }

@@ -24,15 +24,15 @@ pub(crate) struct Health {
     /// Held while taking events, so that they are applied in order.
     reading: Mutex<()>,
     failed: AtomicBool,
-    /// By port number.
-    ports: Vec<PortHealth>,
+    /// Each port's latest, by port number.
+    outages: Vec<Mutex<Option<Outage>>>,
 }
 
-#[derive(Default)]
-pub(crate) struct PortHealth {
-    pub down: AtomicBool,
-    /// How often it has gone down. A connection fails when this changes.
-    pub outages: AtomicU64,
+/// A time in which a port was down. Its ends are when their events were read.
+#[derive(Clone, Copy)]
+pub(crate) struct Outage {
+    pub began: Instant,
+    pub ended: Option<Instant>,
 }
 
 impl Health {
@@ -44,12 +44,12 @@ impl Health {
             next_reading: AtomicU64::new(0),
             reading: Mutex::new(()),
             failed: AtomicBool::new(false),
-            ports: (0..=ports).map(|_| PortHealth::default()).collect(),
+            outages: (0..=ports).map(|_| Mutex::default()).collect(),
         }
     }
 
-    pub fn port(&self, number: u8) -> &PortHealth {
-        &self.ports[usize::from(number)]
+    pub fn latest_outage(&self, port: u8) -> Option<Outage> {
+        *self.outages[usize::from(port)].lock()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -80,7 +80,13 @@ impl Health {
                 Err(_) => return self.failed.store(true, Relaxed),
             };
             if !event.is_routine() {
-                tracing::warn!("{}: {event}", self.name);
+                let sequel = match event.kind() {
+                    Event::PortDown(_) => {
+                        "; connections go on if it is back before their retries run out"
+                    }
+                    _ => "",
+                };
+                tracing::warn!("{}: {event}{sequel}", self.name);
             }
             match event.kind() {
                 Event::PortDown(number) => self.record(number, true),
@@ -93,9 +99,14 @@ impl Health {
     }
 
     fn record(&self, number: u8, down: bool) {
-        if let Some(port) = self.ports.get(usize::from(number)) {
-            port.down.store(down, Relaxed);
-            port.outages.fetch_add(down.into(), Relaxed);
+        let Some(mut latest) = self.outages.get(usize::from(number)).map(Mutex::lock) else {
+            return;
+        };
+        let now = Instant::now();
+        match latest.as_mut().filter(|outage| outage.ended.is_none()) {
+            Some(outage) if !down => outage.ended = Some(now),
+            None if down => *latest = Some(Outage { began: now, ended: None }),
+            _ => {}
         }
     }
 }

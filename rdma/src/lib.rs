@@ -26,6 +26,7 @@ mod net;
 mod nic;
 mod one_sided;
 mod other_transports;
+mod outage;
 mod port;
 mod probe;
 mod region;

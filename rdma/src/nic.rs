@@ -2,16 +2,14 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Instant;
 
 use genever_verbs::{self as verbs, Context, DeviceAttributes, Gid, LinkLayer, ProtectionDomain};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::health::Health;
-use crate::port::{DOWN, Port, forced_traffic_class};
+use crate::port::{Port, forced_traffic_class};
 use crate::region::RegionCache;
 use crate::{Error, Identity, Result, Settings};
 
@@ -178,40 +176,13 @@ impl Nic {
         &self.domain
     }
 
-    /// Why the port cannot carry traffic now, if it cannot. Cheap enough for a polling loop, and at
-    /// most 10 ms out of date. The fault clears when the port comes back up, but connections that
-    /// were open stay failed.
-    pub fn fault(&self) -> Option<Error> {
-        let health = &self.device.health;
-        health.refresh_if_due(Instant::now());
-        let down = health.port(self.properties.port).down.load(Relaxed);
-        self.device_fault().or_else(|| down.then(|| self.port_error(DOWN)))
-    }
-
-    /// How often the port had gone down when its events were last read.
-    pub(crate) fn outages(&self) -> u64 {
-        self.device.health.port(self.properties.port).outages.load(Relaxed)
-    }
-
-    /// Returns an error if the device has failed, or if the port has gone down since
-    /// [`outages`](Self::outages) returned `outages`.
-    pub(crate) fn fault_since(&self, outages: u64) -> Option<Error> {
-        const LOST: &str = "the port went down (check its cable, its switch port and `rdma link`)";
-        self.device_fault().or_else(|| (self.outages() != outages).then(|| self.port_error(LOST)))
-    }
-
-    fn device_fault(&self) -> Option<Error> {
-        const FAILED: &str = "the device failed or was removed (dmesg may say why)";
-        self.device.health.has_failed().then(|| self.port_error(FAILED))
-    }
-
     pub(crate) fn current_port(&self) -> Result<Port> {
         let previous = Some(self.discovered.gid);
         Port::read(&self.device.context, self.properties.port, &self.settings.gid, previous)
             .map_err(|problem| self.port_error(&problem))
     }
 
-    fn port_error(&self, problem: &str) -> Error {
+    pub(crate) fn port_error(&self, problem: &str) -> Error {
         Error::Port { nic: self.label.clone(), problem: problem.into() }
     }
 

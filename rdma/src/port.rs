@@ -5,6 +5,7 @@ use genever_verbs::{Context, GidEntry, LinkLayer, PortAttributes, PortState};
 use crate::gid::{GidPolicy, floating_lid};
 use crate::send_queue::SMALLEST_MAX_MESSAGE;
 
+pub(crate) const ADVICE: &str = "check its cable, its switch port and `rdma link`";
 pub(crate) const DOWN: &str = "the port is down (check its cable, its switch port and `rdma link`)";
 
 #[derive(Clone, Copy, Debug)]

@@ -8,6 +8,11 @@ use std::time::{Duration, Instant};
 use genever_verbs as verbs;
 use rustix::io::Errno;
 
+use crate::Nic;
+
+/// How soon a step is tried again while its port is down.
+const OUTAGE_PAUSE: Duration = Duration::from_millis(100);
+
 /// The `NCCL_IB_MQP_RETRY_*` variables.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RetryPolicy {
@@ -37,8 +42,18 @@ impl Retries {
         self.used = 0;
     }
 
-    /// Returns when to try again after `error` on the path `name`, or `None` to give up.
-    pub fn after(&mut self, name: &str, error: &verbs::Error) -> Option<Instant> {
+    /// Returns when to try again after `error` on the path `name` from `port`, or `None` to give up. While the
+    /// port is down, any error is retried until the deadline, and no try counts.
+    pub fn after_on(&mut self, port: &Nic, name: &str, error: &verbs::Error) -> Option<Instant> {
+        let due = Instant::now() + OUTAGE_PAUSE;
+        if self.deadline.is_some_and(|deadline| due <= deadline) && port.is_in_outage(Duration::MAX)
+        {
+            return Some(due);
+        }
+        self.after(name, error)
+    }
+
+    fn after(&mut self, name: &str, error: &verbs::Error) -> Option<Instant> {
         let RetryPolicy { count, pause, any_error } = self.policy;
         let timed_out = error.errno() == Some(Errno::TIMEDOUT.raw_os_error());
         if self.used == count || !(timed_out || any_error) {

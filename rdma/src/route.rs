@@ -136,8 +136,10 @@ impl Route {
                 Ok(handle) => return Ok(handle),
                 Err(cause) => cause,
             };
-            if !retries.after(&self.name, &cause).is_some_and(|due| wait_until(due, must_stop)) {
-                return Err(self.failed("finding the peer", self.remedy(), cause));
+            let due = retries.after_on(nic, &self.name, &cause);
+            if !due.is_some_and(|due| wait_until(due, must_stop)) {
+                let error = self.failed("finding the peer", self.remedy(), cause);
+                return Err(nic.explain(&error).unwrap_or(error));
             }
         }
     }

@@ -95,8 +95,11 @@ impl Transitions {
             }
             if let Err(cause) = plan.take(self.step, &mut connection.queues[self.queue].queue_pair)
             {
-                let due = self.retries.after(&plan.route.name, &cause);
-                self.due = due.ok_or_else(|| plan.failure(self.step, cause))?;
+                let port = &connection.ports()[connection.queues[self.queue].port];
+                let Some(due) = self.retries.after_on(port, &plan.route.name, &cause) else {
+                    return Err(connection.fail_or_blame_port(plan.failure(self.step, cause)));
+                };
+                self.due = due;
                 return Ok(false);
             }
             self.retries.reset();

@@ -2,6 +2,7 @@
 
 mod fabrics;
 mod failures;
+mod flaps;
 mod on_demand;
 mod ports;
 mod reference;

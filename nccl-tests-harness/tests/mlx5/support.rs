@@ -36,6 +36,11 @@ pub fn raise_event(kind: i32) {
     assert!(call::<i32, i32>("virtual_connectx_raise", kind) > 0);
 }
 
+/// Gives this rank's ports their link, or takes it away.
+pub fn plug(is_in: bool) {
+    assert!(call::<i32, i32>("virtual_connectx_plug", is_in.into()) > 0);
+}
+
 /// The sysfs of this rank's devices, which is removed when this is dropped.
 pub struct Sysfs(pub PathBuf);
 

@@ -67,7 +67,7 @@ pub(crate) struct Mlx5Backend {
     /// Takes the results of adds. It is in GPU memory if there is any, since reading it is what flushes gets.
     sink: (ZeroBasedRegion, Buffer),
     pub(super) hca: Arc<Hca>,
-    port: Port,
+    pub(super) port: Port,
     origin: Origin,
     pub(super) addresses: Arc<[PortAddress]>,
     /// By peer, class and service level. They are cached, since finding one may take a system call.

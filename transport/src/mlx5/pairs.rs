@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use genever_gin_abi::mlx5::{CQE_EMPTY, SLOT_BYTES};
 use genever_mlx5::{ARMED_RECORD, QueuePair, RECORD_BYTES, RING_ALIGNMENT, Rings, SEND_RECORD};
+use genever_rdma::Nic;
 use parking_lot::Mutex;
 
 use super::Mlx5Backend;
@@ -36,6 +37,7 @@ pub(super) struct QueuePairs {
     /// The first bad WQE. A failure of the network is the whole group's.
     pub fault: Arc<Fault>,
     pub(super) abort: AbortHandle,
+    pub(super) nic: Arc<Nic>,
 }
 
 impl QueuePairs {
@@ -133,6 +135,7 @@ impl QueuePairs {
             known: Mutex::new(vec![PairState::default(); count]),
             fault: Arc::default(),
             abort: backend.abort.clone(),
+            nic: backend.port.nic.clone(),
         }))
     }
 

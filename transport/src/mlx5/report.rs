@@ -29,7 +29,8 @@ impl QueuePairs {
         if syndrome.is_misuse() {
             self.fault.raise(Error::Usage(text))
         } else {
-            self.abort.raise(text)
+            let outage = self.nic.explain(&text);
+            self.abort.raise(outage.map_or(text, |outage| format!("rank {}, {outage}", self.rank)))
         }
         true
     }

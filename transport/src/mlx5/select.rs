@@ -19,9 +19,12 @@ use crate::queue::DoorbellMode;
 use crate::ranks::{Member, StepDown};
 use crate::settings::{Doorbell, LinkChoice, Settings};
 use crate::topology::{Port, ProbePeers};
+use crate::verbs::outage_patience;
 
 /// A probe takes microseconds. This allows for a busy host and for one retransmission.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a port that is down is looked at.
+const PORT_POLL: Duration = Duration::from_millis(20);
 
 /// How a group on `mlx5` uses its card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +106,23 @@ pub(crate) fn select(
     fallbacks: &mut Vec<StepDown>,
 ) -> Result<Option<Mlx5Backend>> {
     let _step = genever_telemetry::trace::step(format_args!("probing mlx5"));
-    let backend = try_candidates(setup, member, port, peers, space, settings, fallbacks)?;
+    let (patience, start) = (outage_patience(settings.timeout), Instant::now());
+    let backend = loop {
+        while port.nic.is_worth_waiting_for(patience) && !setup.must_stop() {
+            std::thread::sleep(PORT_POLL);
+        }
+        let (tried_at, mut failed) = (Instant::now(), Vec::new());
+        let backend = try_candidates(setup, member, port, peers, space, settings, &mut failed)?;
+        // A probe that fails in an outage says nothing of its candidate, so all ranks then start again.
+        let is_void = failed.iter().any(|fallback| !fallback.expected)
+            && port.nic.was_down_since(tried_at)
+            && start.elapsed() < patience
+            && (port.nic.fault().is_none() || port.nic.is_worth_waiting_for(patience));
+        if !setup.all_gather("checking the RDMA ports", Ok(is_void))?.contains(&true) {
+            fallbacks.append(&mut failed);
+            break backend;
+        }
+    };
     match &backend {
         Some(backend) => tracing::info!("rank {} uses {}", member.rank, backend.choice()),
         None if settings.link == LinkChoice::Mlx5 => {

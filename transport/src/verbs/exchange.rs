@@ -10,6 +10,7 @@ use std::time::Duration;
 use genever_rdma::{Address, ConnectOptions, Endpoint, Handshake, Nic, PortList};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute_ref};
 
+use super::outage_patience;
 use crate::error::Error;
 use crate::socket::{Accepted, DialTarget, ReconnectingSocket};
 
@@ -70,6 +71,8 @@ pub(crate) struct Exchange<T: Endpoint> {
     options: ConnectOptions,
     /// For how long each end tries to resolve the other's address. The dialler's applies to both.
     patience: Duration,
+    /// For how long after its port went down this end waits for it.
+    outage_patience: Duration,
     /// The dialler has one once it has the list of ports, and the other end once it has the dialler's address.
     handshake: Option<Handshake<T>>,
     inbox: Box<Inbox>,
@@ -86,7 +89,7 @@ impl<T: Endpoint> Exchange<T> {
         timeout: Duration,
     ) -> Self {
         // An end gives up before its peer does, so that the peer learns the cause.
-        Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options)
+        Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options, timeout)
             .with_patience(timeout.mul_f32(0.75))
     }
 
@@ -104,7 +107,7 @@ impl<T: Endpoint> Exchange<T> {
         let mut socket = ReconnectingSocket::accepting(Some(timeout));
         // Accepting can fail only for a socket that has a subscription.
         let _ = socket.accept(accepted);
-        Self::new(socket, false, nic, options)
+        Self::new(socket, false, nic, options, timeout)
     }
 
     fn new(
@@ -112,6 +115,7 @@ impl<T: Endpoint> Exchange<T> {
         is_dialler: bool,
         nic: &Arc<Nic>,
         options: ConnectOptions,
+        timeout: Duration,
     ) -> Self {
         Self {
             socket,
@@ -119,6 +123,7 @@ impl<T: Endpoint> Exchange<T> {
             nic: nic.clone(),
             options,
             patience: Duration::ZERO,
+            outage_patience: outage_patience(timeout),
             handshake: None,
             inbox: Box::new(Inbox::new_zeroed()),
             received: 0,
@@ -128,6 +133,9 @@ impl<T: Endpoint> Exchange<T> {
 
     /// Returns the connection once data has crossed it. Do not call this again after that.
     pub fn poll(&mut self) -> Result<Option<T>, ConnectError> {
+        if self.handshake.is_none() && self.nic.is_worth_waiting_for(self.outage_patience) {
+            return Ok(None);
+        }
         if self.received < size_of::<Inbox>() && !self.receive_address()? {
             return Ok(None);
         }

@@ -6,4 +6,4 @@ mod port_monitor;
 
 pub(crate) use exchange::{ConnectError, Exchange};
 pub(crate) use manager::{ConnectionManager, Connector, Pending};
-pub(crate) use port_monitor::{MONITOR_PERIOD, PortMonitor};
+pub(crate) use port_monitor::{MONITOR_PERIOD, PortMonitor, outage_patience};

@@ -54,7 +54,7 @@ fn ports_with_mtus_of_1024_and_4096_use_the_smaller() {
     let network = Network::new();
     network.ip("link set roce1 mtu 1500");
     let (a, b) = nics("");
-    // The veth pair drops a packet that is too long for either end.
+    // The cable drops a packet that is too long for its port.
     assert_carries_data(&a, &b);
     assert_carries_data(&b, &a);
 }

@@ -29,6 +29,11 @@ impl Network {
         assert!(Command::new("ip").arg("-batch").arg(script).status().unwrap().success());
     }
 
+    /// Takes the link from a device's port, until [`Network::new`] restores it.
+    fn unplug(&self, device: u8) {
+        assert!(Command::new("unplug").arg(device.to_string()).status().unwrap().success());
+    }
+
     /// Both ports stay up, but what rxe0 sends is thrown away on arrival.
     fn drop_packets_from_rxe0(&self) {
         self.ip("neighbour replace 10.99.0.2 dev roce0 lladdr 02:00:00:00:00:99");

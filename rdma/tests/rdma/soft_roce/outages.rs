@@ -7,13 +7,14 @@ use crate::support::*;
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest: run ci/test-rdma"]
-fn a_link_that_goes_down_in_mid_transfer_fails_every_end_by_port() {
+fn a_link_that_stays_down_fails_the_ends_that_need_it_and_is_named() {
     const LEN: usize = 4 << 20;
     let network = Network::new();
-    let (a, b) = nics("");
+    let (a, b) = nics("NCCL_IB_TIMEOUT=17 NCCL_IB_RETRY_CNT=3");
     let (from, to) = (Memory::relaxed(&a, &vec![1; LEN]), Memory::relaxed(&b, &vec![0; LEN]));
-    let (mut active, mut passive): (OneSided, OneSided) = connect(&a, &b);
-    let (mut left, mut right): (RdmaStream, RdmaStream) = connect(&a, &b);
+    let (mut active, _passive): (OneSided, OneSided) = connect(&a, &b);
+    let (mut left, _right): (RdmaStream, RdmaStream) = connect(&a, &b);
+    let (mut idle, _idle_peer): (OneSided, OneSided) = connect(&a, &b);
     let (mut sender, mut receiver): (Sender, Receiver) = connect(&a, &b);
     let receive = receiver.receive(&[to.buffer(0, 8, 0)]).unwrap().unwrap();
     // Two gigabytes: far more than can cross before the link goes.
@@ -24,21 +25,23 @@ fn a_link_that_goes_down_in_mid_transfer_fails_every_end_by_port() {
     wait(|| (to.word(0) != 0).then_some(()));
     assert!(active.poll().unwrap() < 500);
 
-    // The other end of a veth pair loses its carrier.
-    network.ip("link set roce0 down");
-    let (near, far) = (["rxe0 port 1", "down"], ["rxe1 port 1", "down"]);
-    assert_mentions(wait(|| a.fault()), &near);
+    network.unplug(0);
+    assert_mentions(wait(|| a.fault()), &["rxe0 port 1: the port is down"]);
+    let near = ["rxe0 port 1: the port went down, and is still down", "rxe1 port 1"];
     assert_mentions(wait(|| active.poll().err()), &near);
     assert_mentions(wait(|| ready(left.read(&mut [0])).err()), &near);
     assert_mentions(wait(|| sender.send(from.buffer(0, 8, 1)).err()), &near);
-    assert_mentions(wait(|| passive.poll().err()), &far);
-    assert_mentions(wait(|| receiver.test(receive).err()), &far);
-    assert_mentions(refusal(&a, &b), &near);
+    assert_mentions(wait(|| receiver.test(receive).err()), &["rxe0 port 1", "its link is down"]);
+    assert_mentions(refusal(&a, &b), &["rxe0 port 1: the port is down"]);
+    assert_eq!(idle.poll().unwrap(), 0);
 
-    // The ports recover, but not even a connection that slept through the outage does.
-    drop((active, network));
-    wait(|| (a.fault().is_none() && b.fault().is_none()).then_some(()));
-    assert_mentions(right.read(&mut [0]).unwrap_err(), &far);
+    // A connection that has failed stays so, and one that had nothing to send goes on.
+    drop(network);
+    wait(|| a.fault().is_none().then_some(()));
+    assert_mentions(active.poll().unwrap_err(), &near);
+    idle.write((&from.region, 0), (&to.region.remote(), 0), 8).unwrap().unwrap();
+    idle.flush().unwrap();
+    wait(|| (idle.poll().unwrap() == 1).then_some(()));
     assert_carries_data(&a, &b);
 }
 
