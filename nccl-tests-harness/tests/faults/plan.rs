@@ -35,6 +35,7 @@ impl Fault {
     pub fn name(self) -> &'static str {
         match self {
             Self::Reset { .. } => "reset",
+            Self::Stall { lasting, .. } if lasting > TIMEOUT => "stall beyond the timeout",
             Self::Stall { .. } => "stall",
             Self::Partition { .. } => "partition",
             Self::BadWqe { .. } => "bad WQE",
