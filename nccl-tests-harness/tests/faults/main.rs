@@ -5,6 +5,8 @@
 //! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
 //! | `FAULT_COUNT` | 80 | Jobs are run until there have been this many faults |
 
+mod black_holes;
+mod fabric;
 mod job;
 mod network;
 mod plan;

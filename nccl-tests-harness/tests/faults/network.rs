@@ -11,7 +11,7 @@ use genever_harness::tables::{Rank, library_path, wait_until};
 
 pub const INTERFACE: &str = "wire0";
 
-fn run(line: &str) -> String {
+pub fn run(line: &str) -> String {
     let mut words = line.split_whitespace();
     let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));

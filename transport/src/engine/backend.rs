@@ -84,7 +84,7 @@ impl EngineBackend {
     fn accept_peers(&self, setup: &Setup) {
         let (engine, routing) = (self.engine.clone(), self.routing.clone());
         setup.bootstrap.accept(Purpose::Stream, move |accepted| {
-            match Connection::accept(routing.member, &routing.span, accepted) {
+            match Connection::accept(routing.member, &routing.span, routing.timeout, accepted) {
                 Ok(connection) => engine.hand_over(connection),
                 // The peer sees the connection close.
                 Err(error) => tracing::warn!("a peer's connection is lost: {error}"),

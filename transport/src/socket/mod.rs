@@ -4,6 +4,7 @@
 //! [`Hello`] that repeats the secret; nothing else is parsed before that.
 
 mod backoff;
+mod black_hole;
 mod calls;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -13,7 +14,9 @@ mod listener;
 mod locality;
 mod reconnecting;
 mod shared;
+mod tcp_info;
 
+pub(crate) use black_hole::BlackHole;
 pub(crate) use calls::Calls;
 pub use handle::Handle;
 use handle::{Dial, notice_silence};

@@ -19,6 +19,8 @@ use socket2::Socket;
 use tracing::Span;
 
 use super::backoff::Backoff;
+use super::black_hole::BlackHoleDetector;
+use super::tcp_info::TcpInfo;
 use super::{Accepted, Dial, Handle, Hello, Purpose, notice_silence, receive_some, send_some};
 use crate::error::Result;
 use crate::runtime::Subscription;
@@ -73,6 +75,7 @@ pub(crate) struct ReconnectingSocket {
     first_probe_delay: Duration,
     /// Why the last connection that was open has ended.
     cause: Option<io::Error>,
+    black_hole: BlackHoleDetector,
     backoff: Option<Backoff>,
     report: Option<Report>,
     subscription: Option<Subscription>,
@@ -102,6 +105,7 @@ impl ReconnectingSocket {
             ends_at_first_refusal: false,
             first_probe_delay: Duration::ZERO,
             cause: None,
+            black_hole: BlackHoleDetector::default(),
             backoff: None,
             report: None,
             subscription: None,
@@ -254,8 +258,9 @@ impl ReconnectingSocket {
     pub fn receive(&mut self, room: &mut [u8]) -> io::Result<usize> {
         let Phase::Open(socket) = &self.phase else { return Ok(0) };
         receive_some(socket, room).or_else(|error| {
+            let recorded = self.record_cause(error);
             self.close();
-            self.record_cause(error).map(|()| 0)
+            recorded.map(|()| 0)
         })
     }
 
@@ -269,6 +274,10 @@ impl ReconnectingSocket {
     /// for the dialler's first connection. An error is final, and has the kind of the last attempt's error.
     #[cold]
     pub fn reconnect(&mut self, mine: &ResumeToken) -> io::Result<Option<ResumeToken>> {
+        if let Err(error) = self.black_hole.check() {
+            self.close();
+            return Err(error);
+        }
         let now = Instant::now();
         let (accepted, outcome) = (self.has_greeted(), self.step(mine, now));
         let outcome = outcome.or_else(|error| {
@@ -281,6 +290,7 @@ impl ReconnectingSocket {
         let outcome = match outcome {
             Ok(None) => self.set_timer(now).map(|()| None),
             Ok(Some(theirs)) => {
+                self.black_hole.record_opening(now);
                 self.log_reconnect(now);
                 self.end_backoff();
                 Ok(Some(theirs))
@@ -364,6 +374,9 @@ impl ReconnectingSocket {
         let is_ours = [Errno::FAULT, Errno::BADF, Errno::INVAL, Errno::NOMEM, Errno::NOBUFS];
         if Errno::from_io_error(&error).is_some_and(|errno| is_ours.contains(&errno)) {
             return Err(error);
+        }
+        if let Some((info, timeout)) = self.socket().map(TcpInfo::read).zip(self.timeout) {
+            self.black_hole.record_end(error.kind(), info, timeout, Instant::now());
         }
         // Whatever the error was, reading must now come to an end, and the subscriber must get an event.
         self.socket().map(|socket| socket.shutdown(std::net::Shutdown::Read));

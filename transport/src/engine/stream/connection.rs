@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use genever_rdma::TrafficClass;
 use tracing::{Span, info_span};
@@ -20,7 +21,7 @@ use crate::engine::{CopyQueue, Routing};
 use crate::error::{During, Error, Result};
 use crate::ranks::Member;
 use crate::runtime::Subscription;
-use crate::socket::{Accepted, DialTarget, Purpose, ReconnectingSocket};
+use crate::socket::{Accepted, BlackHole, DialTarget, Purpose, ReconnectingSocket};
 use crate::window::WindowTable;
 use crate::wqe::AccessError;
 
@@ -84,7 +85,8 @@ pub(crate) struct Connection {
     subscription: Option<Subscription>,
     /// For an initiator: its group's count of activity.
     activity: Option<Arc<AtomicU64>>,
-    closed: bool,
+    /// Once this end has given up: what it tells a peer that comes back.
+    closed: Option<Position>,
 }
 
 impl Connection {
@@ -132,8 +134,14 @@ impl Connection {
         }
     }
 
-    /// Takes a connection that a peer opened. `group` is the span of its group.
-    pub fn accept(member: Member, group: &Span, arrival: Accepted) -> Result<Self> {
+    /// Takes a connection that a peer opened. `group` is the span of its group, and `timeout` is
+    /// `GENEVER_TIMEOUT`.
+    pub fn accept(
+        member: Member,
+        group: &Span,
+        timeout: Duration,
+        arrival: Accepted,
+    ) -> Result<Self> {
         let peer = arrival.hello.from.get() as usize;
         let number = ReconnectingSocket::number(&arrival.hello);
         let (stream, arrival) = match arrival {
@@ -147,8 +155,8 @@ impl Connection {
                     member.rank
                 )));
             }
-            // It needs no timeout: the initiator notices a silent host, and fails the group.
-            _ => (boxed(ReconnectingSocket::accepting(None)), Some(arrival)),
+            // The initiator notices a silent host. Only this end can notice that the data of gets is lost.
+            _ => (boxed(ReconnectingSocket::accepting(Some(timeout))), Some(arrival)),
         };
         Ok(Self { arrival, ..Self::target(member, group, peer, number, stream) })
     }
@@ -193,7 +201,7 @@ impl Connection {
             arrival: None,
             subscription: None,
             activity: None,
-            closed: false,
+            closed: None,
         }
     }
 
@@ -248,7 +256,7 @@ impl Connection {
     /// Whether the connection can be forgotten. A target on TCP never can: if its initiator came back,
     /// a new one would apply operations a second time.
     pub fn is_finished(&mut self) -> bool {
-        self.closed
+        self.closed.is_some()
             && (matches!(self.role, Role::Initiator(_)) || self.stream.reconnecting().is_none())
     }
 
@@ -309,7 +317,7 @@ impl Connection {
         };
         match socket.reconnect(&mine.encode())? {
             None => return Ok(settled),
-            Some(_) if self.closed => socket.close(),
+            Some(_) if self.closed.is_some() => socket.close(),
             Some(theirs) => self.go_on(Position::decode(theirs))?,
         }
         Ok(true)
@@ -321,8 +329,10 @@ impl Connection {
             resources.copy_queue.wait(resources.copy_queue.ticket())?;
             std::mem::take(&mut self.outbox).dispose(resources.staging);
         }
+        if let Some(position) = self.closed {
+            return Ok(position);
+        }
         let count = match &self.role {
-            _ if self.closed => return Ok(Position::ENDED),
             Role::Initiator(role) => role.received(),
             Role::Target(role) => role.received(),
         };
@@ -338,6 +348,12 @@ impl Connection {
                     "the peer has given it up, and its log says why",
                 ));
             }
+            _ if theirs == Position::BLACK_HOLE => {
+                return Err(StreamError::Protocol(
+                    "it connects but carries no data: the peer's long packets do not arrive. \
+                     Check that the MTU of both hosts fits every switch between them",
+                ));
+            }
             Role::Initiator(role) => role.rewind(theirs)?,
             Role::Target(role) => role.rewind(theirs)?,
         });
@@ -348,6 +364,7 @@ impl Connection {
     #[cold]
     fn close(&mut self, cause: StreamError, copy_queue: &mut CopyQueue) -> Result<()> {
         let peer = self.name.clone();
+        let is_black_hole = matches!(&cause, StreamError::Io(it) if BlackHole::is_cause_of(it));
         let error = match cause {
             StreamError::Io(cause) => LinkError::Lost { peer, cause },
             StreamError::Protocol(problem) => LinkError::Protocol { peer, problem },
@@ -356,7 +373,7 @@ impl Connection {
             }
             StreamError::Engine(error) => return Err(error),
         };
-        self.closed = true;
+        self.closed = Some(if is_black_hole { Position::BLACK_HOLE } else { Position::ENDED });
         if let Some(socket) = self.stream.reconnecting() {
             socket.close();
         }
@@ -395,7 +412,7 @@ impl std::fmt::Debug for Connection {
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, Instant};
+    use std::time::Instant;
 
     use super::*;
     use crate::fuzzing::loopback;
@@ -409,7 +426,8 @@ mod tests {
         let (socket, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
         let arrival = Accepted { hello, socket: socket.into(), descriptor: None };
         let error =
-            Connection::accept(Member { group: 1, rank: 1 }, &Span::none(), arrival).unwrap_err();
+            Connection::accept(Member { group: 1, rank: 1 }, &Span::none(), Duration::MAX, arrival)
+                .unwrap_err();
         assert!(error.to_string().ends_with("of rank 3 (raise ulimit -n)"), "{error}");
     }
 
@@ -438,9 +456,13 @@ mod tests {
                 socket.send_whole(&[0xff; 32]).unwrap();
             }
             for arrival in listener.poll().unwrap() {
-                let mut new =
-                    Connection::accept(Member { group: 1, rank: 1 }, &Span::none(), arrival)
-                        .unwrap();
+                let mut new = Connection::accept(
+                    Member { group: 1, rank: 1 },
+                    &Span::none(),
+                    timeout,
+                    arrival,
+                )
+                .unwrap();
                 if let Some(old) = &mut target {
                     assert!(!old.is_finished() && old.is_resumed_by(&new));
                     old.resume(new).unwrap();

@@ -139,6 +139,8 @@ pub(super) struct Position {
 impl Position {
     /// The position that an end reports after it has given up.
     pub const ENDED: Self = Self { count: u64::MAX, within: None };
+    /// The same, if it has given up because its long packets never arrive.
+    pub const BLACK_HOLE: Self = Self { count: u64::MAX, within: Some(0) };
 
     pub fn encode(self) -> ResumeToken {
         let words = [self.count, self.within.map_or(0, |within| within + 1)].map(U64::new);

@@ -1,0 +1,98 @@
+//! Hosts with several interfaces. Interface `wireN` of every host leads to a port of a switch.
+
+use std::os::unix::process::parent_id;
+
+use genever_harness::skip_outside_ci;
+use genever_harness::tables::{Job, Rank, wait_until};
+
+use crate::network::{run, this_test_in_namespaces};
+
+const SUBNETS: [&str; 3] = ["192.0.2", "198.51.100", "203.0.113"];
+
+/// Runs `job` on `tcp`, in namespaces that hold a switch for each wire.
+pub fn on_a_fabric(job: Job, scenario: impl Fn(&Rank)) {
+    if std::env::var_os("FABRIC_JOB").is_none() {
+        let mut test = match this_test_in_namespaces() {
+            Ok(test) => test,
+            Err(reason) => return skip_outside_ci(&format!("it needs namespaces: {reason}")),
+        };
+        let output = test.env("FABRIC_JOB", "1").env("HARNESS_LINKS", "tcp").output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let printed = String::from_utf8_lossy(&output.stdout);
+        return printed
+            .lines()
+            .filter(|it| it.contains(" ranks on "))
+            .for_each(|it| println!("{it}"));
+    }
+    if std::env::var_os("HARNESS_ROLE").is_none() {
+        for wire in 0..SUBNETS.len() {
+            run(&format!("ip link add switch{wire} up type bridge"));
+        }
+    }
+    job.env("NCCL_SOCKET_IFNAME", "").run(scenario);
+}
+
+/// One of a host's interfaces, with its port.
+pub struct Wire {
+    rank: usize,
+    index: usize,
+    switch: usize,
+}
+
+/// Moves the calling thread, and so all that it starts later, to a host of its own. That has a wire to each of
+/// `switches`, and each switch has its own subnet.
+pub fn join<const N: usize>(rank: &Rank, switches: [usize; N]) -> [Wire; N] {
+    // SAFETY: this changes no memory.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+    run("ip link set lo up");
+    let wires = std::array::from_fn(|index| Wire { rank: rank.me, index, switch: switches[index] });
+    wires.iter().for_each(Wire::lay);
+    rank.barrier();
+    wires
+}
+
+impl Wire {
+    fn lay(&self) {
+        let (name, port) = (self.name(), self.port());
+        // Linux reports a carrier late if both ends have the same index.
+        let index = 100 + self.index;
+        run(&format!(
+            "ip link add {name} index {index} type veth peer name {port} netns {}",
+            parent_id()
+        ));
+        run(&format!("ip address add {}/24 dev {name}", self.address(self.rank)));
+        run(&format!("ip link set {name} up"));
+        self.restore();
+        wait_until("a carrier", || run(&format!("ip link show {name}")).contains("state UP"));
+        wait_until("the switch", || {
+            self.at_switch("-details link show", "").contains("state forwarding")
+        });
+    }
+
+    pub fn name(&self) -> String {
+        format!("wire{}", self.index)
+    }
+
+    fn port(&self) -> String {
+        format!("port{}-{}", self.rank, self.index)
+    }
+
+    /// The address of the same wire of `rank`.
+    pub fn address(&self, rank: usize) -> String {
+        format!("{}.{}", SUBNETS[self.switch], 10 * self.index + rank + 1)
+    }
+
+    fn at_switch(&self, before: &str, after: &str) -> String {
+        run(&format!("nsenter --target {} --net ip {before} {} {after}", parent_id(), self.port()))
+    }
+
+    /// Undoes a fault of the wire's port.
+    pub fn restore(&self) {
+        self.at_switch("link set", &format!("master switch{} up", self.switch));
+    }
+
+    /// Gives the host an MTU of 9000, while its port keeps 1500. A port passes what is not yet cut into packets.
+    pub fn outgrow_switch(&self) {
+        run(&format!("ip link set {} mtu 9000 gso_max_segs 1", self.name()));
+    }
+}

@@ -1,0 +1,34 @@
+//! What Linux has counted of a TCP connection.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+/// The counts of the sending direction. They stay readable after the connection has failed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct TcpInfo {
+    /// The bytes that the peer's host has acknowledged.
+    pub acknowledged: u64,
+    /// The bytes that have been sent and not acknowledged.
+    pub in_flight: u64,
+    /// The MTU that Linux assumes of the path.
+    pub mtu: u32,
+}
+
+impl TcpInfo {
+    /// Counts that the kernel does not keep are 0.
+    pub fn read(socket: impl AsFd) -> Self {
+        let descriptor = socket.as_fd().as_raw_fd();
+        // SAFETY: any bytes make a `tcp_info`, and the call writes at most the stated size.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (room, mut size) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+            libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, room, &mut size);
+            info
+        };
+        let sent = info.tcpi_bytes_sent.saturating_sub(info.tcpi_bytes_retrans);
+        Self {
+            acknowledged: info.tcpi_bytes_acked,
+            in_flight: sent.saturating_sub(info.tcpi_bytes_acked),
+            mtu: info.tcpi_pmtu,
+        }
+    }
+}
