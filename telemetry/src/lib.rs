@@ -10,6 +10,7 @@
 //! | Its queues, whoever executes them | [`watch_queues`] |
 //! | The engine kernel, and the time on [`SlowPaths`] | [`watch_engine`] |
 //! | A connection of the net table | [`Messages`] |
+//! | The paths to peers | [`watch_paths`] |
 //! | Collectives, served or passed on | [`Calls`], and [`show_verdict`] for the reason |
 //! | Something on the timeline | [`trace`] |
 //! | A line in the log | `tracing`, whose events [`logging`] formats |
@@ -35,5 +36,6 @@ pub use sources::calls::{Calls, Outcome};
 pub use sources::engine::{Engine, Launches, SlowPaths, watch_engine};
 pub use sources::group::{count_reconnect, report_abort, watch_group};
 pub use sources::messages::{MessageCounters, Messages};
+pub use sources::paths::watch_paths;
 pub use sources::queues::{QueueState, Queues, watch_queues};
 pub use sources::verdict::show_verdict;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::sources::engine::SlowPaths;
-use crate::status::{Collective, Counts, Engine, Group, Net, Peer, Process, Queue};
+use crate::status::{Collective, Counts, Engine, Group, Net, Path, Peer, Process, Queue};
 
 /// The most queues in a snapshot, and the most connections.
 const MAX_DETAILS: usize = 4096;
@@ -37,6 +37,8 @@ pub struct Tally {
     pub detailed: bool,
     queues: Vec<(u32, Queue)>,
     connections: Vec<Net>,
+    /// By peer and interface.
+    paths: BTreeMap<(String, String), Path>,
     omitted: u64,
 }
 
@@ -51,6 +53,17 @@ impl Tally {
         if self.has_room(self.connections.len(), &connection.counts) {
             self.connections.push(connection);
         }
+    }
+
+    /// Adds a path. Several ranks of one host may be reached over it, and it shows the state in which it is used.
+    pub fn add_path(&mut self, mut path: Path) {
+        let sum = self.paths.entry((path.peer.clone(), path.interface.clone())).or_default();
+        if path.connections >= sum.connections {
+            std::mem::swap(sum, &mut path);
+        }
+        sum.connections += path.connections;
+        sum.bytes += path.bytes;
+        sum.moves += path.moves;
     }
 
     /// Returns true if one more queue or connection can be listed, and otherwise counts it as
@@ -107,6 +120,7 @@ impl Tally {
             groups,
             net: net.collect(),
             connections: self.connections,
+            paths: self.paths.into_values().collect(),
             collectives: self.collectives.into_values().collect(),
             verdicts: self.verdicts.into_iter().collect(),
             engines: engines.collect(),

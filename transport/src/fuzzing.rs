@@ -17,6 +17,7 @@ pub fn wire(bytes: &[u8]) {
         2 | 3 => crate::engine::stream::fuzzing::both_ends_outlive_breaks(input),
         4 => crate::net::fuzzing::receiver_hears_anything(input),
         5 => crate::net::fuzzing::replay_buffer_keeps_the_stream(input),
+        6 if input.0.first() >= Some(&0xc0) => crate::socket::fuzzing::paths_hear_anything(input),
         6 => crate::socket::fuzzing::listener_hears_anything(input),
         _ => crate::bootstrap::fuzzing::tree_hears_anything(input),
     }

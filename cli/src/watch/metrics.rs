@@ -103,6 +103,17 @@ impl Families {
                 false,
             );
         }
+        for it in &process.paths {
+            let labels = own.with("interface", &it.interface).with("peer", &it.peer);
+            for (name, help, value) in [
+                ("path_up", "Whether a TCP path works.", u64::from(it.up)),
+                ("path_connections", "Connections that are on a path now.", it.connections),
+                ("path_bytes_total", "Bytes that a path has delivered.", it.bytes),
+                ("path_moves_total", "Times that traffic has moved to a path.", it.moves),
+            ] {
+                self.add(name, help, &labels, value);
+            }
+        }
         for it in &process.collectives {
             for (outcome, calls, bytes) in [
                 ("served", it.served, it.served_bytes),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use genever_telemetry::status::{Counts, Net, Process, Survey};
+use genever_telemetry::status::{Counts, Net, Path, Process, Survey};
 
 const HEADINGS: [&str; 8] =
     ["OPS/S", "BYTES/S", "OPS", "BYTES", "FLIGHT", "ERRORS", "RECONN", "STALLS"];
@@ -89,6 +89,22 @@ fn slow_path_lines(earlier: Option<&Process>, process: &Process) -> Vec<String> 
     slow_paths(process).into_iter().map(line).collect()
 }
 
+/// A path's state fits none of the columns either.
+fn path_line(earlier: Option<&Process>, process: &Process, path: &Path) -> String {
+    let Path { interface, peer, state, reason, connections, bytes, moves, .. } = path;
+    let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
+    let mut line = format!(
+        "  path {interface} to {peer}: {state}{reason}, connections {connections}, moves {moves}, bytes {}",
+        short(*bytes as f64)
+    );
+    if let Some(earlier) = earlier {
+        let old = earlier.paths.iter().find(|it| (&it.interface, &it.peer) == (interface, peer));
+        let added = bytes.saturating_sub(old.map_or(0, |it| it.bytes));
+        line += &format!(", {}/s", short(added as f64 / (process.seconds - earlier.seconds)));
+    }
+    line
+}
+
 /// At most four characters and a decimal prefix.
 fn short(value: f64) -> String {
     let mut value = value;
@@ -171,6 +187,7 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
             let slow = slow_path_lines(earlier, process);
             let is_idle = rows.is_empty() && slow.is_empty();
             lines.extend(slow.into_iter().map(|line| (line, None)));
+            lines.extend(process.paths.iter().map(|it| (path_line(earlier, process, it), None)));
             lines.extend(process.verdicts.iter().map(|it| (format!("  {it}"), None)));
             if is_idle {
                 lines.push(("  no traffic yet".to_owned(), None));
@@ -284,6 +301,34 @@ mod tests {
             ]
         );
         assert_eq!(render(&[], &now)[2], "  slow path cpu, GPU-aaaa: 2.500 s in all");
+    }
+
+    #[test]
+    fn a_path_shows_its_state_its_moves_and_its_rate() {
+        let at = |seconds: f64, bytes: u64| {
+            survey_of(json!({"seconds": seconds, "paths": [
+                {"interface": "eth0", "peer": "192.0.2.2", "state": "down", "reason": "nothing answers"},
+                {"interface": "eth1", "peer": "198.51.100.2", "state": "active", "up": true,
+                 "connections": 3, "moves": 1, "bytes": bytes},
+            ]}))
+        };
+        assert_eq!(
+            render(&at(1.0, 1000).processes, &at(3.0, 9000))[2..4],
+            [
+                "  path eth0 to 192.0.2.2: down (nothing answers), connections 0, moves 0, bytes 0, 0/s",
+                "  path eth1 to 198.51.100.2: active, connections 3, moves 1, bytes 9.0k, 4.0k/s",
+            ]
+        );
+        let metrics = crate::watch::metrics::render(&at(3.0, 9000));
+        let labels = r#"{pid="0",job_id="",rank="",interface="eth1",peer="198.51.100.2"}"#;
+        for (name, value) in
+            [("up", 1), ("connections", 3), ("moves_total", 1), ("bytes_total", 9000)]
+        {
+            assert!(
+                metrics.contains(&format!("genever_path_{name}{labels} {value}\n")),
+                "{metrics}"
+            );
+        }
     }
 
     #[test]

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use genever_gin_abi::nccl::Status;
 use genever_harness::tables::{
-    Contexts, Group, Job, Kind, Net, NetTable, Rank, Table, Wqe, log, wait_until,
+    Contexts, Group, Kind, Net, NetTable, Rank, Table, Wqe, log, wait_until,
 };
 
-use crate::fabric::{join, on_a_fabric};
+use crate::fabric::{join, new_job, on_a_fabric};
 
 const LENGTH: usize = 100_000;
 const TIMEOUT: Duration = Duration::from_secs(6);
@@ -15,7 +15,7 @@ const TIMEOUT: Duration = Duration::from_secs(6);
 const SLACK: Duration = Duration::from_secs(5);
 
 fn with_wrong_mtu(scenario: impl Fn(&Rank)) {
-    on_a_fabric(Job::new(2).env("GENEVER_TIMEOUT", format!("{TIMEOUT:?}")), |rank| {
+    on_a_fabric(new_job(2).env("GENEVER_TIMEOUT", format!("{TIMEOUT:?}")), |rank| {
         let [wire] = join(rank, [0]);
         wire.outgrow_switch();
         rank.barrier();

@@ -1,5 +1,6 @@
 //! Hosts with several interfaces. Interface `wireN` of every host leads to a port of a switch.
 
+use std::cell::Cell;
 use std::os::unix::process::parent_id;
 
 use genever_harness::skip_outside_ci;
@@ -7,11 +8,25 @@ use genever_harness::tables::{Job, Rank, wait_until};
 
 use crate::network::{run, this_test_in_namespaces};
 
-const SUBNETS: [&str; 3] = ["192.0.2", "198.51.100", "203.0.113"];
+const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
+
+thread_local! {
+    /// Whether the current test has had a job before.
+    static HAS_RUN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A job whose ranks choose their interfaces by themselves.
+pub fn new_job(ranks: usize) -> Job {
+    Job::new(ranks).env("NCCL_SOCKET_IFNAME", "")
+}
 
 /// Runs `job` on `tcp`, in namespaces that hold a switch for each wire.
 pub fn on_a_fabric(job: Job, scenario: impl Fn(&Rank)) {
     if std::env::var_os("FABRIC_JOB").is_none() {
+        // That run takes all the jobs of the test.
+        if HAS_RUN.replace(true) {
+            return;
+        }
         let mut test = match this_test_in_namespaces() {
             Ok(test) => test,
             Err(reason) => return skip_outside_ci(&format!("it needs namespaces: {reason}")),
@@ -24,12 +39,12 @@ pub fn on_a_fabric(job: Job, scenario: impl Fn(&Rank)) {
             .filter(|it| it.contains(" ranks on "))
             .for_each(|it| println!("{it}"));
     }
-    if std::env::var_os("HARNESS_ROLE").is_none() {
+    if std::env::var_os("HARNESS_ROLE").is_none() && !HAS_RUN.replace(true) {
         for wire in 0..SUBNETS.len() {
             run(&format!("ip link add switch{wire} up type bridge"));
         }
     }
-    job.env("NCCL_SOCKET_IFNAME", "").run(scenario);
+    job.run(scenario);
 }
 
 /// One of a host's interfaces, with its port.
@@ -55,7 +70,7 @@ impl Wire {
     fn lay(&self) {
         let (name, port) = (self.name(), self.port());
         // Linux reports a carrier late if both ends have the same index.
-        let index = 100 + self.index;
+        let index = 1000 + self.index;
         run(&format!(
             "ip link add {name} index {index} type veth peer name {port} netns {}",
             parent_id()
@@ -74,7 +89,8 @@ impl Wire {
     }
 
     fn port(&self) -> String {
-        format!("port{}-{}", self.rank, self.index)
+        // The ports of an earlier job vanish only some time after it.
+        format!("port{}-{}", std::process::id(), self.index)
     }
 
     /// The address of the same wire of `rank`.
@@ -84,6 +100,31 @@ impl Wire {
 
     fn at_switch(&self, before: &str, after: &str) -> String {
         run(&format!("nsenter --target {} --net ip {before} {} {after}", parent_id(), self.port()))
+    }
+
+    /// Returns the bytes that the interface has sent and received.
+    pub fn bytes(&self) -> [u64; 2] {
+        let text = run(&format!("ip -json -statistics link show {}", self.name()));
+        let links: serde_json::Value = serde_json::from_str(&text).unwrap();
+        ["tx", "rx"].map(|way| links[0]["stats64"][way]["bytes"].as_u64().unwrap())
+    }
+
+    /// Limits what the interface sends to this many Mb/s.
+    pub fn shape(&self, mbps: u32) {
+        let (name, burst) = (self.name(), (128 * mbps).max(8192));
+        run(&format!(
+            "tc qdisc add dev {name} root tbf rate {mbps}mbit burst {burst} latency 50ms"
+        ));
+    }
+
+    /// Takes the interface's carrier away. The other hosts keep theirs.
+    pub fn unplug(&self) {
+        self.at_switch("link set", "down");
+    }
+
+    /// Drops the wire's packets. Its carrier stays.
+    pub fn silence(&self) {
+        self.at_switch("link set", "nomaster");
     }
 
     /// Undoes a fault of the wire's port.

@@ -5,14 +5,17 @@
 //! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
 //! | `FAULT_COUNT` | 80 | Jobs are run until there have been this many faults |
 
+mod benchmark;
 mod black_holes;
 mod fabric;
 mod job;
 mod network;
+mod paths;
 mod plan;
 mod resumption;
 mod seeded;
 #[allow(dead_code, reason = "shared with other tests")]
 #[path = "../guards/sockets.rs"]
 mod sockets;
+mod status;
 mod traffic;

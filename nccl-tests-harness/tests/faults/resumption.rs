@@ -1,8 +1,6 @@
 //! Edge cases of reconnecting after a reset, which the seeded test would seldom reach.
 
 use std::io::{Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::Duration;
 
 use genever_gin_abi::nccl::Status;
@@ -41,13 +39,7 @@ fn reset_all() {
 
 /// The sum of the reconnects that `genever top` would show for this process.
 fn counted_reconnects() -> usize {
-    // SAFETY: this changes no memory.
-    let prefix = format!("genever-watch-{}-{}-", unsafe { libc::geteuid() }, std::process::id());
-    let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
-    let name = sockets.split(['@', '\n']).find(|name| name.starts_with(&prefix)).unwrap();
-    let address = SocketAddr::from_abstract_name(name).unwrap();
-    let (mut socket, mut json) = (UnixStream::connect_addr(&address).unwrap(), String::new());
-    socket.write_all(b"s").and_then(|()| socket.read_to_string(&mut json)).unwrap();
+    let json = crate::status::read();
     let number = |text: &str| text.split(',').next().unwrap().parse::<usize>().unwrap();
     json.split("\"reconnects\":").skip(1).map(number).sum()
 }

@@ -4,6 +4,7 @@ pub mod calls;
 pub mod engine;
 pub mod group;
 pub mod messages;
+pub mod paths;
 pub mod queues;
 pub mod verdict;
 

@@ -36,6 +36,8 @@ pub struct Process {
     pub net: Vec<Net>,
     /// The net table's open connections, if details were asked for.
     pub connections: Vec<Net>,
+    /// The TCP paths to the peers to which it has several.
+    pub paths: Vec<Path>,
     /// The collectives that it has called.
     pub collectives: Vec<Collective>,
     /// Sentences that say what the drop-in serves, and why. Communicators of one kind share one.
@@ -117,6 +119,29 @@ pub struct Net {
     /// Its counts.
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+/// One of several TCP paths to a peer's host, for the connections that this process has dialled.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Path {
+    /// The interface by which it leaves.
+    pub interface: String,
+    /// The address that it leads to.
+    pub peer: String,
+    /// `active`, `standby`, `slow`, `down`, `left out` or `untested`.
+    pub state: String,
+    /// Why it is slow, down or left out.
+    pub reason: String,
+    /// Whether it works.
+    pub up: bool,
+    /// The connections that are on it now.
+    pub connections: u64,
+    /// What the peer's host has acknowledged on it.
+    pub bytes: u64,
+    /// How often traffic has moved to it.
+    pub moves: u64,
 }
 
 /// The calls of one collective.

@@ -7,7 +7,7 @@ use genever_kernels::engine::SINK_KEY;
 use genever_rdma::{MemoryOrdering, RegisterOptions};
 use parking_lot::Mutex;
 
-use super::link::{Destination, Traffic};
+use super::link::{Destination, EngineLink, Traffic};
 use super::queue_set::{EngineQueues, QueueStates, Rings};
 use super::stream::Connection;
 use super::verbs::ProvenVerbs;
@@ -19,7 +19,7 @@ use crate::memory::{Address, MemoryKind};
 use crate::queue::RingMemory;
 use crate::ranks::{Link, Member, Peer, Ranks};
 use crate::settings::Settings;
-use crate::socket::Purpose;
+use crate::socket::{Purpose, shared_paths};
 use crate::topology::Port;
 use crate::verbs::ConnectionManager;
 use crate::window::{Backing, NicRegion, WindowRegistry};
@@ -56,11 +56,16 @@ impl EngineBackend {
     ) -> Result<Self> {
         let EngineGroup { member, destinations, gpu_neighbours, local_ranks, verbs } = group;
         let engine = setup.agree("starting the engine", Engine::shared(windows, settings))?;
+        // Unless the user has said otherwise, each path gets a stream thread's connection.
+        let on_tcp = destinations.iter().filter(|it| matches!(it.link, EngineLink::Tcp));
+        let paths = on_tcp.map(|it| shared_paths(&it.peer.handle)).max();
+        let paths = paths.filter(|&paths| paths > 1 && settings.tcp_streams.is_none());
+        let staging_streams = settings.net_streams(cores_of_a_rank(local_ranks));
         let routing = Arc::new(Routing {
             member,
             destinations,
-            streams: settings.streams(),
-            staging_streams: settings.net_streams(cores_of_a_rank(local_ranks)),
+            streams: settings.streams().max(paths.unwrap_or(0)),
+            staging_streams: staging_streams.max(paths.map_or(0, |paths| paths + 1)),
             timeout: settings.timeout,
             meters: Default::default(),
             activity: Arc::default(),

@@ -30,7 +30,7 @@ use tcp::Messages;
 use crate::error::{Error, Result};
 use crate::memory::MemoryKind;
 use crate::settings::Settings;
-use crate::socket::{Handle, ListenerSlot};
+use crate::socket::{Handle, ListenerSlot, shared_paths};
 use crate::topology::Device;
 
 /// The longest message. NCCL reports sizes in an `int`.
@@ -56,6 +56,11 @@ impl Network {
     /// The number of streams that a TCP connection sends on.
     fn streams(&self) -> usize {
         self.settings.net_streams(self.cores)
+    }
+
+    /// The same toward one peer. Unless the user has said otherwise, each path gets a stream.
+    fn streams_to(&self, peer: &Handle) -> usize {
+        self.settings.tcp_streams.unwrap_or_else(|| self.streams().max(shared_paths(peer)))
     }
 
     /// Listens for one connection.

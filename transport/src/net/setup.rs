@@ -168,7 +168,7 @@ pub struct Connector {
 
 enum Attempt {
     /// The listener answers the receiver's liveness probes.
-    Tcp(Option<ListenerSlot>, Vec<Stream>, Watch),
+    Tcp(Option<Box<ListenerSlot>>, Vec<Stream>, Watch),
     Rdma(Box<Exchange<Sender>>),
 }
 
@@ -188,7 +188,7 @@ impl Connector {
             return Ok(Self { network, handle, attempt: Attempt::Rdma(exchange) });
         }
         let listener = ListenerSlot::new(device)?;
-        let count = network.streams();
+        let count = network.streams_to(&handle);
         let watch = connection::watch("tcp", true, Some(&handle));
         // Several threads reconnect the streams, and a counter may have only one writer at a time.
         let counted = Arc::new(Mutex::new(watch.clone()));
@@ -197,7 +197,7 @@ impl Connector {
                 DialTarget { handle, purpose: Purpose::Messages, from: count, number: index as u8 };
             let name = format!("stream {index} of the net connection to {}", handle.address());
             let counted = counted.clone();
-            let socket = ReconnectingSocket::dialling(target, timeout).reporting(
+            let socket = ReconnectingSocket::dialling(target, timeout).in_lane(index).reporting(
                 name,
                 Span::none(),
                 move || counted.lock().reconnects.add(1),
@@ -205,7 +205,11 @@ impl Connector {
             Stream::outgoing(socket, index, listener.handle())
         };
         let streams = (0..count).map(stream).collect();
-        Ok(Self { network, handle, attempt: Attempt::Tcp(Some(listener), streams, watch) })
+        Ok(Self {
+            network,
+            handle,
+            attempt: Attempt::Tcp(Some(Box::new(listener)), streams, watch),
+        })
     }
 
     /// Returns the connection once it is whole. Do not call this again after that.
@@ -225,9 +229,9 @@ impl Connector {
             .reconnect(&|_| {})
             .map_err(|error| Error::Remote(format!("connecting to {to} failed: {error}")))?;
         let is_whole = first.socket.has_greeted();
-        let connect = |listener| {
+        let connect = |listener: Box<_>| {
             let streams = std::mem::take(streams);
-            self.network.over_tcp(Direction::Send, &self.handle, watch.clone(), listener, streams)
+            self.network.over_tcp(Direction::Send, &self.handle, watch.clone(), *listener, streams)
         };
         listener.take_if(|_| is_whole).map(connect).transpose()
     }

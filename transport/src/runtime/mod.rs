@@ -31,6 +31,11 @@ impl<T> PerProcess<T> {
         Self(Mutex::new(Vec::new()))
     }
 
+    /// Returns a living object, if there is one.
+    pub fn find(&self) -> Option<Arc<T>> {
+        self.0.lock().iter().find_map(Weak::upgrade)
+    }
+
     /// Returns the living object that `fits`, or else a new one from `create`.
     pub fn get(
         &self,

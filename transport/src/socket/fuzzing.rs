@@ -1,11 +1,36 @@
-//! Handles and greetings from the fuzzer.
+//! Handles, greetings and the notices of paths from the fuzzer.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 
-use zerocopy::{IntoBytes, TryFromBytes};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
+use super::paths::{NoticeReader, PathAddresses};
 use super::{Handle, Listener, Purpose};
 use crate::fuzzing::{Input, loopback};
+
+/// The model's reading of 16 bytes as an address.
+fn address(bytes: &[u8; 16]) -> IpAddr {
+    match bytes.split_last_chunk::<4>() {
+        Some(([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff], last)) => IpAddr::from(*last),
+        _ => IpAddr::from(*bytes),
+    }
+}
+
+pub(crate) fn paths_hear_anything(mut input: Input) {
+    let (chunk, bytes, first) = (1 + input.below(40), input.array::<54>(), [192, 0, 2, 1].into());
+    let interfaces = PathAddresses::read_from_bytes(&bytes).unwrap().interfaces(first);
+    let all = [first].into_iter().chain(bytes[6..].as_chunks().0.iter().map(address));
+    let listed = all.zip(&bytes[2..6]).take_while(|(_, flags)| **flags >= 128);
+    let expected = listed.map(|(address, &flags)| (address, flags >= 192, usize::from(flags % 64)));
+    assert!(interfaces.iter().map(|it| (it.address, it.shares, it.position)).eq(expected));
+
+    let (mut reader, mut lost) = (NoticeReader::default(), Vec::new());
+    input.0.chunks(chunk).for_each(|piece| reader.read(piece, &mut lost));
+    let notices = input.0.as_chunks().0;
+    assert_eq!(reader.has_answer, !notices.is_empty());
+    assert!(notices.iter().filter(|it| **it != [0; 16]).map(address).eq(lost));
+}
 
 pub(crate) fn listener_hears_anything(mut input: Input) {
     let mut listener = Listener::new(&loopback().0).unwrap();

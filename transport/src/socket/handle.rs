@@ -14,6 +14,7 @@ use subtle::ConstantTimeEq;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
+use super::paths::{PathAddresses, Route};
 use super::send_some;
 use crate::error::{During, Error, Fault, Result};
 use crate::runtime::keep_from_children;
@@ -41,6 +42,7 @@ pub struct Handle {
     scope: U32,
     port: U16,
     pub(super) user: U32,
+    pub(super) paths: PathAddresses,
 }
 
 const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
@@ -58,7 +60,13 @@ impl Handle {
         let [secret, name] = random;
         let (ip, scope, port) = (ip.octets(), scope.into(), address.port().into());
         let user = rustix::process::geteuid().as_raw().into();
-        Ok(Self { magic: MAGIC, protocol: PROTOCOL.into(), secret, name, ip, scope, port, user })
+        let (protocol, paths) = (PROTOCOL.into(), PathAddresses::default());
+        Ok(Self { magic: MAGIC, protocol, secret, name, ip, scope, port, user, paths })
+    }
+
+    /// Returns the handle with the addresses at which its listener takes paths.
+    pub(super) fn with_paths(self, paths: PathAddresses) -> Self {
+        Self { paths, ..self }
     }
 
     /// The handle as NCCL carries it.
@@ -226,6 +234,8 @@ pub(crate) enum Purpose {
     Exchange = 8,
     /// Asks for the queue pairs of a ConnectX that are made on demand.
     QueuePairs = 9,
+    /// Shows whether a path works. The listener passes it to the process's monitor of paths.
+    Path = 10,
     /// Revokes a window that was passed. The number is its owner's key.
     Revoke = 16,
     /// Revokes a window that was mapped for stores. The number is its owner's key.
@@ -250,11 +260,16 @@ pub(crate) struct Dial {
 }
 
 impl Dial {
-    pub fn start(handle: &Handle, hello: Hello) -> io::Result<Self> {
-        let address = with_local_scope(handle.address());
+    /// Without a `route`, the connection goes to the handle's own address, as the routing table leads it.
+    pub fn start(handle: &Handle, route: Option<&Route>, hello: Hello) -> io::Result<Self> {
+        let address = match route {
+            Some(route) => SocketAddr::new(route.destination, handle.paths.port()),
+            None => with_local_scope(handle.address()),
+        };
         let domain = Domain::for_address(address);
         let socket = keep_from_children(|| Socket::new(domain, Type::STREAM.nonblocking(), None))?;
         socket.set_tcp_nodelay(true)?;
+        route.map_or(Ok(()), |route| route.bind(&socket))?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(Errno::INPROGRESS.raw_os_error()) => {
                 Err(error)

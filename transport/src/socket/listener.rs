@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -11,7 +12,8 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
 use zerocopy::TryFromBytes;
 
-use super::handle::{Handle, Hello, require_same_user};
+use super::handle::{Handle, Hello, Purpose, require_same_user};
+use super::paths::{Monitor, listen_on_paths};
 use crate::error::{During, Error, Result};
 use crate::runtime::{Subscription, is_forked, keep_from_children};
 use crate::topology::{Device, Port};
@@ -20,13 +22,15 @@ use crate::topology::{Device, Port};
 /// greets as it connects.
 const MAX_PENDING: usize = 256;
 /// Linux lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 16_384;
+pub(super) const BACKLOG: i32 = 16_384;
 
-/// Listens on one interface, and on a socket that only this host can reach.
+/// Listens on one interface, on those of its further paths, and on a socket that only this host can reach.
 pub struct Listener {
     handle: Handle,
     port: Option<Port>,
-    tcp: Socket,
+    /// The socket at the handle's own address, and then those of the paths.
+    tcp: Vec<Socket>,
+    monitor: Option<Arc<Monitor>>,
     local: Socket,
     pending: VecDeque<PendingAccept>,
     subscription: Option<Subscription>,
@@ -67,10 +71,14 @@ impl Listener {
         let handle =
             Handle::new(bound.ok_or_else(|| Error::Internal(format!("{what} gave no address")))?)?;
         let local = handle.local_address().and_then(|address| listen(Domain::UNIX, &address));
+        let (addresses, on_paths) =
+            listen_on_paths(&device.interfaces, device.address.ip()).during(&what)?;
+        let monitor = (!on_paths.is_empty()).then(|| Monitor::shared(&device.interfaces));
         Ok(Self {
-            handle,
+            handle: handle.with_paths(addresses),
             port: device.port.clone(),
-            tcp,
+            tcp: std::iter::once(tcp).chain(on_paths).collect(),
+            monitor: monitor.transpose()?,
             local: local.during("listening on a local socket")?,
             pending: VecDeque::new(),
             subscription: None,
@@ -100,7 +108,7 @@ impl Listener {
     }
 
     fn sockets(&self) -> impl Iterator<Item = &Socket> {
-        [&self.tcp, &self.local].into_iter().chain(self.pending.iter().map(|it| &it.socket))
+        self.tcp.iter().chain([&self.local]).chain(self.pending.iter().map(|it| &it.socket))
     }
 
     fn unsubscribe(&self, socket: &Socket) {
@@ -128,9 +136,10 @@ impl Listener {
         for pending in std::mem::take(&mut self.pending) {
             self.read_greeting(pending, admits, &mut arrivals)?;
         }
-        for is_local in [false, true] {
+        for index in 0..=self.tcp.len() {
+            let is_local = index == self.tcp.len();
             for _ in 0..MAX_PENDING / 2 {
-                let socket = match accept(if is_local { &self.local } else { &self.tcp }) {
+                let socket = match accept(self.tcp.get(index).unwrap_or(&self.local)) {
                     Ok(Some(socket)) => socket,
                     Ok(None) => break,
                     // Connections that never greet must not use up the descriptors that a peer needs.
@@ -174,7 +183,10 @@ impl Listener {
             && admits(&greeting[..self.handle.secret.len()])
             && let Ok(hello) = Hello::try_read_from_bytes(&greeting)
         {
-            arrivals.push(Accepted { hello, socket, descriptor });
+            match &self.monitor {
+                Some(monitor) if hello.purpose == Purpose::Path => monitor.hold(socket),
+                _ => arrivals.push(Accepted { hello, socket, descriptor }),
+            }
         }
         Ok(())
     }

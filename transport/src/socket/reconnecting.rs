@@ -7,6 +7,8 @@
 //! A connection that ends proves nothing about the peer, but its listener is open for as long as it lives.
 //! Linux accepts connections for a slow or stopped process, and refuses them for one that is gone. The
 //! accepting end can use that too: while it is down, it holds a *liveness probe* open to the dialler's listener.
+//!
+//! Where several [paths](super::paths) lead to the peer, each attempt takes the one that is then the socket's.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,6 +22,7 @@ use tracing::Span;
 
 use super::backoff::Backoff;
 use super::black_hole::BlackHoleDetector;
+use super::paths::Placement;
 use super::tcp_info::TcpInfo;
 use super::{Accepted, Dial, Handle, Hello, Purpose, notice_silence, receive_some, send_some};
 use crate::error::Result;
@@ -76,6 +79,12 @@ pub(crate) struct ReconnectingSocket {
     /// Why the last connection that was open has ended.
     cause: Option<io::Error>,
     black_hole: BlackHoleDetector,
+    /// Its place on the paths to the target, if there are several.
+    placement: Option<Placement>,
+    /// Which share of its transfers it carries. That decides its path.
+    lane: usize,
+    /// Whether the last connection was ended so that the socket would take another path.
+    is_moving: bool,
     backoff: Option<Backoff>,
     report: Option<Report>,
     subscription: Option<Subscription>,
@@ -106,6 +115,9 @@ impl ReconnectingSocket {
             first_probe_delay: Duration::ZERO,
             cause: None,
             black_hole: BlackHoleDetector::default(),
+            placement: None,
+            lane: 0,
+            is_moving: false,
             backoff: None,
             report: None,
             subscription: None,
@@ -122,6 +134,12 @@ impl ReconnectingSocket {
         count: impl Fn() + Send + 'static,
     ) -> Self {
         self.report = Some(Report { name, span, count: Box::new(count) });
+        self
+    }
+
+    /// Says which share of its transfers the socket carries, counted from 0. Shares are spread over the paths.
+    pub fn in_lane(mut self, lane: usize) -> Self {
+        self.lane = lane;
         self
     }
 
@@ -159,7 +177,10 @@ impl ReconnectingSocket {
         if let Some(timeout) = self.timeout {
             notice_silence(&socket, timeout / 2);
         }
-        self.enter(Phase::Arrived(socket))
+        let entered = self.enter(Phase::Arrived(socket));
+        // Only its liveness probes need paths at this end.
+        self.placement = None;
+        entered
     }
 
     /// Turns away a caller whose other end has closed, though the listener has not. That counts as a refused
@@ -319,11 +340,22 @@ impl ReconnectingSocket {
             });
             backoff.skip_suspension(now);
             if matches!(self.phase, Phase::Down) && backoff.may_dial(now) {
+                if self.placement.is_none() {
+                    self.placement = Placement::new(&handle, self.lane);
+                }
+                if self.placement.as_ref().is_some_and(|it| it.is_undecided(now)) {
+                    return Ok(None);
+                }
+                let route = self.placement.as_mut().and_then(Placement::choose);
                 let hello = handle.hello(purpose, from, self.epoch << NUMBER_BITS | number as u32);
                 self.epoch += u32::from(self.is_dialler);
-                let dial = Dial::start(&handle, hello)?;
+                let dial = Dial::start(&handle, route.as_ref(), hello)?;
                 notice_silence(&dial.socket, timeout / 2);
                 self.enter(Phase::Dialling(dial))?;
+                if let Some((placement, socket)) = self.placement.as_ref().zip(self.socket()) {
+                    // SAFETY: only `drop_socket` closes the socket, and it detaches it first.
+                    unsafe { placement.attach(socket, now) };
+                }
             }
         }
         if let Phase::Dialling(dial) = &mut self.phase
@@ -356,7 +388,10 @@ impl ReconnectingSocket {
 
     fn log_reconnect(&mut self, now: Instant) {
         let lasted = self.backoff.as_ref().map_or(Duration::ZERO, |backoff| now - backoff.since);
-        let (Some(cause), Some(report)) = (self.cause.take(), &self.report) else { return };
+        // A move is logged once for all connections, where it is decided.
+        let is_move = std::mem::take(&mut self.is_moving);
+        let cause = self.cause.take().filter(|_| !is_move);
+        let (Some(cause), Some(report)) = (cause, &self.report) else { return };
         (report.count)();
         let text = format!("{} broke ({cause}), and has resumed after {lasted:.1?}", report.name);
         // Linux also times out a connection whose peer has not read for long, which is no fault.
@@ -396,6 +431,13 @@ impl ReconnectingSocket {
     }
 
     fn drop_socket(&mut self) {
+        if let Some((placement, socket)) = self.placement.as_ref().zip(self.socket())
+            && placement.detach()
+        {
+            // After an orderly close, Linux would go on sending into the old path.
+            let _ = socket.set_linger(Some(Duration::ZERO));
+            (self.is_moving, self.cause) = (true, Some(io::Error::other("it had to change paths")));
+        }
         if let (Some(socket), Some(subscription)) = (self.socket(), &self.subscription) {
             subscription.remove(socket);
         }

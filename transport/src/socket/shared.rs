@@ -84,7 +84,7 @@ impl Task for AcceptCallers {
 struct SharedListener {
     /// The address of its device, with port 0.
     device: SocketAddr,
-    address: SocketAddr,
+    handle: Handle,
     slots: Arc<Mutex<Slots>>,
     _task: TaskHandle,
 }
@@ -92,12 +92,12 @@ struct SharedListener {
 impl SharedListener {
     fn start(device: &Device) -> Result<Self> {
         let mut listener = Listener::new(device)?;
-        let address = listener.handle().address();
+        let handle = listener.handle();
         let task = TaskHandle::new(CONTROL, Arc::default(), Span::none())?;
         listener.subscribe(task.waker().subscription(Interest::Readable))?;
         let slots = Arc::<Mutex<Slots>>::default();
         task.start(AcceptCallers { listener: Some(listener), slots: slots.clone() });
-        Ok(Self { device: device.address, address, slots, _task: task })
+        Ok(Self { device: device.address, handle, slots, _task: task })
     }
 
     fn has_room(&self) -> bool {
@@ -122,7 +122,7 @@ impl ListenerSlot {
             |listener| !is_forked() && listener.device == device.address && listener.has_room(),
             || SharedListener::start(device),
         )?;
-        let handle = Handle::new(listener.address)?;
+        let handle = Handle::new(listener.handle.address())?.with_paths(listener.handle.paths);
         let slot = Slot { handle, waiting: VecDeque::new(), waker: None };
         let key = listener.slots.lock().open.insert(slot);
         Ok(Self { listener, key, handle, port: device.port.clone() })

@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use genever_kernels::Gpu;
 use genever_rdma::Identity;
 
 use super::host::Host;
-use super::interface::{self, Interface};
+use super::interface::{self, Interface, Selection};
+use super::paths::{self, PathInterface};
 use super::pci::{PciTree, SYSFS};
 use super::port::{self, Port};
 use super::seat::{Seat, VisibleGpu, launcher_local_rank};
@@ -25,6 +27,8 @@ pub struct Device {
     pub speed_mbps: u32,
     /// Where listeners bind, with port 0.
     pub(crate) address: SocketAddr,
+    /// The host's interfaces over which TCP paths may lead. Empty if it has only one, and beside RDMA ports.
+    pub(crate) interfaces: Arc<[PathInterface]>,
     pub(crate) port: Option<Port>,
 }
 
@@ -124,17 +128,25 @@ impl Topology {
         let interfaces = interface::selected(sysfs, settings, rdma.is_none())?;
         let Some((ports, host)) = rdma else { return Ok(Self::of_interfaces(sysfs, interfaces)) };
         // Ranks find each other over the best interface, whichever port they then use.
-        let address = interfaces[0].1;
+        let address = interfaces.devices[0].1;
         let device = |port: Port| {
             let nic = port.nic.properties();
             let (pci_path, speed_mbps) = (nic.pci_path.clone(), nic.speed_mbps);
             let name = port::device_name(&nic.name, nic.port);
-            Device { name, pci_path, speed_mbps, address, port: Some(port) }
+            Device {
+                name,
+                pci_path,
+                speed_mbps,
+                address,
+                interfaces: Arc::default(),
+                port: Some(port),
+            }
         };
         Ok(Self { devices: ports.into_iter().map(device).collect(), host })
     }
 
-    fn of_interfaces(sysfs: &Path, selected: Vec<(String, SocketAddr)>) -> Self {
+    fn of_interfaces(sysfs: &Path, Selection { devices: selected, for_paths }: Selection) -> Self {
+        let for_paths: Arc<[_]> = paths::describe(sysfs, for_paths).into();
         let interfaces: Vec<_> =
             selected.iter().map(|(name, _)| Interface::read(sysfs, name)).collect();
         // Interfaces have no rails, so those that are not selected need no place.
@@ -145,6 +157,7 @@ impl Topology {
             pci_path,
             speed_mbps,
             address,
+            interfaces: for_paths.clone(),
             port: None,
         };
         Self { devices: interfaces.into_iter().zip(selected).map(device).collect(), host }

@@ -70,36 +70,40 @@ impl Interface {
     }
 }
 
+/// Returns how much an interface's name speaks against its leading to other hosts. Less is better.
+fn doubt(name: &str) -> [bool; 3] {
+    [HOST_ONLY, SELDOM_ROUTED, VIRTUAL].map(|list| list.iter().any(|it| name.starts_with(it)))
+}
+
 /// Describes selected interfaces for the choice among them. Those that lead to containers or nowhere are
 /// ruled out if there is a better one.
 pub(super) fn host_ports(interfaces: &[Interface]) -> Vec<HostPort> {
-    let doubt = |interface: &Interface| {
-        [HOST_ONLY, SELDOM_ROUTED, VIRTUAL]
-            .map(|list| list.iter().any(|it| interface.name.starts_with(it)))
-    };
-    let least = interfaces.iter().map(doubt).min();
+    let least = interfaces.iter().map(|it| doubt(&it.name)).min();
     let describe = |interface: &Interface| HostPort {
         name: interface.name.clone(),
         number: 1,
         place: interface.pci_path.as_deref().and_then(PciDevice::read),
         is_infiniband: interface.name.starts_with("ib"),
         speed_mbps: interface.real_speed_mbps(),
-        state: if Some(doubt(interface)) == least { State::Usable } else { State::Excluded },
+        state: if Some(doubt(&interface.name)) == least { State::Usable } else { State::Excluded },
         cabling: Cabling::default(),
     };
     interfaces.iter().map(describe).collect()
 }
 
-/// Returns the names and addresses of the interfaces that `settings` select, the best first. There is at
-/// least one.
+/// The interfaces that the settings select.
+pub(super) struct Selection {
+    /// The names and addresses of those that are devices, the best first. There is at least one.
+    pub devices: Vec<(String, SocketAddr)>,
+    /// The names and subnets of those over which paths may lead.
+    pub for_paths: Vec<(String, IpNet)>,
+}
+
+/// Returns the interfaces that `settings` select.
 ///
 /// Speed counts only if the interface `carries_data`. Beside RDMA ports it carries only the set-up, and
 /// the fastest interfaces are then those of the rails, which may not reach every host.
-pub(super) fn selected(
-    sysfs: &Path,
-    settings: &Settings,
-    carries_data: bool,
-) -> Result<Vec<(String, SocketAddr)>> {
+pub(super) fn selected(sysfs: &Path, settings: &Settings, carries_data: bool) -> Result<Selection> {
     let interfaces = if_addrs::get_if_addrs().during("listing the network interfaces")?;
     let candidates =
         interfaces.iter().filter(|interface| interface.is_oper_up() || interface.is_loopback());
@@ -127,7 +131,42 @@ pub(super) fn selected(
     if let SocketAddr::V6(address) = chosen[0].1 {
         LINK_SCOPE.store(address.scope_id(), Ordering::Relaxed);
     }
-    Ok(chosen)
+    let with_subnet = |(name, address): &(String, SocketAddr)| {
+        let interface = interfaces.iter().find(|it| it.name == *name && it.ip() == address.ip())?;
+        Some((name.clone(), subnet(interface)?))
+    };
+    let for_paths = for_paths(&chosen, settings).filter_map(with_subnet).collect();
+    Ok(Selection { devices: devices(chosen, settings), for_paths })
+}
+
+/// Returns those of the `chosen` interfaces that are offered as devices.
+fn devices(
+    mut chosen: Vec<(String, SocketAddr)>,
+    settings: &Settings,
+) -> Vec<(String, SocketAddr)> {
+    if settings.interfaces.is_none() {
+        chosen.truncate(1);
+    }
+    chosen
+}
+
+/// Returns those of the `chosen` interfaces over which paths may lead. One that seems to lead to containers
+/// counts only if it is the best, or if the user has chosen none of a better kind.
+fn for_paths<'a>(
+    chosen: &'a [(String, SocketAddr)],
+    settings: &Settings,
+) -> impl Iterator<Item = &'a (String, SocketAddr)> {
+    let best = &chosen[0].0;
+    let most = if settings.interfaces.is_some() { doubt(best) } else { [false; 3] };
+    chosen.iter().filter(move |(name, _)| name == best || doubt(name) <= most)
+}
+
+fn subnet(interface: &if_addrs::Interface) -> Option<IpNet> {
+    let length = match &interface.addr {
+        IfAddr::V4(address) => address.prefixlen,
+        IfAddr::V6(address) => address.prefixlen,
+    };
+    IpNet::new(interface.ip(), length).ok()
 }
 
 /// This host's addresses in the subnet of `NCCL_COMM_ID`, where NCCL's ranks meet.
@@ -135,12 +174,7 @@ fn near_root(interfaces: &[if_addrs::Interface]) -> Vec<IpAddr> {
     let variables = Variables::read();
     let root = variables.get("NCCL_COMM_ID").and_then(|root| root.to_socket_addrs().ok()?.next());
     let leads_there = |interface: &&if_addrs::Interface| {
-        let length = match &interface.addr {
-            IfAddr::V4(address) => address.prefixlen,
-            IfAddr::V6(address) => address.prefixlen,
-        };
-        let subnet = IpNet::new(interface.ip(), length).ok();
-        subnet.zip(root).is_some_and(|(subnet, root)| subnet.contains(&root.ip()))
+        subnet(interface).zip(root).is_some_and(|(subnet, root)| subnet.contains(&root.ip()))
     };
     interfaces.iter().filter(leads_there).map(if_addrs::Interface::ip).collect()
 }
@@ -190,7 +224,7 @@ fn select(
         }
     }
     // A link-local address does not say which of several interfaces leads to it.
-    if settings.interfaces.is_none() || best.1 {
+    if best.1 {
         chosen.truncate(1);
     }
     Ok(chosen)
@@ -236,7 +270,7 @@ mod tests {
             host.map(|(name, ip)| (name.to_owned(), SocketAddr::new(ip.parse().unwrap(), 0)));
         let settings =
             Settings { interfaces: filter.map(str::to_owned), ipv6, ..Settings::default() };
-        Ok(select(found.into(), &[], |_| 0, &settings)?
+        Ok(devices(select(found.into(), &[], |_| 0, &settings)?, &settings)
             .iter()
             .map(|(name, at)| format!("{name} {}", at.ip()))
             .collect())

@@ -36,6 +36,7 @@ impl Device {
             pci_path: nic.properties().pci_path.clone(),
             speed_mbps: nic.properties().speed_mbps,
             address: self.address,
+            interfaces: self.interfaces.clone(),
             port: self.port.as_ref().map(|port| port.with_nic(nic.clone())),
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! `pci` reads where devices are, and `interface` and `port` list the network's. `host` tells the compute
 //! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps,
-//! and `merge` makes one device of several ports.
+//! and `merge` makes one device of several ports. `paths` says which interfaces may carry TCP traffic together.
 
 pub mod aside;
 mod assign;
@@ -11,6 +11,7 @@ mod host;
 mod interface;
 mod location;
 mod merge;
+mod paths;
 mod pci;
 mod port;
 mod seat;
@@ -22,5 +23,6 @@ pub use device::{Device, GpuAccess, choose_device, devices};
 pub(crate) use interface::with_local_scope;
 pub use location::Location;
 pub(crate) use location::ProbePeers;
+pub(crate) use paths::PathInterface;
 pub(crate) use port::{Port, export_pages};
 pub use seat::launcher_local_rank;

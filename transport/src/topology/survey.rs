@@ -80,7 +80,7 @@ impl Network {
         let interfaces = interface::selected(Path::new(SYSFS), settings, !uses_rdma);
         let rdma = genever_rdma::Settings::from_lookup(|name| settings.rdma.get(name).cloned())?;
         Ok(Self {
-            address: interfaces.map(|all| all[0].1.ip()).map_err(|error| error.to_string()),
+            address: interfaces.map(|all| all.devices[0].1.ip()).map_err(|error| error.to_string()),
             ports: ports.iter().filter_map(|it| describe(it).transpose()).collect::<Result<_>>()?,
             left_out: genever_rdma::discover(&rdma).left_out,
         })

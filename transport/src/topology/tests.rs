@@ -50,6 +50,14 @@ impl Machine {
         folder
     }
 
+    /// Adds a network interface, and returns its folder.
+    fn interface(&self, name: &str, gbps: u32) -> PathBuf {
+        let folder = self.sysfs.path().join("class/net").join(name);
+        std::fs::create_dir_all(&folder).unwrap();
+        std::fs::write(folder.join("speed"), format!("{gbps}000\n")).unwrap();
+        folder
+    }
+
     fn gpu(&mut self, path: &str, numa_node: i32) {
         self.function(path, numa_node, H100);
         self.gpus.push(format!("0000:{}", path.rsplit(' ').next().unwrap()));
@@ -341,9 +349,7 @@ fn slow_and_unreachable_interfaces_are_not_taken() {
     ]
     .map(|(name, function, gbps)| {
         let sysfs = machine.sysfs.path();
-        let folder = sysfs.join("class/net").join(name);
-        std::fs::create_dir_all(&folder).unwrap();
-        std::fs::write(folder.join("speed"), format!("{gbps}000\n")).unwrap();
+        let folder = machine.interface(name, gbps);
         if let Some(function) = function {
             let device = sysfs.join(format!("bus/pci/devices/0000:{function}"));
             symlink(device, folder.join("device")).unwrap();
@@ -354,6 +360,32 @@ fn slow_and_unreachable_interfaces_are_not_taken() {
     assert_eq!(machine.by_gpu(), [["ens1/0"; 4], ["ens2/1"; 4]].concat());
     machine.ports = host_ports(&interfaces[3..]);
     assert!(machine.by_local_rank(2).iter().all(|choice| choice.starts_with("tun0/")));
+}
+
+#[test]
+fn interfaces_share_traffic_only_if_they_are_alike_and_no_other_gpu_s_rail() {
+    let mut machine = Machine::new();
+    machine.gpu("15 15:01.0 16:00.0 17:00.0 18:00.0", 0);
+    machine.gpu("97 97:01.0 98:00.0 99:00.0 9a:00.0", 1);
+    let interfaces = [
+        ("ens0", Some(("15 15:01.0 16:00.0 17:01.0 19:00.0", 0)), 100, 1),
+        ("ens1", Some(("15 15:01.0 16:00.0 17:01.0 19:00.1", 0)), 100, 1),
+        ("ens2", Some(("97 97:01.0 98:00.0 99:01.0 9b:00.0", 1)), 100, 1),
+        ("ens3", Some(("15 15:01.0 16:00.0 17:01.0 19:00.2", 0)), 25, 1),
+        ("ib0", Some(("15 15:01.0 16:00.0 17:01.0 19:00.3", 0)), 100, 32),
+        ("tap0", None, 100, 1),
+    ];
+    let found = (0..).zip(interfaces).map(|(host, (name, place, gbps, kind))| {
+        let folder = machine.interface(name, gbps);
+        std::fs::write(folder.join("type"), format!("{kind}\n")).unwrap();
+        if let Some((path, node)) = place {
+            symlink(machine.function(path, node, CX6_ETHERNET), folder.join("device")).unwrap();
+        }
+        (name.to_owned(), format!("192.0.2.{host}/24").parse().unwrap())
+    });
+    let all = super::paths::describe(machine.sysfs.path(), found.collect());
+    let partners: Vec<_> = all.iter().map(|it| format!("{:?}", it.partners)).collect();
+    assert_eq!(partners, ["[192.0.2.1]", "[192.0.2.0]", "[]", "[]", "[]", "[]"]);
 }
 
 #[test]

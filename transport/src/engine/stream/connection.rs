@@ -113,11 +113,14 @@ impl Connection {
                 let (from, to) = (member.rank, peer.rank);
                 let target =
                     DialTarget { handle, purpose: Purpose::Stream, from, number: number as u8 };
-                let socket = ReconnectingSocket::dialling(target, routing.timeout).reporting(
-                    format!("connection {number} to {name}"),
-                    info_span!(parent: &routing.span, "connection", peer = to),
-                    move || genever_telemetry::count_reconnect(member.group, to),
-                );
+                // A long transfer is striped over the connections from 1 on.
+                let lane = number.saturating_sub(1);
+                let socket =
+                    ReconnectingSocket::dialling(target, routing.timeout).in_lane(lane).reporting(
+                        format!("connection {number} to {name}"),
+                        info_span!(parent: &routing.span, "connection", peer = to),
+                        move || genever_telemetry::count_reconnect(member.group, to),
+                    );
                 Ok(boxed(socket))
             }
         };
