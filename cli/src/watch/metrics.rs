@@ -108,7 +108,7 @@ impl Families {
             for (name, help, value) in [
                 ("path_up", "Whether a TCP path works.", u64::from(it.up)),
                 ("path_connections", "Connections that are on a path now.", it.connections),
-                ("path_bytes_total", "Bytes that a path has delivered.", it.bytes),
+                ("path_bytes_total", "Bytes that a path has carried.", it.bytes),
                 ("path_moves_total", "Times that traffic has moved to a path.", it.moves),
             ] {
                 self.add(name, help, &labels, value);

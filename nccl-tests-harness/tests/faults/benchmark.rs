@@ -90,7 +90,7 @@ fn resumption(transfer: Transfer, actor: usize, (fault, cut): (&str, fn(&Wire)))
             std::thread::scope(|scope| {
                 // The pauses outlast the time for which a path that has failed is left alone.
                 let faults = scope.spawn(|| {
-                    for pause in [700, 2100, 3200] {
+                    for pause in [700, 3100, 4200] {
                         std::thread::sleep(Duration::from_millis(pause));
                         if rank.me == actor {
                             cut(&wires[0]);
@@ -103,12 +103,12 @@ fn resumption(transfer: Transfer, actor: usize, (fault, cut): (&str, fn(&Wire)))
                 });
                 let (mut last, mut waits) = (Instant::now(), Vec::new());
                 while step(!faults.is_finished()) {
-                    waits.push(std::mem::replace(&mut last, Instant::now()).elapsed());
+                    waits.push(std::mem::replace(&mut last, Instant::now()).elapsed().as_millis());
                 }
                 waits.sort_unstable_by(|a, b| b.cmp(a));
                 waits.truncate(3);
                 rank.announce(&format!(
-                    "{transfer:?}, 3 x {fault} at rank {actor}: longest waits {waits:.0?}"
+                    "{transfer:?}, 3 x {fault} at rank {actor}: longest waits {waits:?} ms"
                 ));
             });
         });

@@ -39,12 +39,16 @@ pub fn on_a_fabric(job: Job, scenario: impl Fn(&Rank)) {
             .filter(|it| it.contains(" ranks on "))
             .for_each(|it| println!("{it}"));
     }
-    if std::env::var_os("HARNESS_ROLE").is_none() && !HAS_RUN.replace(true) {
-        for wire in 0..SUBNETS.len() {
-            run(&format!("ip link add switch{wire} up type bridge"));
+    // Each job has new switches. The hosts of an earlier one can outlast it, and have the same addresses.
+    let for_each_switch = |action: &str| {
+        if std::env::var_os("HARNESS_ROLE").is_none() {
+            (0..SUBNETS.len())
+                .for_each(|it| _ = run(&format!("ip link {action} switch{it} up type bridge")));
         }
-    }
+    };
+    for_each_switch("add");
     job.run(scenario);
+    for_each_switch("delete");
 }
 
 /// One of a host's interfaces, with its port.

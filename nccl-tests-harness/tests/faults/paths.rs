@@ -1,12 +1,14 @@
 //! Hosts with two interfaces, of which one fails while all tables carry checked traffic.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use genever_harness::tables::{
     Contexts, End, Group, Job, Net, NetTable, Rank, Table, log, wait_until,
 };
 
 use crate::fabric::{Wire, join, new_job, on_a_fabric};
+use crate::job::signal;
 use crate::network::{Host, run};
 use crate::plan::{Plan, RANKS};
 use crate::status::path_to;
@@ -229,6 +231,75 @@ fn a_slow_path_loses_its_connections() {
         let address = cluster.wires[0].address(cluster.peer());
         assert_eq!(warnings_with(&format!("to {address} is slow")).len(), 1);
     });
+}
+
+/// The test gives each host a sysfs of its own, in which `wire1` is the slower.
+#[test]
+fn a_slower_interface_stands_by() {
+    let prepare = |_: &Rank, _: &[Wire; 2]| {
+        // SAFETY: this changes no memory.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+        run("mount --make-rprivate /");
+        run("mount -t tmpfs none /sys/class/net");
+        for (wire, mbps) in [("wire0", "100000"), ("wire1", "1000")] {
+            std::fs::create_dir(format!("/sys/class/net/{wire}")).unwrap();
+            std::fs::write(format!("/sys/class/net/{wire}/speed"), mbps).unwrap();
+        }
+    };
+    with_cluster(new_job(RANKS), [0, 1], prepare, |cluster| {
+        let is_idle =
+            || cluster.path(1)["state"] == "standby" && cluster.path(1)["connections"] == 0;
+        cluster.until("a standby", is_idle);
+        cluster.expect_traffic_on(0);
+        assert_eq!(cluster.path(1)["bytes"], 0);
+        cluster.round(|| cluster.wires[0].unplug());
+        cluster.expect_traffic_on(1);
+        cluster.round(|| cluster.wires[0].restore());
+        cluster.until("the standby's release", is_idle);
+        let address = cluster.wires[0].address(cluster.peer());
+        assert_eq!(warnings_with(&format!("the path from wire0 to {address} is")).len(), 2);
+    });
+}
+
+#[test]
+fn an_outage_of_all_paths_ends_when_any_is_back() {
+    with_cluster(
+        new_job(RANKS),
+        [0, 1],
+        |_, _| (),
+        |cluster| {
+            cluster.expect_traffic_on(0);
+            cluster.round(|| {
+                cluster.wires.iter().for_each(Wire::silence);
+                wait_until("both outages", || {
+                    (0..2).all(|wire| cluster.path(wire)["state"] == "down")
+                });
+                cluster.wires[1].restore();
+            });
+            cluster.expect_traffic_on(1);
+            assert_ne!(warnings_with("traffic moves to the path from wire1"), [""; 0]);
+        },
+    );
+}
+
+#[test]
+fn a_stopped_rank_takes_no_path_down() {
+    with_cluster(
+        new_job(RANKS),
+        [0, 1],
+        |_, _| (),
+        |cluster| {
+            let processes = cluster.rank.all_gather(&std::process::id().to_ne_bytes());
+            let next = libc::pid_t::from_ne_bytes(processes[ACTOR + 1].clone().try_into().unwrap());
+            cluster.expect_traffic_on(1);
+            cluster.round(|| {
+                signal(next, libc::SIGSTOP);
+                std::thread::sleep(Duration::from_secs(3));
+                signal(next, libc::SIGCONT);
+            });
+            assert_eq!(warnings_with("is down"), [""; 0]);
+        },
+    );
 }
 
 #[test]

@@ -138,7 +138,7 @@ pub struct Path {
     pub up: bool,
     /// The connections that are on it now.
     pub connections: u64,
-    /// What the peer's host has acknowledged on it.
+    /// What those have carried on it, both ways.
     pub bytes: u64,
     /// How often traffic has moved to it.
     pub moves: u64,

@@ -79,7 +79,11 @@ impl Reconnect {
         let mut stream = self.streams[0].state.lock();
         let release = |request| self.shared.release(request);
         while stream.read_acks(&release)? {}
-        stream.reconnect(&release)?;
+        if !stream.socket.is_open() {
+            stream.reconnect(&release)?;
+            // A connection that was ended as it opened brings no further event.
+            while stream.read_acks(&release)? {}
+        }
         // One send a run, since other tasks share the thread.
         if stream.send(None)? {
             self.stalled_since = None;

@@ -257,7 +257,8 @@ const VARIABLES: &[Variable] = &[
         meaning: "TCP connections, 1 to 7, among which a long transfer or a backlog to one peer is shared. Each has a thread, \
                   and the defaults keep to four busy cores beside the application's. \
                   If this is unset and a rank may use fewer than 5 cores, the last two take one fewer than those, and at least 1. \
-                  For the collectives, the ranks of one machine divide its cores.",
+                  For the collectives, the ranks of one machine divide its cores. \
+                  By default there is also one for each [path](paths.md) that shares the traffic.",
         read: |settings, value| {
             number(value, 1..=MAX_STREAMS).map(|count| settings.tcp_streams = Some(count))
         },
@@ -319,7 +320,8 @@ const VARIABLES: &[Variable] = &[
         name: "NCCL_SOCKET_IFNAME",
         default: "the best one",
         meaning: "Prefixes of the interfaces to use, separated by commas. A leading `^` excludes them and a \
-                  leading `=` asks for exact names. By default [the best](#choosing-the-interface) interface that is up is used.",
+                  leading `=` asks for exact names. By default [the best](#choosing-the-interface) interface that is up is used, \
+                  and on `tcp` the others are further [paths](paths.md).",
         read: |settings, value| {
             settings.interfaces = Some(value.to_owned());
             Ok(())

@@ -224,6 +224,14 @@ impl ReconnectingSocket {
         Ok(())
     }
 
+    /// Says whether long data that this end has asked for is on its way. Linux cannot tell, and the speed of the
+    /// path depends on it.
+    pub fn set_awaits_data(&self, awaits_data: bool) {
+        if let Some(placement) = &self.placement {
+            placement.set_awaits_data(awaits_data);
+        }
+    }
+
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open(_))
     }

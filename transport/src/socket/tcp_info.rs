@@ -2,11 +2,12 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-/// The counts of the sending direction. They stay readable after the connection has failed.
+/// The counts stay readable after the connection has failed.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct TcpInfo {
     /// The bytes that the peer's host has acknowledged.
     pub acknowledged: u64,
+    pub received: u64,
     /// The bytes that have been sent and not acknowledged. Those that this host has dropped stay in the count.
     pub in_flight: u64,
     /// Whether more packets are in flight than a delayed acknowledgement explains.
@@ -35,6 +36,7 @@ impl TcpInfo {
         let segment = u64::from(info.tcpi_snd_mss);
         Self {
             acknowledged: info.tcpi_bytes_acked,
+            received: info.tcpi_bytes_received,
             in_flight,
             is_busy: info.tcpi_unacked > 2 && in_flight > 2 * segment,
             waits_for_reader: info.tcpi_unacked == 0 && info.tcpi_snd_wnd <= info.tcpi_snd_mss,

@@ -298,6 +298,14 @@ impl Connection {
                     | outbox.poll(stream, member, role, resources)?
             }
         };
+        // The dispatcher's own connection carries short gets, whose time says nothing of a path's speed.
+        if moved
+            && self.number > 0
+            && let Role::Initiator(role) = &self.role
+            && let Some(socket) = stream.reconnecting()
+        {
+            socket.set_awaits_data(role.awaits_data() || inbox.within().is_some());
+        }
         if let Some(activity) = self.activity.as_ref().filter(|_| moved) {
             activity.fetch_add(1, Ordering::Relaxed);
         }

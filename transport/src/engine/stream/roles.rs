@@ -80,6 +80,11 @@ impl Initiator {
         self.answered
     }
 
+    /// Whether a get has been sent whose data has not begun to come.
+    pub fn awaits_data(&self) -> bool {
+        !self.gets.is_empty()
+    }
+
     /// Whether nothing waits for the peer.
     pub fn is_idle(&self) -> bool {
         self.operations.held() == 0

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -118,6 +119,7 @@ pub(crate) struct Placement {
     user: usize,
     /// The path that [`Placement::choose`] has chosen last.
     path: Option<usize>,
+    awaits_data: Arc<AtomicBool>,
 }
 
 impl Placement {
@@ -132,9 +134,10 @@ impl Placement {
             monitor.probing.waker().wake();
             monitor.sampling.waker().wake();
         }
-        let user = paths.peers.get_mut(&peer)?.add_user(*handle, lane);
+        let awaits_data = Arc::<AtomicBool>::default();
+        let user = paths.peers.get_mut(&peer)?.add_user(*handle, lane, awaits_data.clone());
         drop(paths);
-        Some(Self { monitor, peer, user, path: None })
+        Some(Self { monitor, peer, user, path: None, awaits_data })
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut PeerPaths) -> T) -> T {
@@ -163,6 +166,10 @@ impl Placement {
         if self.with(|peer| unsafe { peer.attach(self.user, socket.as_raw_fd(), self.path, now) }) {
             self.monitor.sampling.waker().wake();
         }
+    }
+
+    pub fn set_awaits_data(&self, awaits_data: bool) {
+        self.awaits_data.store(awaits_data, Ordering::Relaxed);
     }
 
     /// Returns true if the connection was ended so that the socket would move.

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use genever_telemetry::status;
@@ -53,6 +55,8 @@ struct User {
     connection: Option<Connection>,
     /// Whether its connection has been ended for a move.
     is_moving: bool,
+    /// Set by its owner while data that it has asked for is on its way.
+    awaits_data: Arc<AtomicBool>,
 }
 
 struct Connection {
@@ -60,7 +64,8 @@ struct Connection {
     descriptor: RawFd,
     /// `None` if it goes where the routing table leads.
     path: Option<usize>,
-    acknowledged: u64,
+    /// What it had carried, both ways, at the last sample.
+    bytes: u64,
 }
 
 impl Connection {
@@ -157,8 +162,8 @@ impl PeerPaths {
     }
 
     /// Adds a socket that carries share number `lane` of its transfers. Returns its key.
-    pub fn add_user(&mut self, handle: Handle, lane: usize) -> usize {
-        self.users.insert(User { handle, lane, connection: None, is_moving: false })
+    pub fn add_user(&mut self, handle: Handle, lane: usize, awaits_data: Arc<AtomicBool>) -> usize {
+        self.users.insert(User { handle, lane, connection: None, is_moving: false, awaits_data })
     }
 
     /// Returns true if that was the last.
@@ -195,7 +200,7 @@ impl PeerPaths {
         path: Option<usize>,
         now: Instant,
     ) -> bool {
-        self.users[user].connection = Some(Connection { descriptor, path, acknowledged: 0 });
+        self.users[user].connection = Some(Connection { descriptor, path, bytes: 0 });
         // The paths may have changed since the user asked.
         self.move_users(user..user + 1);
         let was_measuring = self.speeds.is_measuring();
@@ -281,14 +286,15 @@ impl PeerPaths {
     /// Counts what the paths have carried, and moves the connections if their speeds have changed.
     pub fn sample(&mut self, now: Instant) {
         let mut samples = [Sample::default(); MAX_PATHS];
-        for connection in self.users.iter_mut().filter_map(|(_, user)| user.connection.as_mut()) {
+        for (_, User { connection, awaits_data, .. }) in &mut self.users {
+            let Some(connection) = connection else { continue };
             let Some(path) = connection.path else { continue };
             let info = TcpInfo::read(connection.socket());
-            let bytes = info.acknowledged.saturating_sub(connection.acknowledged);
-            connection.acknowledged += bytes;
+            let bytes = (info.acknowledged + info.received).saturating_sub(connection.bytes);
+            connection.bytes += bytes;
             self.paths[path].bytes += bytes;
             samples[path].bytes += bytes;
-            samples[path].is_busy |= info.is_busy;
+            samples[path].is_busy |= info.is_busy || awaits_data.load(Ordering::Relaxed);
         }
         if self.speeds.record(samples, now) {
             for (index, path) in self.paths.iter_mut().enumerate() {

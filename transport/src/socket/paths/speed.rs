@@ -36,7 +36,7 @@ const LAST_RETRY: Duration = Duration::from_secs(320);
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sample {
     pub bytes: u64,
-    /// Whether it has packets in flight now.
+    /// Whether it has packets in flight now, or data is awaited on it.
     pub is_busy: bool,
 }
 
