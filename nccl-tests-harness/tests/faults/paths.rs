@@ -8,13 +8,12 @@ use genever_harness::tables::{
 };
 
 use crate::fabric::{Wire, join, new_job, on_a_fabric};
-use crate::job::signal;
 use crate::network::{Host, run};
 use crate::plan::{Plan, RANKS};
 use crate::status::path_to;
 use crate::traffic::{Messages, OneSided, Sources, Traffic};
 
-/// The rank whose wires fail. In the bootstrap tree it is the parent of the others.
+/// The rank whose wires fail. It is the root of the bootstrap tree.
 const ACTOR: usize = 0;
 
 struct Cluster<'a> {
@@ -291,11 +290,13 @@ fn a_stopped_rank_takes_no_path_down() {
         |cluster| {
             let processes = cluster.rank.all_gather(&std::process::id().to_ne_bytes());
             let next = libc::pid_t::from_ne_bytes(processes[ACTOR + 1].clone().try_into().unwrap());
+            // SAFETY: this changes no memory.
+            let signal = |signal| assert_eq!(unsafe { libc::kill(next, signal) }, 0);
             cluster.expect_traffic_on(1);
             cluster.round(|| {
-                signal(next, libc::SIGSTOP);
+                signal(libc::SIGSTOP);
                 std::thread::sleep(Duration::from_secs(3));
-                signal(next, libc::SIGCONT);
+                signal(libc::SIGCONT);
             });
             assert_eq!(warnings_with("is down"), [""; 0]);
         },
