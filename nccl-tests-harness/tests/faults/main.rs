@@ -5,9 +5,13 @@
 //! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
 //! | `FAULT_COUNT` | 80 | Jobs are run until there have been this many faults |
 
+mod benchmark;
+mod black_holes;
+mod fabric;
 mod job;
 mod network;
 mod outages;
+mod paths;
 mod plan;
 mod resumption;
 #[allow(dead_code, reason = "shared with other tests")]
@@ -17,6 +21,7 @@ mod seeded;
 #[allow(dead_code, reason = "shared with other tests")]
 #[path = "../guards/sockets.rs"]
 mod sockets;
+mod status;
 #[allow(dead_code, reason = "shared with other tests")]
 #[path = "../guards/support.rs"]
 mod support;

@@ -4,6 +4,7 @@
 //! [`Hello`] that repeats the secret; nothing else is parsed before that.
 
 mod backoff;
+mod black_hole;
 mod calls;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -11,9 +12,12 @@ mod handle;
 mod io;
 mod listener;
 mod locality;
+mod paths;
 mod reconnecting;
 mod shared;
+mod tcp_info;
 
+pub(crate) use black_hole::BlackHole;
 pub(crate) use calls::Calls;
 pub use handle::Handle;
 use handle::{Dial, notice_silence};
@@ -24,5 +28,6 @@ pub(crate) use io::{is_shortage, receive_some, send_some};
 pub(crate) use listener::Accepted;
 pub use listener::Listener;
 pub(crate) use locality::LocalityProbe;
+pub(crate) use paths::shared_paths;
 pub(crate) use reconnecting::{DialTarget, ReconnectingSocket, ResumeToken};
 pub(crate) use shared::ListenerSlot;
