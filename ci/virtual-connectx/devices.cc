@@ -22,7 +22,7 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* out, size_t si
     whole.max_msg_sz = 1u << kLogMaxMessage, whole.pkey_tbl_len = kPkeys;
     whole.lid = settings().roce ? 0 : context_of(context)->port;
     whole.active_width = 2, whole.active_speed = 64, whole.phys_state = 5;  // four HDR lanes, up
-    if (is_unplugged() || settings().down.count(device_of(context_of(context)->port)))
+    if (link_of(context_of(context)->port) == Link::kDown || settings().down.count(device_of(context_of(context)->port)))
       whole.state = IBV_PORT_DOWN, whole.active_speed = 1, whole.phys_state = 2;  // SDR, polling
     whole.link_layer = settings().roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND;
     whole.flags = settings().roce ? IBV_QPF_GRH_REQUIRED : 0;

@@ -48,9 +48,16 @@ void raise_event(Qp& qp, ibv_event_type type) {
          56);
 }
 
+static void set_link(unsigned device, Link link) {
+  const bool is_down = link == Link::kDown, was_down = std::exchange(device_link(device), link) == Link::kDown;
+  for (Context* context : contexts())
+    if (is_down != was_down && device_of(context->port) == device)
+      queue_event(*context, {{.port_num = 1}, is_down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE});
+  wake_nic();
+}
+
 void plug(bool is_in) {
-  is_unplugged() = !is_in;
-  raise_port_event(is_in ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+  for (unsigned device = 0; device < kPortsPerNode; device++) set_link(device, is_in ? Link::kUp : Link::kDown);
 }
 
 void overrun(Cq& cq) {
@@ -75,6 +82,12 @@ int virtual_connectx_plug(int is_in) {
   std::lock_guard guard(big_lock());
   plug(is_in);
   return contexts().size();
+}
+
+int virtual_connectx_link(int device, int state) {
+  std::lock_guard guard(big_lock());
+  if (device < 0 || device >= int(kPortsPerNode) || state < 0 || state > int(Link::kDeaf)) return -1;
+  return set_link(device, Link(state)), 0;
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {

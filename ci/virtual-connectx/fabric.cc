@@ -34,9 +34,9 @@ bool has_path(uint16_t from, uint16_t to) {
   return !settings().down.count(device_of(from)) && (settings().rails_meet || rail_of(from) == rail_of(to));
 }
 
-bool& is_unplugged() {
-  static bool unplugged;
-  return unplugged;
+Link& device_link(unsigned device) {
+  static Link links[kPortsPerNode];
+  return links[device];
 }
 
 uint16_t resolve(uint16_t from, const ibv_ah_attr& address) {
@@ -46,7 +46,7 @@ uint16_t resolve(uint16_t from, const ibv_ah_attr& address) {
   if (!address.is_global) return address.dlid;
   REQUIRE(gid_of(0, address.grh.sgid_index, &source), EINVAL, "there is no GID %u", address.grh.sgid_index);
   const uint16_t port = port_with(address.grh.dgid, address.grh.sgid_index);
-  if (settings().roce && is_unplugged()) throw Refusal{ENETUNREACH};
+  if (settings().roce && link_of(from) == Link::kDown) throw Refusal{ENETUNREACH};
   static unsigned lookups;
   if (settings().roce && lookups++ < settings().slow_arps) throw Refusal{ETIMEDOUT};
   if (settings().roce && !(port && has_path(from, port))) throw Refusal{ETIMEDOUT};

@@ -174,7 +174,7 @@ struct Work {
 // What the state changes have said about a connection.
 struct Path {
   uint16_t peer_port;  // 0 if the address leads nowhere
-  uint32_t peer_qp, mtu, log_max_message, send_psn, receive_psn, access, ece;
+  uint32_t peer_qp, mtu, log_max_message, send_psn, receive_psn, first_receive_psn, access, ece;
   uint8_t timeout, retries, rnr_retries, rnr_timer;
 };
 
@@ -188,7 +188,7 @@ struct Qp : DevxObject, ibv_qp {
 
   // As a responder.
   std::deque<Work> receives;
-  std::deque<Packet> inbox;
+  std::deque<Packet> inbox, responses;
   bool gave_up = false;
 
   // Through verbs. A slot is free once the completion of it or a later request has been polled.
@@ -233,9 +233,13 @@ inline unsigned device_of(uint16_t port) {
 }
 // Whether packets from one port arrive at the other.
 bool has_path(uint16_t from, uint16_t to);
-// Whether a test has taken the link from all ports of this process.
-bool& is_unplugged();
-// Changes that, and gives each open device the event. It is in events.cc.
+// What a test has done to a device's link. A silent one passes nothing and raises no event. A deaf one passes
+// requests, but no responses to its own.
+enum class Link { kUp, kDown, kSilent, kDeaf };
+Link& device_link(unsigned device);
+inline Link link_of(uint16_t port) { return device_link(device_of(port)); }
+inline bool passes_requests(uint16_t port) { return link_of(port) == Link::kUp || link_of(port) == Link::kDeaf; }
+// Gives all ports of this process their link or takes it away, with the events. It is in events.cc.
 void plug(bool is_in);
 // Counts payload that leaves a port.
 inline void count_sent(uint16_t port, uint32_t bytes) { count(Count(kSentBytes + device_of(port)), bytes); }

@@ -37,13 +37,24 @@ bool must_wait(const Qp& qp, const Work& work) {
 // How long a request is sent again before its retries have run out.
 uint64_t patience_ns(const Path& path) { return path.timeout ? (4096ull << path.timeout) * (path.retries + 1) : INT64_MAX; }
 
-// Holds a request back while its port is down, and fails it when its retries would have run out.
-bool is_held(const Qp& qp, Work& work) {
-  if (!is_unplugged() || stays_local(work.opcode)) return false;
+// Fails a request that its port holds up when its retries would have run out.
+void hold(const Qp& qp, Work& work) {
   if (!work.held_since) work.held_since = Clock::now();
-  if (Clock::now() - *work.held_since >= std::chrono::nanoseconds(patience_ns(qp.path)))
+  if (!work.syndrome && Clock::now() - *work.held_since >= std::chrono::nanoseconds(patience_ns(qp.path)))
     work.fails(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, "its port is down");
-  return true;
+}
+
+bool is_held(const Qp& qp, Work& work) {
+  if (passes_requests(qp.owner->port) || stays_local(work.opcode)) return false;
+  return hold(qp, work), true;
+}
+
+// Responses that come while the port takes none wait, where a real requester would ask again.
+void take_waiting_responses(Qp& qp) {
+  if (link_of(qp.owner->port) == Link::kUp)
+    for (const Packet& response : std::exchange(qp.responses, {})) take_response(response);
+  else if (!qp.responses.empty() && !qp.sends.empty())
+    hold(qp, qp.sends.front());
 }
 
 void send_packet(Qp& qp, Work& work) {
@@ -123,6 +134,7 @@ bool retire(Qp& qp) {
 }  // namespace
 
 bool advance(Qp& qp) {
+  take_waiting_responses(qp);
   const bool issued = qp.state == IBV_QPS_RTS && issue(qp);
   return retire(qp) || issued;
 }
@@ -131,6 +143,7 @@ void take_response(const Packet& response) {
   const Header& header = response.header;
   Qp* qp = find<Qp>(header.from_qp);
   if (!qp || qp->state != IBV_QPS_RTS || header.work - qp->retired >= qp->sends.size()) return;
+  if (link_of(qp->owner->port) != Link::kUp || !qp->responses.empty()) return qp->responses.push_back(response);
   Work& work = qp->sends[header.work - qp->retired];
   qp->in_flight -= sizeof header + header.size;
   work.unanswered--;
@@ -160,7 +173,7 @@ void reset(Qp& qp) {
   qp.path = {};
   qp.retired += qp.sends.size();
   qp.freed = qp.posted = qp.retired;
-  qp.sends.clear(), qp.receives.clear(), qp.frees.clear();
+  qp.sends.clear(), qp.receives.clear(), qp.responses.clear(), qp.frees.clear();
   qp.issued = qp.in_flight = qp.announced = qp.fetched = qp.completed = qp.gave_up = 0;
 }
 

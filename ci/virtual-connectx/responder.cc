@@ -102,9 +102,10 @@ bool rnr_retries_are_over(const Qp& qp, const Packet& packet) {
 std::optional<Answer> execute(Qp& qp, Packet& packet) {
   const Header& header = packet.header;
   if (qp.state == IBV_QPS_ERR || qp.gave_up) return dropped("its queue pair has failed or is gone");
-  if (qp.state < IBV_QPS_RTR || is_unplugged()) {
+  const bool is_cut_off = !passes_requests(qp.owner->port);
+  if (qp.state < IBV_QPS_RTR || is_cut_off) {
     if (Clock::now() - packet.arrived < std::chrono::nanoseconds(header.patience_ns)) return {};
-    return dropped(is_unplugged() ? "its port is down" : "its queue pair is not ready to receive");
+    return dropped(is_cut_off ? "its port is down" : "its queue pair is not ready to receive");
   }
   if (auto wrong = disagreement(qp, header); !wrong.empty()) return dropped(wrong);
   if (header.mtu != qp.path.mtu)

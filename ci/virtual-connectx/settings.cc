@@ -95,7 +95,7 @@ Settings read_settings() {
   for (const auto& word : split(variable("WITHOUT"), ','))
     read.without.insert(choice("WITHOUT", word,
                                "mlx5|devx|blueflame|dedicated-uar|no-dbr|dma-buf|peermem|atomics|host-endian-atomics|"
-                               "gpu-atomics|wait|page-sizes|events"));
+                               "gpu-atomics|wait|page-sizes|events|live-psn"));
   read.record = variable("RECORD");
   read.copies_by_cuda = choice("COPIES", variable("COPIES", "auto"), "auto|cuda") == "cuda";
   read.deaf_queues = number("DEAF", variable("DEAF", "0"));

@@ -48,7 +48,7 @@ Path changed(Path path, uint16_t port, const ibv_qp_attr& to, int mask) {
   if (mask & IBV_QP_PATH_MTU) path.mtu = mtu_bytes(to.path_mtu);
   REQUIRE(!(mask & IBV_QP_PATH_MTU) || path.mtu, EINVAL, "the port has no MTU with the code %d", to.path_mtu);
   if (at_most(IBV_QP_DEST_QPN, to.dest_qp_num, 0xffffff, "dest_qp_num")) path.peer_qp = to.dest_qp_num;
-  if (mask & IBV_QP_RQ_PSN) path.receive_psn = to.rq_psn & 0xffffff;
+  if (mask & IBV_QP_RQ_PSN) path.first_receive_psn = path.receive_psn = to.rq_psn & 0xffffff;
   if (mask & IBV_QP_SQ_PSN) path.send_psn = to.sq_psn & 0xffffff;
   if (at_most(IBV_QP_MIN_RNR_TIMER, to.min_rnr_timer, 31, "min_rnr_timer")) path.rnr_timer = to.min_rnr_timer;
   if (at_most(IBV_QP_TIMEOUT, to.timeout, 31, "timeout")) path.timeout = to.timeout;
@@ -116,7 +116,8 @@ int ibv_query_qp(ibv_qp* handle, ibv_qp_attr* out, int, ibv_qp_init_attr* create
     const Path& path = qp->path;
     *created = qp->created;
     *out = {qp->state, qp->state, ibv_mtu(path.mtu ? __builtin_ctz(path.mtu) - 7 : 0)};
-    out->rq_psn = path.receive_psn, out->sq_psn = path.send_psn, out->dest_qp_num = path.peer_qp,
+    out->rq_psn = has("live-psn") ? path.receive_psn : path.first_receive_psn;
+    out->sq_psn = path.send_psn, out->dest_qp_num = path.peer_qp,
     out->qp_access_flags = path.access;
     out->cap = created->cap, out->port_num = 1, out->min_rnr_timer = path.rnr_timer;
     out->timeout = path.timeout, out->retry_cnt = path.retries, out->rnr_retry = path.rnr_retries;

@@ -15,6 +15,8 @@ use crate::{Error, Nic, Result, probe};
 
 /// How long a waiting end stays silent before it checks that the peer is still there.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a halted queue pair may take to flush its receives.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The queues and buffers that one kind of connection end needs.
 pub struct ConnectionSpec {
@@ -238,6 +240,35 @@ impl Connection {
         let peer_buffer = self.peer_at(0, 0);
         self.queues[0].push(Operation::Write(peer_buffer), LocalSpan::default());
         self.post(0)
+    }
+
+    /// When `progress` last ran.
+    pub(crate) fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Stops the first queue pair, and returns the PSN that it expected next. It must have a posted receive
+    /// whose completion has not been collected.
+    pub(crate) fn halt(&mut self) -> Result<u32> {
+        let nic = self.nic.clone();
+        self.queues[0].queue_pair.halt().map_err(|cause| nic.driver_error(cause))?;
+        // The flushed receive shows that the responder has stopped, and follows all its writes.
+        let (start, mut room) = (Instant::now(), [Completion::default()]);
+        loop {
+            let is_late = start.elapsed() > FLUSH_TIMEOUT;
+            let flushed = self.ports[0].receives.poll(&mut room);
+            if !flushed.map_err(|cause| nic.driver_error(cause))?.is_empty() {
+                return self.receive_sequence();
+            } else if is_late {
+                return Err(nic.port_error("a halted queue pair does not flush its receive"));
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Returns the PSN that the first queue pair expects next.
+    pub(crate) fn receive_sequence(&self) -> Result<u32> {
+        self.queues[0].queue_pair.receive_sequence().map_err(|cause| self.nic.driver_error(cause))
     }
 
     pub(crate) fn poll_receive(&mut self) -> Result<Option<RecvCompletion>> {

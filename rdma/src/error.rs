@@ -71,6 +71,18 @@ pub enum Error {
     Protocol { path: Arc<str>, problem: String },
 }
 
+impl Error {
+    /// Returns true if the path or a queue pair has failed, rather than a request, a setting or this host. Another
+    /// connection may then succeed.
+    pub fn is_outage(&self) -> bool {
+        match self {
+            Self::Port { .. } => true,
+            Self::Transfer { status, .. } => status.is_unanswered() || status.is_flushed(),
+            _ => false,
+        }
+    }
+}
+
 fn advice(status: Status) -> &'static str {
     if status.is_unanswered() {
         "the peer has gone or its link is down; on a congested fabric raise NCCL_IB_TIMEOUT"

@@ -9,15 +9,23 @@
 //!    writes. An add to a strict region is not, so it pushes even relaxed writes ahead of it.
 //! 3. An add to a relaxed region could pass them. A PCIe read cannot, so such an add is preceded by
 //!    a read of its word and fenced until that read returns, at the cost of one round trip.
+//!
+//! # What has landed when a path fails
+//!
+//! The end that starts operations cannot tell, since acknowledgements get lost too. The other end can:
+//! [`OneSided::halt`] stops it and returns its packet sequence number, which [`OneSided::landed`] turns into
+//! operations and bytes. The rest can then take another path, and nothing takes effect twice.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use genever_verbs::{LocalSpan, MAX_INLINE, Operation, RemoteAddress};
 
 use crate::connection::{Connection, ConnectionSpec};
 use crate::handshake::Role;
+use crate::packets::{MAX_INCOMPLETE, psn};
 use crate::send_queue::{DATA_QUEUE_DEPTH, SendQueue};
-use crate::{Region, RemoteRegion, Result, probe};
+use crate::{Error, Region, RemoteRegion, Result, probe};
 
 /// One end of a connection for one-sided operations. Either end may start them; the other needs
 /// only to exist.
@@ -26,13 +34,30 @@ use crate::{Region, RemoteRegion, Result, probe};
 /// [`flush`](Self::flush), [`poll`](Self::poll) and try again. Nothing is sent before `flush`.
 pub struct OneSided {
     connection: Connection,
-    /// For each operation that has not completed, the index of its last work request.
-    pending: VecDeque<u64>,
+    /// The operations that have not completed.
+    pending: VecDeque<Pending>,
     completed: u64,
     last_read: u64,
     /// True if there has been a write since the last flushing read (step 3 in the module's
     /// documentation).
     written: bool,
+}
+
+struct Pending {
+    /// The index of its last work request.
+    wr_index: u64,
+    /// It has taken effect when the peer has executed these.
+    packets: Range<u64>,
+}
+
+/// How much of a connection's operations the peer has executed. A read counts though its data may be lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Landed {
+    /// The operations with tickets up to this have been executed whole.
+    pub ticket: u64,
+    /// If the next one is a write, this many of its first bytes have landed.
+    pub bytes: u64,
 }
 
 impl Role for OneSided {
@@ -123,6 +148,32 @@ impl OneSided {
         Ok(ticket)
     }
 
+    /// Reads a byte of the peer's and discards it. That flushes all earlier writes to the same device.
+    pub fn read_back(&mut self, from: (&RemoteRegion, u64)) -> Result<Option<u64>> {
+        let (from, sink) = (self.target(from, 1)?, self.connection.own_span(0, probe::SINK, 1));
+        Ok(self.enqueue(1, |queue| queue.push(Operation::Read(from), sink)))
+    }
+
+    /// As [`read_back`](Self::read_back), as part of the write that has just been given its ticket.
+    pub fn append_read_back(&mut self, from: (&RemoteRegion, u64)) -> Result<()> {
+        let (from, sink) = (self.target(from, 1)?, self.connection.own_span(0, probe::SINK, 1));
+        let queue = &mut self.connection.queues[0];
+        let Some(last) = self.pending.back_mut().filter(|_| queue.room() > 0) else {
+            return Err(self.connection.nic.bad_request("no write is there to read back".into()));
+        };
+        queue.push(Operation::Read(from), sink);
+        last.wr_index = queue.last_index();
+        Ok(())
+    }
+
+    /// Sends a byte that the peer discards. The NIC must read it, which flushes its earlier writes to that device.
+    pub fn write_back(&mut self, (region, offset): (&Region, u64)) -> Result<Option<u64>> {
+        self.connection.check()?;
+        let from = region.span(&self.connection.nic, offset, 1)?;
+        let sink = self.connection.peer_at(0, probe::SINK);
+        Ok(self.enqueue(1, |queue| queue.push(Operation::Write(sink), from)))
+    }
+
     /// Posts the operations since the last flush, with one call to the driver.
     pub fn flush(&mut self) -> Result<()> {
         self.connection.check()?;
@@ -134,7 +185,7 @@ impl OneSided {
     /// port has gone down.
     pub fn poll(&mut self) -> Result<u64> {
         let mut health = self.connection.progress();
-        let oldest_is_done = |wr_index: &u64| self.connection.queues[0].has_completed(*wr_index);
+        let oldest_is_done = |it: &Pending| self.connection.queues[0].has_completed(it.wr_index);
         // The one posted receive completes only if the queue pair fails. Looking at it can collect
         // more completions, so they are counted afterwards.
         if health.is_ok() && !self.pending.front().is_some_and(oldest_is_done) {
@@ -146,8 +197,7 @@ impl OneSided {
             };
         }
         let queue = &self.connection.queues[0];
-        let done =
-            self.pending.iter().take_while(|&&wr_index| queue.has_completed(wr_index)).count();
+        let done = self.pending.iter().take_while(|it| queue.has_completed(it.wr_index)).count();
         self.pending.drain(..done);
         self.completed += done as u64;
         health?;
@@ -157,6 +207,48 @@ impl OneSided {
     /// What [`poll`](Self::poll) last found. After a failure, the operations that succeeded before it.
     pub fn completed(&self) -> u64 {
         self.completed
+    }
+
+    /// Returns true if every operation has completed.
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// At an end that is never polled: stops executing the peer's operations, and returns the packet sequence
+    /// number at which it has stopped.
+    pub fn halt(mut self) -> Result<u32> {
+        self.connection.halt()
+    }
+
+    /// Returns the packet sequence number that this end expects next.
+    pub fn receive_sequence(&self) -> Result<u32> {
+        self.connection.receive_sequence()
+    }
+
+    /// Returns the sequence number that the peer expects if it has executed nothing of what is incomplete.
+    pub fn completed_sequence(&self) -> u32 {
+        psn(self.oldest_packet())
+    }
+
+    /// Says what has landed, from the sequence number at which the peer has [halted](Self::halt). It is an error
+    /// if the number is not that of an incomplete packet or of the next, as with drivers that do not report it.
+    pub fn landed(&self, sequence: u32) -> Result<Landed> {
+        let (packets, oldest) = (self.connection.queues[0].packets, self.oldest_packet());
+        let Some(next) = packets.find(oldest, sequence) else {
+            let problem = format!(
+                "the peer's driver reports packet sequence number {sequence:#x}, where {:#x} to {:#x} is due",
+                psn(oldest),
+                psn(packets.next)
+            );
+            return Err(Error::Port { nic: self.connection.path(0), problem });
+        };
+        let whole = self.pending.partition_point(|it| it.packets.end <= next);
+        let begun = self.pending.get(whole).map_or(0, |it| next.saturating_sub(it.packets.start));
+        Ok(Landed { ticket: self.completed + whole as u64, bytes: packets.bytes(begun) })
+    }
+
+    fn oldest_packet(&self) -> u64 {
+        self.pending.front().map_or(self.connection.queues[0].packets.next, |it| it.packets.start)
     }
 
     fn transfer(
@@ -193,12 +285,16 @@ impl OneSided {
     }
 
     fn enqueue(&mut self, requests: usize, push: impl FnOnce(&mut SendQueue)) -> Option<u64> {
+        let oldest = self.oldest_packet();
         let queue = &mut self.connection.queues[0];
-        if queue.room() < requests {
+        let first = queue.packets.next;
+        // One request is kept for `append_read_back`.
+        if queue.room() <= requests || first - oldest >= MAX_INCOMPLETE {
             return None;
         }
         push(queue);
-        self.pending.push_back(queue.last_index());
+        let packets = first..queue.packets.next;
+        self.pending.push_back(Pending { wr_index: queue.last_index(), packets });
         Some(self.completed + self.pending.len() as u64)
     }
 }

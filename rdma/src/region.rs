@@ -285,8 +285,14 @@ impl RemoteRegion {
         self.len.get()
     }
 
+    /// The key under which its port knows it.
+    pub fn key(&self) -> u32 {
+        self.rkey.get()
+    }
+
     /// The same bytes under another port's key.
-    pub(crate) fn with_key(self, rkey: u32) -> Self {
+    #[must_use]
+    pub fn with_key(self, rkey: u32) -> Self {
         Self { rkey: rkey.into(), ..self }
     }
 

@@ -6,6 +6,7 @@
 use genever_verbs::{self as verbs, Batch, LocalSpan, Operation, QueuePair, RemoteAddress};
 
 use crate::MAX_TRANSFER;
+use crate::packets::Packets;
 
 /// The least that a port's maximum message size may be. The largest transfer, split into messages
 /// of this size, still fits a queue of [`DATA_QUEUE_DEPTH`].
@@ -24,6 +25,7 @@ pub(crate) struct SendQueue {
     pub queue_pair: QueuePair,
     /// The index of its port among those of the connection's NIC.
     pub port: usize,
+    pub packets: Packets,
     batch: Batch,
     index: usize,
     depth: usize,
@@ -40,7 +42,8 @@ pub(crate) fn split_id(id: u64) -> (usize, u64) {
 impl SendQueue {
     pub fn new(queue_pair: QueuePair, index: usize, port: usize, depth: usize) -> Self {
         let batch = Batch::with_capacity(depth);
-        Self { queue_pair, port, batch, index, depth, pushed: 0, completed: 0 }
+        let packets = Packets::default();
+        Self { queue_pair, port, packets, batch, index, depth, pushed: 0, completed: 0 }
     }
 
     /// How many more requests may be pushed. Callers must check this before they push.
@@ -57,6 +60,11 @@ impl SendQueue {
         self.completed >= wr_index
     }
 
+    /// The index of the last request that has completed.
+    pub fn completed(&self) -> u64 {
+        self.completed
+    }
+
     pub fn is_idle(&self) -> bool {
         self.has_completed(self.pushed)
     }
@@ -66,16 +74,16 @@ impl SendQueue {
     }
 
     pub fn push(&mut self, operation: Operation, local: LocalSpan) {
-        self.append(|batch, id| batch.push(id, operation, local, false));
+        self.append(local.len, |batch, id| batch.push(id, operation, local, false));
     }
 
     /// Pushes a request that starts only when all earlier reads and adds have finished.
     pub fn push_fenced(&mut self, operation: Operation, local: LocalSpan) {
-        self.append(|batch, id| batch.push(id, operation, local, true));
+        self.append(local.len, |batch, id| batch.push(id, operation, local, true));
     }
 
     pub fn push_inline_write(&mut self, bytes: &[u8], to: RemoteAddress) {
-        self.append(|batch, id| batch.push_inline_write(id, bytes, to));
+        self.append(bytes.len() as u32, |batch, id| batch.push_inline_write(id, bytes, to));
     }
 
     /// Pushes a read or a write as `len.div_ceil(max_message)` requests.
@@ -92,9 +100,10 @@ impl SendQueue {
         }
     }
 
-    fn append(&mut self, add: impl FnOnce(&mut Batch, u64)) {
+    fn append(&mut self, len: u32, add: impl FnOnce(&mut Batch, u64)) {
         debug_assert!(self.room() > 0);
         self.pushed += 1;
+        self.packets.add(len);
         let id = self.id(self.pushed);
         add(&mut self.batch, id);
         if self.pushed.is_multiple_of(SIGNAL_EVERY) {

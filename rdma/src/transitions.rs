@@ -9,6 +9,7 @@ use genever_verbs::{self as verbs, Ece, QueuePair, ReceivePath, SendPolicy};
 
 use crate::address::EndInfo;
 use crate::connection::{Connection, ConnectionSpec, FarEnd, Peer};
+use crate::packets::Packets;
 use crate::retry::Retries;
 use crate::route::{Origin, Route};
 use crate::{Error, Result};
@@ -60,7 +61,7 @@ impl Transitions {
             return Err(Error::Incompatible { nic: nic.label.clone(), problem });
         }
         let (mut plans, mut ends) = (Vec::new(), Vec::new());
-        for (index, queue) in connection.queues.iter().enumerate() {
+        for (index, queue) in connection.queues.iter_mut().enumerate() {
             let (far, port, number, ece) = match peer.queue_pairs.get(index) {
                 Some(faced) => (peer, faced.port, faced.number, faced.ece),
                 None => (local, queue.port, queue.queue_pair.number(), None),
@@ -72,15 +73,18 @@ impl Transitions {
             route.path =
                 ReceivePath { peer_number: number, peer_sequence: far.sequence, ..route.path };
             route.policy = SendPolicy { sequence: local.sequence, ..route.policy };
+            queue.packets = Packets::new(local.sequence, route.path.mtu.bytes().into());
             ends.push(FarEnd { path: route.name.clone(), port, memory: to.memory });
             plans.push(Plan { route, atomics: from.atomics, ece: ece.filter(|_| nic.uses_ece()) });
         }
         let now = Instant::now();
         let retries = Retries::new(nic.settings.retry, now.checked_add(local.patience));
         let ports = || local.ports.iter().chain(&peer.ports);
+        let max_message = ports().map(|port| port.max_message).fold(u32::MAX, u32::min);
         connection.peer = Peer {
             ends,
-            max_message: ports().map(|port| port.max_message).fold(u32::MAX, u32::min),
+            // With a power of two, only the last piece of a transfer ends in a short packet.
+            max_message: 1 << max_message.ilog2(),
             atomics: spec.adds && ports().all(|port| port.atomics),
             is_established: false,
         };

@@ -74,6 +74,8 @@ functions! {
             c"IBVERBS_1.11", "GID types are read from sysfs";
         ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr,
             c"IBVERBS_1.12", "dma-buf registration is off";
+        ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int,
+            c"IBVERBS_1.1", "queues do not fail over";
         ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut c_void,
             c"IBVERBS_1.1", "the mlx5 link cannot use RoCE";
         ibv_destroy_ah(*mut c_void) -> c_int,

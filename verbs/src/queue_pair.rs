@@ -1,4 +1,4 @@
-//! Reliable-connection queue pairs: their three transitions, and posting.
+//! Reliable-connection queue pairs: their transitions, and posting.
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
@@ -198,6 +198,23 @@ impl QueuePair {
         next.max_rd_atomic = policy.read_depth;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.modify(next, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Any state to ERR: it executes no more packets, and its posted requests complete as flushed.
+    pub fn halt(&mut self) -> Result<()> {
+        let mut next = ibv_qp_attr::default();
+        next.qp_state = IBV_QPS_ERR;
+        self.modify(next, 0)
+    }
+
+    /// Returns the packet sequence number that it expects next. Some drivers report the first one for ever.
+    pub fn receive_sequence(&self) -> Result<u32> {
+        const CALL: &str = "ibv_query_qp";
+        let query = self.domain.context.library.ibv_query_qp.ok_or(Error::Missing(CALL))?;
+        let (mut state, mut created) = (ibv_qp_attr::default(), ibv_qp_init_attr::default());
+        // SAFETY: the queue pair is alive, and both structures are whole and writable.
+        check(CALL, unsafe { query(self.raw.as_ptr(), &mut state, IBV_QP_RQ_PSN, &mut created) })?;
+        Ok(state.rq_psn)
     }
 
     fn modify(&mut self, mut next: ibv_qp_attr, fields: c_int) -> Result<()> {

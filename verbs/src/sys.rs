@@ -52,6 +52,7 @@ constants! {
     IBV_QPS_INIT: u32 = 1;
     IBV_QPS_RTR: u32 = 2;
     IBV_QPS_RTS: u32 = 3;
+    IBV_QPS_ERR: u32 = 6;
     IBV_QP_STATE: c_int = 1;
     IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
     IBV_QP_PKEY_INDEX: c_int = 1 << 4;

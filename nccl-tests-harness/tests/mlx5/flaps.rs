@@ -1,4 +1,4 @@
-//! A port that goes down brings a warning. The job fails only if the NIC's retries run out.
+//! A port that goes down brings a warning. Where its traffic cannot move, the job fails only if the NIC's retries run out.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,8 @@ const FABRICS: [&str; 2] = ["infiniband", "roce"];
 const FLAP: Duration = Duration::from_secs(1);
 
 fn pair(link: &str, fabric: &str) -> Job {
-    Job::new(2).once().env("GENEVER_LINK", link).env("VIRTUAL_CONNECTX_LINK", fabric)
+    let job = Job::new(2).once().env("GENEVER_LINK", link).env("GENEVER_FAILOVER", "off");
+    job.env("VIRTUAL_CONNECTX_LINK", fabric)
 }
 
 /// The retries of these ranks run out after half a second.

@@ -1,6 +1,7 @@
 //! What only the `mlx5` and `verbs` links do, on the virtual ConnectX. `ci/test-mlx5` runs these.
 
 mod fabrics;
+mod failover;
 mod failures;
 mod flaps;
 mod on_demand;
@@ -8,5 +9,7 @@ mod ports;
 mod reference;
 mod refusals;
 mod set_up;
+#[path = "../faults/status.rs"]
+mod status;
 mod step_downs;
 mod support;

@@ -10,14 +10,18 @@ use genever_harness::tables::{
 };
 use libloading::Library;
 
-/// Calls a function of the virtual ConnectX.
-fn call<Argument, Out>(name: &str, argument: Argument) -> Out {
+/// Passes `work` a function of the virtual ConnectX.
+fn with<Function: Copy, Out>(name: &str, work: impl FnOnce(Function) -> Out) -> Out {
     // SAFETY: the library has no constructors, and callers give the documented types.
     unsafe {
         let library = Library::new("libibverbs.so.1").unwrap();
-        let function = library.get::<unsafe extern "C" fn(Argument) -> Out>(name.as_bytes());
-        function.expect("the virtual ConnectX is not in LD_LIBRARY_PATH")(argument)
+        let function = library.get::<Function>(name.as_bytes());
+        work(*function.expect("the virtual ConnectX is not in LD_LIBRARY_PATH"))
     }
+}
+
+fn call<Argument, Out>(name: &str, argument: Argument) -> Out {
+    with(name, |function: extern "C" fn(Argument) -> Out| function(argument))
 }
 
 /// One of the counts that docs/virtual-connectx.md lists.
@@ -39,6 +43,23 @@ pub fn raise_event(kind: i32) {
 /// Gives this rank's ports their link, or takes it away.
 pub fn plug(is_in: bool) {
     assert!(call::<i32, i32>("virtual_connectx_plug", is_in.into()) > 0);
+}
+
+/// What a test can do to a device's link: see docs/virtual-connectx.md.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    Down,
+    Silent,
+    Deaf,
+}
+
+/// Changes the link of one of this rank's devices.
+pub fn set_link(device: i32, link: Link) {
+    let status = with("virtual_connectx_link", |set: extern "C" fn(i32, i32) -> i32| {
+        set(device, link as i32)
+    });
+    assert_eq!(status, 0);
 }
 
 /// The sysfs of this rank's devices, which is removed when this is dropped.

@@ -296,7 +296,7 @@ impl Facts<'_> {
         let (link, flags) = match verbs {
             Some(verbs) => {
                 let flags = if verbs.has_atomics { ADDS_DIRECTLY } else { 0 };
-                (EngineLink::Verbs(verbs.link.clone()), flags)
+                (EngineLink::Verbs(verbs.paths[rank].clone()), flags)
             }
             None if self.survey.is_local[rank] && !forces_network(self.settings) => {
                 (EngineLink::Local, self.local_flags(rank, grants))

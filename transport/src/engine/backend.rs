@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::link::{Destination, EngineLink, Traffic};
 use super::queue_set::{EngineQueues, QueueStates, Rings};
-use super::stream::Connection;
+use super::stream::{Connection, Pipe};
 use super::verbs::ProvenVerbs;
 use super::{Engine, Routing};
 use crate::backend::{Backend, PostRules, QueueSet, QueueSpec};
@@ -21,7 +21,6 @@ use crate::ranks::{Link, Member, Peer, Ranks};
 use crate::settings::Settings;
 use crate::socket::{Purpose, shared_paths};
 use crate::topology::Port;
-use crate::verbs::ConnectionManager;
 use crate::window::{Backing, NicRegion, WindowRegistry};
 
 /// What the engine needs to know of a group.
@@ -38,8 +37,7 @@ pub(crate) struct EngineGroup {
 
 pub(crate) struct EngineBackend {
     pub(super) routing: Arc<Routing>,
-    /// On `verbs`.
-    manager: Option<ConnectionManager>,
+    verbs: Option<ProvenVerbs>,
     /// The open sets, whose counts of traffic are not in the meters yet.
     sets: Mutex<Vec<Arc<QueueStates>>>,
     has_logged_traffic: Once,
@@ -75,7 +73,7 @@ impl EngineBackend {
         engine.add_group(&routing);
         let backend = Self {
             routing,
-            manager: verbs.map(|verbs| verbs.manager),
+            verbs,
             sets: Mutex::default(),
             has_logged_traffic: Once::new(),
             engine,
@@ -101,21 +99,26 @@ impl EngineBackend {
                 routing.abort.fault().raise(error);
             }
         });
-        let Some(manager) = &self.manager else { return };
-        let connector = manager.connector.clone();
+        let Some(verbs) = &self.verbs else { return };
+        let connector = &verbs.manager.connector;
+        let nic_adds =
+            (verbs.has_atomics && verbs.fails_over()).then(|| connector.passive_ends.clone());
         let (engine, routing) = (self.engine.clone(), self.routing.clone());
-        setup.bootstrap.accept(Purpose::RdmaStream, move |accepted| {
-            let peer = accepted.hello.from.get() as usize;
-            let (engine, routing) = (engine.clone(), routing.clone());
-            connector.answer_stream(accepted, move |stream| {
-                engine.hand_over(Connection::accept_rdma(
-                    routing.member,
-                    &routing.span,
-                    peer,
-                    stream,
-                ));
+        let hand_over = move |peer, pipe| {
+            let Routing { member, span, .. } = &*routing;
+            engine.hand_over(Connection::accept_leg(*member, span, peer, pipe, nic_adds.clone()));
+        };
+        for purpose in [Purpose::RdmaStream, Purpose::StreamOverTcp] {
+            let (connector, hand_over) = (connector.clone(), hand_over.clone());
+            setup.bootstrap.accept(purpose, move |accepted| {
+                let (peer, take) = (accepted.hello.from.get() as usize, hand_over.clone());
+                if purpose == Purpose::RdmaStream {
+                    connector.answer_stream(accepted, move |it| take(peer, Pipe::Rdma(it.into())));
+                } else {
+                    connector.answer_tcp(accepted, move |it| take(peer, Pipe::Tcp(it.into())));
+                }
             });
-        });
+        }
     }
 
     pub(super) fn add_queues(&self, rings: Rings) -> Result<()> {
@@ -171,7 +174,7 @@ impl Backend for EngineBackend {
     }
 
     fn port(&self) -> Option<&Port> {
-        self.manager.as_ref().map(|manager| &manager.connector.port)
+        self.verbs.as_ref().map(|verbs| &verbs.manager.connector.ports[0])
     }
 
     fn post_rules(&self) -> PostRules {
@@ -183,17 +186,33 @@ impl Backend for EngineBackend {
         part: &Backing,
         ordering: MemoryOrdering,
     ) -> Result<Option<NicRegion>> {
-        let Some(port) = self.port() else { return Ok(None) };
+        let Some([own, partners @ ..]) = self.verbs.as_ref().map(ProvenVerbs::sharing_ports) else {
+            return Ok(None);
+        };
         let (Address { at, kind }, length) = (part.own, part.length as usize);
         let options = RegisterOptions { ordering, dma_buf: None };
+        let gpu = self.engine.space().context().filter(|_| kind == MemoryKind::Gpu);
         // SAFETY: passed on to the caller.
-        let region = unsafe {
-            match self.engine.space().context().filter(|_| kind == MemoryKind::Gpu) {
-                Some(context) => port.register_gpu(context, at, length, ordering),
-                None => Some(port.nic.register(at, length, options)?),
+        let register = |port: &Port| unsafe {
+            match gpu {
+                Some(context) => port.try_register_gpu(context, at, length, ordering),
+                None => Some(port.nic.register(at, length, options)),
             }
         };
-        Ok(region.map(NicRegion::Verbs))
+        let region = match register(own).transpose() {
+            Err(error) if gpu.is_some() => {
+                own.report_staging(&error);
+                None
+            }
+            region => region?,
+        };
+        let Some(region) = region else { return Ok(None) };
+        let others: genever_rdma::Result<Vec<_>> = partners.iter().filter_map(register).collect();
+        let others = others.unwrap_or_else(|error| {
+            tracing::warn!("a window of {length} bytes keeps to {}: {error}", own.nic);
+            Vec::new()
+        });
+        Ok(Some(NicRegion::Verbs(std::iter::once(region).chain(others).collect())))
     }
 
     fn publish_windows(&self) -> Result<()> {
@@ -229,7 +248,7 @@ impl Drop for EngineBackend {
     fn drop(&mut self) {
         self.log_traffic();
         // The manager stops first, so that no connection arrives after the engine has closed the group's.
-        self.manager = None;
+        self.verbs = None;
         self.engine.remove_group(self.routing.member);
     }
 }

@@ -1,7 +1,7 @@
 //! Checking an operation's keys and ranges, and choosing its path.
 
 use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
-use genever_rdma::Region;
+use genever_rdma::{Region, RemoteRegion};
 
 use super::link::{Destination, EngineLink};
 use super::nic::Verb;
@@ -16,8 +16,10 @@ use crate::wqe::{AccessError, Operation, Place, Side, WqeError, WqeResult};
 pub(super) enum Path {
     /// The peer's memory is mapped here.
     Memory,
-    /// Both ends are registered with RDMA NICs.
-    Nic,
+    /// Both ends are registered with RDMA NICs. This is the path between their ports with this index.
+    Nic(u8),
+    /// All those paths, each with its stripes of the peer's window.
+    Nics,
     /// The byte stream that the dispatcher's thread drives.
     Stream,
     /// The TCP connection of one stream thread.
@@ -30,13 +32,14 @@ pub(super) enum Path {
 #[derive(Clone, Copy)]
 pub(super) struct Checked<'a> {
     pub operation: Operation,
-    /// [`Path::Stream`] here allows any of the connections.
+    /// [`Path::Stream`] here allows any of the connections, and [`Path::Nic`] any of the ports.
     pub path: Path,
     /// The peer's bytes, and its part of their window.
     pub place: Place,
     pub part: &'a Part,
     pub local: Option<Address>,
-    local_region: Option<&'a Region>,
+    /// By port.
+    local_regions: Option<&'a [Region]>,
 }
 
 impl<'a> Checked<'a> {
@@ -52,12 +55,12 @@ impl<'a> Checked<'a> {
         let is_add = matches!(operation, Operation::Add { .. });
         let name = operation.name();
         let refuse = |side, place, cause| access_error(name, length, side, place, cause);
-        let (mut local, mut local_region) = (None, None);
+        let (mut local, mut local_regions) = (None, None);
         if let Some(own) = operation.local() {
             let address = windows.own(group, rank, own, length);
             local = Some(address.map_err(|miss| refuse(Side::Local, own, miss))?);
             if matches!(link, EngineLink::Verbs(_)) {
-                local_region = windows.region(group, own);
+                local_regions = windows.regions(group, own);
             }
         }
         let part = windows.part(group, peer.rank, place, length);
@@ -73,15 +76,15 @@ impl<'a> Checked<'a> {
         let path = match link {
             EngineLink::Local if is_mapped && same_kind && !owner_adds => Path::Memory,
             EngineLink::Verbs(_)
-                if part.region().is_some()
-                    && local.is_some() == local_region.is_some()
+                if part.region(0).is_some()
+                    && local.is_some() == local_regions.is_some()
                     && !owner_adds =>
             {
-                Path::Nic
+                Path::Nic(0)
             }
             EngineLink::Local | EngineLink::Tcp | EngineLink::Verbs(_) => Path::Stream,
         };
-        Ok(Self { operation, path, place, part, local, local_region })
+        Ok(Self { operation, path, place, part, local, local_regions })
     }
 
     /// Whether no stripe would end within a word of the memory that the operation writes.
@@ -94,28 +97,26 @@ impl<'a> Checked<'a> {
         }
     }
 
-    /// The operation for the NIC, if its memory is registered.
-    pub fn verb(&self) -> Option<Verb<'_>> {
-        let (remote, length) =
-            ((self.part.region()?, self.place.offset), self.operation.length() as usize);
-        Some(match &self.operation {
-            Operation::Put { local, .. } => {
-                Verb::Write { from: (self.local_region?, local.offset), to: remote, length }
-            }
-            Operation::PutInline { bytes, .. } => {
-                Verb::WriteInline { bytes: &bytes[..length], to: remote }
-            }
+    /// Whether its memory is registered with the ports that share the traffic too.
+    pub fn is_on_all_ports(&self) -> bool {
+        self.part.region(1).is_some() && self.local_regions.is_none_or(|all| all.len() > 1)
+    }
+
+    /// The operation for the ports with this index, if its memory is registered with them.
+    #[inline(always)]
+    pub fn verb(&self, port: usize) -> Option<(Verb<'_>, RemoteRegion)> {
+        let length = self.operation.length() as usize;
+        let own = |local: &Place| Some((self.local_regions?.get(port)?, local.offset));
+        let verb = match &self.operation {
+            Operation::Put { local, .. } => Verb::Write { from: own(local)?, length },
+            Operation::PutInline { bytes, .. } => Verb::WriteInline { bytes: &bytes[..length] },
             Operation::Get { local, .. } => {
                 let into_gpu = self.local?.kind == MemoryKind::Gpu;
-                Verb::Read {
-                    into: (self.local_region?, local.offset),
-                    from: remote,
-                    length,
-                    into_gpu,
-                }
+                Verb::Read { into: own(local)?, length, into_gpu }
             }
-            Operation::Add { addend, .. } => Verb::Add { to: remote, addend: *addend },
-        })
+            Operation::Add { addend, .. } => Verb::Add { addend: *addend },
+        };
+        Some((verb, self.part.region(port)?))
     }
 }
 

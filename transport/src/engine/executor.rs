@@ -8,7 +8,7 @@ use genever_rdma::TrafficClass;
 use genever_telemetry::trace;
 
 use super::check::{Checked, Path};
-use super::link::{EngineLink, LinkError, Traffic};
+use super::link::{LinkError, Traffic};
 use super::route::Route;
 use super::{CopyQueue, Core, Routing};
 use crate::engine::ring::Ring;
@@ -46,7 +46,7 @@ pub(super) struct Executor {
     in_flight_on: (Path, bool),
     /// The ticket of each incomplete WQE, oldest first, and what it adds to its route's backlog.
     in_flight: VecDeque<(u64, u32)>,
-    /// On `tcp`: the bytes of the WQEs that have been started since the queue was idle or had a short one.
+    /// On `tcp` and `verbs`: the bytes of the WQEs that have been started since the queue was idle or had a short one.
     run: u64,
     /// The syndrome of the WQE that follows those in flight.
     failure: Option<u8>,
@@ -115,7 +115,7 @@ impl Executor {
     }
 
     /// Completes the WQEs whose operations are done. Returns whether there were any.
-    fn retire(&mut self, route: &mut Route, pass: &PassContext) -> bool {
+    fn retire(&mut self, route: &mut Route, pass: &mut PassContext) -> bool {
         if self.in_flight.is_empty() {
             return false;
         }
@@ -189,7 +189,7 @@ impl Executor {
                 Err(error) => return Ok(self.refuse(&error, route, pass)),
             };
         let mut bulk_bytes = 0;
-        if matches!(route.to.link, EngineLink::Tcp) && pass.routing.streams > 1 {
+        if route.has_choice(pass) {
             if operation.length() >= BULK_BYTES {
                 bulk_bytes = operation.length();
             } else {

@@ -9,11 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use genever_kernels::engine::{ADDS_DIRECTLY, MAPPED};
 
-use super::verbs::VerbsLink;
 use crate::ranks::{Link, Peer};
 use crate::socket::Handle;
-use crate::verbs::ConnectError;
-use crate::wqe::Place;
+use crate::verbs::{ConnectError, PeerPaths};
+use crate::wqe::{Place, WqeError};
 
 /// How the engine reaches one peer. It is chosen once, as the group connects.
 #[derive(Clone, Debug)]
@@ -23,7 +22,7 @@ pub(crate) enum EngineLink {
     /// TCP connections.
     Tcp,
     /// Verbs on registered memory, and an RDMA byte stream for the rest.
-    Verbs(Arc<VerbsLink>),
+    Verbs(Arc<PeerPaths>),
 }
 
 /// A peer with the engine's link to it.
@@ -66,6 +65,10 @@ pub(crate) enum LinkError {
         place.key
     )]
     Refused { peer: String, place: Place, length: u64 },
+    #[error("{cause}; its traffic cannot move to another path: {obstacle}")]
+    Stranded { cause: String, obstacle: String },
+    #[error("a window was deregistered in the middle of a transfer: {0}")]
+    Deregistered(Box<WqeError>),
     #[error(transparent)]
     RdmaConnect(#[from] ConnectError),
     #[error(transparent)]
@@ -80,13 +83,16 @@ impl LinkError {
     /// are sound. That fails only its queues, and any other error fails the group.
     pub fn is_refusal(&self) -> bool {
         match self {
-            Self::Refused { .. } | Self::Rdma(genever_rdma::Error::Request { .. }) => true,
+            Self::Refused { .. }
+            | Self::Deregistered(_)
+            | Self::Rdma(genever_rdma::Error::Request { .. }) => true,
             Self::Rdma(genever_rdma::Error::Transfer { status, .. }) => {
                 status.is_access_violation()
             }
             Self::Connect { .. }
             | Self::Lost { .. }
             | Self::Protocol { .. }
+            | Self::Stranded { .. }
             | Self::RdmaConnect(_)
             | Self::Rdma(_) => false,
         }

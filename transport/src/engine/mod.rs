@@ -26,6 +26,7 @@ mod gates;
 mod idle;
 mod launcher;
 mod link;
+mod main_stream;
 mod nic;
 mod progress;
 mod queue_set;

@@ -1,14 +1,12 @@
 //! The paths to one peer, and sending checked operations along them.
 
-use genever_rdma::TrafficClass;
-
 use super::CopyQueue;
 use super::bulk::Bulk;
 use super::check::{Checked, Path};
 use super::executor::PassContext;
 use super::link::{Destination, EngineLink, Failure};
-use super::nic::NicPath;
-use super::stream::{Connection, OperationSender, Stripes};
+use super::main_stream::MainStream;
+use super::nic::{Detour, Nics};
 use crate::error::Result;
 use crate::memory::{Address, MemoryKind};
 use crate::settings::MAX_STREAMS;
@@ -24,24 +22,21 @@ const BACKLOG_BYTES: u64 = 64 << 10;
 #[derive(Debug)]
 pub(super) struct Route {
     pub to: Destination,
-    /// The connection that the dispatcher's thread drives, and how many operations it has been given.
-    stream: Option<OperationSender>,
-    submitted: u64,
+    stream: MainStream,
     bulk: Bulk,
     /// On `tcp`: the payload of all queues' operations that are in flight.
     backlog: u64,
     /// The part of that on the dispatcher's connection, and on each stream thread's alone.
     loads: [u64; 1 + MAX_STREAMS],
     /// On `verbs`: one for each traffic class in use.
-    nics: Vec<NicPath>,
+    nics: Vec<Nics>,
 }
 
 impl Route {
     pub fn new(to: Destination) -> Self {
         Self {
             to,
-            stream: None,
-            submitted: 0,
+            stream: MainStream::default(),
             bulk: Bulk::default(),
             backlog: 0,
             loads: [0; _],
@@ -56,12 +51,22 @@ impl Route {
         let load = match path {
             Path::Stream => &mut self.loads[0],
             Path::Bulk(stream) => &mut self.loads[1 + usize::from(stream)],
-            Path::Memory | Path::Nic | Path::Striped => return,
+            Path::Memory | Path::Nic(_) | Path::Nics | Path::Striped => return,
         };
         *load = load.wrapping_add_signed(bytes);
     }
 
-    /// Chooses the TCP connections for an operation. `current` is the path of what its queue has in flight,
+    /// Returns true if operations must be given their path by [`Route::spread`].
+    #[inline(always)]
+    pub fn has_choice(&self, pass: &PassContext) -> bool {
+        match &self.to.link {
+            EngineLink::Local => false,
+            EngineLink::Tcp => pass.routing.streams > 1,
+            EngineLink::Verbs(paths) => paths.fails_over,
+        }
+    }
+
+    /// Chooses the TCP connections or the RDMA ports for an operation. `current` is the path of what its queue has in flight,
     /// and `run` the bytes that the queue has posted since it was idle or had anything short, this
     /// operation's included.
     ///
@@ -75,10 +80,14 @@ impl Route {
         checked: &Checked,
         current: Option<Path>,
         run: u64,
-        pass: &PassContext,
+        pass: &mut PassContext,
     ) -> Path {
+        let is_long = run >= STRIPED_BYTES && checked.can_be_striped();
         match current {
-            _ if run >= STRIPED_BYTES && checked.can_be_striped() => Path::Striped,
+            _ if matches!(self.to.link, EngineLink::Verbs(_)) => {
+                self.choose_ports(&{ *checked }, is_long, pass)
+            }
+            _ if is_long => Path::Striped,
             Some(path @ (Path::Stream | Path::Bulk(_))) => path,
             _ if self.backlog < BACKLOG_BYTES || run == 0 => Path::Stream,
             _ if checked.part.is_staging => {
@@ -101,70 +110,67 @@ impl Route {
                 execute(&checked, pass.copy_queue).map(|()| Some(pass.copy_queue.ticket()))?
             }
             // This passes a copy, or else every path would have to keep the operation in memory.
-            Path::Nic => self.submit_verb(&{ checked }, pass),
+            Path::Nic(_) | Path::Nics => self.submit_verb(&{ checked }, pass),
             Path::Stream if !self.nics.is_empty() && !self.has_flushed_puts(pass) => None,
-            Path::Stream => {
-                let sender = self.stream.get_or_insert_with(|| open_stream(&self.to, pass));
-                if !sender.has_room(self.submitted) {
-                    return Ok(None);
-                }
-                sender.push(operation(), Stripes::ALL, false);
-                self.submitted += 1;
-                Some(self.submitted)
-            }
+            Path::Stream => self.stream.submit(operation(), &self.to, pass),
             Path::Bulk(only) => self.bulk.submit(operation(), Some(only), &self.to, pass),
             Path::Striped => self.bulk.submit(operation(), None, &self.to, pass),
         })
     }
 
-    fn nic(&mut self, class: TrafficClass) -> Option<&mut NicPath> {
-        self.nics.iter_mut().find(|nic| nic.class == class)
+    /// On `verbs`: returns the connections in the pass's traffic class, and the way around them.
+    #[inline(always)]
+    fn nics<'a, 'p>(
+        &'a mut self,
+        pass: &'a mut PassContext<'p>,
+    ) -> Option<(&'a mut Nics, Detour<'a, 'p>)> {
+        let EngineLink::Verbs(paths) = &self.to.link else { return None };
+        let index =
+            self.nics.iter().position(|nics| nics.class == pass.class).unwrap_or_else(|| {
+                self.nics.push(Nics::new(paths, pass.class));
+                self.nics.len() - 1
+            });
+        Some((&mut self.nics[index], Detour { stream: &mut self.stream, to: &self.to, pass }))
     }
 
-    fn submit_verb(&mut self, checked: &Checked, pass: &PassContext) -> Option<u64> {
-        if self.nic(pass.class).is_none()
-            && let EngineLink::Verbs(link) = &self.to.link
-        {
-            self.nics.push(NicPath::open(link, &self.to.peer, pass.class));
+    fn choose_ports(&mut self, checked: &Checked, is_long: bool, pass: &mut PassContext) -> Path {
+        if checked.path == Path::Stream {
+            return Path::Stream;
         }
-        self.nic(pass.class)?.submit(checked)
+        self.nics(pass)
+            .map_or(Path::Stream, |(nics, mut detour)| nics.choose(checked, is_long, &mut detour))
+    }
+
+    fn submit_verb(&mut self, checked: &Checked, pass: &mut PassContext) -> Option<u64> {
+        let (nics, mut detour) = self.nics(pass)?;
+        nics.submit(checked, &mut detour)
     }
 
     /// Returns true if a signal on the stream may follow the puts that the NIC has made.
-    fn has_flushed_puts(&mut self, pass: &PassContext) -> bool {
-        let (member, peer) = (pass.routing.member, self.to.peer.rank);
-        let Some(nic) = self.nic(pass.class) else { return true };
-        let (is_flushed, failure) = nic.flush_puts(pass.windows, member.group);
+    fn has_flushed_puts(&mut self, pass: &mut PassContext) -> bool {
+        let (routing, peer) = (pass.routing, self.to.peer.rank);
+        let Some((nics, mut detour)) = self.nics(pass) else { return true };
+        let (is_flushed, failure) = nics.flush_puts(&mut detour);
         // On a failed path the queue goes on waiting, and the group fails.
         if let Some(error) = failure {
-            pass.routing
-                .abort
-                .raise(format!("rank {} cannot reach rank {peer}: {error}", member.rank));
+            let rank = routing.member.rank;
+            routing.abort.raise(format!("rank {rank} cannot reach rank {peer}: {error}"));
         }
         is_flushed
     }
 
     /// Returns the highest ticket of `path` that is complete, and any failure.
-    pub fn progress(&mut self, path: Path, pass: &PassContext) -> (u64, Failure) {
+    pub fn progress(&mut self, path: Path, pass: &mut PassContext) -> (u64, Failure) {
         match path {
             Path::Memory => (pass.copy_queue.reached(), None),
-            Path::Nic => self.nic(pass.class).map_or((0, None), NicPath::progress),
-            Path::Stream => self.stream.as_ref().map_or((0, None), |sender| {
-                // The failure is read first, so that everything that completed before it still counts.
-                let failure = sender.failure();
-                (sender.completed(), failure)
-            }),
+            Path::Nic(_) | Path::Nics => self
+                .nics(pass)
+                .map_or((0, None), |(nics, mut detour)| nics.progress(path, &mut detour)),
+            Path::Stream => self.stream.progress(),
             Path::Bulk(only) => self.bulk.progress(Some(only)),
             Path::Striped => self.bulk.progress(None),
         }
     }
-}
-
-#[cold]
-fn open_stream(to: &Destination, pass: &mut PassContext) -> OperationSender {
-    let (sender, receiver) = OperationSender::new(pass.core.poller(0), pass.core.poller(0), false);
-    pass.opened.extend(Connection::open(pass.routing, to, pass.class, 0, receiver));
-    sender
 }
 
 /// Executes an operation on mapped memory.

@@ -1,13 +1,14 @@
 //! Setting the `verbs` link up: what all of a group's RDMA connections share, and the probe that proves it.
 //!
-//! Where both ends of an operation are registered with the NICs, it becomes one verb (`nic.rs`). Where they
+//! Where both ends of an operation are registered with the NICs, it becomes one verb (`nic/`). Where they
 //! are not, or the NICs have no atomics, the stream protocol carries it over an RDMA byte stream and the
 //! owner applies it. Connections are made at their first use.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use genever_rdma::{MemoryOrdering, OneSided, Region, RegisterOptions, RemoteRegion, Traffic};
+use genever_rdma::{MemoryOrdering, OneSided, Region, RemoteRegion, Traffic};
+use genever_telemetry::Watch;
 use zerocopy::{IntoBytes, transmute};
 
 use crate::bootstrap::Setup;
@@ -16,23 +17,10 @@ use crate::memory::{Buffer, Space};
 use crate::settings::Settings;
 use crate::socket::Handle;
 use crate::topology::{Port, ProbePeers};
-use crate::verbs::{ConnectionManager, Connector};
-
-/// A registered byte that takes what is read back, from either side. Nothing looks at it.
-pub(super) struct Sink {
-    /// Dropped first, so that the NIC loses access before the memory is freed.
-    pub region: Region,
-    _memory: Buffer,
-}
-
-impl Sink {
-    fn new(port: &Port) -> Result<Self> {
-        let memory = Space::host().allocate(1)?;
-        // SAFETY: the memory is dropped after the region, which no one clones.
-        let region = unsafe { port.nic.register(memory.address(), 1, RegisterOptions::default())? };
-        Ok(Self { region, _memory: memory })
-    }
-}
+use crate::verbs::{
+    ConnectionManager, Connector, Dialled, Halt, Patience, PeerPaths, Pending, PortInfo, Progress,
+    watch_peers,
+};
 
 /// A word of GPU memory, on which the NICs' atomics are tried. Some hosts pass writes to a GPU but no atomics.
 struct GpuWord {
@@ -60,27 +48,27 @@ impl GpuWord {
     }
 }
 
-/// What all of a group's RDMA connections share.
-pub(crate) struct VerbsLink {
-    pub(super) connector: Connector,
-    pub(super) sink: Sink,
-    /// Every rank's sink.
-    pub(super) sinks: Vec<RemoteRegion>,
-}
-
-impl std::fmt::Debug for VerbsLink {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "VerbsLink({})", self.connector.port.nic)
-    }
-}
-
 /// The `verbs` link of a group whose probe has passed.
 pub(crate) struct ProvenVerbs {
-    pub link: Arc<VerbsLink>,
+    /// By rank.
+    pub paths: Vec<Arc<PeerPaths>>,
     /// Whether signals may use the NICs' atomics. All adds to a rank's memory must be of one kind, so this
     /// holds for all ranks or for none.
     pub has_atomics: bool,
     pub(super) manager: ConnectionManager,
+    _watch: Watch,
+}
+
+impl ProvenVerbs {
+    pub(super) fn fails_over(&self) -> bool {
+        self.paths[0].fails_over
+    }
+
+    /// The ports with which windows are registered.
+    pub(super) fn sharing_ports(&self) -> &[Port] {
+        let most = self.paths.iter().map(|paths| paths.shared()).max();
+        &self.manager.connector.ports[..most.unwrap_or(1)]
+    }
 }
 
 /// Has every rank send data to the next of its ring, which tries each NIC as both ends. It fails on all ranks
@@ -94,27 +82,28 @@ pub(crate) fn probe_verbs(
     settings: &Settings,
 ) -> Result<ProvenVerbs> {
     let next = peers.next;
-    let manager = ConnectionManager::start(port, setup, settings.timeout);
+    let manager = ConnectionManager::start(port, setup, handles, settings.timeout);
     let manager = setup.agree("starting RDMA", manager)?;
-    let mine =
-        connect(setup, &manager.connector, next, handles[next], settings.timeout).and_then(|end| {
-            let has_atomics = end.has_atomics() && !settings.owner_adds;
-            let word = if has_atomics { GpuWord::new(port, space)? } else { None };
-            Ok((end, Sink::new(port)?, has_atomics, word))
-        });
-    let bytes =
-        |region: &Region| -> [u8; size_of::<RemoteRegion>()] { transmute!(region.remote()) };
-    let report = mine.as_ref().map_err(Clone::clone).map(|(_, sink, has_atomics, word)| {
-        (bytes(&sink.region), *has_atomics, word.as_ref().map(|word| bytes(&word.region)))
+    let connector = &manager.connector;
+    let mine = connect(setup, connector, next).and_then(|(end, number)| {
+        let has_atomics = end.has_atomics() && !settings.owner_adds;
+        let word = if has_atomics { GpuWord::new(port, space)? } else { None };
+        Ok((end, number, has_atomics, word))
     });
+    let bytes =
+        |word: &GpuWord| -> [u8; size_of::<RemoteRegion>()] { transmute!(word.region.remote()) };
+    let report = mine
+        .as_ref()
+        .map_err(Clone::clone)
+        .map(|(.., has_atomics, word)| (*has_atomics, word.as_ref().map(bytes)));
     let reports = setup.all_gather("probing RDMA", report)?;
-    let (mut end, sink, _, word) = mine?;
-    let mut has_atomics = reports.iter().all(|&(_, has_atomics, _)| has_atomics);
+    let (mut end, number, _, word) = mine?;
+    let mut has_atomics = reports.iter().all(|&(has_atomics, _)| has_atomics);
     if !has_atomics {
         tracing::info!("{}: signals are added by their owners, not by the NICs", port.nic);
-    } else if reports.iter().any(|(.., word)| word.is_some()) {
+    } else if reports.iter().any(|(_, word)| word.is_some()) {
         const STEP: &str = "adding to GPU memory";
-        let theirs = reports[next].2.map(|word| transmute!(word));
+        let theirs = reports[next].1.map(|word| transmute!(word));
         let added = theirs.map_or(Ok(()), |word| add_one(setup, &mut end, &word, settings.timeout));
         let added = setup.agree(STEP, added);
         match added.and_then(|()| setup.agree(STEP, word.as_ref().map_or(Ok(()), GpuWord::check))) {
@@ -126,30 +115,58 @@ pub(crate) fn probe_verbs(
             Err(error) => return Err(error),
         }
     }
-    let sinks = reports.into_iter().map(|(sink, ..)| transmute!(sink)).collect();
-    let link = Arc::new(VerbsLink { connector: manager.connector.clone(), sink, sinks });
-    Ok(ProvenVerbs { link, has_atomics, manager })
+    let obstacle = match settings.fails_over() {
+        true => rehearse_halt(setup, connector, next, (end, number)).err().map(|it| it.to_string()),
+        false => Some("GENEVER_FAILOVER is off".to_owned()),
+    };
+    let mine = (obstacle, PortInfo::all(&connector.ports));
+    let reports = setup.all_gather("probing RDMA failover", Ok(mine))?;
+    let obstacle = reports.iter().enumerate().find_map(|(rank, it)| Some((rank, it.0.as_ref()?)));
+    match obstacle {
+        Some((rank, why)) => {
+            tracing::info!("RDMA traffic keeps to one port: on rank {rank}, {why}")
+        }
+        None => manager.announce_outages(),
+    }
+    let fails_over = obstacle.is_none();
+    let to_peer =
+        |(peer, (_, ports))| PeerPaths::new(connector, peer, ports, fails_over, setup.span);
+    let paths: Vec<_> = reports.into_iter().enumerate().map(to_peer).collect();
+    Ok(ProvenVerbs { _watch: watch_peers(&paths), paths, has_atomics, manager })
 }
 
-/// Connects to `peer`. It gives up before the other ranks do, so that they learn the cause.
-fn connect(
+fn connect(setup: &Setup, connector: &Connector, peer: usize) -> Result<Dialled<OneSided>> {
+    let class = connector.ports[0].traffic_class(Traffic::Gin, -1)?;
+    wait(setup, connector, peer, &connector.dial(peer, (0, 0), class, Patience::ForProbe))
+}
+
+/// Has `peer` halt its end of the probe's connection, as it would if the path failed. Its driver must report
+/// exactly the packets that were sent.
+fn rehearse_halt(
     setup: &Setup,
     connector: &Connector,
     peer: usize,
-    handle: Handle,
-    timeout: Duration,
-) -> Result<OneSided> {
-    let pending = connector.probe(handle, connector.port.traffic_class(Traffic::Gin, -1)?);
+    (end, number): Dialled<OneSided>,
+) -> Result<()> {
+    match wait(setup, connector, peer, &connector.halt(peer, number, Halt::Always))? {
+        Progress::Halted(sequence) => Ok(end.landed(sequence).map(drop)?),
+        _ => Err(Error::Remote(format!("rank {peer} cannot tell which packets it has received"))),
+    }
+}
+
+/// Waits for an answer of `peer`. It gives up before the other ranks do, so that they learn the cause.
+fn wait<T>(setup: &Setup, connector: &Connector, peer: usize, pending: &Pending<T>) -> Result<T> {
     let start = Instant::now();
-    while !setup.must_stop() && start.elapsed() < timeout.mul_f32(0.9) {
-        if let Some(end) = pending.poll() {
-            return end.map_err(|error| {
+    while !setup.must_stop() && start.elapsed() < connector.timeout.mul_f32(0.9) {
+        if let Some(outcome) = pending.poll() {
+            return outcome.map_err(|error| {
                 Error::from(error).within(format_args!("connecting to rank {peer}"))
             });
         }
         std::thread::sleep(Duration::from_micros(200));
     }
-    Err(Error::Remote(format!("rank {peer}, at {}, did not answer", handle.address())))
+    let address = connector.handle(peer).address();
+    Err(Error::Remote(format!("rank {peer}, at {address}, did not answer")))
 }
 
 /// Adds 1 to the word at the start of `region`. It gives up before the other ranks do.

@@ -16,7 +16,7 @@ pub use fork::is_forked;
 pub(crate) use fork::keep_from_children;
 use parking_lot::Mutex;
 pub(crate) use poller::{Interest, Poller, Subscription, idle_backoff};
-pub(crate) use service::{CONTROL, RDMA, Task, TaskHandle, Waker, next_tick};
+pub(crate) use service::{CONTROL, RDMA, ServiceName, Task, TaskHandle, Waker, next_tick};
 pub(crate) use thread::Thread;
 pub use thread::panic_message;
 

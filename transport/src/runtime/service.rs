@@ -15,8 +15,8 @@ use super::thread::contain_panic;
 use super::{Interest, PerProcess, Poller, Subscription, Thread, is_forked};
 use crate::error::{Fault, Result};
 
-/// The thread for tasks that wait for no peer and no driver: the bootstrap trees, and reconnecting
-/// the net table's streams.
+/// The thread for tasks that wait for no peer and no driver: the bootstrap trees, reconnecting
+/// the net table's streams, and the requests of RDMA failover.
 pub(crate) const CONTROL: ServiceName = ServiceName("genever-control");
 /// The thread for tasks that call an RDMA driver, which can block for seconds. They never wait for a peer
 /// or call CUDA.

@@ -31,6 +31,7 @@ const ENGINE_STREAMS: usize = 2;
 const NET_STREAMS: usize = 4;
 
 const PREFIX: &str = "GENEVER_";
+const FAILOVER: &str = "GENEVER_FAILOVER";
 
 /// What `GENEVER_LINK` asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +109,7 @@ impl DropIn {
 pub struct Settings {
     /// NCCL's variables that have no field, by name, with the values that they count as. Most are for the
     /// RDMA links. `NCCL_HOSTID`, `NCCL_P2P_DISABLE` and `NCCL_P2P_LEVEL` say whose memory is mapped.
+    /// `GENEVER_FAILOVER` is here too, if it is `off`.
     pub rdma: BTreeMap<String, String>,
     /// False if `NCCL_NET_GDR_LEVEL` keeps NICs from GPU memory.
     pub gpu_direct: bool,
@@ -252,6 +254,18 @@ const VARIABLES: &[Variable] = &[
         },
     },
     Variable {
+        name: FAILOVER,
+        default: "`auto`",
+        meaning: "`auto`: on RDMA, traffic [leaves a port that fails](paths.md#rdma), and a rank's spare ports share long transfers. \
+                  `off`: a rank keeps to its port, and the job fails when the NIC's retries run out. One rank's `off` holds for its group.",
+        read: |settings, value| {
+            if choice(value, &[("auto", false), ("off", true)])? {
+                settings.rdma.insert(FAILOVER.to_owned(), "off".to_owned());
+            }
+            Ok(())
+        },
+    },
+    Variable {
         name: "GENEVER_TCP_STREAMS",
         default: "2 for the engine, 4 for the net table and the collectives",
         meaning: "TCP connections, 1 to 7, among which a long transfer or a backlog to one peer is shared. Each has a thread, \
@@ -376,6 +390,11 @@ impl Settings {
             }
         }
         Ok(settings)
+    }
+
+    /// Returns false if `GENEVER_FAILOVER=off` keeps each rank to one RDMA port.
+    pub(crate) fn fails_over(&self) -> bool {
+        !self.rdma.contains_key(FAILOVER)
     }
 
     /// The number of TCP streams over which the engine stripes transfers to one peer.

@@ -236,6 +236,10 @@ pub(crate) enum Purpose {
     QueuePairs = 9,
     /// Shows whether a path works. The listener passes it to the process's monitor of paths.
     Path = 10,
+    /// Halts an RDMA connection whose path has failed, or tells of a port that is down.
+    RdmaFailover = 11,
+    /// Takes the place of an RDMA byte stream.
+    StreamOverTcp = 12,
     /// Revokes a window that was passed. The number is its owner's key.
     Revoke = 16,
     /// Revokes a window that was mapped for stores. The number is its owner's key.

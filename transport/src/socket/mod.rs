@@ -28,6 +28,6 @@ pub(crate) use io::{is_shortage, receive_some, send_some};
 pub(crate) use listener::Accepted;
 pub use listener::Listener;
 pub(crate) use locality::LocalityProbe;
-pub(crate) use paths::shared_paths;
+pub(crate) use paths::{describe_slowness, shared_paths};
 pub(crate) use reconnecting::{DialTarget, ReconnectingSocket, ResumeToken};
 pub(crate) use shared::ListenerSlot;

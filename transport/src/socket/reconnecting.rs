@@ -126,6 +126,14 @@ impl ReconnectingSocket {
         }
     }
 
+    /// The accepting end of one connection, which nobody is to make again.
+    pub fn accepted(accepted: Accepted, timeout: Duration) -> Self {
+        let mut socket = Self::accepting(Some(timeout));
+        // Accepting can fail only for a socket that has a subscription.
+        let _ = socket.accept(accepted);
+        socket
+    }
+
     /// Has each reconnection logged under `name` in `span`, and counted by `count`.
     pub fn reporting(
         mut self,

@@ -45,7 +45,7 @@ impl Host {
     /// a rank to which all ports are equally near.
     ///
     /// The plan ignores the ports' state, so a port that fails moves only its own ranks.
-    fn assign_round(&self, gpus: &[Option<&PciDevice>], round: usize) -> Vec<Assignment> {
+    pub fn assign_round(&self, gpus: &[Option<&PciDevice>], round: usize) -> Vec<Assignment> {
         let nearest: Vec<_> = gpus.iter().map(|&gpu| self.nearest(gpu, &self.compute)).collect();
         let best: Vec<_> = gpus.iter().map(|&gpu| self.best_working(gpu)).collect();
         let mut planned_load = vec![0; self.ports.len()];

@@ -13,6 +13,7 @@ use super::paths::{self, PathInterface};
 use super::pci::{PciTree, SYSFS};
 use super::port::{self, Port};
 use super::seat::{Seat, VisibleGpu, launcher_local_rank};
+use super::spares::MAX_PORTS;
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
@@ -27,7 +28,7 @@ pub struct Device {
     pub speed_mbps: u32,
     /// Where listeners bind, with port 0.
     pub(crate) address: SocketAddr,
-    /// The host's interfaces over which TCP paths may lead. Empty if it has only one, and beside RDMA ports.
+    /// The host's interfaces over which TCP paths may lead. Empty if it has only one.
     pub(crate) interfaces: Arc<[PathInterface]>,
     pub(crate) port: Option<Port>,
 }
@@ -104,7 +105,8 @@ pub fn choose_device(
     }
     let gpu = gpu.map(VisibleGpu::read).transpose()?;
     let seat = Seat { gpu, local_rank: local_rank.or_else(launcher_local_rank) };
-    let device = topology.device(topology.host.assign(&seat).port)?;
+    let own = topology.host.assign(&seat).port;
+    let device = topology.with_spares(own, topology.host.partners(&seat, own))?;
     tracing::info!(
         gpu = seat.gpu.as_ref().map(|gpu| gpu.pci_address.as_str()),
         local_rank = seat.local_rank,
@@ -112,7 +114,7 @@ pub fn choose_device(
         "this rank takes {}",
         device.name
     );
-    Ok(device.clone())
+    Ok(device)
 }
 
 /// This host's devices, and what the choice among them rests on.
@@ -129,20 +131,33 @@ impl Topology {
         let Some((ports, host)) = rdma else { return Ok(Self::of_interfaces(sysfs, interfaces)) };
         // Ranks find each other over the best interface, whichever port they then use.
         let address = interfaces.devices[0].1;
-        let device = |port: Port| {
-            let nic = port.nic.properties();
-            let (pci_path, speed_mbps) = (nic.pci_path.clone(), nic.speed_mbps);
-            let name = port::device_name(&nic.name, nic.port);
-            Device {
-                name,
-                pci_path,
-                speed_mbps,
-                address,
-                interfaces: Arc::default(),
-                port: Some(port),
-            }
+        let for_paths: Arc<[_]> = paths::describe(sysfs, interfaces.for_paths).into();
+        let device = |port: Port| Device {
+            name: port.name(),
+            pci_path: port.nic.properties().pci_path.clone(),
+            speed_mbps: port.nic.properties().speed_mbps,
+            address,
+            interfaces: for_paths.clone(),
+            port: Some(port),
         };
-        Ok(Self { devices: ports.into_iter().map(device).collect(), host })
+        let bare = Self { devices: ports.into_iter().map(device).collect(), host };
+        let with_standbys = |device: &Device| {
+            let own = bare.host.ports.iter().position(|port| port.name == device.name);
+            own.map_or_else(|| Ok(device.clone()), |own| bare.with_spares(own, Vec::new()))
+        };
+        let devices = bare.devices.iter().map(with_standbys).collect::<Result<_>>()?;
+        Ok(Self { devices, host: bare.host })
+    }
+
+    /// Returns the device of port `own`. If that is an RDMA port, it comes with `partners` and with standbys.
+    fn with_spares(&self, own: usize, partners: Vec<usize>) -> Result<Device> {
+        let mut spares = self.host.standbys(own);
+        spares.sort_by_key(|port| partners.iter().position(|it| it == port).unwrap_or(usize::MAX));
+        spares.truncate(MAX_PORTS - 1);
+        let ports = spares.into_iter().filter_map(|port| self.device(port).ok()?.port.clone());
+        let device = self.device(own)?;
+        let port = device.port.as_ref().map(|it| it.with_spares(ports.collect(), partners.len()));
+        Ok(Device { port, ..device.clone() })
     }
 
     fn of_interfaces(sysfs: &Path, Selection { devices: selected, for_paths }: Selection) -> Self {

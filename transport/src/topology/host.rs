@@ -124,13 +124,18 @@ impl Host {
         main.into_iter().flat_map(members).collect()
     }
 
-    /// Returns those of `among` that are nearest to `gpu`. As in NCCL, all host bridges of one NUMA node
-    /// are equally near. A port that sysfs does not place is the farthest.
-    pub fn nearest(&self, gpu: Option<&PciDevice>, among: &[usize]) -> Vec<usize> {
-        let cost = |port: usize| match self.ports[port].distance(gpu) {
+    /// Returns a key that orders ports by their distance from `gpu`. As in NCCL, all host bridges of one NUMA
+    /// node are equally near. A port that sysfs does not place is the farthest.
+    pub fn cost(&self, gpu: Option<&PciDevice>, port: usize) -> (bool, Option<Distance>) {
+        match self.ports[port].distance(gpu) {
             Some(Distance::Node) => (false, Some(Distance::HostBridge)),
             distance => (distance.is_none(), distance),
-        };
+        }
+    }
+
+    /// Returns those of `among` that are nearest to `gpu`.
+    pub fn nearest(&self, gpu: Option<&PciDevice>, among: &[usize]) -> Vec<usize> {
+        let cost = |port: usize| self.cost(gpu, port);
         let least = among.iter().map(|&port| cost(port)).min();
         among.iter().copied().filter(|&port| Some(cost(port)) == least).collect()
     }

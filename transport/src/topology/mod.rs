@@ -2,7 +2,8 @@
 //!
 //! `pci` reads where devices are, and `interface` and `port` list the network's. `host` tells the compute
 //! ports from the others and numbers the rails. `assign` gives one to each `seat`. `device` joins these steps,
-//! and `merge` makes one device of several ports. `paths` says which interfaces may carry TCP traffic together.
+//! and `merge` makes one device of several ports. `paths` says which interfaces may carry TCP traffic together,
+//! and `spares` which further RDMA ports a rank may use.
 
 pub mod aside;
 mod assign;
@@ -15,6 +16,7 @@ mod paths;
 mod pci;
 mod port;
 mod seat;
+mod spares;
 pub mod survey;
 #[cfg(test)]
 mod tests;
@@ -26,3 +28,4 @@ pub(crate) use location::ProbePeers;
 pub(crate) use paths::PathInterface;
 pub(crate) use port::{Port, export_pages};
 pub use seat::launcher_local_rank;
+pub(crate) use spares::MAX_PORTS;

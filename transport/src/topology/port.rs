@@ -29,6 +29,10 @@ pub(crate) struct Port {
     pub crosses_rails: bool,
     /// Whether the NIC may access GPU memory.
     pub gpu_direct: bool,
+    /// The host's other ports that a group on this one may use, the best first.
+    pub spares: Arc<[Port]>,
+    /// How many of the first of those share its traffic. The others stand by.
+    pub partners: usize,
     /// Whether the user has been warned that a window in GPU memory could not be registered.
     has_staged: Arc<AtomicBool>,
 }
@@ -74,6 +78,8 @@ pub(super) fn discover(sysfs: &Path, settings: &Settings) -> Result<Option<(Vec<
         settings: rdma.clone(),
         crosses_rails,
         gpu_direct: settings.gpu_direct,
+        spares: Arc::default(),
+        partners: 0,
         has_staged: Arc::default(),
     };
     let ports = found.nics.into_iter().map(port).collect();
@@ -106,6 +112,11 @@ fn host_port(port: &ListedPort) -> HostPort {
 }
 
 impl Port {
+    /// The name of its [`Device`](super::Device).
+    pub fn name(&self) -> String {
+        device_name(&self.nic.properties().name, self.nic.properties().port)
+    }
+
     /// Chooses and logs the traffic class of a communicator. `asked` is its own class, or negative if it has none.
     pub fn traffic_class(&self, traffic: Traffic, asked: i32) -> Result<TrafficClass> {
         let class = self.settings.traffic_class(traffic, asked).or_else(|error| {
@@ -120,31 +131,22 @@ impl Port {
         Self { nic, ..self.clone() }
     }
 
-    /// Registers GPU memory through a dma-buf, else through nvidia-peermem. `None` means that it must
-    /// be staged; the reason is logged, as a warning for the port's first such window.
-    ///
-    /// # Safety
-    /// As for [`Nic::register`].
-    pub unsafe fn register_gpu(
-        &self,
-        context: &Context,
-        address: u64,
-        length: usize,
-        ordering: MemoryOrdering,
-    ) -> Option<Region> {
-        // SAFETY: passed on to the caller.
-        let region = unsafe { self.try_register_gpu(context, address, length, ordering) }?;
-        let report = |error: &_| {
-            if self.has_staged.swap(true, Ordering::Relaxed) {
-                tracing::info!("a window is staged through host memory: {error}");
-            } else {
-                tracing::warn!("a window is staged through host memory: {error}");
-            }
-        };
-        region.inspect_err(report).ok()
+    /// Returns this port with further ones, of which the first `partners` share its traffic.
+    pub(super) fn with_spares(&self, spares: Vec<Self>, partners: usize) -> Self {
+        let bare = |port| Self { spares: Arc::default(), partners: 0, ..port };
+        Self { spares: spares.into_iter().map(bare).collect(), partners, ..self.clone() }
     }
 
-    /// As [`Port::register_gpu`], but it leaves a refusal to the caller. `None` means that the settings keep
+    /// Logs why a window in GPU memory must be staged, as a warning for the port's first such window.
+    pub fn report_staging(&self, error: &genever_rdma::Error) {
+        if self.has_staged.swap(true, Ordering::Relaxed) {
+            tracing::info!("a window is staged through host memory: {error}");
+        } else {
+            tracing::warn!("a window is staged through host memory: {error}");
+        }
+    }
+
+    /// Registers GPU memory through a dma-buf, else through nvidia-peermem. `None` means that the settings keep
     /// the NIC from GPU memory.
     ///
     /// # Safety

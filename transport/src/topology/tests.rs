@@ -260,6 +260,33 @@ fn a_flat_vm_spreads_its_gpus_evenly() {
     assert_eq!(flat_vm(4).by_gpu(), ["ib0/0", "ib1/1", "ib2/2", "ib3/3"].repeat(2));
 }
 
+/// Returns the partners and then the standbys of the rank on a GPU.
+fn spares(machine: &Machine, gpu: usize) -> [Vec<String>; 2] {
+    let (host, seat) = (machine.host(), seat(&machine.gpus[gpu], gpu, machine.gpus.len(), None));
+    let own = host.assign(&seat).port;
+    let names = |ports: Vec<usize>| ports.iter().map(|&it| host.ports[it].name.clone()).collect();
+    [host.partners(&seat, own), host.standbys(own)].map(names)
+}
+
+#[test]
+fn a_neighbour_s_port_only_stands_by_and_the_nearest_comes_first() {
+    let [partners, standbys] = spares(&dgx_h100(CX6_ETHERNET, 100), 2);
+    assert!(partners.is_empty());
+    assert_eq!(standbys[..4], ["mlx5_5", "mlx5_0", "mlx5_3", "mlx5_6"]);
+    assert_eq!(spares(&pcie_server(), 0), [vec![], vec!["right"]]);
+    assert!((0..8).all(|gpu| spares(&flat_vm(8), gpu)[0].is_empty()));
+}
+
+#[test]
+fn ports_that_no_gpu_needs_share_the_traffic_of_one_gpu_each() {
+    let mut machine = Machine::new();
+    (0..2).for_each(|gpu| machine.gpu(&format!("00 00:0{gpu}.0"), -1));
+    (0..5).for_each(|nic| {
+        machine.nic(&format!("ib{nic}"), &format!("00 00:1{nic}.0"), -1, CX7_IB, 400)
+    });
+    assert_eq!([0, 1].map(|gpu| spares(&machine, gpu)[0].join(" ")), ["ib2 ib4", "ib3"]);
+}
+
 #[test]
 fn two_gpus_take_two_cards_before_both_ports_of_one() {
     let mut machine = Machine::new();

@@ -2,6 +2,9 @@
 //! and then both probe the path.
 //!
 //! If the TCP connection breaks first, the dialler reconnects and both ends start again with new queue pairs.
+//!
+//! The dialler's probe ends a moment before the other end's. A connection that may have to be halted is therefore
+//! used only when the accepting end has confirmed that it has kept its end.
 
 use std::io;
 use std::sync::Arc;
@@ -23,11 +26,50 @@ pub(crate) enum ConnectError {
     Socket { nic: Arc<Nic>, cause: io::Error },
     #[error("the peer reports: {0}")]
     Peer(String),
+    /// The same, if the cause is the peer's port.
+    #[error("the peer reports: {0}")]
+    PeerPort(String),
+    #[error("TCP does not reach the peer: {0}")]
+    Unreachable(io::Error),
     /// At the accepting end: the TCP connection broke. A dialler that is alive opens another.
     #[error("the peer's TCP connection broke before its address came")]
     Abandoned,
     #[error("the group is closing")]
     Closing,
+}
+
+impl ConnectError {
+    /// Returns true if a port is down, rather than set up wrongly.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::PeerPort(_)) || matches!(self, Self::Rdma(error) if error.is_outage())
+    }
+}
+
+/// How long an exchange waits for a port that is down, and for an address to resolve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// For as long as the peer can still learn the cause.
+    Full,
+    /// It gives up on an address soon enough for the group to try another link.
+    ForProbe,
+    /// It does not wait for a port, since another path can serve.
+    ForAddress,
+    /// It does not wait for a port, and tries an address for a second.
+    Hasty,
+}
+
+impl Patience {
+    pub fn waits_for_port(self) -> bool {
+        matches!(self, Self::Full | Self::ForProbe)
+    }
+
+    fn for_address(self, timeout: Duration) -> Duration {
+        match self {
+            Self::Full | Self::ForAddress => timeout.mul_f32(0.75),
+            Self::ForProbe => timeout / 4,
+            Self::Hasty => Duration::from_secs(1),
+        }
+    }
 }
 
 impl From<ConnectError> for Error {
@@ -43,13 +85,17 @@ impl From<ConnectError> for Error {
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Message {
-    is_error: u8,
+    kind: u8,
     body: [u8; size_of::<Address>()],
 }
 
 impl Message {
-    fn new(is_error: bool, bytes: &[u8]) -> Self {
-        let mut message = Self { is_error: is_error.into(), ..Self::new_zeroed() };
+    const ADDRESS: u8 = 0;
+    const ERROR: u8 = 1;
+    const OUTAGE: u8 = 2;
+
+    fn new(kind: u8, bytes: &[u8]) -> Self {
+        let mut message = Self { kind, ..Self::new_zeroed() };
         message.body.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
         message
     }
@@ -69,15 +115,17 @@ pub(crate) struct Exchange<T: Endpoint> {
     is_dialler: bool,
     nic: Arc<Nic>,
     options: ConnectOptions,
-    /// For how long each end tries to resolve the other's address. The dialler's applies to both.
-    patience: Duration,
-    /// For how long after its port went down this end waits for it.
-    outage_patience: Duration,
+    /// With addresses, the dialler's applies to both ends.
+    patience: Patience,
+    /// `GENEVER_TIMEOUT`.
+    timeout: Duration,
     /// The dialler has one once it has the list of ports, and the other end once it has the dialler's address.
     handshake: Option<Handshake<T>>,
     inbox: Box<Inbox>,
     received: usize,
     has_sent_address: bool,
+    /// At the dialler: its end, and what has come of the confirmation.
+    unconfirmed: Option<(T, [u8; 4], usize)>,
 }
 
 impl<T: Endpoint> Exchange<T> {
@@ -88,13 +136,10 @@ impl<T: Endpoint> Exchange<T> {
         target: DialTarget,
         timeout: Duration,
     ) -> Self {
-        // An end gives up before its peer does, so that the peer learns the cause.
         Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options, timeout)
-            .with_patience(timeout.mul_f32(0.75))
     }
 
-    /// Sets how long each end may try to resolve the other's address.
-    pub fn with_patience(self, patience: Duration) -> Self {
+    pub fn with_patience(self, patience: Patience) -> Self {
         Self { patience, ..self }
     }
 
@@ -104,10 +149,7 @@ impl<T: Endpoint> Exchange<T> {
         accepted: Accepted,
         timeout: Duration,
     ) -> Self {
-        let mut socket = ReconnectingSocket::accepting(Some(timeout));
-        // Accepting can fail only for a socket that has a subscription.
-        let _ = socket.accept(accepted);
-        Self::new(socket, false, nic, options, timeout)
+        Self::new(ReconnectingSocket::accepted(accepted, timeout), false, nic, options, timeout)
     }
 
     fn new(
@@ -122,18 +164,22 @@ impl<T: Endpoint> Exchange<T> {
             is_dialler,
             nic: nic.clone(),
             options,
-            patience: Duration::ZERO,
-            outage_patience: outage_patience(timeout),
+            patience: Patience::Full,
+            timeout,
             handshake: None,
             inbox: Box::new(Inbox::new_zeroed()),
             received: 0,
             has_sent_address: false,
+            unconfirmed: None,
         }
     }
 
     /// Returns the connection once data has crossed it. Do not call this again after that.
     pub fn poll(&mut self) -> Result<Option<T>, ConnectError> {
-        if self.handshake.is_none() && self.nic.is_worth_waiting_for(self.outage_patience) {
+        if self.handshake.is_none()
+            && self.patience.waits_for_port()
+            && self.nic.is_worth_waiting_for(outage_patience(self.timeout))
+        {
             return Ok(None);
         }
         if self.received < size_of::<Inbox>() && !self.receive_address()? {
@@ -145,6 +191,31 @@ impl<T: Endpoint> Exchange<T> {
         Ok(self.handshake.as_mut().map_or(Ok(None), Handshake::poll)?)
     }
 
+    /// At the dialler: as [`poll`](Self::poll), but it also waits for the number that the peer
+    /// [confirms](Self::confirm).
+    pub fn poll_confirmed(&mut self) -> Result<Option<(T, u32)>, ConnectError> {
+        if self.unconfirmed.is_none() {
+            self.unconfirmed = self.poll()?.map(|end| (end, [0; _], 0));
+        }
+        let Some((end, mut number, before)) = self.unconfirmed.take() else { return Ok(None) };
+        let more =
+            self.socket.receive(&mut number[before..]).map_err(|cause| self.failed(cause))?;
+        if before + more == number.len() {
+            return Ok(Some((end, u32::from_le_bytes(number))));
+        } else if self.socket.is_open() {
+            self.unconfirmed = Some((end, number, before + more));
+        } else {
+            (self.handshake, self.received) = (None, 0);
+        }
+        Ok(None)
+    }
+
+    /// At the accepting end: tells the dialler that its connection is kept under this number.
+    pub fn confirm(&mut self, number: u32) {
+        // A dialler that misses this starts again.
+        let _ = self.send(&number.to_le_bytes());
+    }
+
     /// Returns true once this end has the peer's address.
     fn receive_address(&mut self) -> Result<bool, ConnectError> {
         if !self.socket.is_open() && !self.reconnect()? {
@@ -153,18 +224,21 @@ impl<T: Endpoint> Exchange<T> {
         let rest = &mut self.inbox.as_mut_bytes()[self.received..];
         self.received += self.socket.receive(rest).map_err(|cause| self.failed(cause))?;
         if self.is_dialler && !self.has_sent_address && self.received >= size_of::<PortList>() {
+            let patience = self.patience.for_address(self.timeout);
             let handshake =
-                Handshake::dial_to(&self.nic, self.options, &self.inbox.ports, self.patience)?;
-            self.send(Message::new(false, handshake.address().as_bytes()).as_bytes())?;
+                Handshake::dial_to(&self.nic, self.options, &self.inbox.ports, patience)?;
+            self.send(Message::new(Message::ADDRESS, handshake.address().as_bytes()).as_bytes())?;
             (self.handshake, self.has_sent_address) = (Some(handshake), true);
         }
         if self.received < size_of::<Inbox>() {
             return Ok(false);
         }
-        let Message { is_error, body } = &self.inbox.message;
-        if *is_error != 0 {
-            let text = String::from_utf8_lossy(body);
-            return Err(ConnectError::Peer(text.trim_end_matches('\0').to_owned()));
+        let Message { kind, body } = &self.inbox.message;
+        let text = || String::from_utf8_lossy(body).trim_end_matches('\0').to_owned();
+        match *kind {
+            Message::ADDRESS => {}
+            Message::OUTAGE => return Err(ConnectError::PeerPort(text())),
+            _ => return Err(ConnectError::Peer(text())),
         }
         if let Some(handshake) = &mut self.handshake {
             handshake.begin_meeting(transmute_ref!(body))?;
@@ -192,8 +266,11 @@ impl<T: Endpoint> Exchange<T> {
     fn reply(&mut self) -> Result<bool, ConnectError> {
         let Some(address) = self.resolve().transpose() else { return Ok(false) };
         let reply = match &address {
-            Ok(address) => Message::new(false, address.as_bytes()),
-            Err(error) => Message::new(true, error.to_string().as_bytes()),
+            Ok(address) => Message::new(Message::ADDRESS, address.as_bytes()),
+            Err(error) => {
+                let kind = if error.is_outage() { Message::OUTAGE } else { Message::ERROR };
+                Message::new(kind, error.to_string().as_bytes())
+            }
         };
         self.send(reply.as_bytes())?;
         address?;

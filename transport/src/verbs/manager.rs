@@ -1,22 +1,29 @@
 //! A group's RDMA connections, made on the RDMA thread. Making one calls into Linux and can take seconds,
-//! which the dispatcher cannot spare.
+//! which the dispatcher cannot spare. What needs only TCP is done on the control thread, so that leaving a path
+//! never waits for that.
 
-use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use genever_rdma::{ConnectOptions, Endpoint, OneSided, RdmaStream, TrafficClass};
+use genever_rdma::{ConnectOptions, Endpoint, Nic, OneSided, RdmaStream, TrafficClass};
+use parking_lot::Mutex;
 
-use super::{ConnectError, Exchange, PortMonitor};
+use super::jobs::Jobs;
+use super::requests::Request;
+use super::{ConnectError, Exchange, Halt, PassiveEnds, Patience, Pending, PortMonitor, Progress};
 use crate::bootstrap::Setup;
 use crate::error::Result;
-use crate::runtime::{RDMA, Task, TaskHandle, Waker};
-use crate::socket::{Accepted, DialTarget, Handle, Purpose};
-use crate::topology::Port;
+use crate::runtime::{CONTROL, RDMA, TaskHandle};
+use crate::socket::{Accepted, DialTarget, Handle, Purpose, ReconnectingSocket};
+use crate::topology::{MAX_PORTS, Port};
 
-/// How often connections that are being made are polled.
-const POLL_PERIOD: Duration = Duration::from_micros(100);
 /// A probe that takes longer than this has met a path that drops data.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+/// The same for a path that has others to take its place.
+const HASTY_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A greeting's number is the index of the port that is called. With this bit, that port is not waited for.
+const NO_WAITING: u8 = 0x80;
 
 /// A kind of connection that a group makes.
 pub(crate) trait Role: Endpoint + 'static {
@@ -31,61 +38,109 @@ impl Role for RdmaStream {
     const PURPOSE: Purpose = Purpose::RdmaStream;
 }
 
-/// Takes a step toward one connection, and returns true if more are needed. It is given the group's passive
-/// ends, which only have to stay alive while peers use them.
-type Job = Box<dyn FnMut(&mut Vec<OneSided>) -> bool + Send>;
+/// This rank's end of a connection, with the number that the peer has given its own.
+pub(crate) type Dialled<T> = (T, u32);
 
-/// A connection that is being made.
-#[derive(Debug)]
-pub(crate) struct Pending<T>(Receiver<Result<T, ConnectError>>);
-
-impl<T> Pending<T> {
-    /// Returns the outcome, once. It never blocks.
-    pub fn poll(&self) -> Option<Result<T, ConnectError>> {
-        match self.0.try_recv() {
-            Ok(outcome) => Some(outcome),
-            Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Disconnected) => Some(Err(ConnectError::Closing)),
-        }
-    }
+/// The ranks that have connected to one of this rank's ports.
+#[derive(Debug, Default)]
+struct Callers {
+    ranks: BTreeSet<usize>,
+    /// Whether they have been told that it is down.
+    are_told: bool,
 }
 
 /// Asks the connection manager for connections, from any thread.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Connector {
-    pub port: Port,
+    /// The rank's own port, and then its spares.
+    pub ports: Vec<Port>,
+    pub passive_ends: Arc<PassiveEnds>,
+    /// `GENEVER_TIMEOUT`.
+    pub timeout: Duration,
+    /// By a peer and the index of its port: when it last said that the port is down.
+    pub(super) alarms: Arc<Mutex<BTreeMap<(usize, usize), Instant>>>,
     rank: usize,
-    timeout: Duration,
-    jobs: Sender<Job>,
-    waker: Waker,
+    /// By rank.
+    handles: Vec<Handle>,
+    /// By port.
+    callers: Mutex<[Callers; MAX_PORTS]>,
+    on_rdma: Jobs,
+    on_control: Jobs,
 }
 
 impl Connector {
-    /// Starts to connect to the peer that has `handle`.
-    pub fn dial<T: Role>(&self, handle: Handle, traffic_class: TrafficClass) -> Pending<T> {
-        self.start(self.exchange(handle, traffic_class))
+    pub fn handle(&self, peer: usize) -> &Handle {
+        &self.handles[peer]
     }
 
-    /// As [`dial`](Self::dial), but it gives up on an address soon enough for the group to try another link.
-    pub fn probe(&self, handle: Handle, traffic_class: TrafficClass) -> Pending<OneSided> {
-        self.start(self.exchange(handle, traffic_class).with_patience(self.timeout / 4))
+    fn target(&self, peer: usize, purpose: Purpose, number: u8) -> DialTarget {
+        DialTarget { handle: self.handles[peer], purpose, from: self.rank, number }
     }
 
-    fn exchange<T: Role>(&self, handle: Handle, traffic_class: TrafficClass) -> Exchange<T> {
-        let target = DialTarget { handle, purpose: T::PURPOSE, from: self.rank, number: 0 };
-        let options = ConnectOptions { traffic_class, ..self.options() };
-        Exchange::dial(&self.port.nic, options, target, self.timeout)
+    /// Starts to connect one of this rank's ports to one of a peer's. Both are given by index.
+    pub fn dial<T: Role>(
+        &self,
+        peer: usize,
+        (own, theirs): (usize, usize),
+        traffic_class: TrafficClass,
+        patience: Patience,
+    ) -> Pending<Dialled<T>> {
+        let number = theirs as u8 | if patience.waits_for_port() { 0 } else { NO_WAITING };
+        let mut options = ConnectOptions { traffic_class, ..self.options() };
+        if patience == Patience::Hasty {
+            options.deadline = options.deadline.min(HASTY_PROBE_TIMEOUT);
+        }
+        let target = self.target(peer, T::PURPOSE, number);
+        let mut exchange = Exchange::dial(&self.ports[own].nic, options, target, self.timeout)
+            .with_patience(patience);
+        self.on_rdma.start(move || exchange.poll_confirmed())
     }
 
-    fn start<T: Role>(&self, mut exchange: Exchange<T>) -> Pending<T> {
-        let (outcome, pending) = channel();
-        self.submit(Box::new(move |_| {
-            let Some(ended) = exchange.poll().transpose() else { return true };
-            // The receiver may have lost interest.
-            let _ = outcome.send(ended);
-            false
-        }));
-        Pending(pending)
+    /// Starts to open a TCP connection that takes the place of an RDMA byte stream.
+    pub fn dial_tcp(&self, peer: usize) -> Pending<ReconnectingSocket> {
+        let target = self.target(peer, Purpose::StreamOverTcp, 0);
+        let mut socket = Some(ReconnectingSocket::dialling(target, self.timeout));
+        self.on_control.start(move || {
+            let token = socket.as_mut().map_or(Ok(None), |socket| socket.reconnect(&[0; _]));
+            Ok(token.map_err(ConnectError::Unreachable)?.and_then(|_| socket.take()))
+        })
+    }
+
+    /// Asks a peer to halt its end of a connection, and to say how far that has got.
+    pub fn halt(&self, peer: usize, number: u32, when: Halt) -> Pending<Progress> {
+        let target = self.target(peer, Purpose::RdmaFailover, 0);
+        self.on_control.start(Request::Halt(number, when).send(target, self.timeout))
+    }
+
+    /// Tells the ranks that have connected to a port that it has gone down, once for each outage.
+    pub fn announce_outages(&self) {
+        for (index, (port, callers)) in self.ports.iter().zip(&mut *self.callers.lock()).enumerate()
+        {
+            let is_down = !callers.ranks.is_empty() && port.nic.fault().is_some();
+            if !std::mem::replace(&mut callers.are_told, is_down) && is_down {
+                for &peer in &callers.ranks {
+                    let target = self.target(peer, Purpose::RdmaFailover, 0);
+                    let mut poll = Request::PortDown(index).send(target, self.timeout);
+                    self.on_control.spawn(move || matches!(poll(), Ok(None)));
+                }
+            }
+        }
+    }
+
+    fn answer_request(&self, accepted: Accepted) {
+        let peer = accepted.hello.from.get() as usize;
+        let (ends, alarms) = (self.passive_ends.clone(), self.alarms.clone());
+        self.on_control.spawn(Request::answer(
+            accepted,
+            self.timeout,
+            move |request| match request {
+                Request::Halt(number, when) => ends.halt(number, when),
+                Request::PortDown(port) => {
+                    alarms.lock().insert((peer, port), Instant::now());
+                    Some(Progress::Unknown)
+                }
+            },
+        ));
     }
 
     /// Answers a peer that asks for an RDMA byte stream, and passes the stream to `connected`.
@@ -94,25 +149,52 @@ impl Connector {
         accepted: Accepted,
         connected: impl Fn(RdmaStream) + Send + 'static,
     ) {
-        self.answer(accepted, move |stream, _| connected(stream));
+        self.answer(accepted, move |stream, _| {
+            connected(stream);
+            0
+        });
     }
 
+    /// As [`answer_stream`](Self::answer_stream), for a peer that has called [`dial_tcp`](Self::dial_tcp).
+    pub fn answer_tcp(
+        &self,
+        accepted: Accepted,
+        connected: impl Fn(ReconnectingSocket) + Send + 'static,
+    ) {
+        let mut waiting = Some(ReconnectingSocket::accepted(accepted, self.timeout));
+        self.on_control.spawn(move || {
+            let opened = waiting.take_if(|socket| matches!(socket.reconnect(&[0; _]), Ok(Some(_))));
+            opened.into_iter().for_each(&connected);
+            waiting.as_ref().is_some_and(|socket| !socket.is_idle())
+        });
+    }
+
+    /// `connected` takes the end with its port, and returns a number for it.
     fn answer<T: Role>(
         &self,
         accepted: Accepted,
-        connected: impl Fn(T, &mut Vec<OneSided>) + Send + 'static,
+        connected: impl Fn(T, &Arc<Nic>) -> u32 + Send + 'static,
     ) {
-        let peer = accepted.hello.from.get();
-        let mut exchange = Exchange::answer(&self.port.nic, self.options(), accepted, self.timeout);
-        self.submit(Box::new(move |passive_ends| {
+        let peer = accepted.hello.from.get() as usize;
+        let number = ReconnectingSocket::number(&accepted.hello) as u8;
+        let index = usize::from(number & !NO_WAITING);
+        let Some(port) = self.ports.get(index).filter(|_| peer < self.handles.len()) else {
+            return;
+        };
+        self.callers.lock()[index].ranks.insert(peer);
+        let nic = port.nic.clone();
+        let patience = if number & NO_WAITING == 0 { Patience::Full } else { Patience::Hasty };
+        let mut exchange =
+            Exchange::answer(&nic, self.options(), accepted, self.timeout).with_patience(patience);
+        self.on_rdma.spawn(move || {
             match exchange.poll() {
                 Ok(None) => return true,
-                Ok(Some(end)) => connected(end, passive_ends),
+                Ok(Some(end)) => exchange.confirm(connected(end, &nic)),
                 // The peer meets the same error, and reports it.
                 Err(error) => tracing::info!(peer, "an incoming RDMA connection failed: {error}"),
             }
             false
-        }));
+        });
     }
 
     /// The probe gives up before the other ranks do, so that they learn the cause.
@@ -122,47 +204,58 @@ impl Connector {
             ..ConnectOptions::default()
         }
     }
-
-    fn submit(&self, job: Job) {
-        // If the manager has stopped, a pending connection says so.
-        let _ = self.jobs.send(job);
-        self.waker.wake();
-    }
 }
 
 /// Makes a group's connections and watches its port. Dropping it closes the passive ends.
 pub(crate) struct ConnectionManager {
-    pub connector: Connector,
-    _task: TaskHandle,
-    _monitor: PortMonitor,
+    pub connector: Arc<Connector>,
+    tasks: Vec<TaskHandle>,
+    monitor: PortMonitor,
 }
 
 impl ConnectionManager {
     /// Starts to answer the peers that connect for one-sided operations. `timeout` is `GENEVER_TIMEOUT`.
-    pub fn start(port: &Port, setup: &Setup, timeout: Duration) -> Result<Self> {
-        let task = TaskHandle::new(RDMA, setup.abort_handle().fault().clone(), setup.span.clone())?;
-        let (jobs, new_jobs) = channel();
-        task.start(RunJobs { new_jobs, jobs: Vec::new(), passive_ends: Vec::new() });
-        let connector =
-            Connector { port: port.clone(), rank: setup.rank, timeout, jobs, waker: task.waker() };
+    pub fn start(
+        port: &Port,
+        setup: &Setup,
+        handles: &[Handle],
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (on_rdma, rdma_task) = Jobs::new(RDMA, setup)?;
+        let (on_control, control_task) = Jobs::new(CONTROL, setup)?;
+        let connector = Arc::new(Connector {
+            ports: std::iter::once(port).chain(&*port.spares).cloned().collect(),
+            passive_ends: Arc::new(PassiveEnds::new(port.nic.clone())),
+            timeout,
+            alarms: Arc::default(),
+            rank: setup.rank,
+            handles: handles.to_vec(),
+            callers: Mutex::default(),
+            on_rdma,
+            on_control,
+        });
         let answerer = connector.clone();
         setup.bootstrap.accept(OneSided::PURPOSE, move |accepted| {
-            answerer.answer(accepted, |end, passive_ends| passive_ends.push(end));
+            let ends = answerer.passive_ends.clone();
+            answerer.answer(accepted, move |end, nic| ends.keep(end, nic));
         });
-        Ok(Self { connector, _task: task, _monitor: PortMonitor::start(&port.nic, setup)? })
+        let answerer = connector.clone();
+        setup.bootstrap.accept(Purpose::RdmaFailover, move |it| answerer.answer_request(it));
+        let monitor = PortMonitor::start(&port.nic, setup)?;
+        Ok(Self { connector, tasks: vec![rdma_task, control_task], monitor })
+    }
+
+    /// From now on, peers are told when a port goes down.
+    pub fn announce_outages(&self) {
+        let connector = self.connector.clone();
+        self.monitor.at_each_look(move || connector.announce_outages());
     }
 }
 
-struct RunJobs {
-    new_jobs: Receiver<Job>,
-    jobs: Vec<Job>,
-    passive_ends: Vec<OneSided>,
-}
-
-impl Task for RunJobs {
-    fn run(&mut self, _: Instant) -> Result<Option<Instant>> {
-        self.jobs.extend(self.new_jobs.try_iter());
-        self.jobs.retain_mut(|job| job(&mut self.passive_ends));
-        Ok((!self.jobs.is_empty()).then(|| Instant::now() + POLL_PERIOD))
+impl Drop for ConnectionManager {
+    fn drop(&mut self) {
+        // The jobs stop first, so that no end arrives afterwards.
+        self.tasks.clear();
+        self.connector.passive_ends.close();
     }
 }

@@ -5,10 +5,13 @@ use genever_rdma::{MemoryOrdering, Region, RemoteRegion, ZeroBasedRegion};
 use serde::{Deserialize, Serialize};
 use zerocopy::transmute;
 
+use crate::topology::MAX_PORTS;
+
 /// This rank's part of a window, registered with its NIC. Dropping it ends the NIC's access.
 pub(crate) enum NicRegion {
-    /// For verbs that the engine posts, which name bytes by address.
-    Verbs(Region),
+    /// For verbs that the engine posts, which name bytes by address. It has a region on the rank's own port, and
+    /// then either none or one on each port that shares the traffic.
+    Verbs(Vec<Region>),
     /// For WQEs that a ConnectX reads from the queues, which name bytes by offset.
     ZeroBased(ZeroBasedRegion),
 }
@@ -16,8 +19,9 @@ pub(crate) enum NicRegion {
 /// How a peer's NIC names one rank's part of a window.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum RemoteKey {
-    /// The bytes of a [`RemoteRegion`].
-    Verbs([u8; size_of::<RemoteRegion>()]),
+    /// The bytes of a [`RemoteRegion`], and its keys on the ports that share the traffic if it is registered
+    /// with those.
+    Verbs([u8; size_of::<RemoteRegion>()], Option<[u32; MAX_PORTS - 1]>),
     ZeroBased(ZeroBasedKey),
 }
 
@@ -46,7 +50,11 @@ impl ZeroBasedKey {
 impl NicRegion {
     pub fn remote_key(&self) -> RemoteKey {
         match self {
-            Self::Verbs(region) => RemoteKey::Verbs(transmute!(region.remote())),
+            Self::Verbs(regions) => {
+                let key = |spare: usize| regions.get(spare + 1).map_or(0, |it| it.remote().key());
+                let keys = (regions.len() > 1).then(|| std::array::from_fn(key));
+                RemoteKey::Verbs(transmute!(regions[0].remote()), keys)
+            }
             Self::ZeroBased(region) => {
                 RemoteKey::ZeroBased(ZeroBasedKey::new(region.remote_key(), region))
             }
@@ -66,7 +74,7 @@ impl RemoteKey {
     /// Returns the rkey, if WQEs must carry it.
     pub fn zero_based_key(self) -> Option<ZeroBasedKey> {
         match self {
-            Self::Verbs(_) => None,
+            Self::Verbs(..) => None,
             Self::ZeroBased(key) => Some(key),
         }
     }

@@ -7,7 +7,7 @@
 use genever_kernels::engine::{SINK_KEY, WindowEntry};
 use genever_rdma::{Region, RemoteRegion};
 
-use zerocopy::transmute_ref;
+use zerocopy::transmute;
 
 use super::{NicRegion, RemoteKey, ZeroBasedKey};
 use crate::error::{Error, Result};
@@ -107,10 +107,10 @@ impl WindowTable {
         slot.entry.as_ref().filter(|entry| entry.group == group)
     }
 
-    /// The verbs region of our own part of the window that `place` is in.
-    pub fn region(&self, group: u32, place: Place) -> Option<&Region> {
+    /// The verbs regions of our own part of the window that `place` is in, by port.
+    pub fn regions(&self, group: u32, place: Place) -> Option<&[Region]> {
         match self.entry(group, place.key)?.region.as_ref()? {
-            NicRegion::Verbs(region) => Some(region),
+            NicRegion::Verbs(regions) => Some(regions),
             NicRegion::ZeroBased(_) => None,
         }
     }
@@ -164,11 +164,14 @@ impl WindowTable {
 }
 
 impl Part {
-    /// The part as verbs name it, if its owner has registered it for those.
-    pub fn region(&self) -> Option<&RemoteRegion> {
-        match self.rkey.as_ref()? {
-            RemoteKey::Verbs(bytes) => Some(transmute_ref!(bytes)),
-            RemoteKey::ZeroBased(_) => None,
+    /// The part as verbs name it on its owner's port with this index, if it is registered there.
+    #[inline(always)]
+    pub fn region(&self, port: usize) -> Option<RemoteRegion> {
+        let Some(RemoteKey::Verbs(bytes, keys)) = &self.rkey else { return None };
+        let region: RemoteRegion = transmute!(*bytes);
+        match port.checked_sub(1) {
+            None => Some(region),
+            Some(spare) => keys.as_ref().map(|keys| region.with_key(keys[spare])),
         }
     }
 

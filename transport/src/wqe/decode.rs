@@ -63,6 +63,20 @@ impl Operation {
         }
     }
 
+    /// Returns `length` bytes of a put or a get, from byte `start` on. Other operations cannot be cut.
+    pub fn piece(self, start: u32, length: u32) -> Self {
+        let cut = |place: Place| place.after(start.into());
+        match self {
+            Self::Put { local, remote, .. } => {
+                Self::Put { local: cut(local), remote: cut(remote), length }
+            }
+            Self::Get { local, remote, .. } => {
+                Self::Get { local: cut(local), remote: cut(remote), length }
+            }
+            Self::PutInline { .. } | Self::Add { .. } => self,
+        }
+    }
+
     pub fn remote(self) -> Place {
         let (Self::Put { remote, .. }
         | Self::PutInline { remote, .. }

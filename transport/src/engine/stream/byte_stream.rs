@@ -3,13 +3,22 @@
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 
-use crate::socket::ReconnectingSocket;
+use super::legs::Leg;
+use crate::error::Result;
+use crate::runtime::Subscription;
+use crate::socket::{ReconnectingSocket, ResumeToken};
 
-/// A reliable, ordered, full-duplex byte stream. Moving no bytes means "not now"; its end is an error.
+/// A reliable, ordered, full-duplex byte stream. Moving no bytes means "not now". Unless the stream can resume, its
+/// end is an error.
 pub(super) trait ByteStream: Send {
     /// The socket whose events concern the stream, if it keeps the same one for its whole life.
     fn socket(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// Has the stream's events reported to `subscription`.
+    fn subscribe(&mut self, subscription: &Subscription) -> Result<()> {
+        self.socket().map_or(Ok(()), |socket| subscription.add(socket))
     }
 
     /// The stream as a TCP connection, which can break and reconnect.
@@ -17,9 +26,28 @@ pub(super) trait ByteStream: Send {
         None
     }
 
-    /// Returns true once the stream is connected. Only then may it be used.
-    fn is_ready(&mut self) -> io::Result<bool> {
-        Ok(true)
+    /// At the target of a stream that has legs: those that the initiator has made, and not used yet.
+    fn offered_legs(&mut self) -> Option<&mut Vec<Leg>> {
+        None
+    }
+
+    /// Returns true if bytes move only after [`ByteStream::resume`]. `is_needed` tells whether this end waits for
+    /// the other.
+    fn is_down(&mut self, _is_needed: &dyn Fn() -> bool) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Takes a step toward going on. Once the ends have exchanged their tokens, this returns the peer's.
+    fn resume(&mut self, _mine: &ResumeToken, _is_needed: bool) -> io::Result<Option<ResumeToken>> {
+        Ok(None)
+    }
+
+    /// Ends the connection of a stream that can resume.
+    fn hang_up(&mut self) {}
+
+    /// Returns true if there is neither a connection nor an attempt at one.
+    fn is_idle(&self) -> bool {
+        false
     }
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize>;
@@ -40,8 +68,28 @@ pub(super) trait ByteStream: Send {
 
 /// A TCP connection. It moves no bytes while it is down, and its end is no error.
 impl ByteStream for ReconnectingSocket {
+    fn subscribe(&mut self, subscription: &Subscription) -> Result<()> {
+        self.subscribe_with_timer(subscription.clone())
+    }
+
     fn reconnecting(&mut self) -> Option<&mut ReconnectingSocket> {
         Some(self)
+    }
+
+    fn is_down(&mut self, _: &dyn Fn() -> bool) -> io::Result<bool> {
+        Ok(!self.is_open())
+    }
+
+    fn resume(&mut self, mine: &ResumeToken, is_needed: bool) -> io::Result<Option<ResumeToken>> {
+        if is_needed || !self.is_idle() { self.reconnect(mine) } else { Ok(None) }
+    }
+
+    fn hang_up(&mut self) {
+        self.close();
+    }
+
+    fn is_idle(&self) -> bool {
+        self.is_idle()
     }
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {

@@ -11,8 +11,8 @@ use tracing::{Span, info_span};
 use super::byte_stream::ByteStream;
 use super::frame::{self, Position};
 use super::inbox::Inbox;
+use super::legs::{Answering, Dialling, Pipe};
 use super::outbox::Outbox;
-use super::rdma::RdmaByteStream;
 use super::roles::{Initiator, Target};
 use super::shm::ShmRing;
 use super::{OperationReceiver, Staging};
@@ -22,6 +22,7 @@ use crate::error::{During, Error, Result};
 use crate::ranks::Member;
 use crate::runtime::Subscription;
 use crate::socket::{Accepted, BlackHole, DialTarget, Purpose, ReconnectingSocket};
+use crate::verbs::PassiveEnds;
 use crate::window::WindowTable;
 use crate::wqe::AccessError;
 
@@ -70,6 +71,13 @@ pub(super) enum Role {
     Target(Target),
 }
 
+impl Role {
+    /// An initiator dials only for its operations' sake: the peer may have closed in order.
+    fn is_waiting(&self) -> bool {
+        matches!(self, Self::Initiator(role) if !role.is_idle())
+    }
+}
+
 pub(crate) struct Connection {
     member: Member,
     /// The peer, as messages name it.
@@ -105,9 +113,7 @@ impl Connection {
                 let hello = handle.hello(Purpose::Stream, member.rank, number as u32);
                 ShmRing::open(routing, &handle, hello).map(boxed)
             }
-            EngineLink::Verbs(link) => {
-                Ok(boxed(RdmaByteStream::Connecting(link.connector.dial(handle, class))))
-            }
+            EngineLink::Verbs(paths) => Ok(boxed(Dialling::new(paths, class))),
             EngineLink::Tcp => {
                 name = format!("{name} at {}", handle.address());
                 let (from, to) = (member.rank, peer.rank);
@@ -161,17 +167,19 @@ impl Connection {
             // The initiator notices a silent host. Only this end can notice that the data of gets is lost.
             _ => (boxed(ReconnectingSocket::accepting(Some(timeout))), Some(arrival)),
         };
-        Ok(Self { arrival, ..Self::target(member, group, peer, number, stream) })
+        Ok(Self { arrival, ..Self::target(member, group, peer, number, stream, None) })
     }
 
-    /// Takes an RDMA byte stream that `peer` opened.
-    pub fn accept_rdma(
+    /// Takes a leg that `peer` has made on the `verbs` link. `nic_adds` is given if peers' NICs add to this rank's
+    /// signals too.
+    pub fn accept_leg(
         member: Member,
         group: &Span,
         peer: usize,
-        stream: genever_rdma::RdmaStream,
+        pipe: Pipe,
+        nic_adds: Option<Arc<PassiveEnds>>,
     ) -> Self {
-        Self::target(member, group, peer, 0, boxed(RdmaByteStream::Open(Box::new(stream))))
+        Self::target(member, group, peer, 0, boxed(Answering::new(pipe)), nic_adds)
     }
 
     fn target(
@@ -180,9 +188,10 @@ impl Connection {
         peer: usize,
         number: usize,
         stream: Box<dyn ByteStream>,
+        nic_adds: Option<Arc<PassiveEnds>>,
     ) -> Self {
         let span = info_span!(parent: group, "connection", peer);
-        let role = Role::Target(Target::new(member, peer, span));
+        let role = Role::Target(Target::new(member, peer, span).beside(nic_adds));
         Self::new(member, format!("rank {peer}"), number, stream, role)
     }
 
@@ -219,12 +228,7 @@ impl Connection {
 
     /// Reports the connection's events to `subscription`.
     pub fn subscribe(&mut self, subscription: Subscription) -> Result<()> {
-        if let Some(socket) = self.stream.socket() {
-            subscription.add(socket)?;
-        }
-        if let Some(socket) = self.stream.reconnecting() {
-            socket.subscribe_with_timer(subscription.clone())?;
-        }
+        self.stream.subscribe(&subscription)?;
         self.subscription = Some(subscription);
         let arrival = self.arrival.take();
         self.answer(arrival)
@@ -232,15 +236,18 @@ impl Connection {
 
     /// Whether `other` is this one, made again.
     pub fn is_resumed_by(&mut self, other: &Self) -> bool {
-        let is_target = matches!(self.role, Role::Target(_));
+        let are_targets = matches!((&self.role, &other.role), (Role::Target(_), Role::Target(_)));
         (self.member, self.number, &self.name) == (other.member, other.number, &other.name)
-            && is_target
-            && other.arrival.is_some()
-            && self.stream.reconnecting().is_some()
+            && are_targets
+            && (other.arrival.is_some() && self.stream.reconnecting().is_some()
+                || self.stream.offered_legs().is_some())
     }
 
-    /// Goes on over the socket of `other`, for which [`Connection::is_resumed_by`] holds.
-    pub fn resume(&mut self, other: Self) -> Result<()> {
+    /// Goes on over the socket or the leg of `other`, for which [`Connection::is_resumed_by`] holds.
+    pub fn resume(&mut self, mut other: Self) -> Result<()> {
+        if let Some((legs, new)) = self.stream.offered_legs().zip(other.stream.offered_legs()) {
+            legs.append(new);
+        }
         self.answer(other.arrival)
     }
 
@@ -256,17 +263,18 @@ impl Connection {
         self.inbox.signalled = true;
     }
 
-    /// Whether the connection can be forgotten. A target on TCP never can: if its initiator came back,
+    /// Whether the connection can be forgotten. A target that can resume never can: if its initiator came back,
     /// a new one would apply operations a second time.
     pub fn is_finished(&mut self) -> bool {
         self.closed.is_some()
-            && (matches!(self.role, Role::Initiator(_)) || self.stream.reconnecting().is_none())
+            && (matches!(self.role, Role::Initiator(_))
+                || self.stream.reconnecting().is_none() && self.stream.offered_legs().is_none())
     }
 
     /// Whether the peer waits for something that this end has yet to send.
     pub fn owes_reply(&mut self) -> bool {
         let Role::Target(target) = &self.role else { return false };
-        self.stream.reconnecting().is_none_or(|socket| !socket.is_idle())
+        !self.stream.is_idle()
             && (target.owes_reply() || !self.outbox.is_empty() || self.stream.holds_bytes())
     }
 
@@ -277,14 +285,11 @@ impl Connection {
     }
 
     fn turn(&mut self, resources: &mut Resources) -> Result<bool, StreamError> {
-        if self.stream.reconnecting().is_some_and(|socket| !socket.is_open()) {
+        if self.stream.is_down(&|| self.role.is_waiting())? {
             return self.reconnect(resources);
         }
         let Self { member, stream, inbox, outbox, .. } = self;
         let (member, stream) = (*member, stream.as_mut());
-        if !stream.is_ready()? {
-            return Ok(false);
-        }
         // In each role, what is urgent comes first: new operations, or their arrival.
         let moved = match &mut self.role {
             Role::Initiator(role) => {
@@ -313,22 +318,16 @@ impl Connection {
         Ok(moved || stream.reconnecting().is_some_and(|socket| !socket.is_open()))
     }
 
-    /// The turn of a TCP connection that is down.
+    /// The turn of a connection that is down.
     fn reconnect(&mut self, resources: &mut Resources) -> Result<bool, StreamError> {
         let mine = self.stop(resources)?;
-        // An initiator dials only for its operations' sake: the peer may have closed in order.
-        let (settled, is_needed) = match &mut self.role {
-            Role::Initiator(role) => (role.settle(resources.copy_queue), !role.is_idle()),
-            Role::Target(role) => (role.settle(resources.copy_queue), false),
+        let settled = match &mut self.role {
+            Role::Initiator(role) => role.settle(resources.copy_queue),
+            Role::Target(role) => role.settle(resources.copy_queue),
         };
-        let Some(socket) =
-            self.stream.reconnecting().filter(|socket| is_needed || !socket.is_idle())
-        else {
-            return Ok(settled);
-        };
-        match socket.reconnect(&mine.encode())? {
+        match self.stream.resume(&mine.encode(), self.role.is_waiting())? {
             None => return Ok(settled),
-            Some(_) if self.closed.is_some() => socket.close(),
+            Some(_) if self.closed.is_some() => self.stream.hang_up(),
             Some(theirs) => self.go_on(Position::decode(theirs))?,
         }
         Ok(true)
@@ -385,9 +384,7 @@ impl Connection {
             StreamError::Engine(error) => return Err(error),
         };
         self.closed = Some(if is_black_hole { Position::BLACK_HOLE } else { Position::ENDED });
-        if let Some(socket) = self.stream.reconnecting() {
-            socket.close();
-        }
+        self.stream.hang_up();
         match &mut self.role {
             Role::Initiator(initiator) => {
                 // A peer's last acknowledgement and its closing arrive together.

@@ -5,7 +5,7 @@
 //! completion means that the bytes have landed. Bytes pass through pinned staging blocks, where the
 //! engine kernel fills or empties one while the socket works on another.
 //!
-//! When a TCP connection has been made again, each end goes on at the byte where the other's last
+//! When a connection has been made again, on the same path or another, each end goes on at the byte where the other's last
 //! one ended. So nothing is applied twice. The bytes are read from their windows again, where they
 //! must stay until their operation completes.
 
@@ -15,15 +15,16 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod inbox;
+mod legs;
 mod operations;
 mod outbox;
-mod rdma;
 mod roles;
 mod shm;
 mod staging;
 
 pub(super) use connection::{Connection, Resources};
 pub(super) use frame::Stripes;
+pub(super) use legs::Pipe;
 pub(super) use operations::{OperationReceiver, OperationSender};
 pub(super) use staging::Staging;
 

@@ -1,6 +1,7 @@
 //! The two ends of a stream's protocol, without I/O and staging.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::connection::StreamError;
 use super::frame::{Frame, Payload, Position, Span, Stripes};
@@ -8,9 +9,12 @@ use super::inbox::Reader;
 use super::operations::{OperationReceiver, WINDOW};
 use super::outbox::{Body, Writer};
 use crate::engine::CopyQueue;
+use crate::error::Result;
+use crate::memory::Address;
 use crate::ranks::Member;
+use crate::verbs::PassiveEnds;
 use crate::window::WindowTable;
-use crate::wqe::{AccessError, Operation};
+use crate::wqe::{AccessError, Operation, Place};
 
 /// Counts the operations that have been handed to the copy queue, and how many of them have taken effect.
 #[derive(Debug, Default)]
@@ -183,6 +187,8 @@ pub(super) struct Target {
     applied: Completions,
     acknowledged: u64,
     refusal: Rejection,
+    /// Set if peers' NICs add to this rank's signals too.
+    nic_adds: Option<Arc<PassiveEnds>>,
 }
 
 /// After a refusal nothing is applied, since a later signal would vouch for bytes that never landed.
@@ -206,7 +212,36 @@ impl Target {
             applied: Completions::default(),
             acknowledged: 0,
             refusal: Rejection::None,
+            nic_adds: None,
         }
+    }
+
+    /// Returns this target, with adds that are atomic against those which come through `nic_adds`.
+    pub fn beside(self, nic_adds: Option<Arc<PassiveEnds>>) -> Self {
+        Self { nic_adds, ..self }
+    }
+
+    /// Adds to the aligned word at `place`, which is at `address`, after all earlier operations.
+    #[inline(always)]
+    fn add(
+        &self,
+        (place, address): (Place, Address),
+        addend: u64,
+        copy_queue: &mut CopyQueue,
+        windows: &WindowTable,
+    ) -> Result<()> {
+        // SAFETY: the value is aligned, and its window outlasts the copy queue's work on it.
+        let add = |copy_queue: &mut CopyQueue| unsafe { copy_queue.add_to_own(address, addend) };
+        let Some(nic_adds) = &self.nic_adds else { return add(copy_queue) };
+        let part = windows.part(self.member.group, self.member.rank, place, 8);
+        let Some(region) = part.ok().and_then(|part| part.region(0)) else {
+            return add(copy_queue);
+        };
+        copy_queue.wait(copy_queue.ticket())?;
+        nic_adds.add((&region, place.offset), addend, || {
+            add(copy_queue)?;
+            copy_queue.wait(copy_queue.ticket())
+        })
     }
 
     /// Notes what has taken effect. Returns whether there is more to acknowledge.
@@ -276,8 +311,7 @@ impl Reader for Target {
         match (own, frame) {
             (Err(miss), _) => self.refuse(span, miss),
             (Ok(address), Frame::Add { addend, .. }) => {
-                // SAFETY: the value is aligned, and its window outlasts the copy queue's work on it.
-                unsafe { copy_queue.add_to_own(address, addend)? };
+                self.add((span.place, address), addend, copy_queue, windows)?;
                 self.applied.handed_over += 1;
             }
             (Ok(_), Frame::Get(_)) => {

@@ -26,6 +26,7 @@ pub(super) use addresses::{PathAddresses, listen_on_paths};
 pub(crate) use monitor::shared_paths;
 pub(super) use monitor::{Monitor, Placement};
 pub(super) use pairing::Route;
+pub(crate) use peer::describe_slowness;
 #[cfg(any(test, fuzzing))]
 pub(super) use probe::NoticeReader;
 

@@ -379,6 +379,6 @@ impl PeerPaths {
     }
 }
 
-fn describe_slowness(part: f64) -> String {
+pub(crate) fn describe_slowness(part: f64) -> String {
     format!("{:.0}% of the best path's speed", 100.0 * part)
 }

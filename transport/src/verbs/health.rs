@@ -1,0 +1,109 @@
+//! When an RDMA path that has failed is tried again. A connection that passes its probe shows that it works.
+
+use std::time::{Duration, Instant};
+
+/// The pause before a path is tried again. It doubles with each failure, so that a link that flaps does not drag
+/// the traffic back and forth.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// The failures of a path that has worked for this long are forgotten.
+const STABLE: Duration = Duration::from_secs(60);
+
+/// Why a path does not work.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Outage {
+    #[error("this host's port has no link")]
+    OwnPort,
+    #[error("the peer's port has no link")]
+    PeerPort,
+    #[error("nothing answers")]
+    Silence,
+    #[error("{0}")]
+    Error(String),
+}
+
+impl Outage {
+    pub fn of(error: &impl std::fmt::Display) -> Self {
+        Self::Error(error.to_string())
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Health {
+    /// While the path is down: why, and when it may be tried.
+    down: Option<(Outage, Instant)>,
+    /// When it last began to work.
+    worked: Option<Instant>,
+    pause: Duration,
+}
+
+impl Health {
+    pub fn outage(&self) -> Option<&Outage> {
+        self.down.as_ref().map(|(outage, _)| outage)
+    }
+
+    pub fn has_ever_worked(&self) -> bool {
+        self.worked.is_some()
+    }
+
+    /// Records a failure. Returns true if the path was not known to be down.
+    pub fn fail(&mut self, outage: Outage, now: Instant) -> bool {
+        if self.down.is_some() {
+            return false;
+        }
+        if self.worked.is_some_and(|since| now - since >= STABLE) {
+            self.pause = Duration::ZERO;
+        }
+        self.down = Some((outage, now + self.lengthen_pause()));
+        true
+    }
+
+    /// Returns true if the caller is to try the path, which is down. Nobody else is for a while.
+    pub fn claim_retry(&mut self, now: Instant) -> bool {
+        let Some((outage, _)) = self.down.take_if(|(_, due)| now >= *due) else { return false };
+        self.down = Some((outage, now + self.pause));
+        true
+    }
+
+    /// Records that a retry has failed.
+    pub fn fail_again(&mut self, now: Instant) {
+        let pause = self.lengthen_pause();
+        self.down.iter_mut().for_each(|(_, due)| *due = now + pause);
+    }
+
+    /// Records that a connection has been made. Returns true if the path was down.
+    pub fn confirm(&mut self, now: Instant) -> bool {
+        let was_down = self.down.take().is_some();
+        if was_down || self.worked.is_none() {
+            self.worked = Some(now);
+        }
+        was_down
+    }
+
+    fn lengthen_pause(&mut self) -> Duration {
+        self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.pause
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_that_flaps_is_tried_later_each_time() {
+        let (mut health, mut now) = (Health::default(), Instant::now());
+        health.confirm(now);
+        let seconds_to_return = |worked_for: u64| {
+            now += Duration::from_secs(worked_for);
+            assert!(health.fail(Outage::Silence, now) && !health.fail(Outage::OwnPort, now));
+            let failed = now;
+            while !health.claim_retry(now) {
+                now += Duration::from_secs(1);
+            }
+            assert!(!health.claim_retry(now) && health.confirm(now));
+            (now - failed).as_secs()
+        };
+        assert_eq!([0, 0, 0, 0, 0, 0, 60].map(seconds_to_return), [1, 2, 4, 8, 16, 16, 1]);
+    }
+}
