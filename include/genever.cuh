@@ -1,4 +1,5 @@
 // Genever's device API: put, get, signal, wait, flush and barrier, from inside a kernel.
+// genever/port.cuh adds the receiving and sending of packets.
 //
 // It posts the same mlx5 work requests (WQEs) as NCCL's device code, so one binary runs on every link. The
 // one exception is a signal with at most 64 bytes of data, which may be stored directly to a peer whose
@@ -19,6 +20,7 @@
 
 #include "genever.h"
 #include "genever/direct.cuh"
+#include "genever/port.cuh"
 #include "genever/team.cuh"
 
 namespace genever {

@@ -1,5 +1,5 @@
 /* Genever's C API: connect ranks, register windows, and get the handle that kernels pass to
- * genever.cuh. It needs no NCCL. Link with -lnccl_net_genever.
+ * genever.cuh. It also opens packet ports. It needs no NCCL. Link with -lnccl_net_genever.
  *
  * A call marked "collective" must be made by every rank, in the same order. If it fails on one rank
  * it fails on all. The exceptions are errors that are found before the ranks communicate, which only
@@ -20,6 +20,16 @@ typedef struct genever_device {
 /* The device-side handle of a window, which is a buffer that every rank has registered. Kernels put a
  * pointer to it in a genever::Place. Host code must not dereference that pointer. */
 typedef struct genever_device_window genever_device_window;
+
+/* The handle of a packet port, which a kernel receives by value and from which it constructs a
+ * genever::PortQueue. A kernel may read `queues`, `slots`, `send_slots` and `max_bytes`. The other fields
+ * are private. */
+typedef struct genever_port_device {
+  void* rings;
+  unsigned long long* status;
+  unsigned long long timeout_ns;
+  unsigned queues, slots, send_slots, max_bytes, stride, unused;
+} genever_port_device;
 
 #ifndef __CUDACC_RTC__
 #include <stddef.h>
@@ -71,6 +81,11 @@ genever_result genever_close(genever_endpoint* endpoint);
 genever_result genever_window_allocate(genever_endpoint* endpoint, size_t bytes, void** memory,
                                        genever_window** window);
 
+/* Collective. As genever_window_allocate, in pinned host memory that kernels and the CPU reach at the same
+ * address. A put to one's own rank then copies between the host and the GPU. */
+genever_result genever_window_allocate_host(genever_endpoint* endpoint, size_t bytes, void** memory,
+                                            genever_window** window);
+
 /* Collective. Registers memory from cuMemCreate or ncclMemAlloc, which must outlive the window. On the
  * mlx5 link, its address must be a multiple of the host's page size. */
 genever_result genever_window_register(genever_endpoint* endpoint, void* memory, size_t bytes,
@@ -87,6 +102,62 @@ genever_result genever_window_close(genever_window* window);
  * If none are reserved, it is an ordinary non-blocking stream. The caller destroys it with
  * cudaStreamDestroy. */
 genever_result genever_compute_stream_create(void** stream);
+
+/* A packet port receives and sends UDP datagrams or Ethernet frames for kernels. It needs no endpoint. */
+typedef struct genever_port genever_port;
+
+/* What to open. Zero the structure first: a field that is 0 or null takes its default. */
+typedef struct genever_port_options {
+  /* The UDP address to bind, such as "192.0.2.1:5000" or "[2001:db8::1]:5000". A multicast group is joined,
+   * and port 0 takes a free one. Null opens a port of whole frames, which needs CAP_NET_RAW. */
+  const char* address;
+  /* The only interface to use. A port of frames needs one. */
+  const char* interface;
+  /* Which frames to take: what `tcpdump -ddd EXPRESSION` prints. By default all. */
+  const char* filter;
+  size_t socket_bytes; /* The socket's buffer, for each queue: 4 MiB. */
+  unsigned queues;     /* Each has a CPU thread, and Linux hashes each flow to one: 1. */
+  unsigned slots;      /* The packets in a receive ring, a power of two: 4096. */
+  unsigned send_slots; /* The packets in a send ring, a power of two. With 0 the port cannot send. */
+  unsigned max_bytes;  /* A longer packet is truncated and flagged: 2048. */
+  unsigned gro;        /* If 1, Linux may hand over many datagrams at once, and counts their loss as one. */
+  unsigned promiscuous; /* If 1, a port of frames also takes those for other Ethernet addresses. */
+  unsigned long long reserved[4];
+} genever_port_options;
+
+/* What all queues of a port have done since it was opened. */
+typedef struct genever_port_counts {
+  unsigned long long received, received_bytes; /* Put into a receive ring. */
+  unsigned long long truncated, released;      /* Of those: longer than max_bytes, and given back. */
+  unsigned long long dropped_ring;             /* Lost because kernels had not released enough. */
+  unsigned long long dropped_socket;           /* Lost because the socket's buffer was full. */
+  unsigned long long sent, sent_bytes;         /* Handed to Linux. */
+  unsigned long long send_errors;              /* Refused by Linux. */
+  unsigned long long reserved[7];
+} genever_port_counts;
+
+/* Opens a port for the calling thread's current GPU. It allocates memory, and so may wait for running
+ * kernels: open all ports before launching a resident one. */
+genever_result genever_port_open(const genever_port_options* options, genever_port** port);
+
+/* Gets the handle to pass to kernels. It is valid until the port is closed. Without a GPU this fails. */
+genever_result genever_port_get_device(genever_port* port, genever_port_device* device);
+
+/* Gets the number of the UDP port that is bound. */
+genever_result genever_port_get_number(genever_port* port, unsigned* number);
+
+genever_result genever_port_get_counts(genever_port* port, genever_port_counts* counts);
+
+/* Returns an error if the port, or a kernel's operation on it, has failed. An abort is no failure. */
+genever_result genever_port_check(genever_port* port);
+
+/* Makes all current and future operations of kernels on this port return false. This is how a resident
+ * kernel is stopped. Any thread may call it. */
+genever_result genever_port_abort(genever_port* port);
+
+/* Sends what kernels have left in the send rings, and closes the port, which no kernel may still use. It
+ * frees memory, and so may wait for other kernels. Null is allowed. */
+genever_result genever_port_close(genever_port* port);
 
 /* Returns the message of this thread's last failed call. It is valid until the thread's next failure. */
 const char* genever_last_error(void);

@@ -19,6 +19,10 @@ C_TYPES = {
     "*const c_void": ["const void*"],
     "*mut c_void": ["void*"],
     "*mut Handle": ["genever_device*"],
+    "*mut DeviceHandle": ["genever_port_device*"],
+    "*const Options": ["const genever_port_options*"],
+    "*mut Counts": ["genever_port_counts*"],
+    "*mut c_uint": ["unsigned*"],
     "*mut RawStream": ["void**"],
     # Rust holds an address in GPU memory as a number.
     "*mut u64": ["void**", "const genever_device_window**"],

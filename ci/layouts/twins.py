@@ -15,6 +15,7 @@ CUDA_SOURCES = [
     "engine/jobs.cuh",
     "collective/short_job.cuh",
     "collective/pair_job.cuh",
+    "packets.cu",
     "probe.cu",
     "traffic.cu",
 ]
@@ -24,10 +25,20 @@ STRUCTURES = {
     "kernels/src/channel.rs": "",
     "kernels/src/collective": "collective",
     "kernels/src/engine": "engine",
+    "kernels/src/port": "detail::port",
     "kernels/src/probe.rs": "",
     "kernels/src/traffic.rs": "",
+    "plugin/src/port.rs": "",
 }
-OTHER_NAMES = {"::Handle": "::genever_device"}
+OTHER_NAMES = {
+    "::Handle": "::genever_device",
+    "::Options": "::genever_port_options",
+    "::Counts": "::genever_port_counts",
+    "detail::port::Handle": "::genever_port_device",
+    "detail::port::Address": "PortAddress",
+    "detail::port::Header": "PortPacket",
+    "detail::port::PacketCheck": "::PacketCheck",
+}
 # A last field that stands for the padding which `align` gives the Rust structure.
 PADDING = {"engine::Mailbox": "unused", "engine::Command": "unused"}
 
@@ -43,6 +54,7 @@ ENUMS = [
 # Enums whose numbers Rust spells out: where, the CUDA enum, and a pattern for each name and number.
 NUMBERINGS = [
     ("kernels/src/channel.rs", "detail::Failure", r"^ +(?P<number>\d+) => Self::(?P<name>\w+)"),
+    ("kernels/src/port", "detail::port::Failure", r"^ +(?P<number>\d+) => Self::(?P<name>\w+)"),
     (
         "collectives/src/encode.rs",
         "collective::Area",
@@ -89,7 +101,7 @@ CONSTANTS = {
 
 RUST_PRELUDE = """
 #![allow(warnings)]
-use std::{mem::offset_of, sync::atomic::*};
+use std::{ffi::*, mem::offset_of, sync::atomic::*};
 type U32 = [u8; 4];
 fn width<S, F>(_: fn(&S) -> &F) -> usize { size_of::<F>() }
 """

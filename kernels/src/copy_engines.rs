@@ -145,6 +145,30 @@ impl CopyEngines {
         Ok(())
     }
 
+    /// Starts a copy of the first `width` bytes of `count` slots, which are `stride` bytes apart in both pinned
+    /// and GPU memory.
+    ///
+    /// # Safety
+    /// As for [`CopyEngines::upload`], with `count * stride` bytes.
+    pub unsafe fn upload_slots(
+        &mut self,
+        source: u64,
+        target: u64,
+        width: u64,
+        stride: u64,
+        count: u64,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match count {
+                0 => Ok(()),
+                // One row would take the compute channel.
+                1 => self.upload(source, target, width),
+                _ => self.upload_pitched(source, target, width, stride, count),
+            }
+        }
+    }
+
     /// Writes a word of GPU memory, after the uploads before it.
     ///
     /// # Safety
@@ -222,6 +246,20 @@ impl CopyEngines {
         width: u64,
         height: u64,
     ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.upload_pitched(source, target, width, width, height) }
+    }
+
+    /// # Safety
+    /// As for [`CopyEngines::upload`], with `pitch * height` bytes.
+    unsafe fn upload_pitched(
+        &mut self,
+        source: u64,
+        target: u64,
+        width: u64,
+        pitch: u64,
+        height: u64,
+    ) -> Result<()> {
         self.send_words()?;
         let rows = CUDA_MEMCPY2D {
             srcXInBytes: 0,
@@ -230,14 +268,14 @@ impl CopyEngines {
             srcHost: std::ptr::null(),
             srcDevice: source,
             srcArray: std::ptr::null_mut(),
-            srcPitch: width as usize,
+            srcPitch: pitch as usize,
             dstXInBytes: 0,
             dstY: 0,
             dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             dstHost: std::ptr::null_mut(),
             dstDevice: target,
             dstArray: std::ptr::null_mut(),
-            dstPitch: width as usize,
+            dstPitch: pitch as usize,
             WidthInBytes: width as usize,
             Height: height as usize,
         };

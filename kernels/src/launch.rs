@@ -105,6 +105,28 @@ impl Stream {
         })
     }
 
+    /// Waits until all work on the stream has ended.
+    pub fn wait(&self) -> Result<()> {
+        self.finish(|| Ok(()))
+    }
+
+    /// Starts a copy as `cudaMemcpyAsync` does. The context is entered once for all that `copies` yields,
+    /// which are a source, a target and a length each.
+    ///
+    /// # Safety
+    /// The ranges must stay valid until the stream has passed their copy.
+    pub unsafe fn start_copies(
+        &self,
+        mut copies: impl Iterator<Item = (u64, u64, usize)>,
+    ) -> Result<()> {
+        self.context.enter(|| {
+            copies.try_for_each(|(source, target, length)| {
+                // SAFETY: passed on to the caller.
+                unsafe { cuda!(cuMemcpyAsync(target, source, length, self.raw)) }
+            })
+        })
+    }
+
     /// Copies `bytes` to the GPU and waits.
     ///
     /// # Safety

@@ -17,6 +17,7 @@ mod launch_order;
 mod memory;
 mod nvml;
 mod peer;
+pub mod port;
 pub mod probe;
 mod register;
 mod release;

@@ -14,7 +14,7 @@ use cudarc::driver::sys::{
 
 use crate::driver::{Error, Result, cuda, released};
 use crate::gpu::{Context, Gpu};
-use crate::held::{GPU_MEMORY, Held, PINNED_MEMORY};
+use crate::held::{GPU_MEMORY, Gauge, Held, PINNED_MEMORY};
 use crate::release::release;
 use crate::segments::Segment;
 
@@ -52,7 +52,7 @@ pub struct DeviceMemory {
     length: usize,
     /// The lengths of the segments that are mapped, one after the other from the start.
     mapped: Vec<usize>,
-    /// Counts the memory in [`GPU_MEMORY`]. `None` if it belongs to another process.
+    /// Counts the memory in its gauge. `None` if it belongs to another process.
     held: Option<Held>,
     context: Arc<Context>,
 }
@@ -63,25 +63,50 @@ impl DeviceMemory {
         let gpu = context.gpu();
         let for_nics =
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        let for_nics = gpu.attribute(for_nics)? != 0;
+        Self::create(context, length, &[location(gpu)], for_nics, &GPU_MEMORY)
+    }
+
+    /// Allocates at least `length` uninitialised bytes of pinned host memory, on the GPU's NUMA node. Kernels
+    /// and the CPU reach them at the same address.
+    pub fn on_host(context: &Arc<Context>, length: usize) -> Result<Self> {
+        let gpu = context.gpu();
+        // A host without NUMA reports -1.
+        let id = gpu.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?.max(0);
+        let host = CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, id };
+        Self::create(context, length, &[host, location(gpu)], false, &PINNED_MEMORY)
+    }
+
+    /// The memory lies at the first of `users`, and all of them may read and write it.
+    fn create(
+        context: &Arc<Context>,
+        length: usize,
+        users: &[CUmemLocation],
+        for_nics: bool,
+        gauge: &'static Gauge,
+    ) -> Result<Self> {
         // SAFETY: all-zero bytes are valid for this C structure: each enum has a variant 0.
         let mut properties: CUmemAllocationProp = unsafe { std::mem::zeroed() };
         properties.type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.requestedHandleTypes = DESCRIPTOR;
-        properties.location = location(gpu);
-        properties.allocFlags.gpuDirectRDMACapable = u8::from(gpu.attribute(for_nics)? != 0);
+        properties.location = users[0];
+        properties.allocFlags.gpuDirectRDMACapable = u8::from(for_nics);
         context.enter(|| {
             let mut granule = 0;
             let mut handle = 0;
             let smallest = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             // SAFETY: the output is a local.
             unsafe { cuda!(cuMemGetAllocationGranularity(&mut granule, &properties, smallest))? };
-            let length = length.max(1).next_multiple_of(granule);
+            let length = length
+                .max(1)
+                .checked_next_multiple_of(granule)
+                .ok_or_else(|| Error::Unsupported(format!("{length} bytes cannot be allocated")))?;
             // SAFETY: the output is a local.
             unsafe { cuda!(cuMemCreate(&mut handle, length, &properties, 0))? };
             let allocation = Allocation(handle);
             let mut memory = Self::reserve(context, length)?;
-            memory.map(&allocation, length)?;
-            memory.held = Some(GPU_MEMORY.hold(length));
+            memory.map(&allocation, length, users)?;
+            memory.held = Some(gauge.hold(length));
             Ok(memory)
         })
     }
@@ -110,12 +135,17 @@ impl DeviceMemory {
             let descriptor = descriptor.as_raw_fd() as usize as *mut c_void;
             // SAFETY: the output is a local, and the driver does not take over the descriptor.
             unsafe { cuda!(cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR))? };
-            self.map(&Allocation(handle), length)
+            self.map(&Allocation(handle), length, &[location(self.context.gpu())])
         })
     }
 
     /// The context must be current.
-    fn map(&mut self, allocation: &Allocation, length: usize) -> Result<()> {
+    fn map(
+        &mut self,
+        allocation: &Allocation,
+        length: usize,
+        users: &[CUmemLocation],
+    ) -> Result<()> {
         let offset: usize = self.mapped.iter().sum();
         if length > self.length - offset {
             return Err(Error::Unsupported(format!(
@@ -127,12 +157,11 @@ impl DeviceMemory {
         // SAFETY: the range is reserved, and nothing is mapped there.
         unsafe { cuda!(cuMemMap(address, length, 0, allocation.0, 0))? };
         self.mapped.push(length);
-        let access = CUmemAccessDesc {
-            location: location(self.context.gpu()),
-            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access: Vec<_> =
+            users.iter().map(|&location| CUmemAccessDesc { location, flags }).collect();
         // SAFETY: the range was just mapped.
-        unsafe { cuda!(cuMemSetAccess(address, length, &access, 1)) }
+        unsafe { cuda!(cuMemSetAccess(address, length, access.as_ptr(), access.len())) }
     }
 
     /// Where the memory starts.

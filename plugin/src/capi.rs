@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use genever_gin_abi::nccl::{Opaque, Status};
-use genever_kernels::RawStream;
 use genever_kernels::channel::Handle;
+use genever_kernels::{DeviceMemory, RawStream};
 use genever_transport::{
     Endpoint, EndpointOptions, Error, Group, MemoryKind, OwnedWindow, Result, Space, Window,
 };
@@ -27,6 +27,8 @@ struct OpenEndpoint {
 /// `genever_window`.
 enum AnyWindow {
     Allocated(OwnedWindow),
+    /// The window is dropped before its memory.
+    OnHost(Window, #[expect(dead_code, reason = "freed when dropped")] DeviceMemory),
     Registered(Window),
 }
 
@@ -35,7 +37,7 @@ thread_local! {
 }
 
 /// Runs `body` through [`entry`], and keeps the message of a failure for `genever_last_error`.
-fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
+pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     let mut cause = None;
     let status = entry(name, || {
         logger::install(None);
@@ -117,7 +119,7 @@ extern "C" fn genever_abort(endpoint: Opaque) -> Status {
     call("genever_abort", || find(endpoint).map(|connected| connected.endpoint.abort()))
 }
 
-fn close<T: Send + Sync + 'static>(name: &str, object: Opaque, what: &str) -> Status {
+pub fn close<T: Send + Sync + 'static>(name: &str, object: Opaque, what: &str) -> Status {
     match call(name, || {
         if object.is_null() { Ok(()) } else { objects::find::<T>(object, what).map(drop) }
     }) {
@@ -144,6 +146,32 @@ unsafe extern "C" fn genever_window_allocate(
         let allocated = find(endpoint)?.group.allocate_window(bytes)?;
         memory.set(allocated.memory().address());
         window.set(objects::keep(endpoint, Arc::new(AnyWindow::Allocated(allocated))));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn genever_window_allocate_host(
+    endpoint: Opaque,
+    bytes: usize,
+    memory: *mut u64,
+    window: *mut Opaque,
+) -> Status {
+    call("genever_window_allocate_host", || {
+        // SAFETY: the caller follows `genever.h`.
+        let (memory, window) = unsafe { (Output::new(memory)?, Output::new(window)?) };
+        let group = &find(endpoint)?.group;
+        let context = group.space().context().ok_or(Error::Usage("there is no GPU".to_owned()));
+        let allocated = context.and_then(|context| Ok(DeviceMemory::on_host(context, bytes)?));
+        let allocated = group.agree("allocating a window in host memory", allocated)?;
+        let address = allocated.address();
+        // SAFETY: the memory is new, the CPU may write it, and it is kept with the window.
+        let registered = unsafe {
+            (address as *mut u8).write_bytes(0, bytes);
+            group.register_with(address, bytes as u64, MemoryKind::Gpu, true)?
+        };
+        memory.set(address);
+        window.set(objects::keep(endpoint, Arc::new(AnyWindow::OnHost(registered, allocated))));
         Ok(())
     })
 }
@@ -180,7 +208,7 @@ unsafe extern "C" fn genever_window_get_device(window: Opaque, device: *mut u64)
     call("genever_window_get_device", || {
         let handle = match &*objects::find(window, "window")? {
             AnyWindow::Allocated(allocated) => allocated.window().device_handle(),
-            AnyWindow::Registered(registered) => registered.device_handle(),
+            AnyWindow::OnHost(window, _) | AnyWindow::Registered(window) => window.device_handle(),
         };
         // SAFETY: the caller follows `genever.h`.
         unsafe { Output::new(device)? }.set(handle);

@@ -12,6 +12,7 @@ mod group;
 mod logger;
 mod net;
 mod objects;
+mod port;
 mod preload;
 mod process;
 mod properties;

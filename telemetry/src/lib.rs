@@ -11,6 +11,7 @@
 //! | The engine kernel, and the time on [`SlowPaths`] | [`watch_engine`] |
 //! | A connection of the net table | [`Messages`] |
 //! | The paths to peers | [`watch_paths`] |
+//! | A packet port | [`watch_port`] |
 //! | Collectives, served or passed on | [`Calls`], and [`show_verdict`] for the reason |
 //! | Something on the timeline | [`trace`] |
 //! | A line in the log | `tracing`, whose events [`logging`] formats |
@@ -37,5 +38,6 @@ pub use sources::engine::{Engine, Launches, SlowPaths, watch_engine};
 pub use sources::group::{count_reconnect, report_abort, watch_group};
 pub use sources::messages::{MessageCounters, Messages};
 pub use sources::paths::watch_paths;
+pub use sources::port::watch_port;
 pub use sources::queues::{QueueState, Queues, watch_queues};
 pub use sources::verdict::show_verdict;

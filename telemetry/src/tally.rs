@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::sources::engine::SlowPaths;
-use crate::status::{Collective, Counts, Engine, Group, Net, Path, Peer, Process, Queue};
+use crate::status::{
+    Collective, Counts, Engine, Group, Net, Path, Peer, PortQueue, Process, Queue,
+};
 
 /// The most queues in a snapshot, and the most connections.
 const MAX_DETAILS: usize = 4096;
@@ -30,6 +32,7 @@ pub struct Tally {
     pub net: BTreeMap<(String, &'static str, &'static str), Counts>,
     pub collectives: BTreeMap<&'static str, Collective>,
     pub verdicts: BTreeSet<String>,
+    pub ports: Vec<PortQueue>,
     /// By GPU. Times are added as durations, because a sum of floats depends on its order and could
     /// fall when an engine closes, which Prometheus would take for a reset.
     pub engines: BTreeMap<String, (Engine, SlowPaths)>,
@@ -122,6 +125,7 @@ impl Tally {
             connections: self.connections,
             paths: self.paths.into_values().collect(),
             collectives: self.collectives.into_values().collect(),
+            ports: self.ports,
             verdicts: self.verdicts.into_iter().collect(),
             engines: engines.collect(),
             omitted: self.omitted,

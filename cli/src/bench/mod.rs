@@ -6,6 +6,7 @@ mod hosts;
 mod job;
 mod launcher;
 mod nccl;
+mod packets;
 mod report;
 mod transfer;
 mod tune;
@@ -95,6 +96,13 @@ Example:
     #[command(after_help = "Example:
   genever bench bandwidth --min-bytes 1M --max-bytes 1G")]
     Bandwidth(Options),
+    /// Send numbered datagrams over loopback to a packet port, and check them in a kernel or, with no GPU, in CPU threads
+    #[command(after_help = "A plain socket takes the same datagrams, for comparison.
+
+Examples:
+  genever bench packets --json
+  genever bench packets --bytes 8000 --queues 4 --gbit-s 25")]
+    Packets(packets::Packets),
 }
 
 #[derive(Args)]
@@ -198,6 +206,7 @@ impl Benchmark {
                 4 << 10,
                 64 << 20,
             ),
+            Self::Packets(packets) => packets.run(),
         }
     }
 }

@@ -114,6 +114,12 @@ impl Families {
                 self.add(name, help, &labels, value);
             }
         }
+        for it in &process.ports {
+            let labels = own.with("port_id", it.id).with("port", &it.port).with("queue", it.queue);
+            for (name, help, value) in super::ports::counters(&it.counts) {
+                self.add(&format!("port_{name}_total"), help, &labels, value);
+            }
+        }
         for it in &process.collectives {
             for (outcome, calls, bytes) in [
                 ("served", it.served, it.served_bytes),

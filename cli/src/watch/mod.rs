@@ -1,6 +1,7 @@
 //! `genever top` and `genever metrics`.
 
 mod metrics;
+mod ports;
 mod table;
 mod top;
 

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use genever_telemetry::status::{Counts, Net, Path, Process, Survey};
 
+use super::ports;
+
 const HEADINGS: [&str; 8] =
     ["OPS/S", "BYTES/S", "OPS", "BYTES", "FLIGHT", "ERRORS", "RECONN", "STALLS"];
 
@@ -106,7 +108,7 @@ fn path_line(earlier: Option<&Process>, process: &Process, path: &Path) -> Strin
 }
 
 /// At most four characters and a decimal prefix.
-fn short(value: f64) -> String {
+pub fn short(value: f64) -> String {
     let mut value = value;
     let mut prefixes = ["", "k", "M", "G", "T", "P", "E"].as_slice();
     while value >= 999.5 && prefixes.len() > 1 {
@@ -185,9 +187,10 @@ pub fn render(before: &[Process], now: &Survey) -> Vec<String> {
                 lines.push((format!("  {}", row.label), Some(cells)));
             }
             let slow = slow_path_lines(earlier, process);
-            let is_idle = rows.is_empty() && slow.is_empty();
+            let is_idle = rows.is_empty() && slow.is_empty() && process.ports.is_empty();
             lines.extend(slow.into_iter().map(|line| (line, None)));
             lines.extend(process.paths.iter().map(|it| (path_line(earlier, process, it), None)));
+            lines.extend(process.ports.iter().map(|it| (ports::line(earlier, process, it), None)));
             lines.extend(process.verdicts.iter().map(|it| (format!("  {it}"), None)));
             if is_idle {
                 lines.push(("  no traffic yet".to_owned(), None));

@@ -5,6 +5,7 @@ pub mod engine;
 pub mod group;
 pub mod messages;
 pub mod paths;
+pub mod port;
 pub mod queues;
 pub mod verdict;
 

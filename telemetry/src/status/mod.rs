@@ -3,8 +3,10 @@
 //! A release may add fields to the types that are defined here. A reader skips the fields that it
 //! does not know and gives missing ones their defaults, so the two ends may be of different releases.
 
+mod port;
 mod survey;
 
+pub use port::{PacketCounts, PortQueue};
 use serde::{Deserialize, Serialize};
 pub use survey::{Silent, Survey, survey};
 
@@ -38,6 +40,8 @@ pub struct Process {
     pub connections: Vec<Net>,
     /// The TCP paths to the peers to which it has several.
     pub paths: Vec<Path>,
+    /// The queues of its open packet ports.
+    pub ports: Vec<PortQueue>,
     /// The collectives that it has called.
     pub collectives: Vec<Collective>,
     /// Sentences that say what the drop-in serves, and why. Communicators of one kind share one.
