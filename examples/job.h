@@ -62,11 +62,11 @@ class Job {
   ~Job() { genever_close(endpoint); }
 
   template <typename T>
-  Array<T> allocate(size_t count) const {
+  Array<T> allocate(size_t count, decltype(genever_window_allocate) allocator = genever_window_allocate) const {
     void* memory;
     genever_window* window;
     Array<T> array;
-    check(genever_window_allocate(endpoint, count * sizeof(T), &memory, &window));
+    check(allocator(endpoint, count * sizeof(T), &memory, &window));
     check(genever_window_get_device(window, &array.window));
     array.data = static_cast<T*>(memory);
     return array;

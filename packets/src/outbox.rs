@@ -66,6 +66,12 @@ impl<'a> Outbox<'a> {
         !self.is_published(self.next)
     }
 
+    /// Counts the packets in the ring, including those behind a slot whose sender has been aborted.
+    pub fn unsent(&self) -> usize {
+        let slots = self.next..self.next + u64::from(self.shape.send_slots);
+        slots.filter(|&index| self.is_published(index)).count()
+    }
+
     /// Returns packet `index` as a train of one, if it is there. Its header is read once, and checked.
     fn peek(&self, index: u64) -> Result<Option<Train>> {
         if !self.is_published(index) {

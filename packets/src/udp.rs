@@ -83,8 +83,11 @@ fn configure(address: SocketAddr, options: &PortOptions) -> Result<Socket> {
     if address.is_ipv4() {
         socket.set_multicast_all_v4(false).map_err(failed("clearing IP_MULTICAST_ALL"))?;
     } else {
-        socket.set_multicast_all_v6(false).map_err(failed("clearing IPV6_MULTICAST_ALL"))?;
         socket.set_only_v6(true).map_err(failed("setting IPV6_V6ONLY"))?;
+        // Only the wildcard needs this option, which came with Linux 4.20.
+        if address.ip().is_unspecified() {
+            socket.set_multicast_all_v6(false).map_err(failed("clearing IPV6_MULTICAST_ALL"))?;
+        }
     }
     if address.ip().is_multicast() {
         // Every subscriber on this host gets its own copy.

@@ -144,16 +144,13 @@ impl Shared {
 
     fn flush(&self, queue: usize, outbox: &mut Outbox) -> Result<()> {
         let start = Instant::now();
-        while !outbox.is_empty() {
-            if outbox.send(&self.queues[queue].0.socket)? {
-                continue;
+        while !outbox.is_empty() && start.elapsed() < CLOSE_TIMEOUT {
+            if !outbox.send(&self.queues[queue].0.socket)? {
+                std::thread::sleep(Duration::from_millis(1));
             }
-            if start.elapsed() > CLOSE_TIMEOUT {
-                let text =
-                    format!("queue {queue} closes with packets that its socket has not taken");
-                return Err(Error::System(text));
-            }
-            std::thread::sleep(Duration::from_millis(1));
+        }
+        if let unsent @ 1.. = outbox.unsent() {
+            tracing::warn!("port {}, queue {queue} closes with {unsent} packets unsent", self.name);
         }
         Ok(())
     }

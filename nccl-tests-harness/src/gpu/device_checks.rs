@@ -1,5 +1,6 @@
 //! Checks of the device API, in programs that use no NCCL.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
@@ -45,6 +46,14 @@ pub(super) fn file_name(source: &str) -> &str {
 
 /// Runs one of [`DEVICE_PROGRAMS`], which is built once for all checks.
 pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Result<Output> {
+    let binary = built(site, source)?;
+    let meeting = job.folder().join("meeting");
+    std::fs::create_dir_all(&meeting)?;
+    job.each_rank(&binary, &[meeting.into()])
+}
+
+/// Returns the binary of a program that uses no NCCL, after building it if no check has.
+pub(super) fn built(site: &Site, source: &'static str) -> Result<PathBuf> {
     static BUILT: Mutex<Vec<&str>> = Mutex::new(Vec::new());
     let (options, mut built) = (site.options, BUILT.lock().unwrap_or_else(PoisonError::into_inner));
     let binary = options.logs.join(file_name(source));
@@ -62,8 +71,5 @@ pub(super) fn device_program(site: &Site, job: Job, source: &'static str) -> Res
         );
         built.push(source);
     }
-    drop(built);
-    let meeting = job.folder().join("meeting");
-    std::fs::create_dir_all(&meeting)?;
-    job.each_rank(&binary, &[meeting.into()])
+    Ok(binary)
 }

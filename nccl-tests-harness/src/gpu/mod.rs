@@ -14,6 +14,7 @@ mod mlx5_checks;
 mod mps;
 mod nccl_program_checks;
 mod output;
+mod packet_checks;
 mod pattern_checks;
 mod plugin_checks;
 mod programs;
@@ -93,6 +94,7 @@ fn all_checks() -> Vec<Check> {
     let mut checks = plugin_checks::all();
     checks.extend(collective_checks::all());
     checks.extend(device_checks::all());
+    checks.extend(packet_checks::all());
     checks.extend(connectx_checks::all());
     checks.extend(mlx5_checks::all());
     checks.extend(channel_checks::all());
@@ -124,6 +126,9 @@ pub fn run(mut options: Options) -> Result<bool> {
     let gpu = std::process::Command::new("nvidia-smi")
         .args(["--id=0", "--format=csv,noheader", "--query-gpu=name,driver_version"])
         .output();
+    if gpu.is_err() {
+        checks.iter().for_each(|check| println!("SKIP {:<40} needs a GPU", check.name));
+    }
     println!(
         "GPU and driver: {}",
         String::from_utf8_lossy(&gpu.context("running nvidia-smi")?.stdout).trim()

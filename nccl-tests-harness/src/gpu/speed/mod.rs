@@ -3,6 +3,7 @@
 mod cores;
 mod deepep;
 mod kernels;
+mod packets;
 mod plot;
 mod puts;
 mod record;
@@ -35,6 +36,7 @@ pub fn all() -> Vec<Check> {
             add(&format!("held {way} {link}"), sharing, Box::new(body));
         }
     }
+    add("packets", Sharing::WithoutMps, Box::new(packets::beside_plain_sockets));
     add("deepep", alone, Box::new(deepep::beside_nvlink));
     add("reduce-scatter", alone, Box::new(sweeps::reduce_scatter));
     add("alltoall", alone, Box::new(sweeps::all_to_all));
