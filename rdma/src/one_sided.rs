@@ -148,6 +148,13 @@ impl OneSided {
         Ok(ticket)
     }
 
+    /// Returns the word's old value, if the last operation was a [`fetch_add`](Self::fetch_add) that has completed.
+    pub fn fetched(&self) -> u64 {
+        let mut old = [0; 8];
+        self.connection.memory.read(probe::SINK, &mut old);
+        u64::from_ne_bytes(old)
+    }
+
     /// Reads a byte of the peer's and discards it. That flushes all earlier writes to the same device.
     pub fn read_back(&mut self, from: (&RemoteRegion, u64)) -> Result<Option<u64>> {
         let (from, sink) = (self.target(from, 1)?, self.connection.own_span(0, probe::SINK, 1));
