@@ -1,4 +1,4 @@
-// Genever's device API: put, get, signal, wait, flush and barrier, from inside a kernel.
+// Genever's device API: put, get, signal, atomics, wait, flush and barrier, from inside a kernel.
 // genever/port.cuh adds the receiving and sending of packets.
 //
 // It posts the same mlx5 work requests (WQEs) as NCCL's device code, so one binary runs on every link. The
@@ -9,9 +9,9 @@
 // All threads of the team must make the call, with the same arguments (put_each is the exception). The call
 // synchronises the team and performs the operation once.
 //
-// What is visible: put, put_signal, put_value, put_each, signal and get return once the operation is posted,
-// which may be before it has taken effect. They wait only for room in the queue and for earlier posters.
-// wait, wait_word, flush and barrier are the calls that wait for an effect.
+// What is visible: put, put_signal, put_value, put_each, signal, get, fetch_add and compare_swap return once
+// the operation is posted, which may be before it has taken effect. They wait only for room in the queue and for
+// earlier posters. wait, wait_word, flush and barrier are the calls that wait for an effect.
 //
 // Failures: every operation returns the same result to all threads of the team. `false` means that a wait
 // timed out or was aborted, that the queue failed, or that an argument was out of range. The kernel should
@@ -79,6 +79,19 @@ class Channel {
   template <typename Team>
   __device__ bool get(Team team, u32 peer, Place to, Place from, u64 bytes) const {
     return once(team, [&] { return transfer(mlx5::kRead, peer, from, to, bytes, nullptr); });
+  }
+
+  // Posts an atomic add of `amount` to the 64-bit `word` on `peer`. The word's old value may be read at `old`
+  // on this rank once `flush` has returned. Both places must be 8-byte aligned.
+  template <typename Team>
+  __device__ bool fetch_add(Team team, u32 peer, Place old, Place word, u64 amount) const {
+    return once(team, [&] { return fetch(mlx5::kAdd, peer, word, old, amount, 0); });
+  }
+
+  // Like `fetch_add`, but replaces the word with `value` if it is `expected`.
+  template <typename Team>
+  __device__ bool compare_swap(Team team, u32 peer, Place old, Place word, u64 expected, u64 value) const {
+    return once(team, [&] { return fetch(mlx5::kCompareSwap, peer, word, old, value, expected); });
   }
 
   // Posts a store of `value`, which has at most 8 bytes, to `to` on `peer`. The value travels inline in the
@@ -219,6 +232,15 @@ class Channel {
                  signal->amount, context_->sink_key);
     }
     return poster.ring(first, first + count);
+  }
+
+  // Posts an atomic, followed by the flush that its result needs like that of a read.
+  __device__ bool fetch(u32 opcode, u32 peer, Place far, Place near, u64 value, u64 expected) const {
+    u64 first;
+    if (!has_peer(peer) || !queue(peer).reserve(2, first)) return false;
+    queue(peer).atomic(first, opcode, remote(far, peer), local(near), value, expected);
+    queue(peer).settle(first + 1, context_->sink_key);
+    return queue(peer).ring(first, first + 2);
   }
 
   // A dissemination barrier: in step k, each rank signals the rank 2^k after it and waits for the rank 2^k

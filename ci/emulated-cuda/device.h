@@ -114,6 +114,8 @@ inline void store_fresh(Segment* at, Segment value) {
   store_relaxed(halves + 1, u64(value.w) << 32 | value.z);
 }
 inline void add_relaxed(u64* at, u64 value) { atomicAdd(aligned(at), value); }
+inline u32 compare_swap_relaxed(u32* at, u32 expected, u32 value) { return atomicCAS(aligned(at), expected, value); }
+inline u64 compare_swap_relaxed(u64* at, u64 expected, u64 value) { return atomicCAS(aligned(at), expected, value); }
 inline void fence_block() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }

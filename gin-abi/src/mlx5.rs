@@ -1,7 +1,8 @@
 //! mlx5 work requests (WQEs) and completions (CQEs), as far as GIN uses them.
 //!
 //! A WQE is a run of 16-byte segments. GIN gives each WQE one 64-byte slot of the send ring, and
-//! leaves reserved bytes and the unused tail of the slot uninitialised.
+//! leaves reserved bytes and the unused tail of the slot uninitialised. NVSHMEM also writes WQEs that
+//! go on in the next slots.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -21,6 +22,11 @@ pub const COMPLETION_WANTED: u8 = 0x08;
 /// `MLX5_WQE_CTRL_FENCE`: the WQE starts only when the reads and atomics before it have completed.
 pub const FENCE: u8 = 0x80;
 
+/// [`ControlSegment::modifier`] of a masked atomic of 4 bytes.
+pub const MASKED_4_BYTES: u8 = 8;
+/// [`ControlSegment::modifier`] of a masked atomic of 8 bytes.
+pub const MASKED_8_BYTES: u8 = 9;
+
 /// `MLX5_OPCODE_*`.
 pub mod opcode {
     /// Does nothing: a put or get of no bytes.
@@ -31,8 +37,14 @@ pub mod opcode {
     pub const WAIT: u8 = 0x0f;
     /// A get.
     pub const RDMA_READ: u8 = 0x10;
+    /// A 64-bit compare-and-swap.
+    pub const ATOMIC_CS: u8 = 0x11;
     /// A 64-bit fetch-add: a signal or a counter.
     pub const ATOMIC_FA: u8 = 0x12;
+    /// A compare-and-swap of some bits of a word, whose width is the WQE's modifier.
+    pub const ATOMIC_MASKED_CS: u8 = 0x14;
+    /// A fetch-add to each field of a word, whose width is the WQE's modifier.
+    pub const ATOMIC_MASKED_FA: u8 = 0x15;
     /// Reads a local byte, which makes earlier gets visible.
     pub const DUMP: u8 = 0x23;
 }

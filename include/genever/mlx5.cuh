@@ -8,6 +8,8 @@ namespace mlx5 {
 
 // WQE opcodes: NOP, RDMA_WRITE, WAIT, RDMA_READ, ATOMIC_FA and DUMP.
 constexpr u32 kNop = 0x00, kWrite = 0x08, kWait = 0x0f, kRead = 0x10, kAdd = 0x12, kDump = 0x23;
+// ATOMIC_CS, and ATOMIC_MASKED_FA with its modifier for a word of 8 bytes.
+constexpr u32 kCompareSwap = 0x11, kMaskedAdd = 0x15, kMasked8Bytes = 9;
 constexpr u32 kInline = 0x80000000;
 constexpr u32 kMaxInline = 28;
 constexpr u32 kCompletionWanted = 0x08;

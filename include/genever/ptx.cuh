@@ -62,6 +62,17 @@ __device__ inline void add_relaxed(u64* at, u64 value) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
 }
 
+// Stores `value` if the word is `expected`, and returns what the word was.
+__device__ inline u32 compare_swap_relaxed(u32* at, u32 expected, u32 value) {
+  asm volatile("atom.relaxed.sys.global.cas.b32 %0, [%1], %2, %3;" : "=r"(value) : "l"(at), "r"(expected), "r"(value) : "memory");
+  return value;
+}
+
+__device__ inline u64 compare_swap_relaxed(u64* at, u64 expected, u64 value) {
+  asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %2, %3;" : "=l"(value) : "l"(at), "l"(expected), "l"(value) : "memory");
+  return value;
+}
+
 // A volatile load, which bypasses every cache that could hold an older value. It orders nothing.
 __device__ inline Segment load_fresh(const Segment* at) {
   Segment value;

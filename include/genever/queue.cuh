@@ -139,10 +139,16 @@ struct Poster {
 
   // Writes an atomic fetch-and-add into slot `index`. The old value goes to the sink, which nobody reads.
   __device__ void add(u64 index, Address far, u64 amount, u32 sink_key) const {
-    Segment* wqe = begin(index, mlx5::kAdd, 4);
+    atomic(index, mlx5::kAdd, far, {0, sink_key}, amount, 0);
+  }
+
+  // Writes an atomic on the 64-bit word `far` into slot `index`. The old value goes to `near`. `value` is the
+  // addend or the new value, and only a compare-and-swap has an `expected` one.
+  __device__ void atomic(u64 index, u32 opcode, Address far, Address near, u64 value, u64 expected) const {
+    Segment* wqe = begin(index, opcode, 4);
     wqe[1] = remote_segment(far);
-    wqe[2] = {mlx5::high_word(amount), mlx5::low_word(amount), 0, 0};
-    wqe[3] = data_segment({0, sink_key}, 8);
+    wqe[2] = {mlx5::high_word(value), mlx5::low_word(value), mlx5::high_word(expected), mlx5::low_word(expected)};
+    wqe[3] = data_segment(near, 8);
   }
 
   // Writes a DUMP WQE into slot `index`, to follow a get. It makes the NIC read GPU memory, which flushes the

@@ -118,6 +118,11 @@ impl Arena {
         fits.then(|| ranges[rank].start + offset as usize)
     }
 
+    /// The address at which a window of `rank` starts, or 0 if there is none with that key.
+    pub fn origin(&self, rank: usize, key: u64) -> u64 {
+        self.find(rank, key, 0, 0).map_or(0, |start| (self.memory.addr() + start) as u64)
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the memory is the arena's, and nothing else uses it while the arena is borrowed.
         unsafe { std::slice::from_raw_parts_mut(self.memory.cast(), Self::BYTES) }
@@ -131,10 +136,40 @@ impl Drop for Arena {
     }
 }
 
-/// The model's add.
-pub(crate) fn add(memory: &mut [u8], at: usize, addend: u64) {
-    let word = memory[at..].first_chunk_mut().unwrap();
-    *word = u64::from_ne_bytes(*word).wrapping_add(addend).to_ne_bytes();
+/// The model's atomic on a little-endian word of 4 or 8 `bytes`. Returns its result, which for 4 is big-endian.
+pub(crate) fn update(
+    memory: &mut [u8],
+    at: usize,
+    bytes: usize,
+    change: impl FnOnce(u64) -> u64,
+) -> Vec<u8> {
+    let word = &mut memory[at..][..bytes];
+    let mut result = word.to_vec();
+    word.copy_from_slice(&change(number(result.iter().rev())).to_le_bytes()[..bytes]);
+    if bytes == 4 {
+        result.reverse();
+    }
+    result
+}
+
+/// The model's masked add, a bit at a time.
+pub(crate) fn masked_add(old: u64, addend: u64, boundaries: u64) -> u64 {
+    let (mut sum, mut carry) = (0, 0);
+    for bit in 0..64 {
+        let column = (old >> bit & 1) + (addend >> bit & 1) + carry;
+        sum |= (column & 1) << bit;
+        carry = if boundaries >> bit & 1 == 1 { 0 } else { column >> 1 };
+    }
+    sum
+}
+
+/// The model's masked compare-and-swap, with the operands in the order of a WQE.
+pub(crate) fn masked_swap(old: u64, [swap, compare, swap_mask, compare_mask]: [u64; 4]) -> u64 {
+    if old & compare_mask == compare & compare_mask {
+        old ^ ((old ^ swap) & swap_mask)
+    } else {
+        old
+    }
 }
 
 /// A device on the loopback interface.

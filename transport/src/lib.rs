@@ -28,7 +28,10 @@ mod verbs;
 mod window;
 mod wqe;
 
-pub use api::{Endpoint, EndpointOptions, Group, OwnedWindow, Poster, Queues, Ticket, Window};
+pub use api::{
+    Endpoint, EndpointOptions, Group, OwnedWindow, Poster, Queues, RawOptions, RawQueue, RawQueues,
+    Ticket, Window,
+};
 pub use error::{Error, Result};
 pub use memory::{Buffer, MemoryKind, Space};
 pub use mlx5::{CardChoice, RingPlace};
@@ -40,4 +43,4 @@ pub use socket::{Handle, Listener};
 pub use topology::{
     Device, GpuAccess, Location, aside, choose_device, devices, launcher_local_rank, survey,
 };
-pub use wqe::Place;
+pub use wqe::{Atomic, Place, Width};

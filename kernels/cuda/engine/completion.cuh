@@ -20,6 +20,8 @@ struct Completions {
   u32 depth, number, count, successes, syndrome;
 
   __device__ static Completions of(const Queue& queue, u64 first, u32 count, u32 successes, u32 syndrome = 0) {
+    // A raw queue has one CQE, which stands for all up to its index.
+    if (queue.is_raw() && count) return {queue.completions, queue.seen, first + count - 1, 1, queue.number, 1, successes == count, syndrome};
     return {queue.completions, queue.seen, first, queue.depth, queue.number, count, successes, syndrome};
   }
 

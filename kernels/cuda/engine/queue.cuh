@@ -2,7 +2,8 @@
 //
 // The warp executes a WQE itself when it is valid and both its ends are mapped GPU memory. Every
 // other WQE goes to the host through the queue's mirror ring, bad ones too: the host has the only
-// decoder that explains a fault. The two paths never overlap, which keeps the queue in order.
+// decoder that explains a fault. So do WQEs of several slots, and all atomics but 64-bit adds whose
+// results are discarded. The two paths never overlap, which keeps the queue in order.
 #pragma once
 
 #include "engine/batch.cuh"
@@ -39,12 +40,15 @@ struct CachedDirectory {
   Directory directory;
   WindowEntry cached[kCached];
 
-  // A rank's part of the window with this big-endian key; empty if there is none.
-  __device__ View find(u32 big_endian_key, u32 group, u32 rank) const {
+  // A rank's part of the window with this big-endian key; empty if there is none. For a raw queue it also turns
+  // `offset` from an address into an offset. An address before the part then lies far beyond it.
+  __device__ View find(u32 big_endian_key, const Queue& queue, u32 rank, u64& offset) const {
     const u32 key = swap_bytes(big_endian_key), slot = key & 0xffff;
     WindowEntry window{};
     if (slot < directory.window_count) window = slot < kCached ? cached[slot] : directory.windows[slot];
-    return window.key == key && window.group == group ? window.views[rank] : View{};
+    if (window.key != key || window.group != queue.group) return View{};
+    if (queue.is_raw()) offset -= reinterpret_cast<const u64*>(window.views + queue.ranks())[rank];
+    return window.views[rank];
   }
 };
 
@@ -54,9 +58,20 @@ __device__ inline u64 resolve(View view, u64 offset, u64 length) {
 }
 
 // Whether a data segment names the sink, where results that nobody reads go.
-__device__ inline bool is_sink(Segment data, u32 least) {
-  const u32 length = swap_bytes(data.x);
-  return swap_bytes(data.y) == kSinkKey && (data.z | data.w) == 0 && least <= length && length <= 8;
+__device__ inline bool is_sink(const Queue& queue, Segment data, u32 least) {
+  const u32 length = swap_bytes(data.x), key = queue.is_raw() ? queue.sink_key() : kSinkKey;
+  return swap_bytes(data.y) == key && mlx5::from_big_endian(data.z, data.w) == queue.sink_address() && least <= length && length <= 8;
+}
+
+// Returns the control segment of a raw queue's WQE. A NOP of two segments becomes one of one, and a masked add to
+// a whole 64-bit word becomes a plain add.
+__device__ inline Segment plain_control(const mlx5::Slot& wqe) {
+  Segment control = wqe.segments[0];
+  const u32 head = swap_bytes(control.x), index_bits = head & 0xffff00, kind = head ^ index_bits;
+  const bool has_fields = wqe.segments[2].z | wqe.segments[2].w;
+  if (kind == (mlx5::kMasked8Bytes << 24 | mlx5::kMaskedAdd) && !has_fields) control.x = swap_bytes(index_bits | mlx5::kAdd);
+  if (kind == mlx5::kNop && (swap_bytes(control.y) & 0xff) == 2) control.y = swap_bytes(swap_bytes(control.y) - 1);
+  return control;
 }
 
 __device__ inline Action check_wait(const Queue& queue, Segment wait) {
@@ -75,10 +90,16 @@ __device__ inline bool has_header(Segment control, u32 index, u32 number) {
 // Decodes `wqe`, a copy of the ring's `slot`, into `operation`.
 __device__ inline Action decode(const CachedDirectory& cache, const Queue& queue, u64 index,
                                  const mlx5::Slot* slot, const mlx5::Slot& wqe, Operation& operation) {
-  const u32 opcode = swap_bytes(wqe.segments[0].x) & 0xff, segments = swap_bytes(wqe.segments[0].y) & 0xff;
-  if (!has_header(wqe.segments[0], index, queue.number)) return Action::kRelayToHost;
+  Segment control = wqe.segments[0];
+  if (queue.is_raw()) {
+    // The host may hold the first slots of a WQE. The next one then has no control segment, whatever it resembles.
+    if (queue.state == kHostHasWork) return Action::kRelayToHost;
+    control = plain_control(wqe);
+  }
+  const u32 opcode = swap_bytes(control.x) & 0xff, segments = swap_bytes(control.y) & 0xff;
+  if (!has_header(control, index, queue.number)) return Action::kRelayToHost;
   if (opcode == mlx5::kNop && segments == 1) return Action::kExecute;
-  if (opcode == mlx5::kDump && segments == 2 && is_sink(wqe.segments[1], 1)) return Action::kExecute;
+  if (opcode == mlx5::kDump && segments == 2 && is_sink(queue, wqe.segments[1], 1)) return Action::kExecute;
   if (opcode == mlx5::kWait && segments == 2) return check_wait(queue, wqe.segments[1]);
 
   const Segment remote = wqe.segments[1], data = wqe.segments[2];
@@ -86,14 +107,14 @@ __device__ inline Action decode(const CachedDirectory& cache, const Queue& queue
   const bool is_add = opcode == mlx5::kAdd;
   const bool is_inline = opcode == mlx5::kWrite && length_field & mlx5::kInline;
   const u64 length = is_add ? 8 : is_inline ? length_field & ~mlx5::kInline : length_field;
-  const View theirs = cache.find(remote.z, queue.group, queue.peer);
-  const View ours = cache.find(data.y, queue.group, queue.rank);
-  const u64 remote_address = resolve(theirs, mlx5::from_big_endian(remote.x, remote.y), length);
-  const u64 local_address = resolve(ours, mlx5::from_big_endian(data.z, data.w), length);
+  u64 remote_offset = mlx5::from_big_endian(remote.x, remote.y), local_offset = mlx5::from_big_endian(data.z, data.w);
+  const View theirs = cache.find(remote.z, queue, queue.peer, remote_offset);
+  const View ours = cache.find(data.y, queue, queue.rank, local_offset);
+  const u64 remote_address = resolve(theirs, remote_offset, length), local_address = resolve(ours, local_offset, length);
   if (!remote_address || length == 0 || length > mlx5::kMaxTransfer) return Action::kRelayToHost;
 
   if (is_add) {
-    if (segments != 4 || remote_address % 8 || !is_sink(wqe.segments[3], 8) || !(queue.flags & kAddsDirectly))
+    if (segments != 4 || remote_address % 8 || !is_sink(queue, wqe.segments[3], 8) || !(queue.flags & kAddsDirectly))
       return Action::kRelayToHost;
     operation = {0, remote_address, mlx5::from_big_endian(data.x, data.y)};
   } else if (is_inline) {

@@ -1,6 +1,7 @@
 // One pass of a warp: finding the queues and command rings that have work, and serving them.
 #pragma once
 
+#include "engine/atomic.cuh"
 #include "engine/queue.cuh"
 
 namespace genever {
@@ -106,12 +107,19 @@ __device__ inline bool serve_commands(const Copier& copier, u64 posted, u64* tak
     const u64 first = taken[ring], end = __shfl_sync(kAllLanes, posted, ring);
     Command command{};
     if (first + lane() < end) command = snapshot(&control->commands[ring][(first + lane()) % kCommandsPerRing]);
-    const bool adds_are_local = !__ballot_sync(kAllLanes, command.source == 0 && command.target != 0);
-    Operation operation{command.source == kAddToOwn ? 0 : command.source, command.target, command.amount};
-    const u32 count = independent_prefix(operation, leading(first + lane() < end));
-    LaneCopy loaded;
-    loaded.load(operation.source, operation.lane_bytes());
-    execute(copier, operation, loaded, Scope::kHost, adds_are_local);
+    // A batch has either copies and adds, or other atomics.
+    u32 count = leading(first + lane() < end && command.source != kAtomic);
+    if (count) {
+      const bool adds_are_local = !__ballot_sync(kAllLanes, command.source == 0 && command.target != 0);
+      Operation operation{command.source == kAddToOwn ? 0 : command.source, command.target, command.amount};
+      count = independent_prefix(operation, count);
+      LaneCopy loaded;
+      loaded.load(operation.source, operation.lane_bytes());
+      execute(copier, operation, loaded, Scope::kHost, adds_are_local);
+    } else {
+      count = leading(command.source == kAtomic);
+      execute_atomics(command, count);
+    }
     if (lane() == ring) store_relaxed(&control->executed[ring], taken[ring] = first + count);
   }
   return true;

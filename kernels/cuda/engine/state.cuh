@@ -17,7 +17,7 @@ constexpr u32 kCommandsPerRing = 256;
 constexpr u32 kSinkKey = 0xffff;
 
 // Queue::flags
-constexpr u32 kMapped = 1, kAddsDirectly = 2, kOtherGpu = 4;
+constexpr u32 kMapped = 1, kAddsDirectly = 2, kOtherGpu = 4, kRaw = 8, kRanksShift = 8;
 // Queue::state
 constexpr u32 kRunning = 0, kHostHasWork = 1, kFailed = 2;
 
@@ -40,6 +40,12 @@ struct alignas(16) Queue {
   u64 executed, executed_bytes;
   u64* seen;
   u64 padding;
+
+  __device__ bool is_raw() const { return flags & kRaw; }
+  // These three are those of a raw queue. In any other they are 0.
+  __device__ u32 ranks() const { return flags >> kRanksShift; }
+  __device__ u32 sink_key() const { return unused; }
+  __device__ u64 sink_address() const { return padding; }
 };
 
 struct alignas(16) View {
@@ -59,6 +65,15 @@ struct Directory {
 
 // The `source` of a command that adds to one of this rank's own windows. Any other add has the source 0.
 constexpr u64 kAddToOwn = 1;
+
+// The `source` of a command whose `amount` points to an AtomicCommand.
+constexpr u64 kAtomic = 2;
+// AtomicCommand::form
+constexpr u32 kAtomicCompares = 1, kAtomicIsWide = 2;
+
+struct alignas(16) AtomicCommand {
+  u64 operands[4], form, result, old, unused;
+};
 
 struct alignas(16) Command {
   u64 source, target, amount, unused;

@@ -29,6 +29,12 @@ pub const ADDS_DIRECTLY: u32 = 2;
 pub const DIRECT: u32 = MAPPED | ADDS_DIRECTLY;
 /// In [`Queue::flags`]: the peer's memory is on another GPU, so fences need system scope.
 pub const OTHER_GPU: u32 = 4;
+/// In [`Queue::flags`]: the queue's CQEs all go to the first slot of their ring, and its WQEs name bytes by
+/// their addresses in their owners' processes. See [`Queue::into_raw`].
+pub const RAW: u32 = 8;
+/// In the [`Queue::flags`] of a [`RAW`] queue, the bits from this one on hold the number of ranks. A window has
+/// that many [`View`]s, and after them the address of each rank's part in its owner's process.
+pub const RANKS_SHIFT: u32 = 8;
 /// [`Queue::state`] while the host holds WQEs.
 pub const HOST_HAS_WORK: u32 = 1;
 /// [`Queue::state`] after an error completion. Every later WQE is flushed.
@@ -57,7 +63,7 @@ pub struct Queue {
     pub completions: u64,
     /// The group whose keys are valid here.
     pub group: u32,
-    /// [`MAPPED`], [`ADDS_DIRECTLY`] and [`OTHER_GPU`].
+    /// [`MAPPED`], [`ADDS_DIRECTLY`], [`OTHER_GPU`] and [`RAW`].
     pub flags: u32,
     /// The rank that posts.
     pub rank: u32,
@@ -71,7 +77,7 @@ pub struct Queue {
     pub awaited: u64,
     /// Slots in the mirror ring: a power of two.
     pub mirror_depth: u32,
-    /// Zero.
+    /// Zero, or in a [`RAW`] queue the key of its sink.
     pub unused: u32,
     /// The number of WQEs that the engine kernel executed itself, plus the operations that kernels
     /// stored directly.
@@ -81,8 +87,29 @@ pub struct Queue {
     /// Points to the kernels' `seen_index`. They take the WQEs before that index as complete
     /// without reading a CQE.
     pub seen: u64,
-    /// Zero.
+    /// Zero, or in a [`RAW`] queue the address of its sink.
     pub padding: u64,
+}
+
+impl Queue {
+    /// Makes it a [`RAW`] queue of a group of `ranks`. Results that go to this key and address are discarded,
+    /// like those that go to [`SINK_KEY`].
+    pub fn into_raw(self, ranks: u32, (sink_key, sink_address): (u32, u64)) -> Self {
+        let flags = self.flags | RAW | ranks << RANKS_SHIFT;
+        Self { flags, unused: sink_key, padding: sink_address, ..self }
+    }
+
+    /// Returns the key and the address of its sink, if it is a [`RAW`] queue.
+    #[inline]
+    pub fn raw_sink(&self) -> Option<(u32, u64)> {
+        self.is_raw().then_some((self.unused, self.padding))
+    }
+
+    /// Returns true if it is a [`RAW`] queue.
+    #[inline]
+    pub fn is_raw(&self) -> bool {
+        self.flags & RAW != 0
+    }
 }
 
 /// Announces the WQEs in a mirror ring and their completion. In pinned memory.
@@ -136,6 +163,29 @@ pub struct Directory {
 
 /// The source of a [`Command`] that adds to one of this rank's own windows, which needs no fence beyond the GPU.
 pub const ADD_TO_OWN: u64 = 1;
+
+/// The source of a [`Command`] whose amount points to an [`AtomicCommand`] for the word at its target.
+pub const ATOMIC: u64 = 2;
+/// In [`AtomicCommand::form`]: it is a masked compare-and-swap, and not a masked add.
+pub const ATOMIC_COMPARES: u8 = 1;
+/// In [`AtomicCommand::form`]: the word has 8 bytes, and not 4.
+pub const ATOMIC_IS_WIDE: u8 = 2;
+
+/// The rest of a [`Command`] with the source [`ATOMIC`]. It is in pinned memory, and published with the command.
+#[repr(C, align(16))]
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AtomicCommand {
+    /// The addend or the new value, the expected value, and the masks of those two.
+    pub operands: [AtomicU64; 4],
+    /// [`ATOMIC_COMPARES`] and [`ATOMIC_IS_WIDE`].
+    pub form: AtomicU64,
+    /// 0, or the aligned GPU address that takes the word's old value. One of 4 bytes is stored big-endian.
+    pub result: AtomicU64,
+    /// From the engine: the word's old value.
+    pub old: AtomicU64,
+    unused: u64,
+}
 
 /// A copy of `amount` bytes or, with source 0 or [`ADD_TO_OWN`], an add of `amount`. The host has checked it.
 #[repr(C, align(32))]

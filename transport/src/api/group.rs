@@ -205,6 +205,21 @@ impl Group {
         unsafe { register::register(self, Users::Kernels, named, length, ordering(strict)) }
     }
 
+    /// As [`Group::register`], but only this rank calls it and has a part. The window can be the source of
+    /// puts, and take the results of gets and atomics.
+    ///
+    /// # Safety
+    /// The memory must be of the given kind, writable, and stay so until the window is dropped.
+    pub unsafe fn register_local(
+        &self,
+        address: u64,
+        length: u64,
+        kind: MemoryKind,
+    ) -> Result<Window> {
+        // SAFETY: passed on to the caller.
+        unsafe { register::register_local(self, Address { at: address, kind }, length) }
+    }
+
     /// Allocates `length` zeroed bytes and registers them, with strict ordering, so that any word can
     /// serve as a signal. Every rank must call this.
     pub fn allocate_window(&self, length: usize) -> Result<OwnedWindow> {

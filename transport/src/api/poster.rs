@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use super::{Group, Queues};
 use crate::backend::PostRules;
 use crate::error::{Error, Result};
-use crate::queue::{Connecting, Peers, QueueInfo, QueueOptions, QueueShape, Writers};
+use crate::queue::{Connecting, Peers, QueueInfo, QueueOptions, Writers};
 use crate::window::{RemoteKey, ZeroBasedKey};
-use crate::wqe::{AccessError, Place, Side, WqeBuilder};
+use crate::wqe::{AccessError, Atomic, Place, Side, WqeBuilder};
 
 /// Stands for everything posted to one queue up to some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -92,7 +92,7 @@ impl Poster {
         (local, remote, length): (Place, Place, u64),
         signal: Option<(Place, u64)>,
     ) -> Result<Ticket> {
-        let queue = self.find(context, peer)?;
+        let queue = self.queues.find(context, peer)?;
         let transfer = self.resolve(peer, (local, remote, length))?;
         let add = signal.map(|(place, addend)| self.add(peer, place, addend)).transpose()?;
         self.post(
@@ -108,15 +108,56 @@ impl Poster {
         peer: usize,
         (local, remote, length): (Place, Place, u64),
     ) -> Result<Ticket> {
-        let queue = self.find(context, peer)?;
+        let queue = self.queues.find(context, peer)?;
         let transfer = self.resolve(peer, (local, remote, length))?;
         let flush = self.rules.flushes_gets.then(|| WqeBuilder::flush(self.rules.sink_key));
         self.post(queue, WqeBuilder::transfer(opcode::RDMA_READ, transfer).chain(flush))
     }
 
+    /// Applies an atomic to `word` on `peer`, after all earlier puts. Once the ticket is done, this rank has
+    /// the word's old value at `result`, in the form that [`Atomic::fetched`] reads. Both places must be aligned
+    /// to the atomic's width.
+    ///
+    /// On `mlx5` there are only the add and the compare-and-swap of a whole 64-bit word.
+    pub fn atomic(
+        &self,
+        context: usize,
+        peer: usize,
+        mut word: Place,
+        atomic: Atomic,
+        mut result: Option<Place>,
+    ) -> Result<Ticket> {
+        let queue = self.queues.find(context, peer)?;
+        let PostRules { sink_key, uses_nic_keys, flushes_gets } = self.rules;
+        let mut read = None;
+        if uses_nic_keys {
+            if !atomic.is_standard() {
+                return Err(Error::Usage(
+                    "on mlx5 the only atomics are the add and the compare-and-swap of 8 bytes: \
+                     set GENEVER_LINK=verbs for the others"
+                        .to_owned(),
+                ));
+            }
+            if let Some(place) = &mut result {
+                (*place, _) = self.translate(peer, Side::Local, *place, 8, true)?;
+            }
+            let (translated, key) = self.translate(peer, Side::Remote, word, 8, true)?;
+            word = translated;
+            // As in `WqeBuilder::add_after_read`.
+            read = key.is_relaxed.then(|| WqeBuilder::read_to_sink(word, sink_key));
+        }
+        let flush = (flushes_gets && result.is_some()).then(|| WqeBuilder::flush(sink_key));
+        let result = result.unwrap_or(Place { key: sink_key, offset: 0 });
+        let mut slots = WqeBuilder::atomic(word, atomic, result);
+        if read.is_some() {
+            slots[0] = slots[0].fenced();
+        }
+        self.post(queue, read.into_iter().chain(slots).chain(flush))
+    }
+
     /// A ticket for everything posted to `peer` on `context` so far.
     pub fn flush(&self, context: usize, peer: usize) -> Result<Ticket> {
-        self.post(self.find(context, peer)?, std::iter::empty())
+        self.post(self.queues.find(context, peer)?, std::iter::empty())
     }
 
     /// Whether all that `ticket` stands for has succeeded.
@@ -178,21 +219,6 @@ impl Poster {
         Ok(())
     }
 
-    fn find(&self, context: usize, peer: usize) -> Result<usize> {
-        self.queues.shape.position(context, peer).ok_or_else(|| self.no_such_queue(context, peer))
-    }
-
-    #[cold]
-    fn no_such_queue(&self, context: usize, peer: usize) -> Error {
-        let QueueShape { ranks, contexts, ref peers, .. } = self.queues.shape;
-        let cause = if context >= contexts || peer >= ranks {
-            format!("there are {ranks} ranks and {contexts} contexts")
-        } else {
-            format!("it was created for only {} of the {ranks} ranks", peers.len())
-        };
-        Error::Usage(format!("there is no queue to rank {peer} in context {context}: {cause}"))
-    }
-
     /// Gives both ends of a transfer the keys that the backend understands.
     fn resolve(
         &self,
@@ -236,7 +262,7 @@ impl Poster {
         let owner = if side == Side::Local { member.rank } else { peer };
         let key = table.part(member.group, owner, place, length).and_then(|part| {
             if is_atomic {
-                part.aligned(place)?;
+                part.aligned(place, length)?;
             }
             let key = match side {
                 Side::Local => table.local_key(member.group, place),

@@ -7,7 +7,7 @@ use genever_rdma::Traffic;
 
 use super::{Group, Window, teardown};
 use crate::backend::{QueueSet, QueueSpec};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Space};
 use crate::queue::{Connecting, Peers, QueueOptions, QueueShape, ValueTables, Writers};
 
@@ -115,6 +115,23 @@ impl Queues {
     /// that have this one among their own peers.
     pub fn peers(&self) -> &[usize] {
         &self.shape.peers
+    }
+
+    /// Returns the position of the queue to `peer`.
+    #[inline]
+    pub(super) fn find(&self, context: usize, peer: usize) -> Result<usize> {
+        self.shape.position(context, peer).ok_or_else(|| self.no_such_queue(context, peer))
+    }
+
+    #[cold]
+    fn no_such_queue(&self, context: usize, peer: usize) -> Error {
+        let QueueShape { ranks, contexts, ref peers, .. } = self.shape;
+        let cause = if context >= contexts || peer >= ranks {
+            format!("there are {ranks} ranks and {contexts} contexts")
+        } else {
+            format!("it was created for only {} of the {ranks} ranks", peers.len())
+        };
+        Error::Usage(format!("there is no queue to rank {peer} in context {context}: {cause}"))
     }
 
     /// The first fault of these queues or of their group.

@@ -16,7 +16,7 @@ use crate::window::share::{Import, MappablePeer, Shared, Sharing};
 use crate::window::{Backing, Entry, NicRegion, Part, RemoteKey, Users, ZeroBasedKey};
 
 /// What a rank tells the others of its part.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Offer {
     key: u32,
     base: u64,
@@ -27,6 +27,34 @@ struct Offer {
     rkey: Option<RemoteKey>,
     /// Set if local peers are passed its segments.
     shared: Option<Shared>,
+}
+
+impl Offer {
+    fn new(key: &Key, backing: &Backing, region: Option<&NicRegion>) -> Self {
+        Self {
+            key: key.value,
+            base: backing.own.at,
+            length: backing.length,
+            on_gpu: backing.own.kind == MemoryKind::Gpu,
+            rkey: region.map(NicRegion::remote_key),
+            ..Self::default()
+        }
+    }
+}
+
+/// Registers `length` bytes at `named`, as a window of which the other ranks have empty parts and know nothing.
+///
+/// # Safety
+/// As for [`Group::register_local`].
+pub(super) unsafe fn register_local(group: &Group, named: Address, length: u64) -> Result<Window> {
+    let _entered = group.0.span.enter();
+    let backing = Backing::examine(&group.0.ranks, group.space(), named, length, Users::Anyone)?;
+    let key = Key::reserve(group, false)?;
+    // SAFETY: the caller vouches for the memory, and the table drops the region with the key.
+    let region = unsafe { group.0.backend.register(&backing, MemoryOrdering::Strict)? };
+    let mut offers = vec![Offer::default(); group.ranks()];
+    offers[group.rank()] = Offer::new(&key, &backing, region.as_ref());
+    install(group, key, region, &offers, Vec::new())
 }
 
 /// Registers `length` bytes at `named`. Every rank must call this.
@@ -54,15 +82,8 @@ pub(super) unsafe fn register(
         let key = Key::reserve(group, shared.is_some())?;
         // SAFETY: the caller vouches for the memory, and the table drops the region with the key.
         let region = unsafe { group.0.backend.register(&backing, ordering)? };
-        let offer = Offer {
-            key: key.value,
-            base: backing.own.at,
-            length,
-            on_gpu: backing.own.kind == MemoryKind::Gpu,
-            is_staging: users == Users::Staging,
-            rkey: region.as_ref().map(NicRegion::remote_key),
-            shared,
-        };
+        let is_staging = users == Users::Staging;
+        let offer = Offer { is_staging, shared, ..Offer::new(&key, &backing, region.as_ref()) };
         Ok((backing, key, region, offer))
     });
     let offer = offered.as_ref().map(|(.., offer)| offer.clone()).map_err(Clone::clone);
@@ -107,9 +128,10 @@ fn install(
         View { base: on_gpu.unwrap_or(0), length: part.length }
     };
     let views: Vec<_> = parts.iter().map(view).collect();
+    let origins: Vec<_> = parts.iter().map(|part| part.base).collect();
     let mut plan = Plan(size_of::<device::Window>() + keys.as_bytes().len());
-    // `Views` in `direct.cuh` expects the views at this offset.
-    let views_at = plan.add(views.as_bytes().len());
+    // `Views` in `direct.cuh` expects the views at this offset, and the engine kernel the origins after them.
+    let views_at = plan.add(views.as_bytes().len() + origins.as_bytes().len());
     let window = Window {
         key,
         local_key,
@@ -122,6 +144,7 @@ fn install(
     let mut image = [header.as_bytes(), keys.as_bytes()].concat();
     image.resize(views_at, 0);
     image.extend(views.as_bytes());
+    image.extend(origins.as_bytes());
     window.description.write(0, &image)?;
 
     let views = window.description.address() + views_at as u64;

@@ -19,7 +19,8 @@ pub struct Window {
     pub(super) key: Key,
     /// The key by which kernels name this rank's part.
     pub(super) local_key: u32,
-    /// A [`device::Window`], then the key for each rank, then where each rank's part is mapped.
+    /// A [`device::Window`], then the key for each rank, then where each rank's part is mapped, and then where
+    /// each lies in its owner's process.
     pub(super) description: Buffer,
     /// The file behind this rank's part, if that is host memory which other ranks can map.
     pub(super) file: Option<OwnedFd>,
@@ -65,6 +66,18 @@ impl Window {
     /// The byte at `offset`.
     pub fn at(&self, offset: u64) -> Place {
         Place { key: self.key.value, offset }
+    }
+
+    /// The lkey, and the rkey toward every rank, by which the WQEs of [`RawQueues`](super::RawQueues) name it.
+    pub fn key(&self) -> u32 {
+        self.key.value
+    }
+
+    /// Returns the address by which the WQEs of [`RawQueues`](super::RawQueues) name the first byte of `rank`'s
+    /// part, if it has one. It is the address that the rank has registered.
+    pub fn origin(&self, rank: usize) -> Option<u64> {
+        let parts = &self.key.group.0;
+        parts.windows.table.read().origin(parts.ranks.member.group, rank, self.key.value).ok()
     }
 
     /// The address of NCCL's window structure, which kernels receive.

@@ -101,8 +101,7 @@ impl EngineBackend {
         });
         let Some(verbs) = &self.verbs else { return };
         let connector = &verbs.manager.connector;
-        let nic_adds =
-            (verbs.has_atomics && verbs.fails_over()).then(|| connector.passive_ends.clone());
+        let nic_adds = verbs.has_atomics.then(|| connector.passive_ends.clone());
         let (engine, routing) = (self.engine.clone(), self.routing.clone());
         let hand_over = move |peer, pipe| {
             let Routing { member, span, .. } = &*routing;

@@ -43,7 +43,7 @@ pub(super) struct Checked<'a> {
 }
 
 impl<'a> Checked<'a> {
-    /// Looks up both keys, checks both ranges and an add's alignment, and chooses the path.
+    /// Looks up both keys, checks both ranges and an atomic's alignment, and chooses the path.
     #[inline(always)]
     pub fn new(
         operation: Operation,
@@ -52,31 +52,42 @@ impl<'a> Checked<'a> {
         Destination { peer, link }: &Destination,
     ) -> WqeResult<Self> {
         let (length, place) = (operation.length(), operation.remote());
-        let is_add = matches!(operation, Operation::Add { .. });
+        let is_atomic = operation.is_atomic();
         let name = operation.name();
         let refuse = |side, place, cause| access_error(name, length, side, place, cause);
         let (mut local, mut local_regions) = (None, None);
         if let Some(own) = operation.local() {
             let address = windows.own(group, rank, own, length);
-            local = Some(address.map_err(|miss| refuse(Side::Local, own, miss))?);
+            let address = address.map_err(|miss| refuse(Side::Local, own, miss))?;
+            if is_atomic {
+                AccessError::check_alignment(address.at, length)
+                    .map_err(|miss| refuse(Side::Local, own, miss))?;
+            }
+            local = Some(address);
             if matches!(link, EngineLink::Verbs(_)) {
                 local_regions = windows.regions(group, own);
             }
         }
         let part = windows.part(group, peer.rank, place, length);
         let part = part.map_err(|miss| refuse(Side::Remote, place, miss))?;
-        if is_add {
-            part.aligned(place).map_err(|miss| refuse(Side::Remote, place, miss))?;
+        if is_atomic {
+            part.aligned(place, length).map_err(|miss| refuse(Side::Remote, place, miss))?;
         }
 
-        let owner_adds = is_add && peer.flags & ADDS_DIRECTLY == 0;
+        let owner_adds = is_atomic && peer.flags & ADDS_DIRECTLY == 0;
         // A kernel cannot reach ordinary host memory, so a copy between the kinds is staged.
-        let same_kind = is_add || local.map_or(MemoryKind::Host, |local| local.kind) == part.kind;
+        let same_kind = match local {
+            Some(local) => local.kind == part.kind,
+            None => is_atomic || part.kind == MemoryKind::Host,
+        };
+        // Most NICs have no masked atomics, and a result is lost with its path. A stream loses nothing.
+        let is_verb = !matches!(operation, Operation::Atomic(_));
         let is_mapped = peer.flags & MAPPED != 0 && part.mapped.is_some();
         let path = match link {
             EngineLink::Local if is_mapped && same_kind && !owner_adds => Path::Memory,
             EngineLink::Verbs(_)
-                if part.region(0).is_some()
+                if is_verb
+                    && part.region(0).is_some()
                     && local.is_some() == local_regions.is_some()
                     && !owner_adds =>
             {
@@ -115,13 +126,14 @@ impl<'a> Checked<'a> {
                 Verb::Read { into: own(local)?, length, into_gpu }
             }
             Operation::Add { addend, .. } => Verb::Add { addend: *addend },
+            Operation::Atomic(_) => return None,
         };
         Some((verb, self.part.region(port)?))
     }
 }
 
 #[cold]
-fn access_error(
+pub(super) fn access_error(
     name: &'static str,
     length: u64,
     side: Side,

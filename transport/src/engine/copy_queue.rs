@@ -1,19 +1,20 @@
 //! Touching registered memory: host memory with the CPU, GPU memory through commands to the engine kernel
 //! or to the CPU in its place.
 //!
-//! Every add on GPU memory is thus a GPU atomic and every add on host memory a CPU atomic, whichever
+//! Every atomic on GPU memory is thus the GPU's and every atomic on host memory the CPU's, whichever
 //! link brought it. The two kinds are not atomic against each other.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use genever_kernels::engine::{ADD_TO_OWN, COMMANDS_PER_RING};
+use genever_kernels::engine::{ADD_TO_OWN, ATOMIC, AtomicCommand, COMMANDS_PER_RING};
 
 use super::cpu::CommandKind;
 use super::launcher::KernelLauncher;
 use super::words;
 use crate::error::{Error, Fault, Result};
 use crate::memory::{Address, MemoryKind};
+use crate::wqe::Atomic;
 
 /// One thread's means of copying and adding. An add becomes visible only after all earlier
 /// operations. Operations on GPU memory are counted, and that count serves as a ticket.
@@ -99,6 +100,64 @@ impl CopyQueue {
         }
     }
 
+    /// Applies an atomic once all earlier copies are visible, and stores the word's old value at `result`.
+    ///
+    /// # Safety
+    /// The word and the result must be in the same kind of memory, be aligned to the atomic's width, and stay
+    /// valid until the copy queue has reached its next ticket.
+    #[inline(never)]
+    pub unsafe fn atomic(
+        &mut self,
+        word: Address,
+        atomic: Atomic,
+        result: Option<Address>,
+    ) -> Result<()> {
+        if word.kind == MemoryKind::Gpu {
+            return self.atomic_command(word.at, atomic, result.map_or(0, |result| result.at));
+        }
+        // SAFETY: passed on to the caller.
+        let old = atomic.result(unsafe { self.fetch(word, atomic)? });
+        if let Some(result) = result {
+            // SAFETY: the caller vouches for the result, and `old` has at least that many bytes.
+            unsafe { words::copy(old.as_ptr() as u64, result.at, atomic.bytes().into()) };
+        }
+        Ok(())
+    }
+
+    /// Applies an atomic once all earlier copies are visible, waits for that, and returns the word's old value.
+    ///
+    /// # Safety
+    /// The word must be valid, and aligned to the atomic's width.
+    pub unsafe fn fetch(&mut self, word: Address, atomic: Atomic) -> Result<u64> {
+        if word.kind == MemoryKind::Host {
+            self.wait(self.written)?;
+            // SAFETY: passed on to the caller.
+            return Ok(unsafe { words::apply(word.at, atomic) });
+        }
+        let index = self.written;
+        self.atomic_command(word.at, atomic, 0)?;
+        self.wait(self.written)?;
+        Ok(self.atomic_slot(index)?.old.load(Ordering::Relaxed))
+    }
+
+    fn atomic_command(&mut self, word: u64, atomic: Atomic, result: u64) -> Result<()> {
+        self.wait_for_slot()?;
+        let rest = self.atomic_slot(self.written)?;
+        for (field, operand) in rest.operands.iter().zip(atomic.operands) {
+            field.store(operand, Ordering::Relaxed);
+        }
+        rest.form.store(atomic.form.into(), Ordering::Relaxed);
+        rest.result.store(result, Ordering::Relaxed);
+        let rest = std::ptr::from_ref(rest) as u64;
+        self.command(CommandKind::Atomic, ATOMIC, word, rest)
+    }
+
+    /// Returns the place for the rest of command `index`, should that be an atomic.
+    fn atomic_slot(&self, index: u64) -> Result<&AtomicCommand> {
+        let (launcher, ring) = self.launcher()?;
+        Ok(&launcher.atomics()[*ring][index as usize % COMMANDS_PER_RING])
+    }
+
     /// Returns the ticket that covers all operations so far.
     pub fn ticket(&self) -> u64 {
         self.written
@@ -132,12 +191,19 @@ impl CopyQueue {
         Ok(())
     }
 
+    #[inline(always)]
+    fn wait_for_slot(&mut self) -> Result<()> {
+        self.wait((self.written + 1).saturating_sub(COMMANDS_PER_RING as u64))
+    }
+
+    #[inline(always)]
+    fn launcher(&self) -> Result<&(Arc<KernelLauncher>, usize)> {
+        self.gpu.as_ref().ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))
+    }
+
     fn command(&mut self, kind: CommandKind, source: u64, target: u64, amount: u64) -> Result<()> {
-        self.wait((self.written + 1).saturating_sub(COMMANDS_PER_RING as u64))?;
-        let (launcher, ring) = self
-            .gpu
-            .as_ref()
-            .ok_or_else(|| Error::Internal("GPU memory without a GPU".to_owned()))?;
+        self.wait_for_slot()?;
+        let (launcher, ring) = self.launcher()?;
         let slot = self.written as usize % COMMANDS_PER_RING;
         launcher.cpu().kinds.set(*ring, slot, kind);
         let command = &launcher.control().commands[*ring][slot];

@@ -8,6 +8,7 @@ use genever_rdma::TrafficClass;
 use genever_telemetry::trace;
 
 use super::check::{Checked, Path};
+use super::extended::{LongInline, Work, WqeReader};
 use super::link::{LinkError, Traffic};
 use super::route::Route;
 use super::{CopyQueue, Core, Routing};
@@ -15,7 +16,7 @@ use crate::engine::ring::Ring;
 use crate::engine::stream::Connection;
 use crate::error::{Error, Fault, Result};
 use crate::window::WindowTable;
-use crate::wqe::{Operation, Request, WqeError, WqeResult, decode};
+use crate::wqe::{Dialect, Operation, Place, Request, WqeError, WqeResult, decode};
 
 /// WQEs that one queue may take in a turn, so that it cannot starve the others.
 const MAX_PER_TURN: u64 = 64;
@@ -37,6 +38,16 @@ pub(super) struct PassContext<'a> {
     pub traffic: Traffic,
 }
 
+/// An operation that is not complete.
+#[derive(Debug)]
+struct InFlight {
+    ticket: u64,
+    /// What it adds to its route's backlog.
+    bulk_bytes: u32,
+    /// The slots of the ring that complete with it. A piece of a WQE has none, unless it is the last.
+    slots: u32,
+}
+
 #[derive(Debug)]
 pub(super) struct Executor {
     ring: Ring,
@@ -44,8 +55,11 @@ pub(super) struct Executor {
     /// The path of all that is in flight, and whether it is gets. A peer reads memory for a get
     /// only as it replies, so gets and other operations do not share the path.
     in_flight_on: (Path, bool),
-    /// The ticket of each incomplete WQE, oldest first, and what it adds to its route's backlog.
-    in_flight: VecDeque<(u64, u32)>,
+    /// Oldest first.
+    in_flight: VecDeque<InFlight>,
+    /// Only a raw queue has this. It holds the long inline put of which some pieces have been started, and the
+    /// number of its slots.
+    raw: Option<Box<Option<(LongInline, u32)>>>,
     /// On `tcp` and `verbs`: the bytes of the WQEs that have been started since the queue was idle or had a short one.
     run: u64,
     /// The syndrome of the WQE that follows those in flight.
@@ -56,6 +70,7 @@ impl Executor {
     pub fn new(ring: Ring, context: usize) -> Self {
         let in_flight = VecDeque::with_capacity(MAX_IN_FLIGHT.min(ring.queue.depth as usize));
         Self {
+            raw: ring.queue.is_raw().then(Box::default),
             ring,
             context,
             in_flight_on: (Path::Memory, false),
@@ -70,12 +85,15 @@ impl Executor {
         !self.in_flight.is_empty() || self.ring.posted() > 0
     }
 
-    /// Stops waiting for the oldest `count` WQEs.
-    fn forget(&mut self, count: usize, route: &mut Route) {
-        let bytes: i64 = self.in_flight.drain(..count).map(|(_, bytes)| i64::from(bytes)).sum();
+    /// Stops waiting for the oldest `count` operations, and returns the number of their slots.
+    fn forget(&mut self, count: usize, route: &mut Route) -> u64 {
+        let (bytes, slots) = self.in_flight.drain(..count).fold((0, 0), |(bytes, slots), it| {
+            (bytes + i64::from(it.bulk_bytes), slots + u64::from(it.slots))
+        });
         if bytes > 0 {
             route.add_backlog(self.in_flight_on.0, -bytes);
         }
+        slots
     }
 
     /// Gives up what is in flight, as the queue is destroyed.
@@ -98,7 +116,10 @@ impl Executor {
     ) -> Result<bool> {
         let mut moved = self.retire(route, pass);
         if self.failure.is_none() {
-            for _ in 0..self.ring.posted().min(MAX_PER_TURN) {
+            // This comes first, since it may skip the WQEs that the engine kernel has executed.
+            let posted = self.ring.posted();
+            let end = self.ring.fetched() + posted.min(MAX_PER_TURN);
+            while self.ring.fetched() < end {
                 if self.in_flight.len() == self.in_flight.capacity()
                     || !self.start_next(route, awaited, pass)?
                 {
@@ -120,10 +141,10 @@ impl Executor {
             return false;
         }
         let (reached, failure) = route.progress(self.in_flight_on.0, pass);
-        let done = self.in_flight.partition_point(|&(ticket, _)| ticket <= reached);
+        let done = self.in_flight.partition_point(|it| it.ticket <= reached);
         if done > 0 {
-            self.forget(done, route);
-            self.ring.complete(done as u64);
+            let slots = self.forget(done, route);
+            self.ring.complete(slots);
             if !self.has_work() {
                 self.run = 0;
             }
@@ -144,34 +165,86 @@ impl Executor {
         awaited: Option<&Self>,
         pass: &mut PassContext,
     ) -> Result<bool> {
+        if self.raw.is_some() {
+            return self.start_any(route, awaited, pass);
+        }
         match decode(&self.ring.peek(), self.ring.queue.number, self.ring.fetched()) {
             Ok(Request::Operation(Operation::Put { local, remote, length })) => {
-                self.start(Operation::Put { local, remote, length }, route, pass)
+                self.start(Operation::Put { local, remote, length }, 1, route, pass)
             }
             Ok(Request::Operation(Operation::Add { remote, addend })) => {
-                self.start(Operation::Add { remote, addend }, route, pass)
+                self.start(Operation::Add { remote, addend }, 1, route, pass)
             }
-            other => self.start_other(other, route, awaited, pass),
+            other => self.start_other(other, 1, route, awaited, pass),
         }
+    }
+
+    /// As [`Executor::start_next`], for a WQE that is extended or in a raw queue. Of a long inline put it starts
+    /// one piece.
+    #[inline(never)]
+    fn start_any(
+        &mut self,
+        route: &mut Route,
+        awaited: Option<&Self>,
+        pass: &mut PassContext,
+    ) -> Result<bool> {
+        let (mut put, slots) = match self.raw.as_mut().and_then(|begun| begun.take()) {
+            Some(begun) => begun,
+            None => match self.read_any(route, pass) {
+                Ok(Some((Work::LongInline(put), slots))) => (put, slots),
+                Ok(Some((Work::Request(request), slots))) => {
+                    return self.start_other(Ok(request), slots, route, awaited, pass);
+                }
+                Ok(None) => return Ok(false),
+                Err(error) => return Ok(self.refuse(&error, route, pass)),
+            },
+        };
+        let (piece, is_last) = put.piece();
+        let (piece, its_slots) = (Request::Operation(piece), if is_last { slots } else { 0 });
+        let is_started = self.start_other(Ok(piece), its_slots, route, awaited, pass)?;
+        if is_started {
+            put.advance();
+        }
+        if let Some(begun) = self.raw.as_deref_mut().filter(|_| !(is_started && is_last)) {
+            *begun = Some((put, slots));
+        }
+        Ok(is_started)
+    }
+
+    fn read_any(&mut self, route: &Route, pass: &PassContext) -> WqeResult<Option<(Work, u32)>> {
+        let (posted, queue) = (self.ring.posted(), &self.ring.queue);
+        let dialect = Dialect {
+            // In any other queue the engine kernel could take a WQE's second slot for a WQE.
+            has_long_wqes: queue.is_raw() || !self.is_mirrored(),
+            raw_sink: queue.raw_sink().map(|(key, offset)| Place { key, offset }),
+        };
+        let (member, peer) = (pass.routing.member, route.to.peer.rank);
+        let reader =
+            WqeReader { windows: pass.windows, member, peer, number: queue.number, dialect };
+        let slot =
+            |distance| (u64::from(distance) < posted).then(|| self.ring.peek_after(distance));
+        reader.read(self.ring.fetched(), slot)
     }
 
     #[inline(never)]
     fn start_other(
         &mut self,
         request: WqeResult<Request>,
+        slots: u32,
         route: &mut Route,
         awaited: Option<&Self>,
         pass: &mut PassContext,
     ) -> Result<bool> {
         let may_pass = match request {
-            Ok(Request::Operation(operation)) => return self.start(operation, route, pass),
+            Ok(Request::Operation(operation)) => return self.start(operation, slots, route, pass),
+            Ok(Request::Extended) => return self.start_any(route, awaited, pass),
             Ok(Request::Nothing) => Ok(true),
             Ok(Request::Wait { number, index }) => self.has_completed(awaited, number, index),
             Err(error) => Err(error),
         };
         let may_pass = may_pass.unwrap_or_else(|error| self.refuse(&error, route, pass));
         if may_pass {
-            self.take(self.last_ticket(), 0, pass);
+            self.take(InFlight { ticket: self.last_ticket(), bulk_bytes: 0, slots }, pass);
         }
         Ok(may_pass)
     }
@@ -180,6 +253,7 @@ impl Executor {
     fn start(
         &mut self,
         operation: Operation,
+        slots: u32,
         route: &mut Route,
         pass: &mut PassContext,
     ) -> Result<bool> {
@@ -207,23 +281,23 @@ impl Executor {
         }
         self.in_flight_on = in_flight_on;
         let Some(ticket) = route.submit(checked, pass)? else { return Ok(false) };
-        if !matches!(operation, Operation::Add { .. }) {
+        if !operation.is_atomic() {
             pass.traffic.bytes += operation.length();
         }
         if bulk_bytes > 0 {
             self.run += bulk_bytes;
             route.add_backlog(path, bulk_bytes as i64);
         }
-        self.take(ticket, bulk_bytes as u32, pass);
+        self.take(InFlight { ticket, bulk_bytes: bulk_bytes as u32, slots }, pass);
         Ok(true)
     }
 
     /// Moves on from a WQE that has been started.
     #[inline(always)]
-    fn take(&mut self, ticket: u64, bulk_bytes: u32, pass: &mut PassContext) {
-        self.in_flight.push_back((ticket, bulk_bytes));
-        self.ring.advance();
-        pass.traffic.requests += 1;
+    fn take(&mut self, started: InFlight, pass: &mut PassContext) {
+        self.ring.advance(started.slots);
+        pass.traffic.requests += u64::from(started.slots > 0);
+        self.in_flight.push_back(started);
     }
 
     /// Fails the queue at the next WQE. Returns false.
@@ -250,7 +324,7 @@ impl Executor {
     }
 
     fn last_ticket(&self) -> u64 {
-        self.in_flight.back().map_or(0, |&(ticket, _)| ticket)
+        self.in_flight.back().map_or(0, |it| it.ticket)
     }
 
     /// Whether the WQE that a WAIT names has succeeded. The engine kernel settles the WAITs of its own

@@ -20,6 +20,7 @@ mod cpu;
 mod directory;
 mod dispatcher;
 mod executor;
+mod extended;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod gates;

@@ -214,7 +214,7 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
             None => destinations[shape.locate(position).0].peer,
             Some(_) => destinations[member.rank].loopback().peer,
         };
-        let queue = Queue {
+        let mut queue = Queue {
             number: next_number(),
             depth: depth as u32,
             requests: at(requests + position * ring_bytes),
@@ -230,6 +230,11 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
             seen: at(array.seen_index(position)),
             ..Queue::default()
         };
+        if let Writers::Raw { key, results, stride } = writers {
+            queue = queue.into_raw(shape.ranks as u32, (key, results + position as u64 * stride));
+            // The counter of the one CQE starts as that of the slot before the first.
+            image[completions + position * ring_bytes..][..SLOT_BYTES].fill(0xff);
+        }
         let address = at(position * size_of::<Queue>());
         image[position * size_of::<Queue>()..][..size_of::<Queue>()]
             .copy_from_slice(queue.as_bytes());
@@ -257,7 +262,7 @@ fn build(backend: &EngineBackend, spec: &QueueSpec) -> Result<(Rings, Vec<QueueI
         rings.push(unsafe { Ring::new(queue, address) });
     }
     for slot in image[completions..].chunks_exact_mut(SLOT_BYTES) {
-        slot[SLOT_BYTES - 1] = CQE_EMPTY;
+        slot[SLOT_BYTES - 1] |= CQE_EMPTY;
     }
     let strays = StrayQueue::new(space, member.rank, shape)?;
     if let Some(strays) = &strays {

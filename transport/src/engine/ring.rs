@@ -7,6 +7,7 @@
 //! to a pinned mirror ring and announces them in a mailbox. We report completions there, and the
 //! kernel writes the CQEs.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use genever_gin_abi::mlx5::{CQE_ERROR, CQE_SUCCESS, Completion, SLOT_BYTES, syndrome};
@@ -94,28 +95,36 @@ impl Ring {
     }
 
     /// A copy of the next WQE. Its producer may be faulty, so nothing is read twice.
+    #[inline(always)]
     pub fn peek(&self) -> [u8; SLOT_BYTES] {
+        self.peek_after(0)
+    }
+
+    /// A copy of the slot that is `distance` after the next one.
+    #[inline(always)]
+    pub fn peek_after(&self, distance: u32) -> [u8; SLOT_BYTES] {
         let Queue { requests, depth, mirror, mirror_depth, .. } = self.queue;
         let (slots, depth) =
             if self.shared.is_some() { (requests, depth) } else { (mirror, mirror_depth) };
-        let slot = slot_address(slots, depth, self.fetched);
+        let slot = slot_address(slots, depth, self.fetched + u64::from(distance));
         sync::reads(slot as *const u8, SLOT_BYTES);
         // SAFETY: the slot lies in the ring, which is aligned and outlives `self`.
         transmute!(unsafe { (slot as *const [u64; SLOT_BYTES / 8]).read_volatile() })
     }
 
-    /// Takes the WQE that [`Ring::peek`] showed.
-    pub fn advance(&mut self) {
-        self.fetched += 1;
+    /// Takes the next `slots` slots.
+    pub fn advance(&mut self, slots: u32) {
+        self.fetched += u64::from(slots);
     }
 
-    /// Reports the next `count` WQEs as succeeded.
+    /// Reports the next `count` slots as succeeded.
     pub fn complete(&mut self, count: u64) {
         let first = self.completed;
         self.completed += count;
         if let Some(shared_words) = self.shared_words() {
             shared_words.completed.store(self.completed, Ordering::Release);
-            (first..self.completed).for_each(|index| self.write_cqe(index, 0));
+            written_cqes(&self.queue, first..self.completed)
+                .for_each(|index| self.write_cqe(index, 0));
         } else if let Some(mailbox) = self.mailbox() {
             mailbox.done.store(self.completed << 8, Ordering::Release);
         }
@@ -134,11 +143,11 @@ impl Ring {
         if let Some(shared_words) = self.shared_words() {
             shared_words.state.store(FAILED, Ordering::Release);
         }
-        for index in start..end {
-            self.write_cqe(
-                index,
-                if index == self.completed { syndrome } else { syndrome::FLUSHED },
-            );
+        for index in written_cqes(&self.queue, start..end) {
+            // The one CQE of a raw queue stands for all from `start` on, and so gives the cause.
+            let first = if self.queue.is_raw() { start } else { index };
+            let is_cause = first == self.completed;
+            self.write_cqe(index, if is_cause { syndrome } else { syndrome::FLUSHED });
         }
         self.fetched = end;
         start < end
@@ -153,17 +162,24 @@ impl Ring {
     }
 }
 
+/// Returns which of these CQEs must be written. Those of a raw queue overwrite each other, so only the last is.
+#[inline(always)]
+pub(crate) fn written_cqes(queue: &Queue, all: Range<u64>) -> Range<u64> {
+    if queue.is_raw() && !all.is_empty() { all.end - 1..all.end } else { all }
+}
+
 /// The last two words of CQE `index`, which are all that is ever written of it, and their address.
 pub(crate) fn completion(queue: &Queue, index: u64, syndrome: u8) -> (u64, [u64; 2]) {
     let kind = if syndrome == 0 { CQE_SUCCESS } else { CQE_ERROR };
+    let depth = if queue.is_raw() { 1 } else { queue.depth };
     let [.., body, ownership]: [u64; SLOT_BYTES / 8] = transmute!(Completion {
         syndrome,
         opcode_and_queue: queue.number.into(),
         wqe_counter: (index as u16).into(),
-        op_own: kind << 4 | u8::from(index & u64::from(queue.depth) != 0),
+        op_own: kind << 4 | u8::from(index & u64::from(depth) != 0),
         ..Completion::new_zeroed()
     });
-    let slot = slot_address(queue.completions, queue.depth, index);
+    let slot = slot_address(queue.completions, depth, index);
     (slot + SLOT_BYTES as u64 - 16, [body, ownership])
 }
 
@@ -246,7 +262,7 @@ mod tests {
                 prop_assert_eq!(fixture.ring.posted(), fixture.posted - taken);
                 for _ in 0..u64::from(take).min(fixture.posted - taken) {
                     prop_assert_eq!(&fixture.ring.peek()[..8], taken.to_le_bytes());
-                    fixture.ring.advance();
+                    fixture.ring.advance(1);
                     taken += 1;
                 }
                 let count = u64::from(complete).min(taken - completed);
@@ -262,7 +278,7 @@ mod tests {
         fn a_failure_flushes_everything_after_it(start in start(), good in 0u64..8, taken in 0u64..8, later in 0u64..8) {
             let mut fixture = Fixture::new(32, start);
             fixture.post(good + 8);
-            (0..good + taken).for_each(|_| fixture.ring.advance());
+            fixture.ring.advance((good + taken) as u32);
             fixture.ring.complete(good);
             prop_assert!(fixture.ring.fail(0x13));
             fixture.post(later);

@@ -192,6 +192,9 @@ pub(super) fn execute(checked: &Checked, copy_queue: &mut CopyQueue) -> Result<(
                 copy_queue.copy(source, remote, length)
             }
             (Operation::Add { addend, .. }, _, Some(remote)) => copy_queue.add(remote, *addend),
+            (Operation::Atomic(operation), result, Some(remote)) => {
+                copy_queue.atomic(remote, operation.atomic(), result)
+            }
             _ => unreachable!("the memory path has its addresses"),
         }
     }

@@ -60,10 +60,6 @@ pub(crate) struct ProvenVerbs {
 }
 
 impl ProvenVerbs {
-    pub(super) fn fails_over(&self) -> bool {
-        self.paths[0].fails_over
-    }
-
     /// The ports with which windows are registered.
     pub(super) fn sharing_ports(&self) -> &[Port] {
         let most = self.paths.iter().map(|paths| paths.shared()).max();

@@ -1,9 +1,30 @@
-//! Copying into a window with the CPU.
+//! Writing into a window with the CPU.
 //!
 //! Programs poll the words that a put delivers, and clear them. `memcpy` may write a word in parts, and
 //! covers odd lengths with stores that overlap, which would write a cleared word again.
 
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+
+use crate::wqe::Atomic;
+
+/// Applies an atomic after all earlier stores of the thread, and returns the word's old value.
+///
+/// # Safety
+/// `word` must be valid host memory, and aligned to the atomic's width.
+pub(super) unsafe fn apply(word: u64, atomic: Atomic) -> u64 {
+    let (set, fetch) = (Ordering::AcqRel, Ordering::Acquire);
+    // SAFETY: passed on to the caller.
+    let (Ok(old) | Err(old)) = unsafe {
+        if atomic.is_wide() {
+            AtomicU64::from_ptr(word as _).fetch_update(set, fetch, |old| Some(atomic.apply(old)))
+        } else {
+            let change = |old: u32| Some(atomic.apply(old.into()) as u32);
+            let outcome = AtomicU32::from_ptr(word as _).fetch_update(set, fetch, change);
+            outcome.map(u64::from).map_err(u64::from)
+        }
+    };
+    old
+}
 
 /// Copies `length` bytes, after all earlier stores of the thread. Each aligned word of 4 or 8 bytes is
 /// written once, by one store. The ranges may overlap.

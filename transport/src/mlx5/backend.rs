@@ -155,6 +155,7 @@ impl Mlx5Backend {
     pub(super) fn uars(&self, writers: Writers, layout: Layout) -> &Arc<UarPool> {
         let better = match writers {
             Writers::Cpu => Some(&self.for_cpu),
+            Writers::Raw { .. } => None,
             Writers::Header { .. } => self.blue_flame.as_ref().or(self.recordless.as_ref()),
             // The layout does not tell 2.29.7, which can do without a record, from the releases before it.
             Writers::Nccl => self.recordless.as_ref().filter(|_| layout != Layout::V0),

@@ -55,6 +55,9 @@ pub(crate) enum Writers {
     Header { shares_signals: bool, rings: RingMemory },
     /// A `Poster`.
     Cpu,
+    /// Code that keeps its own structures. The queues' result buffers lie `stride` bytes apart from the address
+    /// `results` on, in the window with `key`.
+    Raw { key: u32, results: u64, stride: u64 },
 }
 
 /// When a set's queues get their connections, on a backend that has one for each queue.

@@ -3,7 +3,8 @@
 //!
 //! A NIC's adds are atomic only against its own. So when a peer's path has failed and its adds come over a stream,
 //! they must still be made by this rank's NIC, through a connection to itself, for as long as other peers can add
-//! through that NIC. If the NIC cannot do that, the other peers' ends are halted first.
+//! through that NIC. If the NIC cannot do that, the other peers' ends are halted first. The same
+//! holds for all other atomics on a 64-bit word, which always come over a stream.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -50,6 +51,13 @@ struct Ends {
     all: Vec<End>,
     /// Both ends of the NIC's connection to itself.
     loopback: Option<(OneSided, OneSided)>,
+}
+
+impl Ends {
+    /// Halts the ends through which peers add. Those find their connections silent, and move.
+    fn halt_adds(&mut self) {
+        self.all.iter_mut().filter(|end| end.takes_adds()).for_each(|end| _ = end.halt());
+    }
 }
 
 /// A group's passive ends.
@@ -103,10 +111,41 @@ impl PassiveEnds {
             if self.nic.fault().is_none() && self.add_by_loopback(&mut ends, word, addend)? {
                 return Ok(());
             }
-            // Their peers find the connections silent, and move.
-            ends.all.iter_mut().filter(|end| end.takes_adds()).for_each(|end| _ = end.halt());
+            ends.halt_adds();
         }
         directly()
+    }
+
+    /// As [`PassiveEnds::add`], for any change to the word. It returns the old value, as `directly` must.
+    ///
+    /// The NIC fetches the word, and then adds the difference to its new value. The lock keeps other changes
+    /// out, and the peers' adds that land in between count as later ones, since they fetch nothing. A
+    /// compare-and-swap would not do: if its reply were lost, nothing could tell whether it has swapped.
+    pub fn update(
+        &self,
+        word: (&RemoteRegion, u64),
+        change: impl FnOnce(u64) -> u64,
+        directly: impl FnOnce() -> Result<u64>,
+    ) -> Result<u64> {
+        let mut ends = self.ends.lock();
+        if ends.all.iter().any(End::takes_adds) {
+            if let Some(old) = self.fetch_by_loopback(&mut ends, word) {
+                let difference = change(old).wrapping_sub(old);
+                if difference == 0 || self.add_by_loopback(&mut ends, word, difference)? {
+                    return Ok(old);
+                }
+            }
+            ends.halt_adds();
+        }
+        directly()
+    }
+
+    fn fetch_by_loopback(&self, ends: &mut Ends, word: (&RemoteRegion, u64)) -> Option<u64> {
+        if self.nic.fault().is_some() || !self.add_by_loopback(ends, word, 0).ok()? {
+            return None;
+        }
+        // The connection is kept only if the add's reply has come.
+        ends.loopback.as_ref().map(|(active, _)| active.fetched())
     }
 
     /// Returns true if the add has taken effect, and false if it never will.

@@ -136,6 +136,12 @@ impl WindowTable {
         }
     }
 
+    /// Returns where the part of `rank` starts in its owner's process.
+    pub fn origin(&self, group: u32, rank: usize, key: u32) -> Result<u64, AccessError> {
+        let part = self.part(group, rank, Place { key, offset: 0 }, 1);
+        part.map(|part| part.base).map_err(|_| AccessError::Key)
+    }
+
     /// The address of `length` bytes of this process, which is `rank` in the group.
     pub fn own(
         &self,
@@ -180,13 +186,10 @@ impl Part {
         self.mapped.map(|start| Address { at: start + place.offset, kind: self.kind })
     }
 
-    /// Checks that an atomic may work on `place`, which lies in this part.
-    pub fn aligned(&self, place: Place) -> Result<(), AccessError> {
-        if self.base.wrapping_add(place.offset).is_multiple_of(8) {
-            Ok(())
-        } else {
-            Err(AccessError::Alignment)
-        }
+    /// Checks that an atomic of `bytes` may work on `place`, which lies in this part.
+    #[inline(always)]
+    pub fn aligned(&self, place: Place, bytes: u64) -> Result<(), AccessError> {
+        AccessError::check_alignment(self.base.wrapping_add(place.offset), bytes)
     }
 }
 

@@ -1,12 +1,13 @@
 //! Writing WQEs on the CPU.
 
+use arrayvec::ArrayVec;
 use genever_gin_abi::mlx5::{
-    AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, FENCE, MAX_TRANSFER,
-    RemoteSegment, SEGMENT_BYTES, WaitSegment, opcode,
+    AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, FENCE, MASKED_4_BYTES,
+    MASKED_8_BYTES, MAX_TRANSFER, RemoteSegment, SEGMENT_BYTES, WaitSegment, opcode,
 };
 use zerocopy::{FromZeros, transmute};
 
-use super::{Place, slot_address};
+use super::{Atomic, Place, slot_address};
 
 type Segment = [u8; SEGMENT_BYTES];
 
@@ -16,7 +17,9 @@ const UNUSED: Segment = [0; SEGMENT_BYTES];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WqeBuilder {
     opcode: u8,
+    modifier: u8,
     flags: u8,
+    /// 0 for the second slot of a WQE, which has no control segment.
     segments: u32,
     body: [Segment; 3],
 }
@@ -31,6 +34,7 @@ impl WqeBuilder {
             let data = data_segment(local.after(at), (length - at).min(MAX_TRANSFER) as u32);
             Self {
                 opcode,
+                modifier: 0,
                 flags: 0,
                 segments: 3,
                 body: [remote_segment(remote.after(at)), data, UNUSED],
@@ -41,21 +45,54 @@ impl WqeBuilder {
     pub fn add(place: Place, addend: u64, sink_key: u32) -> Self {
         let atomic = AtomicSegment { addend: addend.into(), compare: 0.into() };
         let body = [remote_segment(place), transmute!(atomic), sink_segment(sink_key, 8)];
-        Self { opcode: opcode::ATOMIC_FA, flags: 0, segments: 4, body }
+        Self { opcode: opcode::ATOMIC_FA, modifier: 0, flags: 0, segments: 4, body }
     }
 
     /// An add to a region with relaxed ordering, where it could pass earlier writes on PCIe. A read
     /// cannot, so the add waits for a read of its word.
     pub fn add_after_read(place: Place, addend: u64, sink_key: u32) -> [Self; 2] {
+        [Self::read_to_sink(place, sink_key), Self::add(place, addend, sink_key).fenced()]
+    }
+
+    /// A read of the 64-bit word at `place`, whose value is discarded.
+    pub fn read_to_sink(place: Place, sink_key: u32) -> Self {
         let body = [remote_segment(place), sink_segment(sink_key, 8), UNUSED];
-        let read = Self { opcode: opcode::RDMA_READ, flags: 0, segments: 3, body };
-        [read, Self { flags: FENCE, ..Self::add(place, addend, sink_key) }]
+        Self { opcode: opcode::RDMA_READ, modifier: 0, flags: 0, segments: 3, body }
+    }
+
+    /// Makes it wait for the reads and atomics before it.
+    pub fn fenced(self) -> Self {
+        Self { flags: FENCE, ..self }
+    }
+
+    /// The slots of an atomic on `word`, whose old value goes to `result`. It is a masked one only if it must be.
+    pub fn atomic(word: Place, atomic: Atomic, result: Place) -> ArrayVec<Self, 2> {
+        let [value, _, boundaries, _] = atomic.operands;
+        let (add, swap) = ([value, boundaries], atomic.operands);
+        let width = if atomic.is_wide() { MASKED_8_BYTES } else { MASKED_4_BYTES };
+        let (opcode, modifier, operands) = match (atomic.is_standard(), atomic.compares()) {
+            (true, false) => (opcode::ATOMIC_FA, 0, &add[..]),
+            (true, true) => (opcode::ATOMIC_CS, 0, &swap[..2]),
+            (false, false) => (opcode::ATOMIC_MASKED_FA, width, &add[..]),
+            (false, true) => (opcode::ATOMIC_MASKED_CS, width, &swap[..]),
+        };
+        let (mut packed, bytes) = ([UNUSED; 2], atomic.bytes() as usize);
+        for (field, operand) in packed.as_flattened_mut().chunks_mut(bytes).zip(operands) {
+            field.copy_from_slice(&operand.to_be_bytes()[8 - bytes..]);
+        }
+        let (remote, result) = (remote_segment(word), data_segment(result, atomic.bytes()));
+        let slot = |segments, body| Self { opcode, modifier, flags: 0, segments, body };
+        if operands.len() * bytes <= SEGMENT_BYTES {
+            return ArrayVec::from_iter([slot(4, [remote, packed[0], result])]);
+        }
+        [slot(5, [remote, packed[0], packed[1]]), slot(0, [result, UNUSED, UNUSED])].into()
     }
 
     /// A fenced DUMP. It holds later WQEs back until earlier reads are done, and flushes their bytes to the GPU.
     pub fn flush(sink_key: u32) -> Self {
         Self {
             opcode: opcode::DUMP,
+            modifier: 0,
             flags: FENCE,
             segments: 2,
             body: [sink_segment(sink_key, 1), UNUSED, UNUSED],
@@ -67,6 +104,7 @@ impl WqeBuilder {
         let awaited = WaitSegment { reserved: [0; 8], index: index.into(), queue: queue.into() };
         Self {
             opcode: opcode::WAIT,
+            modifier: 0,
             flags: 0,
             segments: 2,
             body: [transmute!(awaited), UNUSED, UNUSED],
@@ -81,14 +119,19 @@ impl WqeBuilder {
         let control: Segment = transmute!(ControlSegment {
             index: (index as u16).into(),
             opcode: self.opcode,
+            modifier: self.modifier,
             queue_and_segments: (number << 8 | self.segments).into(),
             flags: COMPLETION_WANTED | self.flags,
             ..ControlSegment::new_zeroed()
         });
         let slot = slot_address(ring, depth, index);
         let [first, second, third] = self.body;
+        let segments = match self.segments {
+            0 => [first, second, third, UNUSED],
+            _ => [control, first, second, third],
+        };
         // SAFETY: the slot lies in the ring, and the caller vouches for the rest.
-        unsafe { (slot as *mut [Segment; 4]).write([control, first, second, third]) };
+        unsafe { (slot as *mut [Segment; 4]).write(segments) };
     }
 }
 

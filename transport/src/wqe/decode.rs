@@ -7,7 +7,7 @@ use genever_gin_abi::mlx5::{
 use genever_kernels::engine::SINK_KEY;
 use zerocopy::transmute;
 
-use super::{Place, WqeError, WqeResult};
+use super::{AtomicOperation, Place, WqeError, WqeResult};
 
 /// The longest inline put: what fits in a slot after the control segment, the remote segment and the length.
 pub(crate) const MAX_INLINE: usize = SLOT_BYTES - 2 * SEGMENT_BYTES - 4;
@@ -15,11 +15,32 @@ pub(crate) const MAX_INLINE: usize = SLOT_BYTES - 2 * SEGMENT_BYTES - 4;
 /// An access to a peer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operation {
-    Put { local: Place, remote: Place, length: u32 },
-    PutInline { bytes: [u8; MAX_INLINE], remote: Place, length: u32 },
-    Get { local: Place, remote: Place, length: u32 },
-    Add { remote: Place, addend: u64 },
+    Put {
+        local: Place,
+        remote: Place,
+        length: u32,
+    },
+    PutInline {
+        bytes: [u8; MAX_INLINE],
+        remote: Place,
+        length: u32,
+    },
+    Get {
+        local: Place,
+        remote: Place,
+        length: u32,
+    },
+    /// A 64-bit add whose result is discarded.
+    Add {
+        remote: Place,
+        addend: u64,
+    },
+    /// Any other atomic.
+    Atomic(AtomicOperation),
 }
+
+// With its stripes, an operation fills one cache line of a stream's ring.
+const _: () = assert!(size_of::<Operation>() == 56);
 
 impl Operation {
     pub fn name(&self) -> &'static str {
@@ -28,23 +49,33 @@ impl Operation {
             Self::PutInline { .. } => "inline put",
             Self::Get { .. } => "get",
             Self::Add { .. } => "add",
+            Self::Atomic(_) => "atomic",
         }
     }
 
     /// How many bytes of the peer's memory it touches.
+    #[inline(always)]
     pub fn length(&self) -> u64 {
         match *self {
             Self::Put { length, .. }
             | Self::PutInline { length, .. }
             | Self::Get { length, .. } => length.into(),
             Self::Add { .. } => 8,
+            Self::Atomic(operation) => operation.atomic().bytes().into(),
         }
     }
 
+    #[inline(always)]
+    pub fn is_atomic(&self) -> bool {
+        matches!(self, Self::Add { .. } | Self::Atomic(_))
+    }
+
+    #[inline(always)]
     pub fn local(&self) -> Option<Place> {
         match *self {
             Self::Put { local, .. } | Self::Get { local, .. } => Some(local),
             Self::PutInline { .. } | Self::Add { .. } => None,
+            Self::Atomic(operation) => operation.result(),
         }
     }
 
@@ -60,6 +91,7 @@ impl Operation {
             }
             Self::Get { local, remote, length } => Self::Get { local, remote: at(remote), length },
             Self::Add { remote, addend } => Self::Add { remote: at(remote), addend },
+            Self::Atomic(operation) => Self::Atomic(operation.with_remote_key(key)),
         }
     }
 
@@ -73,16 +105,19 @@ impl Operation {
             Self::Get { local, remote, .. } => {
                 Self::Get { local: cut(local), remote: cut(remote), length }
             }
-            Self::PutInline { .. } | Self::Add { .. } => self,
+            Self::PutInline { .. } | Self::Add { .. } | Self::Atomic(_) => self,
         }
     }
 
+    #[inline(always)]
     pub fn remote(self) -> Place {
-        let (Self::Put { remote, .. }
-        | Self::PutInline { remote, .. }
-        | Self::Get { remote, .. }
-        | Self::Add { remote, .. }) = self;
-        remote
+        match self {
+            Self::Put { remote, .. }
+            | Self::PutInline { remote, .. }
+            | Self::Get { remote, .. }
+            | Self::Add { remote, .. } => remote,
+            Self::Atomic(operation) => operation.remote(),
+        }
     }
 }
 
@@ -97,6 +132,8 @@ pub(crate) enum Request {
         index: u32,
     },
     Operation(Operation),
+    /// The slot starts a WQE that is left to [`decode_extended`](super::decode_extended), and may be malformed.
+    Extended,
 }
 
 /// Decodes a copy of the slot that should hold WQE `index` of queue `number`.
@@ -116,13 +153,18 @@ pub(crate) fn decode(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> WqeRes
         (Place { key: data.key.get(), offset: data.address.get() }, data.length.get());
 
     let (request, expected_segments) = match control.opcode {
+        opcode::NOP if segments == 2 => return Ok(Request::Extended),
         opcode::NOP => (Request::Nothing, 1),
+        opcode::DUMP if !has_sink_key(first) => return Ok(Request::Extended),
         opcode::DUMP => (sink(transmute!(first), 1).map(|()| Request::Nothing)?, 2),
         opcode::WAIT => {
             let wait: WaitSegment = transmute!(first);
             (Request::Wait { number: wait.queue.get(), index: wait.index.get() }, 2)
         }
         opcode::RDMA_WRITE if length & INLINE != 0 => {
+            if length & !INLINE > MAX_INLINE as u32 {
+                return Ok(Request::Extended);
+            }
             let length = within(length & !INLINE, MAX_INLINE as u64)?;
             let bytes = std::array::from_fn(|at| slot[SLOT_BYTES - MAX_INLINE + at]);
             let segments = 2 + (4 + length).div_ceil(SEGMENT_BYTES as u32);
@@ -144,11 +186,15 @@ pub(crate) fn decode(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> WqeRes
             }),
             3,
         ),
-        opcode::ATOMIC_FA => {
+        opcode::ATOMIC_FA if has_sink_key(third) => {
             sink(transmute!(third), 8)?;
             let atomic: AtomicSegment = transmute!(second);
             (Request::Operation(Operation::Add { remote, addend: atomic.addend.get() }), 4)
         }
+        opcode::ATOMIC_FA
+        | opcode::ATOMIC_CS
+        | opcode::ATOMIC_MASKED_FA
+        | opcode::ATOMIC_MASKED_CS => return Ok(Request::Extended),
         unknown => return Err(WqeError::Opcode(unknown).boxed()),
     };
     if segments != expected_segments || control.modifier != 0 {
@@ -161,16 +207,23 @@ pub(crate) fn decode(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> WqeRes
 }
 
 /// Length 0 is refused because a ConnectX reads it as 2 GiB; an empty transfer is a NOP.
-fn within(length: u32, most: u64) -> WqeResult<u32> {
+pub(super) fn within(length: u32, most: u64) -> WqeResult<u32> {
     if length == 0 || u64::from(length) > most {
         return Err(WqeError::Length { length, most }.boxed());
     }
     Ok(length)
 }
 
-/// Checks that a result goes to the sink. GIN discards what fetch-adds and DUMPs return, so the links do not carry it back.
-fn sink(data: DataSegment, least: u32) -> WqeResult<()> {
-    if data.key != SINK_KEY || data.address != 0 || !(least..=8).contains(&data.length.get()) {
+#[inline(always)]
+fn has_sink_key(data: [u8; SEGMENT_BYTES]) -> bool {
+    let data: DataSegment = transmute!(data);
+    data.key == SINK_KEY
+}
+
+/// Checks the range of a result that goes to the sink. Nobody reads those, so the links do not carry them back.
+#[inline(always)]
+pub(super) fn sink(data: DataSegment, least: u32) -> WqeResult<()> {
+    if data.address != 0 || !(least..=8).contains(&data.length.get()) {
         let place = Place { key: data.key.get(), offset: data.address.get() };
         return Err(WqeError::NotSink { length: data.length.get(), place }.boxed());
     }
@@ -254,6 +307,7 @@ mod tests {
         fn noise_is_refused_or_within_limits(noise: [u8; 64], opcode in 0u8..0x30, segments in 0u32..6) {
             match decode(&slot(noise, 7, opcode, segments, &[]), NUMBER, 7) {
                 Ok(Request::Operation(operation)) => prop_assert!((1..=1 << 30).contains(&operation.length())),
+                Ok(Request::Extended) => prop_assert!(matches!(opcode, 0 | 0x08 | 0x11 | 0x12 | 0x14 | 0x15 | 0x23)),
                 Ok(_) => prop_assert!(matches!((opcode, segments), (0, 1) | (0x0f, 2))),
                 Err(refusal) => prop_assert!(refusal.syndrome() != 0 && !refusal.to_string().is_empty()),
             }

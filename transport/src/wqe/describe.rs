@@ -30,6 +30,9 @@ pub(crate) fn describe(slot: &[u8; SLOT_BYTES], number: u32, index: u64) -> Stri
             let atomic: AtomicSegment = transmute!(second);
             format!("add of {} to {remote}", atomic.addend)
         }
+        opcode::ATOMIC_CS => format!("compare-and-swap at {remote}"),
+        opcode::ATOMIC_MASKED_CS => format!("masked compare-and-swap at {remote}"),
+        opcode::ATOMIC_MASKED_FA => format!("masked add to {remote}"),
         opcode::WAIT => {
             let wait: WaitSegment = transmute!(first);
             format!("WAIT for WQE {} of queue {:#x}", wait.index, wait.queue.get())

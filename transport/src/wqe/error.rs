@@ -27,6 +27,22 @@ pub(crate) enum AccessError {
     Range(u64),
     #[error("that is not aligned to 8 bytes")]
     Alignment,
+    #[error("that is not aligned to 4 bytes")]
+    NarrowAlignment,
+    #[error("that address lies before the window, which starts at {0:#x}")]
+    BeforeOrigin(u64),
+}
+
+impl AccessError {
+    /// Checks that an atomic of `bytes`, which are 4 or 8, may work at `address`.
+    #[inline(always)]
+    pub fn check_alignment(address: u64, bytes: u64) -> Result<(), Self> {
+        match bytes {
+            4 if !address.is_multiple_of(4) => Err(Self::NarrowAlignment),
+            8 if !address.is_multiple_of(8) => Err(Self::Alignment),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Why the engine fails a queue at a WQE.
@@ -42,10 +58,24 @@ pub(crate) enum WqeError {
         "opcode {opcode:#04x} has {segments} segments and modifier {modifier}, not {expected} and 0"
     )]
     Segments { opcode: u8, segments: u32, modifier: u8, expected: u32 },
+    #[error(
+        "masked atomic {opcode:#04x} has modifier {modifier}, not 8 (for 4 bytes) or 9 (for 8 bytes)"
+    )]
+    Width { opcode: u8, modifier: u8 },
+    #[error(
+        "masked atomic {opcode:#04x} with modifier {modifier} has {segments} segments, not {expected}"
+    )]
+    MaskedSegments { opcode: u8, modifier: u8, segments: u32, expected: u32 },
+    #[error(
+        "opcode {opcode:#04x} has {slots} slots, but this queue has a completion for each slot, and so takes WQEs of one"
+    )]
+    TooManySlots { opcode: u8, slots: u32 },
+    #[error("an atomic of {width} bytes has a result of {length} bytes")]
+    ResultLength { length: u32, width: u32 },
     #[error("length {length} is not between 1 and {most}")]
     Length { length: u32, most: u64 },
     #[error(
-        "the result goes to {length} bytes at offset {} of key {:#x}, but only the sink (key {SINK_KEY:#x}) takes results",
+        "the result goes to {length} bytes at offset {} of key {:#x}, but the sink (key {SINK_KEY:#x}) is one word at offset 0",
         place.offset,
         place.key
     )]
@@ -74,12 +104,17 @@ impl WqeError {
             Self::Stale { .. }
             | Self::Opcode(_)
             | Self::Segments { .. }
+            | Self::Width { .. }
+            | Self::MaskedSegments { .. }
+            | Self::TooManySlots { .. }
             | Self::NotCompanion(_) => syndrome::LOCAL_OPERATION,
-            Self::Length { .. } => syndrome::LOCAL_LENGTH,
+            Self::Length { .. } | Self::ResultLength { .. } => syndrome::LOCAL_LENGTH,
             Self::NotSink { .. } | Self::Access { side: Side::Local, .. } => {
                 syndrome::LOCAL_PROTECTION
             }
-            Self::Access { cause: AccessError::Alignment, .. } => syndrome::REMOTE_INVALID_REQUEST,
+            Self::Access {
+                cause: AccessError::Alignment | AccessError::NarrowAlignment, ..
+            } => syndrome::REMOTE_INVALID_REQUEST,
             Self::Access { side: Side::Remote, .. } => syndrome::REMOTE_ACCESS,
             Self::AwaitedFailed(_) => syndrome::FLUSHED,
         }

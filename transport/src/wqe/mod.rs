@@ -1,14 +1,19 @@
 //! Work requests (WQEs) in the mlx5 format: writing them, decoding them, and putting them into words.
 
+mod atomic;
 mod builder;
 mod decode;
 mod describe;
 mod error;
+mod extended;
 
+pub(crate) use atomic::AtomicOperation;
+pub use atomic::{Atomic, Width};
 pub(crate) use builder::WqeBuilder;
 pub(crate) use decode::{MAX_INLINE, Operation, Request, decode};
 pub(crate) use describe::describe;
 pub(crate) use error::{AccessError, Side, WqeError, WqeResult};
+pub(crate) use extended::{Dialect, Extended, MAX_LONG_INLINE, decode_extended};
 use genever_gin_abi::mlx5::SLOT_BYTES;
 
 /// A byte of a window, on whichever rank an operation names.

@@ -1,18 +1,19 @@
-//! Executing the host's copies and adds through the copy engines.
+//! Executing the host's copies and atomics through the copy engines.
 //!
 //! A batch first downloads all that it reads of GPU memory, and then uploads all that it writes, in order.
 //! It ends before a command that reads what an earlier one writes. A copy within GPU memory goes down and
-//! up too, since the driver would make it with a kernel.
+//! up too, since the driver would make it with a kernel. An atomic other than an add is a batch of its own.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use genever_kernels::CopyEngines;
-use genever_kernels::engine::{COMMAND_RINGS, COMMANDS_PER_RING, Control};
+use genever_kernels::engine::{AtomicCommand, COMMAND_RINGS, COMMANDS_PER_RING, Control};
 
 use crate::engine::gates::Gates;
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
+use crate::wqe::Atomic;
 
 const BATCH: usize = 64;
 const BOUNCE_BYTES: u64 = 512 << 10;
@@ -24,6 +25,7 @@ pub(in crate::engine) enum CommandKind {
     Upload,
     Download,
     WithinGpu,
+    Atomic,
 }
 
 /// The kind of the command in each slot of the rings. It is published along with the command.
@@ -42,8 +44,9 @@ impl CommandKinds {
     }
 
     fn get(&self, ring: usize, slot: usize) -> CommandKind {
-        use CommandKind::*;
-        [Add, Upload, Download, WithinGpu][usize::from(self.0[ring][slot].load(Ordering::Relaxed))]
+        use CommandKind::{Add, Download, Upload, WithinGpu};
+        let kind = self.0[ring][slot].load(Ordering::Relaxed);
+        [Add, Upload, Download, WithinGpu, CommandKind::Atomic][usize::from(kind)]
     }
 }
 
@@ -126,9 +129,11 @@ impl Commands {
                     .map(|word| word.load(Ordering::Relaxed));
                 Step { kind: kinds.get(ring, slot), source, target, amount, bounce: 0 }
             }));
-            let has_adds = self.batch.iter().any(|step| step.kind == CommandKind::Add);
+            let is_atomic =
+                |step: &Step| matches!(step.kind, CommandKind::Add | CommandKind::Atomic);
+            let has_atomics = self.batch.iter().any(is_atomic);
             let mut execute = || self.execute(copies);
-            let executed = if has_adds { gates.while_closed(execute) } else { Some(execute()) };
+            let executed = if has_atomics { gates.while_closed(execute) } else { Some(execute()) };
             if executed.transpose()?.is_some() {
                 let end = waiting.start + self.batch.len() as u64;
                 control.executed[ring].store(end, Ordering::Release);
@@ -143,7 +148,13 @@ impl Commands {
         let mut used = 0;
         for mut step in steps.take(BATCH) {
             step.bounce = self.bounce.address() + used;
-            if let Some(earlier) = self.batch.iter().find(|earlier| step.adds_with(earlier)) {
+            if step.kind == CommandKind::Atomic {
+                if self.batch.is_empty() {
+                    self.batch.push(step);
+                }
+                return;
+            } else if let Some(earlier) = self.batch.iter().find(|earlier| step.adds_with(earlier))
+            {
                 step.bounce = earlier.bounce;
             } else if matches!(step.kind, CommandKind::Add | CommandKind::WithinGpu) {
                 used += step.length().next_multiple_of(8);
@@ -158,7 +169,9 @@ impl Commands {
 
     fn execute(&self, copies: &mut CopyEngines) -> Result<()> {
         let first = self.batch[0];
-        if first.kind != CommandKind::WithinGpu || first.amount <= BOUNCE_BYTES {
+        if first.kind == CommandKind::Atomic {
+            return execute_atomic(first, copies);
+        } else if first.kind != CommandKind::WithinGpu || first.amount <= BOUNCE_BYTES {
             return execute(&self.batch, copies);
         }
         let (mut target, end) = (first.target, first.writes().end);
@@ -171,6 +184,38 @@ impl Commands {
         }
         Ok(())
     }
+}
+
+fn execute_atomic(step: Step, copies: &mut CopyEngines) -> Result<()> {
+    // SAFETY: the amount of such a command points to its rest, which stays until it counts as executed.
+    let rest = unsafe { &*(step.amount as *const AtomicCommand) };
+    let operands = rest.operands.each_ref().map(|operand| operand.load(Ordering::Relaxed));
+    let atomic = Atomic::of_form(rest.form.load(Ordering::Relaxed) as u8, operands);
+    // SAFETY: as in `execute`.
+    let old = unsafe {
+        copies.download(step.target, step.bounce, atomic.bytes().into())?;
+        copies.finish_downloads()?;
+        match atomic.is_wide() {
+            true => (step.bounce as *const u64).read_volatile(),
+            false => (step.bounce as *const u32).read_volatile().into(),
+        }
+    };
+    rest.old.store(old, Ordering::Relaxed);
+    // SAFETY: as in `execute`. The host has checked that the word and the result are aligned.
+    let mut write = |target, value| unsafe {
+        match atomic.is_wide() {
+            true => copies.write(target, value),
+            false => copies.write_u32(target, value as u32),
+        }
+    };
+    let (new, result) = (atomic.apply(old), rest.result.load(Ordering::Relaxed));
+    if new != old {
+        write(step.target, new)?;
+    }
+    if result != 0 {
+        write(result, if atomic.is_wide() { old } else { (old as u32).to_be().into() })?;
+    }
+    Ok(copies.finish_uploads()?)
 }
 
 fn execute(batch: &[Step], copies: &mut CopyEngines) -> Result<()> {
@@ -194,7 +239,7 @@ fn execute(batch: &[Step], copies: &mut CopyEngines) -> Result<()> {
         copies.finish_downloads()?;
         for (at, step) in batch.iter().enumerate().skip(early) {
             match step.kind {
-                CommandKind::Download => {}
+                CommandKind::Download | CommandKind::Atomic => {}
                 CommandKind::Upload => copies.upload(step.source, step.target, step.amount)?,
                 CommandKind::WithinGpu => copies.upload(step.bounce, step.target, step.amount)?,
                 CommandKind::Add => {

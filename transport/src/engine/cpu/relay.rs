@@ -12,7 +12,7 @@ use genever_kernels::CopyEngines;
 use genever_kernels::engine::{Control, FAILED, HOST_HAS_WORK, Mailbox, Queue};
 
 use crate::engine::queue_set::{QueueStates, Rings};
-use crate::engine::ring::completion;
+use crate::engine::ring::{completion, written_cqes};
 use crate::error::Result;
 use crate::memory::{Buffer, Space};
 use crate::wqe::{Request, decode, slot_address};
@@ -288,7 +288,7 @@ fn fetch(copies: &mut CopyEngines, queue: &Queue, wqes: Range<u64>) -> Result<()
 
 /// Writes CQEs, each after the one before.
 fn complete(copies: &mut CopyEngines, queue: &Queue, wqes: Range<u64>, syndrome: u8) -> Result<()> {
-    for index in wqes {
+    for index in written_cqes(queue, wqes) {
         let (address, [body, ownership]) = completion(queue, index, syndrome);
         // SAFETY: the words lie in the completion ring, which the set keeps.
         unsafe {

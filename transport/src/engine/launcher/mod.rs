@@ -14,7 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
-use genever_kernels::engine::{BOARD_BYTES, Control};
+use genever_kernels::engine::{
+    AtomicCommand, BOARD_BYTES, COMMAND_RINGS, COMMANDS_PER_RING, Control,
+};
 use genever_kernels::{Context, GPU_MEMORY, MappedRegister, PINNED_MEMORY};
 use launches::Launches;
 use parking_lot::Mutex;
@@ -36,6 +38,9 @@ const LAUNCH_TIMEOUT: Duration = Duration::from_micros(100);
 /// The longer wait before the first rescue, which creates a context. That takes most of a second, and memory.
 const FIRST_LAUNCH_TIMEOUT: Duration = Duration::from_millis(50);
 
+/// For each slot of the command rings, the rest of its command if that is an atomic.
+type AtomicCommands = [[AtomicCommand; COMMANDS_PER_RING]; COMMAND_RINGS];
+
 /// Makes sure that a kernel or the CPU serves the queues whenever their doorbell is set.
 #[derive(Debug)]
 pub(super) struct KernelLauncher {
@@ -47,6 +52,7 @@ pub(super) struct KernelLauncher {
 #[derive(Debug)]
 struct Shared {
     control: Buffer,
+    atomics: Buffer,
     board: Buffer,
     /// This engine's gate as kernels reach it. It is dropped before `gates`, which owns its page.
     gate: MappedRegister,
@@ -206,6 +212,7 @@ impl KernelLauncher {
         let gates = Gates::new()?;
         let shared = Arc::new(Shared {
             control: space.allocate_pinned(size_of::<Control>())?,
+            atomics: space.allocate_pinned(size_of::<AtomicCommands>())?,
             board: space.allocate_private(BOARD_BYTES)?,
             // SAFETY: the order of the fields drops it first.
             gate: unsafe { gates.map_for_kernels(context)? },
@@ -235,6 +242,11 @@ impl KernelLauncher {
 
     pub fn control(&self) -> &Control {
         self.shared.control()
+    }
+
+    pub fn atomics(&self) -> &AtomicCommands {
+        // SAFETY: the buffer is zeroed, aligned host memory of that size, whose words in use are atomics.
+        unsafe { &*(self.shared.atomics.address() as *const AtomicCommands) }
     }
 
     pub fn cpu(&self) -> &CpuService {

@@ -58,7 +58,7 @@ impl Fixture {
             wait_until(|| ring.posted() > 0);
             assert_eq!(ring.peek()[0], index);
             if syndrome == 0 {
-                ring.advance();
+                ring.advance(1);
                 writes(self.byte(Self::DATA), 1);
                 ring.complete(1);
             } else {

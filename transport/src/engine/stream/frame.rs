@@ -2,7 +2,7 @@
 //! So every payload starts aligned, in the stream and in staging memory.
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::socket::ResumeToken;
 use crate::wqe::Place;
@@ -60,7 +60,17 @@ pub(super) enum Frame {
         place: Place,
         addend: u64,
     },
-    /// The payload of the oldest unanswered get follows.
+    /// The masks of the `Atomic` that follows.
+    Masks([u64; 2]),
+    /// If it fetches, it is answered by `Data`, like a get.
+    Atomic {
+        place: Place,
+        /// As in [`Atomic`](crate::wqe::Atomic), whose last two operands are the masks.
+        form: u8,
+        operands: [u64; 2],
+        fetches: bool,
+    },
+    /// The payload of the oldest unanswered get or atomic follows.
     Data,
     /// This many operations have taken effect.
     Completed(u64),
@@ -74,17 +84,18 @@ struct Header {
     kind: u8,
     stripe: u8,
     stripes: u8,
-    reserved: u8,
+    form: u8,
     key: U32,
     offset: U64,
     amount: U64,
-    padding: [u8; 8],
+    second_amount: U64,
 }
 
 impl Frame {
     #[inline(always)]
     pub fn encode(self) -> [u8; HEADER_BYTES] {
         let whole = |place, length| Span { place, length, stripes: Stripes::ALL };
+        let (mut form, mut second_amount) = (0, 0);
         let (kind, Span { place, length, stripes }) = match self {
             Self::Put(span) => (1, span),
             Self::Get(span) => (2, span),
@@ -92,6 +103,14 @@ impl Frame {
             Self::Data => (4, whole(Place::default(), 0)),
             Self::Completed(count) => (5, whole(Place::default(), count)),
             Self::Refused(span) => (6, span),
+            Self::Masks([first, second]) => {
+                second_amount = second;
+                (7, whole(Place::default(), first))
+            }
+            Self::Atomic { place, form: its_form, operands: [first, second], fetches } => {
+                (form, second_amount) = (its_form, second);
+                (if fetches { 9 } else { 8 }, whole(place, first))
+            }
         };
         transmute!(Header {
             kind,
@@ -100,7 +119,8 @@ impl Frame {
             key: place.key.into(),
             offset: place.offset.into(),
             amount: length.into(),
-            ..Header::new_zeroed()
+            form,
+            second_amount: second_amount.into(),
         })
     }
 
@@ -122,12 +142,19 @@ impl Frame {
             4 => Some(Self::Data),
             5 => Some(Self::Completed(amount)),
             6 => Some(Self::Refused(span)),
+            7 => Some(Self::Masks([amount, header.second_amount.get()])),
+            kind @ (8 | 9) => Some(Self::Atomic {
+                place,
+                form: header.form,
+                operands: [amount, header.second_amount.get()],
+                fetches: kind == 9,
+            }),
             _ => None,
         }
     }
 }
 
-/// How much one end has received: the operations or the gets' data, whichever it takes.
+/// How much one end has received: the operations or the replies' data, whichever it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Position {
     /// How many have arrived whole.

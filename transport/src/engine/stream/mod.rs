@@ -7,7 +7,8 @@
 //!
 //! When a connection has been made again, on the same path or another, each end goes on at the byte where the other's last
 //! one ended. So nothing is applied twice. The bytes are read from their windows again, where they
-//! must stay until their operation completes.
+//! must stay until their operation completes. The old value that an atomic has fetched cannot be read again, so the
+//! target keeps it.
 
 mod byte_stream;
 mod connection;

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use genever_rdma::RemoteRegion;
+
 use super::connection::StreamError;
 use super::frame::{Frame, Payload, Position, Span, Stripes};
 use super::inbox::Reader;
@@ -14,7 +16,7 @@ use crate::memory::Address;
 use crate::ranks::Member;
 use crate::verbs::PassiveEnds;
 use crate::window::WindowTable;
-use crate::wqe::{AccessError, Operation, Place};
+use crate::wqe::{AccessError, Atomic, AtomicOperation, Operation, Place};
 
 /// Counts the operations that have been handed to the copy queue, and how many of them have taken effect.
 #[derive(Debug, Default)]
@@ -42,6 +44,11 @@ impl Completions {
     }
 }
 
+/// The bytes that an atomic works on.
+fn word(place: Place, atomic: Atomic) -> Span {
+    Span { place, length: atomic.bytes().into(), stripes: Stripes::ALL }
+}
+
 /// The end that sends operations.
 #[derive(Debug)]
 pub(super) struct Initiator {
@@ -52,7 +59,7 @@ pub(super) struct Initiator {
     /// How many operations the target has had, or will have once the stream delivers.
     sent: u64,
     /// The gets whose data has not begun to come: each one's index among the operations, and where
-    /// its data goes.
+    /// its data goes. An atomic that fetches counts as a get.
     gets: VecDeque<(u64, Payload)>,
     /// The gets whose data is whole.
     answered: u64,
@@ -105,6 +112,19 @@ impl Initiator {
         self.next_frame().and_then(|(_, body)| body.rest_from(done)).ok_or(StreamError::BAD_RESUME)
     }
 
+    /// Returns the two frames of the atomic that is being sent. The second travels as the body of the first.
+    #[inline(never)]
+    fn atomic_frames(&mut self, operation: AtomicOperation, is_new: bool) -> (Frame, Body) {
+        let (atomic, place, result) = (operation.atomic(), operation.remote(), operation.result());
+        if let Some(result) = result.filter(|_| is_new) {
+            self.gets.push_back((self.sent - 1, Payload::new(result, word(place, atomic))));
+        }
+        let Atomic { form, operands: [value, expected, masks @ ..] } = atomic;
+        let frame =
+            Frame::Atomic { place, form, operands: [value, expected], fetches: result.is_some() };
+        (Frame::Masks(masks), Body::Inline(frame.encode().into()))
+    }
+
     /// Whether the target can have finished `count` operations. It answers gets before it counts them.
     fn is_plausible(&self, count: u64) -> bool {
         (self.completions.handed_over..=self.sent).contains(&count)
@@ -139,6 +159,7 @@ impl Writer for Initiator {
                 (Frame::Get(span), Body::None)
             }
             Operation::Add { remote, addend } => (Frame::Add { place: remote, addend }, Body::None),
+            Operation::Atomic(operation) => self.atomic_frames(operation, is_new),
         })
     }
 }
@@ -178,8 +199,8 @@ pub(super) struct Target {
     peer: usize,
     /// The context of its log lines.
     pub span: tracing::Span,
-    /// The latest gets, oldest first. The initiator has the data of all before them.
-    gets: VecDeque<Span>,
+    /// The replies to the latest gets and atomics that fetch, oldest first. The initiator has all before them.
+    gets: VecDeque<Reply>,
     /// How many gets came before those.
     forgotten: u64,
     /// How many of those have had their data sent.
@@ -187,8 +208,19 @@ pub(super) struct Target {
     applied: Completions,
     acknowledged: u64,
     refusal: Rejection,
+    /// From the latest `Masks` frame.
+    masks: [u64; 2],
     /// Set if peers' NICs add to this rank's signals too.
     nic_adds: Option<Arc<PassiveEnds>>,
+}
+
+/// The data that a `Data` frame brings.
+#[derive(Clone, Copy, Debug)]
+enum Reply {
+    /// These bytes, as they are when the frame is made.
+    Memory(Span),
+    /// The first `length` of these bytes, which are an atomic's result.
+    Fetched { bytes: [u8; 8], length: u8 },
 }
 
 /// After a refusal nothing is applied, since a later signal would vouch for bytes that never landed.
@@ -212,6 +244,7 @@ impl Target {
             applied: Completions::default(),
             acknowledged: 0,
             refusal: Rejection::None,
+            masks: [0; 2],
             nic_adds: None,
         }
     }
@@ -232,16 +265,96 @@ impl Target {
     ) -> Result<()> {
         // SAFETY: the value is aligned, and its window outlasts the copy queue's work on it.
         let add = |copy_queue: &mut CopyQueue| unsafe { copy_queue.add_to_own(address, addend) };
-        let Some(nic_adds) = &self.nic_adds else { return add(copy_queue) };
-        let part = windows.part(self.member.group, self.member.rank, place, 8);
-        let Some(region) = part.ok().and_then(|part| part.region(0)) else {
-            return add(copy_queue);
-        };
+        let Some((nic_adds, region)) = self.nic_for(place, windows) else { return add(copy_queue) };
         copy_queue.wait(copy_queue.ticket())?;
         nic_adds.add((&region, place.offset), addend, || {
             add(copy_queue)?;
             copy_queue.wait(copy_queue.ticket())
         })
+    }
+
+    /// If peers' NICs can add to the 64-bit word at `place`, returns their ends and the word's region.
+    #[inline(always)]
+    fn nic_for(&self, place: Place, windows: &WindowTable) -> Option<(&PassiveEnds, RemoteRegion)> {
+        let nic_adds = self.nic_adds.as_deref()?;
+        let part = windows.part(self.member.group, self.member.rank, place, 8).ok()?;
+        Some((nic_adds, part.region(0)?))
+    }
+
+    /// Takes one of the two frames of an atomic, and refuses any other frame.
+    #[inline(never)]
+    fn atomic_frame(
+        &mut self,
+        frame: Frame,
+        copy_queue: &mut CopyQueue,
+        windows: &WindowTable,
+    ) -> Result<(), StreamError> {
+        let (place, form, [value, expected], fetches) = match frame {
+            Frame::Masks(masks) => {
+                self.masks = masks;
+                return Ok(());
+            }
+            Frame::Atomic { place, form, operands, fetches } if !fetches || self.can_reply() => {
+                (place, form, operands, fetches)
+            }
+            _ => return Err(StreamError::BAD_FRAME),
+        };
+        let atomic = Atomic::of_form(form, [value, expected, self.masks[0], self.masks[1]]);
+        let span = word(place, atomic);
+        let own = windows.own(self.member.group, self.member.rank, place, span.length);
+        match own.and_then(|own| AccessError::check_alignment(own.at, span.length).map(|()| own)) {
+            Err(miss) => self.refuse(span, miss),
+            Ok(address) => {
+                let old = self.apply((place, address), atomic, fetches, copy_queue, windows)?;
+                if let Some(old) = old.filter(|_| fetches) {
+                    let (bytes, length) = (atomic.result(old), span.length as u8);
+                    self.keep(Reply::Fetched { bytes, length });
+                }
+                self.applied.handed_over += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies an atomic to the aligned word at `place`, which is at `address`, after all earlier operations.
+    /// Returns the word's old value at least if it `fetches`.
+    fn apply(
+        &self,
+        (place, address): (Place, Address),
+        atomic: Atomic,
+        fetches: bool,
+        copy_queue: &mut CopyQueue,
+        windows: &WindowTable,
+    ) -> Result<Option<u64>> {
+        // SAFETY: the word is aligned, and its window is locked.
+        let fetch = |copy_queue: &mut CopyQueue| unsafe { copy_queue.fetch(address, atomic) };
+        // NICs add only to words of 8 bytes.
+        match self.nic_for(place, windows).filter(|_| atomic.is_wide()) {
+            Some((nic_adds, region)) => {
+                copy_queue.wait(copy_queue.ticket())?;
+                let change = |old| atomic.apply(old);
+                nic_adds.update((&region, place.offset), change, || fetch(copy_queue)).map(Some)
+            }
+            None if fetches => fetch(copy_queue).map(Some),
+            // SAFETY: the word is aligned, and its window outlasts the copy queue's work on it.
+            None => unsafe { copy_queue.atomic(address, atomic, None) }.map(|()| None),
+        }
+    }
+
+    /// Returns false if more replies are owed than any initiator asks for at once.
+    #[inline(always)]
+    fn can_reply(&self) -> bool {
+        self.gets.len() - self.answered < WINDOW
+    }
+
+    /// Queues a reply, and forgets the oldest if the initiator must have it.
+    #[inline(always)]
+    fn keep(&mut self, reply: Reply) {
+        if self.gets.len() == WINDOW {
+            self.gets.pop_front();
+            (self.forgotten, self.answered) = (self.forgotten + 1, self.answered - 1);
+        }
+        self.gets.push_back(reply);
     }
 
     /// Notes what has taken effect. Returns whether there is more to acknowledge.
@@ -298,9 +411,9 @@ impl Reader for Target {
     ) -> Result<Option<Payload>, StreamError> {
         let span = match frame {
             Frame::Put(span) => span,
-            Frame::Get(span) if self.gets.len() - self.answered < WINDOW => span,
+            Frame::Get(span) if self.can_reply() => span,
             Frame::Add { place, .. } => Span { place, length: 8, stripes: Stripes::ALL },
-            _ => return Err(StreamError::BAD_FRAME),
+            other => return self.atomic_frame(other, copy_queue, windows).map(|()| None),
         };
         let mut own = windows.own(self.member.group, self.member.rank, span.place, span.length);
         if matches!(frame, Frame::Add { .. })
@@ -315,11 +428,7 @@ impl Reader for Target {
                 self.applied.handed_over += 1;
             }
             (Ok(_), Frame::Get(_)) => {
-                if self.gets.len() == WINDOW {
-                    self.gets.pop_front();
-                    (self.forgotten, self.answered) = (self.forgotten + 1, self.answered - 1);
-                }
-                self.gets.push_back(span);
+                self.keep(Reply::Memory(span));
                 self.applied.handed_over += 1;
             }
             (Ok(_), _) => return Ok(Some(Payload::new(span.place, span))),
@@ -345,9 +454,15 @@ impl Writer for Target {
 
     /// Data comes first, so that an acknowledgement covers only gets that have been answered.
     fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        if let Some(&span) = self.gets.get(self.answered) {
+        if let Some(&reply) = self.gets.get(self.answered) {
             self.answered += 1;
-            return Some((Frame::Data, Body::Memory(Payload::new(span.place, span))));
+            let body = match reply {
+                Reply::Memory(span) => Body::Memory(Payload::new(span.place, span)),
+                Reply::Fetched { bytes, length } => {
+                    Body::Inline(bytes.into_iter().take(length.into()).collect())
+                }
+            };
+            return Some((Frame::Data, body));
         }
         if self.acknowledged != self.applied.settled {
             self.acknowledged = self.applied.settled;

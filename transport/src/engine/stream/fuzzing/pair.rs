@@ -9,7 +9,7 @@ use super::super::{Connection, OperationSender};
 use super::{Directions, GROUP, Side, Stripes, carried};
 use crate::fuzzing::{Arena, Input};
 use crate::runtime::Poller;
-use crate::wqe::{Operation, Place};
+use crate::wqe::{Atomic, AtomicOperation, Operation, Place, Width};
 
 /// Every transfer goes from a rank's first window to the other's second. No two have a target byte in
 /// common, and each byte is wiped as it lands, so one that lands twice shows.
@@ -79,6 +79,15 @@ impl Pair {
             .collect();
         let mut signal = self.operations.last().map_or(0, |(_, signal)| *signal);
         let operation = match (kind, length as u32) {
+            (3, addend) if source.offset % 2 == 1 => {
+                let Some((operation, result)) =
+                    self.atomic(source.offset / 2, signal, addend.into())
+                else {
+                    return;
+                };
+                (bytes, signal) = (result, signal + u64::from(addend));
+                operation
+            }
             (3, addend) => {
                 (bytes, signal) = (Vec::new(), signal + u64::from(addend));
                 Operation::Add { remote: SIGNAL, addend: addend.into() }
@@ -94,6 +103,37 @@ impl Pair {
         self.taken[owner] += if kind == 3 { 0 } else { length };
         self.channel.push(operation, stripes, false);
         self.operations.push((bytes, signal));
+    }
+
+    /// Returns an atomic that raises the signal from `old` by `addend`, and the bytes of its result, if those have
+    /// room. Were it applied twice, or its result fetched again, the signal or the result would be wrong.
+    fn atomic(
+        &mut self,
+        choice: u64,
+        old: u64,
+        addend: u64,
+    ) -> Option<(Operation, Vec<(usize, u8)>)> {
+        let (width, result) = match choice % 2 {
+            0 => (Width::U64, old.to_ne_bytes().to_vec()),
+            _ => (Width::U32, (old as u32).to_be_bytes().to_vec()),
+        };
+        let atomic = match choice / 2 % 4 {
+            0 => Atomic::add(width, addend),
+            1 => Atomic::xor(width, old ^ (old + addend)),
+            2 => Atomic::swap(width, old + addend),
+            _ => Atomic::compare_swap(width, old, old + addend),
+        };
+        let place =
+            (!(choice / 8).is_multiple_of(4)).then_some(Place { key: SINK, offset: self.taken[0] });
+        let operation = Operation::Atomic(AtomicOperation::new(atomic, SIGNAL, place));
+        let Some(place) = place else { return Some((operation, Vec::new())) };
+        if place.offset + 8 > ROOM {
+            return None;
+        }
+        self.taken[0] += result.len() as u64;
+        // A zero cannot be told from a byte that has not landed.
+        let bytes = (self.find(0, place)..).zip(result).filter(|&(_, byte)| byte != 0);
+        Some((operation, bytes.collect()))
     }
 
     fn poll(&mut self, side: usize, chunk: usize) -> bool {

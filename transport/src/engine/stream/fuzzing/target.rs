@@ -1,10 +1,12 @@
 //! A target that is sent any bytes, beside a model that reads them all at once.
 
+use std::collections::HashMap;
+
 use super::super::connection::Role;
 use super::super::operations::WINDOW;
 use super::super::roles::Target;
 use super::{Directions, GROUP, Side, Stripes, carried};
-use crate::fuzzing::{Arena, Input, add, number};
+use crate::fuzzing::{Arena, Input, masked_add, masked_swap, number, update};
 
 /// What the model makes of a stream.
 #[derive(Default)]
@@ -14,6 +16,8 @@ struct Expected {
     history: Vec<Vec<u8>>,
     /// Each get's place among the operations, and the bytes that it reads.
     gets: Vec<(usize, Vec<usize>)>,
+    /// The results of the atomics that fetch, by their place. They are among the gets, and read no bytes there.
+    results: HashMap<usize, Vec<u8>>,
     is_refused: bool,
     is_garbled: bool,
 }
@@ -22,17 +26,22 @@ fn model(stream: &[u8], arena: &Arena, memory: Vec<u8>) -> Expected {
     let mut it = Expected { history: vec![memory.clone()], memory, ..Expected::default() };
     // Only whole units of 16 bytes are used.
     let mut input = Input(&stream[..stream.len() / 16 * 16]);
-    while let header @ [kind, index, count, ..] = input.take(32)
+    let mut masks = (0, 0);
+    while let header @ [kind, index, count, form, ..] = input.take(32)
         && header.len() == 32
     {
         let field = |at: usize, bytes| number(header[at..][..bytes].iter().rev());
         let (key, offset, amount) = (field(4, 4), field(8, 8), field(16, 8));
-        it.is_garbled = index >= count || !(1..=3).contains(kind);
+        it.is_garbled = index >= count || !matches!(kind, 1..=3 | 7..=9);
         if it.is_garbled {
             break;
+        } else if *kind == 7 {
+            masks = (amount, field(24, 8));
+            continue;
         }
-        let start = arena.find(1, key, offset, if *kind == 3 { 8 } else { amount });
-        let Some(start) = start.filter(|start| *kind != 3 || start % 8 == 0) else {
+        let width = (*kind >= 3).then_some(if *kind == 3 || form & 2 != 0 { 8 } else { 4 });
+        let start = arena.find(1, key, offset, width.map_or(amount, |width| width as u64));
+        let Some(start) = start.filter(|start| start % width.unwrap_or(1) == 0) else {
             it.is_refused = true;
             break;
         };
@@ -53,7 +62,19 @@ fn model(stream: &[u8], arena: &Arena, memory: Vec<u8>) -> Expected {
                 }
             }
             2 => it.gets.push((it.history.len() - 1, places().collect())),
-            _ => add(&mut it.memory, start, amount),
+            _ => {
+                let bytes = width.unwrap();
+                let compared = masks.1 & u64::MAX >> (64 - 8 * bytes);
+                let result = update(&mut it.memory, start, bytes, |old| match (kind, form & 1) {
+                    (3, _) => old.wrapping_add(amount),
+                    (_, 0) => masked_add(old, amount, masks.0),
+                    _ => masked_swap(old, [amount, field(24, 8), masks.0, compared]),
+                });
+                if *kind == 9 {
+                    it.gets.push((it.history.len() - 1, Vec::new()));
+                    it.results.insert(it.history.len() - 1, result);
+                }
+            }
         }
         it.history.push(it.memory.clone());
     }
@@ -102,8 +123,10 @@ fn check_replies(replies: &[u8], expected: &Expected) {
         match header[0] {
             4 => {
                 let (operation, places) = gets.next().expect("data that nobody asked for");
-                let data = replies.take(places.len().next_multiple_of(16));
-                let (data, padding) = data.split_at(places.len());
+                let result = expected.results.get(operation);
+                let length = result.map_or(places.len(), Vec::len);
+                let (data, padding) = replies.take(length.next_multiple_of(16)).split_at(length);
+                assert!(result.is_none_or(|result| result == data), "a wrong old value");
                 // Memory is read as the reply is made, which later puts may overtake.
                 let later = || expected.history[*operation..].iter().chain([&expected.memory]);
                 assert!(
@@ -121,6 +144,27 @@ fn check_replies(replies: &[u8], expected: &Expected) {
         }
     }
     assert_eq!((completed, is_refused), (expected.history.len() - 1, expected.is_refused));
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(7), ..Default::default()
+    })]
+
+    #[test]
+    fn atomics_on_the_wire_do_what_the_model_does(frames: [(u8, u8, u8, [u8; 16]); 6], gulps: [u8; 4]) {
+        let mut stream = gulps.to_vec();
+        for (kind, form, word, operands) in frames {
+            // One offset in eight may be unaligned or out of range.
+            let offset = if word < 224 { 8 * u64::from(word % 4) } else { 545 + u64::from(word) };
+            stream.extend([7 + kind % 3, 0, 1, form]);
+            stream.extend(Arena::KEYS[0].to_le_bytes());
+            stream.extend(offset.to_le_bytes());
+            stream.extend(operands.map(|byte| if kind % 2 == 0 { byte } else { 0 }));
+        }
+        target_hears_anything(Input(&stream));
+    }
 }
 
 #[test]
