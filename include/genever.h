@@ -98,6 +98,28 @@ genever_result genever_window_get_device(genever_window* window, const genever_d
  * Null is allowed. */
 genever_result genever_window_close(genever_window* window);
 
+/* Kernels that are written against the open GPUNetIO device headers take these queues and keys. Their
+ * addresses are offsets into windows. */
+struct doca_gpu_dev_verbs_qp;
+
+/* Collective, and once for each endpoint. Creates `contexts` queues to every rank, apart from those of
+ * genever_connect. Each has at least `depth` slots, or 128 if that is 0. Pass the size of your headers'
+ * struct doca_gpu_dev_verbs_qp as `qp_bytes`. genever_check reports the queues' faults, but genever_abort
+ * cannot end GPUNetIO's waits. */
+genever_result genever_gpunetio_create(genever_endpoint* endpoint, unsigned contexts, unsigned depth,
+                                       size_t qp_bytes);
+
+/* Gets a context's queue to `peer`, in GPU memory, and unless `companion` is null the queue to this rank
+ * that GPUNetIO's calls with a counter need beside it. Both are valid until the endpoint is closed. */
+genever_result genever_gpunetio_get_qp(genever_endpoint* endpoint, unsigned context, unsigned peer,
+                                       struct doca_gpu_dev_verbs_qp** qp,
+                                       struct doca_gpu_dev_verbs_qp** companion);
+
+/* Gets the key for this rank's part of the window as the local side, and for `peer`'s part as the remote
+ * side. They are big-endian, as struct doca_gpu_dev_verbs_addr wants them. */
+genever_result genever_gpunetio_get_keys(genever_endpoint* endpoint, genever_window* window, unsigned peer,
+                                         unsigned* lkey, unsigned* rkey);
+
 /* Creates a CUstream on the current GPU whose kernels do not run on the SMs that GENEVER_SMS reserves.
  * If none are reserved, it is an ordinary non-blocking stream. The caller destroys it with
  * cudaStreamDestroy. */

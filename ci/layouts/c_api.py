@@ -25,7 +25,7 @@ C_TYPES = {
     "*mut c_uint": ["unsigned*"],
     "*mut RawStream": ["void**"],
     # Rust holds an address in GPU memory as a number.
-    "*mut u64": ["void**", "const genever_device_window**"],
+    "*mut u64": ["void**", "const genever_device_window**", "struct doca_gpu_dev_verbs_qp**"],
     "Opaque": ["genever_{name}*"],
     "*mut Opaque": ["genever_{name}**"],
     "Option<AllGather>": ["genever_all_gather"],

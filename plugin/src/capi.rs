@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use genever_gin_abi::nccl::{Opaque, Status};
 use genever_kernels::channel::Handle;
@@ -13,23 +13,34 @@ use genever_transport::{
 };
 
 use crate::edge::{Output, entry};
+use crate::gpunetio::GpunetioQueues;
 use crate::process::process;
 use crate::{logger, objects};
 
 type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
 
 /// `genever_endpoint`.
-struct OpenEndpoint {
+pub struct OpenEndpoint {
     endpoint: Endpoint,
-    group: Group,
+    pub gpunetio: OnceLock<GpunetioQueues>,
+    pub group: Group,
 }
 
 /// `genever_window`.
-enum AnyWindow {
+pub enum AnyWindow {
     Allocated(OwnedWindow),
     /// The window is dropped before its memory.
     OnHost(Window, #[expect(dead_code, reason = "freed when dropped")] DeviceMemory),
     Registered(Window),
+}
+
+impl AnyWindow {
+    pub fn window(&self) -> &Window {
+        match self {
+            Self::Allocated(allocated) => allocated.window(),
+            Self::OnHost(window, _) | Self::Registered(window) => window,
+        }
+    }
 }
 
 thread_local! {
@@ -51,8 +62,12 @@ pub fn call(name: &str, body: impl FnOnce() -> Result<()>) -> Status {
     status
 }
 
-fn find(endpoint: Opaque) -> Result<Arc<OpenEndpoint>> {
+pub fn find(endpoint: Opaque) -> Result<Arc<OpenEndpoint>> {
     objects::find(endpoint, "endpoint")
+}
+
+pub fn find_window(window: Opaque) -> Result<Arc<AnyWindow>> {
+    objects::find(window, "window")
 }
 
 #[unsafe(no_mangle)]
@@ -95,7 +110,8 @@ unsafe extern "C" fn genever_connect(
             timeout: None,
         };
         let endpoint = Endpoint::new(&group, &options)?;
-        output.set(objects::keep(null_mut(), Arc::new(OpenEndpoint { endpoint, group })));
+        let open = OpenEndpoint { endpoint, gpunetio: OnceLock::new(), group };
+        output.set(objects::keep(null_mut(), Arc::new(open)));
         Ok(())
     })
 }
@@ -111,7 +127,11 @@ unsafe extern "C" fn genever_get_device(endpoint: Opaque, device: *mut Handle) -
 
 #[unsafe(no_mangle)]
 extern "C" fn genever_check(endpoint: Opaque) -> Status {
-    call("genever_check", || find(endpoint)?.endpoint.check())
+    call("genever_check", || {
+        let open = find(endpoint)?;
+        open.gpunetio.get().map_or(Ok(()), GpunetioQueues::check)?;
+        open.endpoint.check()
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -206,10 +226,7 @@ unsafe extern "C" fn genever_window_register(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn genever_window_get_device(window: Opaque, device: *mut u64) -> Status {
     call("genever_window_get_device", || {
-        let handle = match &*objects::find(window, "window")? {
-            AnyWindow::Allocated(allocated) => allocated.window().device_handle(),
-            AnyWindow::OnHost(window, _) | AnyWindow::Registered(window) => window.device_handle(),
-        };
+        let handle = find_window(window)?.window().device_handle();
         // SAFETY: the caller follows `genever.h`.
         unsafe { Output::new(device)? }.set(handle);
         Ok(())

@@ -57,6 +57,14 @@ pub fn find<T: Any + Send + Sync>(pointer: Opaque, what: &str) -> Result<Arc<T>>
         .ok_or_else(|| Error::Usage(format!("{pointer:p} is not an open {what}")))
 }
 
+/// Returns true if the object at `pointer` was kept with `parent`.
+pub fn is_child(parent: Opaque, pointer: Opaque) -> bool {
+    OBJECTS
+        .lock()
+        .get(&(pointer as usize))
+        .is_some_and(|&(kept_with, _)| kept_with == parent as usize)
+}
+
 /// Drops an object's children and then the object. Closing null, or an object that is already
 /// closed, succeeds. In a forked child this does nothing, because the objects belong to the parent
 /// process.
