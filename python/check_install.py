@@ -39,6 +39,17 @@ def preloaded() -> None:
         assert table(str(Path(plugin).with_name(name))) == address, f"{name} is a second copy"
 
 
+def nvshmem() -> None:
+    """Each name by which NVSHMEM opens its transport must lead to the one library."""
+    for major in range(3, 8):
+        transport = ctypes.c_void_p()
+        init = ctypes.CDLL(f"nvshmem_transport_ibgda.so.{major}").nvshmemt_init
+        # Only version 4 is accepted without a release to confirm it.
+        assert (init(ctypes.byref(transport), None, major * 10000) == 0) == (major == 4), major
+    assert len(mapped("/libgenever")) == 1
+    passes_deep_ep()
+
+
 def enable() -> None:
     assert not mapped("libgenever"), "the library is loaded though nobody asked for it"
     import genever
@@ -70,4 +81,5 @@ def enable() -> None:
 
 
 if __name__ == "__main__":
-    {"by-name": by_name, "enable": enable, "preloaded": preloaded}[sys.argv[1]]()
+    checks = {"by-name": by_name, "enable": enable, "nvshmem": nvshmem, "preloaded": preloaded}
+    checks[sys.argv[1]]()

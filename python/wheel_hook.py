@@ -22,6 +22,10 @@ LIBRARY = "libgenever.so"
 ALIAS = "libnccl-net-genever.so"
 # Each file that leads to the library, and the name by which the loader knows it once it is loaded.
 FORWARDERS = {BUILT: BUILT, ALIAS: ALIAS, "libgenever-by-name.so": ALIAS}
+# `genever run --nvshmem` preloads these, which NVSHMEM then takes for its transport.
+FORWARDERS |= {
+    f"genever-nvshmem-{major}.so": f"nvshmem_transport_ibgda.so.{major}" for major in range(3, 8)
+}
 CRATES = "-p genever-cli -p genever-plugin"
 MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 # What a manylinux wheel may expect of every system.

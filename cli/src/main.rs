@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod library;
 mod logger;
+mod nvshmem;
 mod run;
 mod watch;
 

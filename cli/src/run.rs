@@ -11,9 +11,11 @@ use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use genever_transport::aside::{self, NetPlugins};
+use genever_transport::survey::Network;
 use genever_transport::{DropIn, LinkChoice, Settings, Variables};
 
-use crate::library;
+use crate::doctor::System;
+use crate::{library, nvshmem};
 
 /// Lets NCCL run collectives on windows with GIN kernels of its own. Their buffers are sized for the latency
 /// of RDMA, so on `tcp` they are many times slower than its rings over the net table.
@@ -23,6 +25,7 @@ const SYMMETRIC_GIN: &str = "NCCL_SYM_GIN_KERNELS_ENABLE";
 #[command(after_help = "Examples:
   genever run -- torchrun --nproc-per-node 8 train.py
   mpirun -n 8 genever run --collectives always -- all_reduce_perf -b 8 -e 1G -f 2
+  genever run --nvshmem -- python3 tests/legacy/test_low_latency.py
 
 It sets NCCL_NET_PLUGIN, extends LD_PRELOAD and becomes the command. Where another network would serve
 NCCL better, and no link is named, it sets NCCL_GIN_PLUGIN instead and says so. With a launcher that
@@ -63,6 +66,9 @@ struct Options {
     /// Set NCCL_NET_PLUGIN=genever and extend LD_LIBRARY_PATH, instead of giving NCCL the path
     #[arg(long)]
     by_name: bool,
+    /// Also be the transport of NVSHMEM 3.4.5 or 3.5. This has not run with the real NVSHMEM or on a GPU
+    #[arg(long, conflicts_with = "no_preload")]
+    nvshmem: bool,
 }
 
 fn names<T>(choices: &[(&'static str, T)]) -> PossibleValuesParser {
@@ -78,6 +84,18 @@ fn gin_plugins(variables: &Variables, library: &Path) -> Option<OsString> {
     let mut plugins: OsString = others.flat_map(|entry| [entry, ","]).collect::<String>().into();
     plugins.push(library);
     (!list.eq_ignore_ascii_case("none")).then_some(plugins)
+}
+
+/// Returns true, and says why, if NVSHMEM is better off with its own transport.
+fn leaves_nvshmem_alone(settings: &Settings) -> bool {
+    // The ranks report a network that cannot be read.
+    let network = (settings.link == LinkChoice::Auto).then(|| Network::read(settings).ok());
+    let ports = network.flatten().map(|network| network.ports).unwrap_or_default();
+    let Some(notice) = nvshmem::aside(settings.link, &ports, &System("/".into())) else {
+        return false;
+    };
+    tracing::warn!("{notice}");
+    true
 }
 
 /// A change to one environment variable.
@@ -140,7 +158,12 @@ impl Options {
         } else {
             changes.push(set("NCCL_NET_PLUGIN", library.clone().into()));
         }
-        changes.extend((!self.no_preload).then(|| append("LD_PRELOAD", library.into())));
+        let mut preloads = library.clone().into_os_string();
+        if self.nvshmem && !leaves_nvshmem_alone(&settings) {
+            changes.extend(nvshmem::VARIABLES.map(|(name, value)| set(name, value.into())));
+            preloads.extend([":".into(), nvshmem::forwarders(&library)?]);
+        }
+        changes.extend((!self.no_preload).then(|| append("LD_PRELOAD", preloads)));
         Ok(changes.into_iter().map(Change::ahead_of_nccl).collect())
     }
 }

@@ -30,14 +30,22 @@ pub fn registration(gpus: &[GpuFacts], ports: &[RdmaPort], allowed: bool) -> Fin
     }
 }
 
-/// Whether the driver lets a GPU map a NIC's doorbell register.
+const OVERRIDE: &str = "PeerMappingOverride";
+
+/// Whether the driver lets a GPU map a NIC's doorbell register, if it says.
+pub fn gpus_may_ring(system: &System) -> Option<bool> {
+    let keys = system.field("/proc/driver/nvidia/params", "RegistryDwords:")?;
+    let is_set = |key: &str| matches!(key.trim().split_once('='), Some((OVERRIDE, "1" | "0x1")));
+    Some(keys.split(['"', ';']).any(is_set))
+}
+
+/// Reports [`gpus_may_ring`].
 pub fn peer_mapping(has_connectx: bool, system: &System) -> Finding {
-    const TOPIC: &str = "PeerMappingOverride";
-    let Some(keys) = system.field("/proc/driver/nvidia/params", "RegistryDwords:") else {
+    const TOPIC: &str = OVERRIDE;
+    let Some(is_set) = gpus_may_ring(system) else {
         return State::Note.of(TOPIC, "unknown: there is no /proc/driver/nvidia/params");
     };
-    let is_set = |key: &str| matches!(key.trim().split_once('='), Some((TOPIC, "1" | "0x1")));
-    if keys.split(['"', ';']).any(is_set) {
+    if is_set {
         return State::Ok.of(TOPIC, "set, so GPUs may ring a ConnectX themselves");
     }
     let finding =

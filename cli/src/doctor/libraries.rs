@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use genever_gin_abi::nvshmem::{GET_RELEASE, GetRelease};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use serde::{Deserialize, Serialize};
 
@@ -30,8 +31,9 @@ const NEWEST_KNOWN: u32 = TABLES[TABLES.len() - 1].0;
 /// A library as the loader found it.
 #[derive(Serialize, Deserialize)]
 pub struct Loaded {
-    path: PathBuf,
+    pub path: PathBuf,
     nccl_version: Option<u32>,
+    pub nvshmem_release: Option<[c_int; 3]>,
     has_net_table: bool,
 }
 
@@ -52,13 +54,22 @@ impl Loaded {
             (get_version.map(|get_version| get_version(&mut version)), has_net_table)
         };
         let nccl_version = (status == Some(0)).then_some(version as u32);
+        // SAFETY: the type is that of NVSHMEM's public header, and the outputs are locals.
+        let nvshmem_release = unsafe {
+            library.get::<GetRelease>(GET_RELEASE.as_bytes()).ok().map(|get_release| {
+                let [mut major, mut minor, mut patch] = [0; 3];
+                get_release(&mut major, &mut minor, &mut patch);
+                [major, minor, patch]
+            })
+        };
         let mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
         let files = mappings.lines().filter_map(|line| line.find('/').map(|at| &line[at..]));
         let wanted = format!("/{}", name.display());
         let path = files.filter(|file| file.contains(&wanted)).map(PathBuf::from).next();
         // Unloading is not being tested, so the library stays loaded.
         std::mem::forget(library);
-        Ok(Self { path: path.unwrap_or_else(|| name.to_owned()), nccl_version, has_net_table })
+        let path = path.unwrap_or_else(|| name.to_owned());
+        Ok(Self { path, nccl_version, nvshmem_release, has_net_table })
     }
 
     pub fn ask(name: impl Into<PathBuf>, limit: Duration) -> Result<Self> {
@@ -103,29 +114,38 @@ pub fn pytorch_nccl(limit: Duration) -> Finding {
     if !cuda.is_file() {
         return State::Note.of(TOPIC, format!("{} was built without CUDA", torch.display()));
     }
+    match loaded_by_pytorch(&torch, &cuda, ("nccl", NCCL), limit) {
+        Ok(Some(path)) => check_nccl(TOPIC, &path, Loaded::ask(&path, limit)),
+        Ok(None) => {
+            let detail = format!("{} has NCCL built in, or has none", cuda.display());
+            State::Note.of(TOPIC, detail).remedy("torch.cuda.nccl.version() gives the release")
+        }
+        Err(error) => State::Note.of(TOPIC, format!("unknown, since ldd failed: {error:#}")),
+    }
+}
+
+/// Returns where `user`, one of PyTorch's libraries, gets the library `name` of NVIDIA's `package`, if it needs it.
+pub fn loaded_by_pytorch(
+    torch: &Path,
+    user: &Path,
+    (package, name): (&str, &str),
+    limit: Duration,
+) -> Result<Option<PathBuf>> {
     // The loader knows whether PyTorch's own path or LD_LIBRARY_PATH wins.
     let mut ldd = Command::new("ldd");
-    ldd.arg(&cuda);
-    let needs = match output_of(ldd, limit) {
-        Ok(needs) => needs,
-        Err(error) => {
-            return State::Note.of(TOPIC, format!("unknown, since ldd failed: {error:#}"));
-        }
-    };
-    let start = format!("{NCCL} => ");
+    ldd.arg(user);
+    let (needs, start) = (output_of(ldd, limit)?, format!("{name} => "));
     let Some(place) = needs.lines().find_map(|line| line.trim().strip_prefix(&start)) else {
-        let detail = format!("{} has NCCL built in, or has none", cuda.display());
-        return State::Note.of(TOPIC, detail).remedy("torch.cuda.nccl.version() gives the release");
+        return Ok(None);
     };
     // What the loader does not find, PyTorch looks for among the installed packages.
-    let packaged = || torch.with_file_name("nvidia/nccl/lib").join(NCCL);
+    let packaged = || torch.with_file_name(format!("nvidia/{package}/lib/{name}"));
     let path = place.rsplit_once(" (").map_or_else(packaged, |(path, _)| path.into());
-    let path = path.canonicalize().unwrap_or(path);
-    check_nccl(TOPIC, &path, Loaded::ask(&path, limit))
+    Ok(Some(path.canonicalize().unwrap_or(path)))
 }
 
 /// Asks the Python of this program's environment, or else the one on the path.
-fn find_pytorch(limit: Duration) -> Result<PathBuf, String> {
+pub fn find_pytorch(limit: Duration) -> Result<PathBuf, String> {
     const SCRIPT: &str = "import importlib.util as util
 spec = util.find_spec('torch')
 print(spec and spec.origin or '')";
@@ -171,8 +191,12 @@ mod tests {
     use super::*;
 
     fn verdict(version: u32) -> Finding {
-        let loaded =
-            Loaded { path: NCCL.into(), nccl_version: Some(version), has_net_table: false };
+        let loaded = Loaded {
+            path: NCCL.into(),
+            nccl_version: Some(version),
+            nvshmem_release: None,
+            has_net_table: false,
+        };
         check_nccl("", Path::new(NCCL), Ok(loaded))
     }
 

@@ -8,6 +8,7 @@ mod host_traffic;
 mod libraries;
 mod network;
 mod nic_map;
+mod nvshmem;
 mod probe;
 mod process;
 mod roce;
@@ -23,10 +24,11 @@ use finding::{Finding, State};
 use genever_kernels::{DriverFacts, GpuFacts};
 use genever_transport::survey::{Network, NicMap, RdmaPort};
 use genever_transport::{LinkChoice, Settings, Variables};
+pub use gpu_direct::gpus_may_ring;
 use probe::Probe;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
-use system::System;
+pub use system::System;
 use transfer::{Choice, Plan};
 
 #[derive(Args)]
@@ -111,6 +113,8 @@ impl Report {
 
         let ports = self.examine_network(&system, settings.link, limit)?;
         self.add(host_traffic::findings(&variables, settings.link, &ports, limit))?;
+        let aside = crate::nvshmem::aside(settings.link, &ports, &system);
+        self.add(nvshmem::findings(aside.as_deref(), limit))?;
         self.map_nics(&gpus, limit)?;
         let has_connectx = ports.iter().any(|port| port.device.starts_with("mlx5"));
         let has_gdrapi = libraries::Loaded::ask("libgdrapi.so.2", limit).is_ok();

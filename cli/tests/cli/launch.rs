@@ -171,3 +171,31 @@ fn a_package_s_other_name_stands_for_its_library() {
         .env("LD_PRELOAD", "");
     assert_eq!(succeeded(run.output().unwrap()), format!("{0}\n{0}\n", installed.display()));
 }
+
+#[test]
+fn only_its_flag_changes_what_nvshmem_loads() {
+    const SHOW: &str = r#"echo "$NVSHMEM_IB_ENABLE_IBGDA|$NVSHMEM_REMOTE_TRANSPORT|$LD_PRELOAD""#;
+    let (library, _folder) = library();
+    let run = |options: &str, library: &Path| {
+        let mut run = genever(&format!("run {options} --library"));
+        run.arg(library).args(["--", "sh", "-c", SHOW]).env("LD_PRELOAD", "");
+        run.env("NVSHMEM_IB_ENABLE_IBGDA", "0").env("NVSHMEM_REMOTE_TRANSPORT", "ucx");
+        run.output().unwrap()
+    };
+    let beside = |name: &str| library.with_file_name(name).display().to_string();
+    let link = beside("libgenever-link.so");
+    let untouched = format!("0|ucx|{link}\n");
+    assert_eq!(succeeded(run("--link tcp", &library)), untouched);
+
+    let forwarders = [3, 4, 5, 6, 7].map(|major| beside(&format!("genever-nvshmem-{major}.so")));
+    let served = format!("1|none|{link}:{}\n", forwarders.join(":"));
+    assert_eq!(succeeded(run("--nvshmem --link tcp", &library)), served);
+
+    let aside = run("--nvshmem --link mlx5", &library);
+    assert!(String::from_utf8_lossy(&aside.stderr).contains("NVSHMEM keeps its own IBGDA"));
+    assert_eq!(String::from_utf8_lossy(&aside.stdout), untouched);
+
+    let installed = library.with_file_name("lib/libgenever.so");
+    compile(&installed, "", &[]);
+    failed(run("--nvshmem --link tcp", &installed), &["--nvshmem needs", "genever-nvshmem-3.so"]);
+}
