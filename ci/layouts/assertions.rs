@@ -1,4 +1,5 @@
 //! Prints what `gin-abi` declares as C++ assertions about NCCL's types, for `probe.cc` to include.
+//! With the argument `nvshmem`, it prints those about NVSHMEM's.
 
 use std::mem::offset_of;
 
@@ -31,6 +32,9 @@ macro_rules! structure {
         fields!($ours, $theirs; $($fields)+);
     }};
 }
+
+// This comes behind the macros that it uses.
+mod nvshmem;
 
 fn equal(theirs: &str, ours: impl std::fmt::Display) {
     println!("static_assert(({theirs}) == {ours});");
@@ -138,6 +142,9 @@ fn requests_and_completions() {
 }
 
 fn main() {
+    if std::env::args().nth(1).is_some_and(|it| it == "nvshmem") {
+        return nvshmem::all();
+    }
     queues();
     contexts();
     requests_and_completions();

@@ -37,6 +37,12 @@ pub struct Options {
     /// are skipped
     #[arg(long, value_name = "FOLDER")]
     pub nccl_examples: Option<PathBuf>,
+    /// An NVSHMEM release, with `include/` and `lib/`. Without it, the checks that link with it are skipped
+    #[arg(long, value_name = "FOLDER")]
+    pub nvshmem: Option<PathBuf>,
+    /// That release's performance tests, with `device/`, built with MPI. Without it, their checks are skipped
+    #[arg(long, value_name = "FOLDER")]
+    pub nvshmem_perftests: Option<PathBuf>,
     /// Run only the checks of this set
     #[arg(long)]
     pub set: Option<gpu::Set>,

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::output::Output;
+use super::programs::compile;
 use super::run::{Job, Site};
-use super::{Check, Sharing};
+use super::{Check, RELEASE, Sharing};
 
 /// The examples and the test of every verb, which use no NCCL, with their numbers of ranks.
 pub(super) const DEVICE_PROGRAMS: [(&str, usize); 3] = [
@@ -61,14 +62,11 @@ pub(super) fn built(site: &Site, source: &'static str) -> Result<PathBuf> {
         let mut nvcc = Command::new("nvcc");
         nvcc.args(["-std=c++17", "-O2", "-arch=native", "-lnccl_net_genever", "-o"]).arg(&binary);
         nvcc.arg("-I").arg(options.programs.join("../../include")).arg("-L").arg(&options.build);
+        // GPUNetIO's headers come with NCCL's.
+        nvcc.arg("-I").arg(options.releases.join(RELEASE).join("include"));
         nvcc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&options.build);
         nvcc.arg(options.programs.join(source).with_extension("cu"));
-        let nvcc = nvcc.output().context("running nvcc")?;
-        ensure!(
-            nvcc.status.success(),
-            "{source} does not build: {}",
-            String::from_utf8_lossy(&nvcc.stderr)
-        );
+        compile(nvcc, source)?;
         built.push(source);
     }
     Ok(binary)

@@ -8,11 +8,13 @@ mod connectx_checks;
 mod deepep_checks;
 mod device_checks;
 mod fault_checks;
+mod gpunetio_checks;
 mod host_checks;
 mod loading_checks;
 mod mlx5_checks;
 mod mps;
 mod nccl_program_checks;
+mod nvshmem_checks;
 mod output;
 mod packet_checks;
 mod pattern_checks;
@@ -105,6 +107,8 @@ fn all_checks() -> Vec<Check> {
     checks.extend(cluster_checks::all());
     checks.extend(deepep_checks::all());
     checks.extend(nccl_program_checks::all());
+    checks.extend(nvshmem_checks::all());
+    checks.extend(gpunetio_checks::all());
     checks.extend(speed::all());
     checks
 }
@@ -119,7 +123,13 @@ pub fn run(mut options: Options) -> Result<bool> {
     std::fs::create_dir_all(&options.logs)?;
     let ours =
         [&mut options.releases, &mut options.build, &mut options.programs, &mut options.logs];
-    let theirs = [&mut options.deepep, &mut options.nccl_ep, &mut options.nccl_examples];
+    let theirs = [
+        &mut options.deepep,
+        &mut options.nccl_ep,
+        &mut options.nccl_examples,
+        &mut options.nvshmem,
+        &mut options.nvshmem_perftests,
+    ];
     for path in ours.into_iter().chain(theirs.into_iter().flatten()) {
         *path = path.canonicalize().with_context(|| format!("opening {}", path.display()))?;
     }

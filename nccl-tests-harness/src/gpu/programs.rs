@@ -16,10 +16,16 @@ pub fn build(sources: &Path, release: &Path, name: &str) -> Result<PathBuf> {
     nvcc.args(["-std=c++17", "--extended-lambda", "-O2", "-arch=native", "-l:libnccl.so.2"]);
     nvcc.arg("-I").arg(release.join("include")).arg("-L").arg(release.join("lib"));
     nvcc.arg("-o").arg(&binary).arg(sources.join(name).with_extension("cu"));
+    compile(nvcc, name)?;
+    Ok(binary)
+}
+
+/// Runs the command that builds the program `name`.
+pub fn compile(mut nvcc: Command, name: &str) -> Result<()> {
     let built = nvcc.output().context("running nvcc")?;
     let messages = String::from_utf8_lossy(&built.stderr);
     ensure!(built.status.success(), "{name} does not build: {messages}");
-    Ok(binary)
+    Ok(())
 }
 
 /// Builds all programs of `sources` at once. Each takes longer to build than most checks take to run.

@@ -1,0 +1,2 @@
+// The stand-in has NVSHMEM's extensions in the one header.
+#include "nvshmem.h"
