@@ -35,7 +35,7 @@ pub fn all() -> Vec<Check> {
 fn ring(site: &Site, job: Job, link: &str) -> Result<String> {
     let output = device_program(site, job, "../../examples/gpunetio/ring")?;
     let carries =
-        |line: &&str| line.contains(" carried ") && line.ends_with(&format!(" over {link}"));
+        |line: &&str| line.contains(" carried ") && line.contains(&format!(" over {link}"));
     let carried = output.text.lines().filter(carries).count();
     ensure!(carried == RANKS, "{carried} of {RANKS} ranks logged traffic over {link}");
     output.require_verdicts()

@@ -66,7 +66,7 @@ fn require_carried(output: &Output, link: &str, bytes: u64) -> Result<u64> {
     ensure!(served == output.ranks, "{served} of {} PEs took Genever's transport", output.ranks);
     let end = format!(" bytes over {link}");
     let amount = |line: &str| {
-        line.split_once(" work requests and ")?.1.strip_suffix(&end)?.parse::<u64>().ok()
+        line.split_once(" work requests and ")?.1.split_once(&end)?.0.parse::<u64>().ok()
     };
     let carried = lines().filter_map(amount).sum();
     ensure!(carried >= bytes, "the library carried {carried}{end}, and the job moved {bytes}");
