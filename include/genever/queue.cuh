@@ -139,7 +139,10 @@ struct Poster {
 
   // Writes an atomic fetch-and-add into slot `index`. The old value goes to the sink, which nobody reads.
   __device__ void add(u64 index, Address far, u64 amount, u32 sink_key) const {
-    atomic(index, mlx5::kAdd, far, {0, sink_key}, amount, 0);
+    Segment* wqe = begin(index, mlx5::kAdd, 4);
+    wqe[1] = remote_segment(far);
+    wqe[2] = {mlx5::high_word(amount), mlx5::low_word(amount), 0, 0};
+    wqe[3] = data_segment({0, sink_key}, 8);
   }
 
   // Writes an atomic on the 64-bit word `far` into slot `index`. The old value goes to `near`. `value` is the

@@ -9,7 +9,7 @@ using namespace genever;
 // More puts than a queue has slots, and the sum of 1 to 24.
 constexpr u32 kWords = 300;
 // Rows of the window, each of kWords.
-enum Row : u32 { kMine, kPut, kGot, kValues, kShort, kCounter, kWrong, kRows };
+enum Row : u32 { kMine, kPut, kGot, kValues, kShort, kCounter, kOld, kWrong, kRows };
 
 __device__ u64 word_of(u32 rank, u32 index, u64 lap) { return lap << 40 | u64(rank + 1) << 20 | index; }
 
@@ -53,6 +53,39 @@ __global__ void verbs(genever_device device, Array<u64> words, u64 lap) {
   if (!ok) atomicAdd(&words.data[kWrong * kWords], 1ull);
 }
 
+// All ranks draw tickets from the low half of a word of rank 0, and signal on its high half meanwhile. Then each
+// swaps a word of the next rank. Laps count from 1.
+template <typename Team>
+__global__ void atomics(genever_device device, Array<u64> words, u64 lap) {
+  constexpr u32 kTickets = 70, kDrawn = 2, kSum = 3, kSwapped = 4;
+  const Team team;
+  const Channel channel(device, lap % 2);
+  const auto at = [&](Row row, u32 index) { return Place{words.window, (row * kWords + index) * sizeof(u64)}; };
+  const volatile u64 *old = words.data + kOld * kWords, *counters = words.data + kCounter * kWords;
+  bool ok = true;
+  for (u32 index = 0; index < kTickets; index++)
+    ok = ok && channel.fetch_add(team, 0, at(kOld, index), at(kCounter, kDrawn), 1) &&
+         channel.signal(team, 0, Signal(at(kCounter, kDrawn), 1ull << 32));
+  ok = ok && channel.flush(team, 0);
+  bool is_right = true;
+  u64 sum = 0;
+  for (u32 index = 0; index < kTickets; index++) {
+    sum += u32(old[index]);
+    is_right &= index == 0 || u32(old[index]) > u32(old[index - 1]);
+  }
+  ok = ok && channel.signal(team, 0, Signal(at(kCounter, kSum), sum)) && channel.barrier(team);
+  // A ticket that was drawn twice would change the sum of all.
+  const u64 drawn = lap * device.ranks * kTickets;
+  if (device.rank == 0) is_right &= counters[kDrawn] == (drawn << 32 | drawn) && counters[kSum] == drawn * (drawn - 1) / 2;
+
+  const u32 next = (device.rank + 1) % device.ranks;
+  const u64 before = (lap - 1) * 0x100000001, after = lap * 0x100000001;
+  ok = ok && channel.compare_swap(team, next, at(kOld, 0), at(kCounter, kSwapped), before, after) &&
+       channel.compare_swap(team, next, at(kOld, 1), at(kCounter, kSwapped), before, 7) && channel.barrier(team);
+  is_right &= old[0] == before && old[1] == after && counters[kSwapped] == after;
+  if (!(ok && channel.barrier(team)) || !is_right) atomicAdd(&words.data[kWrong * kWords], 1ull);
+}
+
 // Signal 0 never arrives.
 __global__ void misbehave(genever_device device, Array<u64> words, char how) {
   const Channel channel(device, 0);
@@ -82,6 +115,8 @@ int main(int count, char** arguments) {
     launch(verbs<Thread>, 1, 1, job.device, words, 1ull);
     launch(verbs<Warp>, 1, 32, job.device, words, 2ull);
     launch(verbs<Block>, 1, 96, job.device, words, 3ull);
+    launch(atomics<Thread>, 1, 1, job.device, words, 1ull);
+    launch(atomics<Block>, 1, 64, job.device, words, 2ull);
     job.finish();
   } else {  // peer, signal, range, timeout or abort
     launch(misbehave, 1, 32, job.device, words, ending[0]);

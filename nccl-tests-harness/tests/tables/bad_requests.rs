@@ -171,11 +171,11 @@ fn a_malformed_request_is_refused() {
         let (put, add) = (Wqe::write(local, remote, 100), Wqe::add(remote, 1, sink));
         let too_long = (1 << 30) + 1;
         vec![
-            // A send, a write with an immediate, a compare-and-swap and a masked fetch-add.
+            // A send, a write with an immediate, and masked atomics of 16 bytes and without their masks.
             spoilt(put, &|wqe| wqe.opcode = 0x0a, "opcode 0x0a"),
             spoilt(put, &|wqe| wqe.opcode = 0x09, "opcode 0x09"),
-            spoilt(add, &|wqe| wqe.opcode = 0x11, "opcode 0x11"),
-            spoilt(add, &|wqe| (wqe.opcode, wqe.modifier) = (0x15, 0x09), "opcode 0x15"),
+            spoilt(add, &|wqe| (wqe.opcode, wqe.modifier) = (0x15, 0x0a), "modifier 10"),
+            spoilt(add, &|wqe| (wqe.opcode, wqe.modifier) = (0x14, 0x09), "4 segments, not 5"),
             spoilt(put, &|wqe| wqe.modifier = 1, "modifier 1"),
             spoilt(put, &|wqe| wqe.segments = 2, "2 segments"),
             spoilt(add, &|wqe| wqe.segments = 5, "5 segments"),
