@@ -124,6 +124,9 @@ fn a_failover_repeats_no_atomic_and_loses_no_result() {
             draw_tickets(rank, &group, 6, |round| {
                 if (rank.me, round) == (loser, 2) {
                     unplug();
+                } else if round == 1 || round == 3 {
+                    // Every rank then has rounds on both sides of the failure.
+                    barrier(&group);
                 }
             });
             let has_moved = warnings().iter().any(|line| line.contains("traffic moves to TCP"));
