@@ -98,6 +98,12 @@ impl<'a> Checked<'a> {
         Ok(Self { operation, path, place, part, local, local_regions })
     }
 
+    /// Returns the operation with the peer's own key, as a stream carries it.
+    #[inline(always)]
+    pub fn for_peer(&self) -> Operation {
+        self.operation.with_remote_key(self.part.key)
+    }
+
     /// Whether no stripe would end within a word of the memory that the operation writes.
     #[inline(always)]
     pub fn can_be_striped(&self) -> bool {

@@ -86,6 +86,7 @@ impl Executor {
     }
 
     /// Stops waiting for the oldest `count` operations, and returns the number of their slots.
+    #[inline(always)]
     fn forget(&mut self, count: usize, route: &mut Route) -> u64 {
         let (bytes, slots) = self.in_flight.drain(..count).fold((0, 0), |(bytes, slots), it| {
             (bytes + i64::from(it.bulk_bytes), slots + u64::from(it.slots))

@@ -104,7 +104,6 @@ impl Route {
     /// Starts an operation and returns its ticket on its path, or `None` if it has to wait.
     #[inline(always)]
     pub fn submit(&mut self, checked: Checked, pass: &mut PassContext) -> Result<Option<u64>> {
-        let operation = || checked.operation.with_remote_key(checked.part.key);
         Ok(match checked.path {
             Path::Memory => {
                 execute(&checked, pass.copy_queue).map(|()| Some(pass.copy_queue.ticket()))?
@@ -112,9 +111,9 @@ impl Route {
             // This passes a copy, or else every path would have to keep the operation in memory.
             Path::Nic(_) | Path::Nics => self.submit_verb(&{ checked }, pass),
             Path::Stream if !self.nics.is_empty() && !self.has_flushed_puts(pass) => None,
-            Path::Stream => self.stream.submit(operation(), &self.to, pass),
-            Path::Bulk(only) => self.bulk.submit(operation(), Some(only), &self.to, pass),
-            Path::Striped => self.bulk.submit(operation(), None, &self.to, pass),
+            Path::Stream => self.stream.submit(checked.for_peer(), &self.to, pass),
+            Path::Bulk(only) => self.bulk.submit(checked.for_peer(), Some(only), &self.to, pass),
+            Path::Striped => self.bulk.submit(checked.for_peer(), None, &self.to, pass),
         })
     }
 

@@ -19,7 +19,7 @@ pub(crate) struct WqeBuilder {
     opcode: u8,
     modifier: u8,
     flags: u8,
-    /// 0 for the second slot of a WQE, which has no control segment.
+    /// 0 for the second slot of a WQE, whose one segment takes the place of the control segment.
     segments: u32,
     body: [Segment; 3],
 }
@@ -115,6 +115,7 @@ impl WqeBuilder {
     ///
     /// # Safety
     /// The ring must be in host memory, and the slot must be the caller's.
+    #[inline(always)]
     pub unsafe fn write(self, number: u32, ring: u64, depth: u32, index: u64) {
         let control: Segment = transmute!(ControlSegment {
             index: (index as u16).into(),
@@ -126,12 +127,9 @@ impl WqeBuilder {
         });
         let slot = slot_address(ring, depth, index);
         let [first, second, third] = self.body;
-        let segments = match self.segments {
-            0 => [first, second, third, UNUSED],
-            _ => [control, first, second, third],
-        };
+        let head = if self.segments == 0 { first } else { control };
         // SAFETY: the slot lies in the ring, and the caller vouches for the rest.
-        unsafe { (slot as *mut [Segment; 4]).write(segments) };
+        unsafe { (slot as *mut [Segment; 4]).write([head, first, second, third]) };
     }
 }
 

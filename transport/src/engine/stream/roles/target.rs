@@ -1,200 +1,27 @@
-//! The two ends of a stream's protocol, without I/O and staging.
+//! Checking and applying a peer's operations, and answering them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use genever_rdma::RemoteRegion;
 
-use super::connection::StreamError;
-use super::frame::{Frame, Payload, Position, Span, Stripes};
-use super::inbox::Reader;
-use super::operations::{OperationReceiver, WINDOW};
-use super::outbox::{Body, Writer};
+use super::{Completions, word};
 use crate::engine::CopyQueue;
+use crate::engine::stream::connection::StreamError;
+use crate::engine::stream::frame::{Frame, Payload, Position, Span, Stripes};
+use crate::engine::stream::inbox::Reader;
+use crate::engine::stream::operations::WINDOW;
+use crate::engine::stream::outbox::{Body, Writer};
 use crate::error::Result;
 use crate::memory::Address;
 use crate::ranks::Member;
 use crate::verbs::PassiveEnds;
 use crate::window::WindowTable;
-use crate::wqe::{AccessError, Atomic, AtomicOperation, Operation, Place};
-
-/// Counts the operations that have been handed to the copy queue, and how many of them have taken effect.
-#[derive(Debug, Default)]
-struct Completions {
-    handed_over: u64,
-    /// An earlier `handed_over` and the copy queue's ticket at that time.
-    awaited: (u64, u64),
-    settled: u64,
-}
-
-impl Completions {
-    /// Returns whether `settled` rose.
-    fn advance(&mut self, copy_queue: &CopyQueue) -> bool {
-        if self.settled == self.handed_over {
-            return false;
-        }
-        if self.awaited.0 == self.settled {
-            self.awaited = (self.handed_over, copy_queue.ticket());
-        }
-        let done = self.awaited.1 <= copy_queue.reached();
-        if done {
-            self.settled = self.awaited.0;
-        }
-        done
-    }
-}
-
-/// The bytes that an atomic works on.
-fn word(place: Place, atomic: Atomic) -> Span {
-    Span { place, length: atomic.bytes().into(), stripes: Stripes::ALL }
-}
-
-/// The end that sends operations.
-#[derive(Debug)]
-pub(super) struct Initiator {
-    /// Holds the operations that are not acknowledged.
-    pub operations: OperationReceiver,
-    /// How many operations have been sent at least once.
-    taken: u64,
-    /// How many operations the target has had, or will have once the stream delivers.
-    sent: u64,
-    /// The gets whose data has not begun to come: each one's index among the operations, and where
-    /// its data goes. An atomic that fetches counts as a get.
-    gets: VecDeque<(u64, Payload)>,
-    /// The gets whose data is whole.
-    answered: u64,
-    completions: Completions,
-}
-
-impl Initiator {
-    pub fn new(operations: OperationReceiver) -> Self {
-        Self {
-            operations,
-            taken: 0,
-            sent: 0,
-            answered: 0,
-            gets: VecDeque::with_capacity(WINDOW),
-            completions: Completions::default(),
-        }
-    }
-
-    /// Reports completions whose data is in place. Returns whether there were any.
-    pub fn settle(&mut self, copy_queue: &CopyQueue) -> bool {
-        let rose = self.completions.advance(copy_queue);
-        if rose {
-            self.operations.complete(self.completions.settled);
-        }
-        rose
-    }
-
-    pub fn received(&self) -> u64 {
-        self.answered
-    }
-
-    /// Whether a get has been sent whose data has not begun to come.
-    pub fn awaits_data(&self) -> bool {
-        !self.gets.is_empty()
-    }
-
-    /// Whether nothing waits for the peer.
-    pub fn is_idle(&self) -> bool {
-        self.operations.held() == 0
-    }
-
-    /// Goes back to where the target has got. Returns what it lacks of the frame there.
-    pub fn rewind(&mut self, Position { count, within }: Position) -> Result<Body, StreamError> {
-        let first = self.completions.handed_over;
-        if count < first || count.saturating_add(within.is_some().into()) > self.taken {
-            return Err(StreamError::BAD_RESUME);
-        }
-        self.sent = count;
-        let Some(done) = within else { return Ok(Body::None) };
-        self.next_frame().and_then(|(_, body)| body.rest_from(done)).ok_or(StreamError::BAD_RESUME)
-    }
-
-    /// Returns the two frames of the atomic that is being sent. The second travels as the body of the first.
-    #[inline(never)]
-    fn atomic_frames(&mut self, operation: AtomicOperation, is_new: bool) -> (Frame, Body) {
-        let (atomic, place, result) = (operation.atomic(), operation.remote(), operation.result());
-        if let Some(result) = result.filter(|_| is_new) {
-            self.gets.push_back((self.sent - 1, Payload::new(result, word(place, atomic))));
-        }
-        let Atomic { form, operands: [value, expected, masks @ ..] } = atomic;
-        let frame =
-            Frame::Atomic { place, form, operands: [value, expected], fetches: result.is_some() };
-        (Frame::Masks(masks), Body::Inline(frame.encode().into()))
-    }
-
-    /// Whether the target can have finished `count` operations. It answers gets before it counts them.
-    fn is_plausible(&self, count: u64) -> bool {
-        (self.completions.handed_over..=self.sent).contains(&count)
-            && self.gets.front().is_none_or(|&(get, _)| get >= count)
-    }
-}
-
-impl Writer for Initiator {
-    fn has_frames(&self) -> bool {
-        self.sent - self.completions.handed_over < self.operations.held() as u64
-    }
-
-    #[inline(always)]
-    fn next_frame(&mut self) -> Option<(Frame, Body)> {
-        let (operation, stripes) =
-            self.operations.get((self.sent - self.completions.handed_over) as usize)?;
-        let is_new = self.sent == self.taken;
-        self.taken += u64::from(is_new);
-        let span = Span { place: operation.remote(), length: operation.length(), stripes };
-        self.sent += 1;
-        Some(match operation {
-            Operation::Put { local, .. } => {
-                (Frame::Put(span), Body::Memory(Payload::new(local, span)))
-            }
-            Operation::PutInline { bytes, length, .. } => {
-                (Frame::Put(span), Body::Inline(bytes.into_iter().take(length as usize).collect()))
-            }
-            Operation::Get { local, .. } => {
-                if is_new {
-                    self.gets.push_back((self.sent - 1, Payload::new(local, span)));
-                }
-                (Frame::Get(span), Body::None)
-            }
-            Operation::Add { remote, addend } => (Frame::Add { place: remote, addend }, Body::None),
-            Operation::Atomic(operation) => self.atomic_frames(operation, is_new),
-        })
-    }
-}
-
-impl Reader for Initiator {
-    fn frame(
-        &mut self,
-        frame: Frame,
-        _: &mut CopyQueue,
-        _: &WindowTable,
-    ) -> Result<Option<Payload>, StreamError> {
-        match frame {
-            Frame::Data => Ok(Some(self.gets.pop_front().ok_or(StreamError::BAD_FRAME)?.1)),
-            Frame::Completed(count) if self.is_plausible(count) => {
-                self.operations.forget((count - self.completions.handed_over) as usize);
-                self.completions.handed_over = count;
-                Ok(None)
-            }
-            Frame::Refused(span) => Err(StreamError::Refused(span)),
-            _ => Err(StreamError::BAD_FRAME),
-        }
-    }
-
-    fn payload_placed(&mut self) {
-        self.answered += 1;
-    }
-
-    fn is_discarding(&self) -> bool {
-        false
-    }
-}
+use crate::wqe::{AccessError, Atomic, Place};
 
 /// The end that applies operations to its own memory.
 #[derive(Debug)]
-pub(super) struct Target {
+pub(in crate::engine::stream) struct Target {
     member: Member,
     peer: usize,
     /// The context of its log lines.
@@ -281,24 +108,16 @@ impl Target {
         Some((nic_adds, part.region(0)?))
     }
 
-    /// Takes one of the two frames of an atomic, and refuses any other frame.
+    /// Takes an atomic, whose masks have come before it.
     #[inline(never)]
-    fn atomic_frame(
+    fn take_atomic(
         &mut self,
-        frame: Frame,
+        place: Place,
+        (form, [value, expected]): (u8, [u64; 2]),
+        fetches: bool,
         copy_queue: &mut CopyQueue,
         windows: &WindowTable,
-    ) -> Result<(), StreamError> {
-        let (place, form, [value, expected], fetches) = match frame {
-            Frame::Masks(masks) => {
-                self.masks = masks;
-                return Ok(());
-            }
-            Frame::Atomic { place, form, operands, fetches } if !fetches || self.can_reply() => {
-                (place, form, operands, fetches)
-            }
-            _ => return Err(StreamError::BAD_FRAME),
-        };
+    ) -> Result<()> {
         let atomic = Atomic::of_form(form, [value, expected, self.masks[0], self.masks[1]]);
         let span = word(place, atomic);
         let own = windows.own(self.member.group, self.member.rank, place, span.length);
@@ -413,7 +232,15 @@ impl Reader for Target {
             Frame::Put(span) => span,
             Frame::Get(span) if self.can_reply() => span,
             Frame::Add { place, .. } => Span { place, length: 8, stripes: Stripes::ALL },
-            other => return self.atomic_frame(other, copy_queue, windows).map(|()| None),
+            Frame::Masks(masks) => {
+                self.masks = masks;
+                return Ok(None);
+            }
+            Frame::Atomic { place, form, operands, fetches } if !fetches || self.can_reply() => {
+                self.take_atomic(place, (form, operands), fetches, copy_queue, windows)?;
+                return Ok(None);
+            }
+            _ => return Err(StreamError::BAD_FRAME),
         };
         let mut own = windows.own(self.member.group, self.member.rank, span.place, span.length);
         if matches!(frame, Frame::Add { .. })
