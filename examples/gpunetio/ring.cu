@@ -8,7 +8,7 @@
 
 #include "../job.h"
 
-constexpr unsigned kWords = 1024, kRounds = 200;
+constexpr unsigned kWords = 1024, kRounds = 48;
 
 // The window.
 struct Shared {

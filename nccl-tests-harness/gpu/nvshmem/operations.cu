@@ -1,9 +1,10 @@
 // Checks the values of NVSHMEM's puts, gets, signals and atomics, from kernels and from the host.
 //
-//   operations ROUNDS ADDS
+//   operations ROUNDS ADDS [alone]
 //
 // Contention lasts ROUNDS rounds. Then a warp posts ADDS adds from each thread without waiting: with one queue to
 // each PE, 2,048 take its 16-bit counter around. It prints the fewest bytes that the PE has sent or fetched.
+// With `alone`, elements and atomics come only from blocks of one thread, and not from whole warps too.
 #include "atomics.cuh"
 
 constexpr unsigned kWords = 1 << 15, kBytes = kWords * sizeof(unsigned), kWarp = 32;
@@ -81,7 +82,9 @@ class Transfers {
 };
 
 int main(int count, char** arguments) {
-  if (count != 3) quit("usage: operations ROUNDS ADDS");
+  if (count < 3) quit("usage: operations ROUNDS ADDS [alone]");
+  std::vector<unsigned> block_sizes{1};
+  if (count == 3) block_sizes.push_back(kWarp);
   const unsigned rounds = atoi(arguments[1]), adds = atoi(arguments[2]), few = 4 * kWarp;
   const Pe pe;
   const int next = (pe.me + 1) % pe.count, previous = (pe.me + pe.count - 1) % pe.count;
@@ -99,7 +102,7 @@ int main(int count, char** arguments) {
   transfers.run("a block's put", previous, kWords, [&] { launch(put_by_block, 1, kWarp, buffers); });
   transfers.run("a block's get", next, kWords, [&] { launch(get_by_block, 1, kWarp, buffers); });
   transfers.run("a put to the PE itself", pe.me, kWords, [&] { launch(put_to_self, 1, 1, buffers); });
-  for (const unsigned threads : {1u, kWarp}) {
+  for (const unsigned threads : block_sizes) {
     transfers.run("puts of elements", previous, few, [&] { launch(put_elements, 1, threads, buffers, few); });
     transfers.run("gets of elements", next, few, [&] { launch(get_elements, 1, threads, buffers, few); });
   }
@@ -118,7 +121,7 @@ int main(int count, char** arguments) {
   }
 
   unsigned wrong = transfers.wrong + Pe::download(&buffers->wrong)[0];
-  for (const unsigned threads : {1u, kWarp})
+  for (const unsigned threads : block_sizes)
     wrong += check_atomics<unsigned>(pe, 2, threads, rounds) + check_atomics<unsigned long long>(pe, 2, threads, rounds);
   launch(add_without_waiting, 1, kWarp, buffers, adds);
   Pe::meet();

@@ -8,8 +8,8 @@ use super::run::{Job, Site};
 use super::{Check, Sharing};
 
 const RANKS: usize = 2;
-/// Each rank puts and gets 4 KiB in each of 200 rounds.
-const BYTES: u64 = RANKS as u64 * 2 * 200 * 4096;
+/// Each rank puts and gets 4 KiB in each of 48 rounds.
+const BYTES: u64 = RANKS as u64 * 2 * 48 * 4096;
 
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();

@@ -298,7 +298,7 @@ unsafe extern "C" fn progress(transport: *mut Head) -> c_int {
     entry("progress", || unsafe { connected(transport)? }.progress())
 }
 
-/// `genever settings` lists the transport's variables.
+/// The transport has no variables of its own to print.
 extern "C" fn show_info(_: *mut Head, _style: c_int) -> c_int {
     0
 }
