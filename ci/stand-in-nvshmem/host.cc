@@ -31,7 +31,7 @@ using emulated::setting;
 
 constexpr size_t kLog2Chunk = 21, kChunk = 1 << kLog2Chunk, kHeapBytes = 128 * kChunk;
 // The program's memory starts just before the first chunk whose lkey is not in constant memory.
-constexpr size_t kFirstOffset = NVSHMEMI_IBGDA_MAX_CONST_LKEYS * kChunk - (64 << 10);
+constexpr size_t kBoundary = NVSHMEMI_IBGDA_MAX_CONST_LKEYS * kChunk, kBytesBeforeBoundary = 64 << 10;
 // NVSHMEM's transport for mapped peers comes first, so the remote one's handles are every second.
 constexpr int kIndex = 1, kTransports = 2;
 
@@ -50,7 +50,7 @@ std::function<void(const void*)> publish;
 char* base;
 std::vector<void*> bases;
 std::vector<int> capabilities;
-size_t next_offset = kFirstOffset;
+size_t next_offset = kBoundary - (setting("STAND_IN_NVSHMEM_WHOLE", "0") == "1" ? 0 : kBytesBeforeBoundary);
 // By chunk, which is registered as a piece of its own: every PE's handles.
 std::map<size_t, std::vector<nvshmem_mem_handle_t>> pieces;
 std::map<const char*, nvshmem_mem_handle_t> buffers;

@@ -3,6 +3,7 @@
 //
 //   GENEVER_MEMORY=host        keeps the heap in plain memory, and not on the emulated GPU
 //   STAND_IN_NVSHMEM_PROXY=1   sends the kernels' calls the way of NVSHMEM's proxy thread
+//   STAND_IN_NVSHMEM_WHOLE=1   keeps the program's first buffer within one piece of the heap
 //   STAND_IN_NVSHMEM_RESETS=MS resets the process's TCP connections at that interval
 //   STAND_IN_NVSHMEM_CLAIMS="3 9 1 7"   claims to be that release, with that version of the interface
 #pragma once

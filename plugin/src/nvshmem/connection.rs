@@ -64,7 +64,7 @@ impl Connection {
             group = unsafe { join(body, &settings)? };
         }
 
-        let options = group.agree("reading NVSHMEM's variables", Options::read())?;
+        let options = group.agree("reading NVSHMEM's variables", Options::read(interface))?;
         let mut raw = RawOptions::default();
         (raw.contexts, raw.depth) = (options.queues_per_peer, options.depth);
         raw.result_bytes = (1 + options.fetch_slots) * FETCH_SLOT_BYTES;

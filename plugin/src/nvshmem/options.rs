@@ -1,4 +1,4 @@
-//! The variables of NVSHMEM's own IBGDA transport that ours honours, with the same defaults.
+//! The variables of NVSHMEM's own IBGDA transport that ours honours.
 //!
 //! They are read as the transport connects, since DeepEP sets them just before it starts NVSHMEM.
 
@@ -6,6 +6,8 @@ use std::ops::RangeInclusive;
 
 use genever_gin_abi::ibgda::{MAP_TYPES, MAX_DEPTH, MIN_DEPTH};
 use genever_transport::{Error, Result};
+
+use super::release::Interface;
 
 /// A warp takes a fetch slot for each of its threads at once.
 const MIN_FETCH_SLOTS: usize = 32;
@@ -22,14 +24,21 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn read() -> Result<Self> {
+    pub fn read(interface: Interface) -> Result<Self> {
+        // If a thread's put with a signal spans two registrations, 3.5 picks one queue for the data and the
+        // next for the signal, which can then overtake it. All other defaults are NVSHMEM's.
+        let queues = if interface == Interface::V3 { 2 } else { 1 };
         let power =
             |name, default, range| number(name, default, range).map(usize::next_power_of_two);
         let depth = power("NVSHMEM_QP_DEPTH", 1024, MIN_DEPTH..=MAX_DEPTH)?;
         Ok(Self {
             // With 0 NVSHMEM would use DC queues alone, which Genever lacks.
-            queues_per_peer: number("NVSHMEM_IBGDA_NUM_RC_PER_PE", 2, 0..=MAX_QUEUES_PER_PEER)?
-                .max(1),
+            queues_per_peer: number(
+                "NVSHMEM_IBGDA_NUM_RC_PER_PE",
+                queues,
+                0..=MAX_QUEUES_PER_PEER,
+            )?
+            .max(1),
             depth,
             fetch_slots: power(
                 "NVSHMEM_IBGDA_NUM_FETCH_SLOTS_PER_RC",
