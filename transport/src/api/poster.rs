@@ -12,7 +12,7 @@ use crate::backend::PostRules;
 use crate::error::{Error, Result};
 use crate::queue::{Connecting, Peers, QueueInfo, QueueOptions, Writers};
 use crate::window::{RemoteKey, ZeroBasedKey};
-use crate::wqe::{AccessError, Atomic, Place, Side, WqeBuilder};
+use crate::wqe::{AccessError, Atomic, AtomicSlot, Place, Side, Slot, WqeBuilder};
 
 /// Stands for everything posted to one queue up to some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -148,16 +148,14 @@ impl Poster {
         }
         let flush = (flushes_gets && result.is_some()).then(|| WqeBuilder::flush(sink_key));
         let result = result.unwrap_or(Place { key: sink_key, offset: 0 });
-        let mut slots = WqeBuilder::atomic(word, atomic, result);
-        if read.is_some() {
-            slots[0] = slots[0].fenced();
-        }
+        let slots = WqeBuilder::atomic(word, atomic, result, read.is_some());
+        let [read, flush] = [read, flush].map(|wqe| wqe.map(AtomicSlot::from));
         self.post(queue, read.into_iter().chain(slots).chain(flush))
     }
 
     /// A ticket for everything posted to `peer` on `context` so far.
     pub fn flush(&self, context: usize, peer: usize) -> Result<Ticket> {
-        self.post(self.queues.find(context, peer)?, std::iter::empty())
+        self.post(self.queues.find(context, peer)?, std::iter::empty::<WqeBuilder>())
     }
 
     /// Whether all that `ticket` stands for has succeeded.
@@ -297,7 +295,7 @@ impl Poster {
         error
     }
 
-    fn post(&self, queue: usize, wqes: impl Iterator<Item = WqeBuilder>) -> Result<Ticket> {
+    fn post(&self, queue: usize, wqes: impl Iterator<Item = impl Slot>) -> Result<Ticket> {
         let Cursor { info, next, limit } = &mut *self.cursors[queue].lock();
         // SAFETY: the set is in host memory, and this thread holds the queue's lock.
         let ring = |end: u64| unsafe { self.queues.set.ring(queue, end) };

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Address, Buffer};
 use crate::queue::{Layout, QueueShape, ValueTables};
 use crate::topology::ProbePeers;
-use crate::wqe::{Place, WqeBuilder};
+use crate::wqe::{Place, Slot, WqeBuilder};
 
 const BYTES: usize = 4096;
 const SOURCE: usize = 0;

@@ -1,5 +1,7 @@
 //! Writing WQEs on the CPU.
 
+use std::mem::offset_of;
+
 use arrayvec::ArrayVec;
 use genever_gin_abi::mlx5::{
     AtomicSegment, COMPLETION_WANTED, ControlSegment, DataSegment, FENCE, MASKED_4_BYTES,
@@ -17,9 +19,7 @@ const UNUSED: Segment = [0; SEGMENT_BYTES];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WqeBuilder {
     opcode: u8,
-    modifier: u8,
     flags: u8,
-    /// 0 for the second slot of a WQE, whose one segment takes the place of the control segment.
     segments: u32,
     body: [Segment; 3],
 }
@@ -34,7 +34,6 @@ impl WqeBuilder {
             let data = data_segment(local.after(at), (length - at).min(MAX_TRANSFER) as u32);
             Self {
                 opcode,
-                modifier: 0,
                 flags: 0,
                 segments: 3,
                 body: [remote_segment(remote.after(at)), data, UNUSED],
@@ -45,28 +44,32 @@ impl WqeBuilder {
     pub fn add(place: Place, addend: u64, sink_key: u32) -> Self {
         let atomic = AtomicSegment { addend: addend.into(), compare: 0.into() };
         let body = [remote_segment(place), transmute!(atomic), sink_segment(sink_key, 8)];
-        Self { opcode: opcode::ATOMIC_FA, modifier: 0, flags: 0, segments: 4, body }
+        Self { opcode: opcode::ATOMIC_FA, flags: 0, segments: 4, body }
     }
 
     /// An add to a region with relaxed ordering, where it could pass earlier writes on PCIe. A read
     /// cannot, so the add waits for a read of its word.
     pub fn add_after_read(place: Place, addend: u64, sink_key: u32) -> [Self; 2] {
-        [Self::read_to_sink(place, sink_key), Self::add(place, addend, sink_key).fenced()]
+        [
+            Self::read_to_sink(place, sink_key),
+            Self { flags: FENCE, ..Self::add(place, addend, sink_key) },
+        ]
     }
 
     /// A read of the 64-bit word at `place`, whose value is discarded.
     pub fn read_to_sink(place: Place, sink_key: u32) -> Self {
         let body = [remote_segment(place), sink_segment(sink_key, 8), UNUSED];
-        Self { opcode: opcode::RDMA_READ, modifier: 0, flags: 0, segments: 3, body }
-    }
-
-    /// Makes it wait for the reads and atomics before it.
-    pub fn fenced(self) -> Self {
-        Self { flags: FENCE, ..self }
+        Self { opcode: opcode::RDMA_READ, flags: 0, segments: 3, body }
     }
 
     /// The slots of an atomic on `word`, whose old value goes to `result`. It is a masked one only if it must be.
-    pub fn atomic(word: Place, atomic: Atomic, result: Place) -> ArrayVec<Self, 2> {
+    /// If it `is_fenced`, it waits for the reads before it.
+    pub fn atomic(
+        word: Place,
+        atomic: Atomic,
+        result: Place,
+        is_fenced: bool,
+    ) -> ArrayVec<AtomicSlot, 2> {
         let [value, _, boundaries, _] = atomic.operands;
         let (add, swap) = ([value, boundaries], atomic.operands);
         let width = if atomic.is_wide() { MASKED_8_BYTES } else { MASKED_4_BYTES };
@@ -81,18 +84,21 @@ impl WqeBuilder {
             field.copy_from_slice(&operand.to_be_bytes()[8 - bytes..]);
         }
         let (remote, result) = (remote_segment(word), data_segment(result, atomic.bytes()));
-        let slot = |segments, body| Self { opcode, modifier, flags: 0, segments, body };
+        let flags = if is_fenced { FENCE } else { 0 };
+        let slot = |segments, body| AtomicSlot::First {
+            wqe: Self { opcode, flags, segments, body },
+            modifier,
+        };
         if operands.len() * bytes <= SEGMENT_BYTES {
             return ArrayVec::from_iter([slot(4, [remote, packed[0], result])]);
         }
-        [slot(5, [remote, packed[0], packed[1]]), slot(0, [result, UNUSED, UNUSED])].into()
+        [slot(5, [remote, packed[0], packed[1]]), AtomicSlot::Second(result)].into()
     }
 
     /// A fenced DUMP. It holds later WQEs back until earlier reads are done, and flushes their bytes to the GPU.
     pub fn flush(sink_key: u32) -> Self {
         Self {
             opcode: opcode::DUMP,
-            modifier: 0,
             flags: FENCE,
             segments: 2,
             body: [sink_segment(sink_key, 1), UNUSED, UNUSED],
@@ -104,32 +110,72 @@ impl WqeBuilder {
         let awaited = WaitSegment { reserved: [0; 8], index: index.into(), queue: queue.into() };
         Self {
             opcode: opcode::WAIT,
-            modifier: 0,
             flags: 0,
             segments: 2,
             body: [transmute!(awaited), UNUSED, UNUSED],
         }
     }
+}
 
-    /// Writes it as WQE `index` of queue `number`, whose send ring has `depth` slots at `ring`.
+/// What fills one slot of a send ring.
+pub(crate) trait Slot: Sized {
+    /// Returns its segments in slot `index` of queue `number`.
+    fn segments(self, number: u32, index: u64) -> [Segment; 4];
+
+    /// Writes it to slot `index` of queue `number`, whose send ring has `depth` slots at `ring`.
     ///
     /// # Safety
     /// The ring must be in host memory, and the slot must be the caller's.
     #[inline(always)]
-    pub unsafe fn write(self, number: u32, ring: u64, depth: u32, index: u64) {
+    unsafe fn write(self, number: u32, ring: u64, depth: u32, index: u64) {
+        let slot = slot_address(ring, depth, index);
+        // SAFETY: the slot lies in the ring, and the caller vouches for the rest.
+        unsafe { (slot as *mut [Segment; 4]).write(self.segments(number, index)) };
+    }
+}
+
+impl Slot for WqeBuilder {
+    #[inline(always)]
+    fn segments(self, number: u32, index: u64) -> [Segment; 4] {
         let control: Segment = transmute!(ControlSegment {
             index: (index as u16).into(),
             opcode: self.opcode,
-            modifier: self.modifier,
             queue_and_segments: (number << 8 | self.segments).into(),
             flags: COMPLETION_WANTED | self.flags,
             ..ControlSegment::new_zeroed()
         });
-        let slot = slot_address(ring, depth, index);
         let [first, second, third] = self.body;
-        let head = if self.segments == 0 { first } else { control };
-        // SAFETY: the slot lies in the ring, and the caller vouches for the rest.
-        unsafe { (slot as *mut [Segment; 4]).write([head, first, second, third]) };
+        [control, first, second, third]
+    }
+}
+
+/// A slot of an atomic, or of a WQE that goes with one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum AtomicSlot {
+    First {
+        wqe: WqeBuilder,
+        modifier: u8,
+    },
+    /// The fifth segment of the WQE before it.
+    Second(Segment),
+}
+
+impl From<WqeBuilder> for AtomicSlot {
+    fn from(wqe: WqeBuilder) -> Self {
+        Self::First { wqe, modifier: 0 }
+    }
+}
+
+impl Slot for AtomicSlot {
+    fn segments(self, number: u32, index: u64) -> [Segment; 4] {
+        match self {
+            Self::First { wqe, modifier } => {
+                let mut segments = wqe.segments(number, index);
+                segments[0][offset_of!(ControlSegment, modifier)] = modifier;
+                segments
+            }
+            Self::Second(segment) => [segment, UNUSED, UNUSED, UNUSED],
+        }
     }
 }
 

@@ -9,7 +9,7 @@ mod extended;
 
 pub(crate) use atomic::AtomicOperation;
 pub use atomic::{Atomic, Width};
-pub(crate) use builder::WqeBuilder;
+pub(crate) use builder::{AtomicSlot, Slot, WqeBuilder};
 pub(crate) use decode::{MAX_INLINE, Operation, Request, decode};
 pub(crate) use describe::describe;
 pub(crate) use error::{AccessError, Side, WqeError, WqeResult};

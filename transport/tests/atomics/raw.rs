@@ -1,6 +1,11 @@
 //! The WQEs of NVSHMEM, on raw queues.
 
-use genever_harness::tables::{Hold, Job, Rank, linger, pattern};
+use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use genever_harness::tables::{Hold, Job, Rank, linger, pattern, wait_until};
+use genever_kernels::engine;
 use genever_transport::{Buffer, Group, RawOptions, RawQueues, Window};
 
 use crate::connect;
@@ -170,6 +175,35 @@ fn transfers_name_each_ranks_own_addresses() {
 #[test]
 fn transfers_need_no_kernel() {
     without_kernels(transfers);
+}
+
+/// The host would execute them too, only slower. So this reads the count that the engine kernel keeps.
+#[test]
+fn the_engine_kernel_executes_puts_gets_and_signals_itself() {
+    job(2).on_a_gpu().on("local").run(|rank| {
+        let (heap, peer) = (Heap::new(rank, 1), rank.next());
+        let mut queue = heap.queue(0, peer);
+        let mut wqes = vec![
+            Wqe::write(heap.at(rank.me, 0), heap.at(peer, 64), 8),
+            Wqe::read(queue.result(), heap.at(peer, 0), 8),
+            Wqe::nop(),
+            Wqe::dump(queue.sink()),
+        ];
+        if !heap.group.settings().owner_adds {
+            wqes.push(Wqe::atomic(Amo::Add(1), 8, heap.at(peer, 128), queue.sink()));
+        }
+        let count = (queue.raw.record as usize + offset_of!(engine::Queue, executed)) as *mut u64;
+        // SAFETY: the record is the first field of the engine's queue, and the CPU can reach the emulated GPU's memory.
+        let count = unsafe { AtomicU64::from_ptr(count) };
+        // The CPU serves the queue while the kernel is late.
+        wait_until("a round that the kernel executes whole", || {
+            let before = count.load(Acquire);
+            queue.post(&wqes);
+            queue.quiet().unwrap();
+            count.load(Acquire) - before == wqes.len() as u64
+        });
+        barrier(&heap.group);
+    });
 }
 
 #[test]
