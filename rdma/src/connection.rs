@@ -113,6 +113,18 @@ pub(crate) struct RecvCompletion {
     pub immediate: Option<u32>,
 }
 
+impl RecvCompletion {
+    fn of(completion: &Completion) -> Self {
+        let (queue, slot) = split_id(completion.id());
+        Self {
+            queue,
+            slot: slot as usize,
+            len: completion.byte_len(),
+            immediate: completion.immediate(),
+        }
+    }
+}
+
 impl Connection {
     /// `queue_ports` has an entry for each queue to the peer: the index of its port among `nic`'s.
     pub(crate) fn new(
@@ -242,25 +254,35 @@ impl Connection {
         self.post(0)
     }
 
-    /// When `progress` last ran.
-    pub(crate) fn now(&self) -> Instant {
-        self.now
+    /// Returns the longest time for which any queue has been found waiting for one request, as of `progress`.
+    pub(crate) fn silence(&mut self) -> Duration {
+        self.queues.iter_mut().map(|queue| queue.silence(self.now)).max().unwrap_or_default()
     }
 
-    /// Stops the first queue pair, and returns the PSN that it expected next. It must have a posted receive
-    /// whose completion has not been collected.
-    pub(crate) fn halt(&mut self) -> Result<u32> {
+    /// Stops the queue pairs to the peer, and passes `arrived` the receives that they had completed. A flushed
+    /// receive follows those and all writes, so this returns true if each queue pair has shown one.
+    pub(crate) fn halt(&mut self, mut arrived: impl FnMut(RecvCompletion)) -> Result<bool> {
         let nic = self.nic.clone();
-        self.queues[0].queue_pair.halt().map_err(|cause| nic.driver_error(cause))?;
-        // The flushed receive shows that the responder has stopped, and follows all its writes.
-        let (start, mut room) = (Instant::now(), [Completion::default()]);
+        for queue in &mut self.queues[..self.peer_queue_count] {
+            queue.queue_pair.halt().map_err(|cause| nic.driver_error(cause))?;
+        }
+        let (start, mut room) = (Instant::now(), [Completion::default(); 16]);
+        let mut flushed = vec![false; self.peer_queue_count];
         loop {
-            let is_late = start.elapsed() > FLUSH_TIMEOUT;
-            let flushed = self.ports[0].receives.poll(&mut room);
-            if !flushed.map_err(|cause| nic.driver_error(cause))?.is_empty() {
-                return self.receive_sequence();
-            } else if is_late {
-                return Err(nic.port_error("a halted queue pair does not flush its receive"));
+            let (is_late, mut is_empty) = (start.elapsed() > FLUSH_TIMEOUT, true);
+            for port in &self.ports {
+                for completion in
+                    port.receives.poll(&mut room).map_err(|it| nic.driver_error(it))?
+                {
+                    is_empty = false;
+                    match completion.failure() {
+                        None => arrived(RecvCompletion::of(completion)),
+                        Some(_) => flushed[split_id(completion.id()).0] = true,
+                    }
+                }
+            }
+            if !flushed.contains(&false) || is_late && is_empty {
+                return Ok(!flushed.contains(&false));
             }
             std::thread::yield_now();
         }
@@ -285,9 +307,8 @@ impl Connection {
             // A send that fails flushes the receives, and only its own completion says why.
             self.collect_sends()?;
         }
-        let (queue, slot) = self.check_completion(completion)?;
-        let (len, immediate) = (completion.byte_len(), completion.immediate());
-        Ok(Some(RecvCompletion { queue, slot: slot as usize, len, immediate }))
+        self.check_completion(completion)?;
+        Ok(Some(RecvCompletion::of(completion)))
     }
 
     pub(crate) fn post_receive(&mut self, queue: usize, slot: usize) -> Result<()> {

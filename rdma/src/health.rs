@@ -82,7 +82,7 @@ impl Health {
             if !event.is_routine() {
                 let sequel = match event.kind() {
                     Event::PortDown(_) => {
-                        "; connections go on if it is back before their retries run out"
+                        "; connections move to another path, or go on if it is back before their retries run out"
                     }
                     _ => "",
                 };

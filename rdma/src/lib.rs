@@ -51,7 +51,9 @@ pub use net::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId
 pub use nic::{Nic, Properties};
 pub use one_sided::{Landed, OneSided};
 pub use other_transports::other_transports;
-pub use region::{DmaBuf, MemoryOrdering, Region, RegisterOptions, RemoteRegion, ZeroBasedRegion};
+pub use region::{
+    DmaBuf, MemoryOrdering, Region, RegisterOptions, RemoteRegion, WeakRegion, ZeroBasedRegion,
+};
 pub use route::{Origin, PortAddress, Route};
 pub use settings::{Settings, Traffic, TrafficClass};
 pub use stream::RdmaStream;

@@ -45,7 +45,7 @@ impl Nic {
     }
 
     /// The ports that carry this NIC's traffic: its members, or else itself.
-    pub(crate) fn ports(self: &Arc<Self>) -> &[Arc<Self>] {
+    pub fn ports(self: &Arc<Self>) -> &[Arc<Self>] {
         if self.members.is_empty() { std::slice::from_ref(self) } else { &self.members }
     }
 }

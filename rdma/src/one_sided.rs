@@ -217,7 +217,13 @@ impl OneSided {
     /// At an end that is never polled: stops executing the peer's operations, and returns the packet sequence
     /// number at which it has stopped.
     pub fn halt(mut self) -> Result<u32> {
-        self.connection.halt()
+        if !self.connection.halt(drop)? {
+            return Err(self
+                .connection
+                .nic
+                .port_error("a halted queue pair does not flush its receive"));
+        }
+        self.receive_sequence()
     }
 
     /// Returns the packet sequence number that this end expects next.

@@ -1,8 +1,8 @@
 //! Registered memory, and the cache that lets many connections register one buffer once.
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock, Weak};
 
 use genever_verbs::{self as verbs, Access, LocalSpan, MemoryRegion, RemoteAddress};
 use parking_lot::Mutex;
@@ -52,6 +52,21 @@ struct RegionRef {
     /// The registration with each of the NIC's ports. An empty region may have none.
     memory: Arc<[MemoryRegion]>,
     nic: Arc<Nic>,
+    /// The memory's dma-buf with its offset, if it is kept for other NICs.
+    dma_buf: OnceLock<(OwnedFd, u64)>,
+    /// The same memory on other NICs.
+    mirrors: Mutex<Vec<Region>>,
+}
+
+/// Names a [`Region`] without keeping it registered.
+#[derive(Clone)]
+pub struct WeakRegion(Weak<RegionRef>);
+
+impl WeakRegion {
+    /// Returns the region, unless it has been dropped.
+    pub fn upgrade(&self) -> Option<Region> {
+        self.0.upgrade().map(Region)
+    }
 }
 
 /// A region as a peer names it. Plain bytes, to be sent by any means.
@@ -148,8 +163,14 @@ impl Nic {
                 self.ports().iter().map(pin).collect::<Result<_>>()?
             }
         };
-        let region_ref =
-            Arc::new(RegionRef { range: address..end, ordering, memory, nic: self.clone() });
+        let region_ref = Arc::new(RegionRef {
+            range: address..end,
+            ordering,
+            memory,
+            nic: self.clone(),
+            dma_buf: OnceLock::new(),
+            mirrors: Mutex::default(),
+        });
         region_refs.push(Arc::downgrade(&region_ref));
         Ok(Region(region_ref))
     }
@@ -231,6 +252,35 @@ impl Nic {
 }
 
 impl Region {
+    /// Returns a name for it that does not keep it registered.
+    pub fn downgrade(&self) -> WeakRegion {
+        WeakRegion(Arc::downgrade(&self.0))
+    }
+
+    /// Keeps the dma-buf that backs the region, at `offset`, for [`on`](Self::on).
+    pub fn keep_dma_buf(&self, fd: OwnedFd, offset: u64) {
+        self.0.dma_buf.get_or_init(|| (fd, offset));
+    }
+
+    /// Returns the same memory for `nic`. It is registered there at the first call, until this region is dropped.
+    ///
+    /// # Safety
+    /// The result must not outlive this region.
+    pub unsafe fn on(&self, nic: &Arc<Nic>) -> Result<Self> {
+        let RegionRef { range, ordering, dma_buf, mirrors, .. } = &*self.0;
+        let mut mirrors = mirrors.lock();
+        if let Some(found) = mirrors.iter().chain([self]).find(|it| Arc::ptr_eq(&it.0.nic, nic)) {
+            return Ok(found.clone());
+        }
+        let dma_buf = dma_buf.get().map(|(fd, offset)| DmaBuf { fd: fd.as_fd(), offset: *offset });
+        let (len, options) =
+            (range.end - range.start, RegisterOptions { ordering: *ordering, dma_buf });
+        // SAFETY: whoever registered this region vouches for the memory while it lives.
+        let mirror = unsafe { nic.register(range.start, len as usize, options) }?;
+        mirrors.push(mirror.clone());
+        Ok(mirror)
+    }
+
     /// The region as a peer names it.
     pub fn remote(&self) -> RemoteRegion {
         let RegionRef { range, ordering, .. } = &*self.0;

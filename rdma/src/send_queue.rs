@@ -3,6 +3,8 @@
 //! Work requests get consecutive indices from 1 as they are pushed (`wr_index`). They complete in
 //! order, so one counter says which are done, and only some need to be signalled.
 
+use std::time::{Duration, Instant};
+
 use genever_verbs::{self as verbs, Batch, LocalSpan, Operation, QueuePair, RemoteAddress};
 
 use crate::MAX_TRANSFER;
@@ -31,6 +33,8 @@ pub(crate) struct SendQueue {
     depth: usize,
     pushed: u64,
     completed: u64,
+    /// The last completed request, and since when the next one has been seen waiting.
+    awaited: Option<(u64, Instant)>,
 }
 
 /// Splits a work request's id into its queue's index, and the request's index or the receive's
@@ -43,7 +47,17 @@ impl SendQueue {
     pub fn new(queue_pair: QueuePair, index: usize, port: usize, depth: usize) -> Self {
         let batch = Batch::with_capacity(depth);
         let packets = Packets::default();
-        Self { queue_pair, port, packets, batch, index, depth, pushed: 0, completed: 0 }
+        Self {
+            queue_pair,
+            port,
+            packets,
+            batch,
+            index,
+            depth,
+            pushed: 0,
+            completed: 0,
+            awaited: None,
+        }
     }
 
     /// How many more requests may be pushed. Callers must check this before they push.
@@ -60,9 +74,11 @@ impl SendQueue {
         self.completed >= wr_index
     }
 
-    /// The index of the last request that has completed.
-    pub fn completed(&self) -> u64 {
-        self.completed
+    /// Returns for how long this has found the same request waiting.
+    pub fn silence(&mut self, now: Instant) -> Duration {
+        let same = self.awaited.filter(|&(completed, _)| completed == self.completed);
+        self.awaited = (!self.is_idle()).then_some(same.unwrap_or((self.completed, now)));
+        self.awaited.map_or(Duration::ZERO, |(_, since)| now - since)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -7,7 +7,7 @@
 //! overwrites unread bytes or finds the peer without a receive.
 
 use std::io::{self, IoSlice};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use genever_verbs::{LocalSpan, Operation};
 
@@ -50,8 +50,6 @@ pub struct RdmaStream {
     uncredited_chunks: usize,
     owed_chunks: usize,
     last_chunk: u64,
-    /// The last completed request, and since when the next one has been seen waiting.
-    awaited: Option<(u64, Instant)>,
 }
 
 impl Role for RdmaStream {
@@ -78,7 +76,6 @@ impl Role for RdmaStream {
             uncredited_chunks: 0,
             owed_chunks: 0,
             last_chunk: 0,
-            awaited: None,
         }
     }
 }
@@ -100,10 +97,10 @@ impl RdmaStream {
         Ok(false)
     }
 
-    /// Returns for how long the peer's NIC has acknowledged nothing, as of the last read or write. A stream that
-    /// is read sends something each second, so a dead path always shows.
-    pub fn silence(&self) -> Duration {
-        self.awaited.map_or(Duration::ZERO, |(_, since)| self.connection.now() - since)
+    /// Returns for how long the calls of this have found the peer's NIC to acknowledge nothing. A stream that is read
+    /// sends something each second, so a dead path always shows.
+    pub fn silence(&mut self) -> Duration {
+        self.connection.silence()
     }
 
     /// Collects arrivals first, so that a failure does not hide bytes that came before it.
@@ -121,10 +118,6 @@ impl RdmaStream {
             self.connection.post_receive(received.queue, received.slot)?;
         }
         self.connection.progress()?;
-        let queue = &self.connection.queues[0];
-        let same = self.awaited.filter(|&(completed, _)| completed == queue.completed());
-        let fresh = (queue.completed(), self.connection.now());
-        self.awaited = (!queue.is_idle()).then_some(same.unwrap_or(fresh));
         self.give_credit()
     }
 

@@ -1,15 +1,13 @@
 //! On `verbs`, queues leave a path that fails, and return when it works again.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
+use std::sync::atomic::Ordering::Acquire;
 
 use genever_harness::tables::{
     Contexts, Gin, Group, Job, Rank, Table, Window, Wqe, log, pattern, wait_until,
 };
 
-use crate::status;
 use crate::support::{Link, count, set, set_link};
+use crate::{seeded, status};
 
 /// Longer than the packets that the virtual ConnectX has in flight, so that a failure cuts it.
 const LONG: usize = 3 << 20;
@@ -257,51 +255,40 @@ fn a_group_keeps_to_one_port_if_a_driver_cannot_tell_its_progress() {
     });
 }
 
-/// Each rank's links fail and heal at random. `FAILOVER_FAULTS` is the number of faults, and `FAULT_SEED` their seed.
 #[test]
 #[ignore = "needs the virtual ConnectX: run ci/test-mlx5"]
 fn every_byte_and_signal_lands_once_whatever_the_links_do() {
-    const RANKS: usize = 3;
-    const FAULTS_OF_A_JOB: u64 = 18;
-    let number = |name, default: u64| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    let first = number("FAULT_SEED", 0);
-    for seed in first..first + number("FAILOVER_FAULTS", 36).div_ceil(FAULTS_OF_A_JOB) {
+    for seed in seeded::seeds(3) {
         let adds = if seed % 3 == 2 { "owner" } else { "auto" };
-        let fabric = if seed % 2 == 0 { "infiniband" } else { "roce" };
-        let job = job(RANKS, 2).env("GENEVER_ADDS", adds).env("VIRTUAL_CONNECTX_LINK", fabric);
-        Traffic::run(job.env("SEED_OF_THIS_JOB", seed.to_string()), |rank, traffic| {
-            let mut lengths = fastrand::Rng::with_seed(seed);
-            let (mut faults, is_over) =
-                (fastrand::Rng::with_seed(seed << 8 | rank.me as u64), AtomicBool::new(false));
+        Traffic::run(seeded::job(job(3, 2), seed).env("GENEVER_ADDS", adds), |rank, traffic| {
             traffic.round(8);
-            std::thread::scope(|scope| {
-                scope.spawn(|| {
-                    for fault in 0..FAULTS_OF_A_JOB / RANKS as u64 {
-                        std::thread::sleep(Duration::from_millis(faults.u64(..1500)));
-                        let (device, link) = match fault {
-                            0 => (0, Link::Down),
-                            _ => (
-                                faults.i32(0..3) / 2,
-                                faults.choice([Link::Down, Link::Silent, Link::Deaf]).unwrap(),
-                            ),
-                        };
-                        set_link(device, link);
-                        std::thread::sleep(Duration::from_millis(
-                            faults.u64(if fault == 0 { 500 } else { 1 }..1500),
-                        ));
-                        set_link(device, Link::Up);
-                    }
-                    is_over.store(true, Relaxed);
-                });
-                while rank.all_gather(&[is_over.load(Relaxed).into()]).contains(&vec![0]) {
-                    let most = 1 << lengths.u32(3..=21);
-                    traffic.round(lengths.usize(1..=most));
-                    std::thread::sleep(Duration::from_millis(lengths.u64(..40)));
-                }
-            });
-            let moves =
-                log::take_warnings().iter().filter(|it| it.contains("traffic moves")).count();
-            assert!(moves > 0, "no fault made a path fail");
+            seeded::amid_faults(rank, seed, |length| traffic.round(length));
+        });
+    }
+}
+
+#[test]
+#[ignore = "a benchmark: see docs/paths.md"]
+fn benchmark_the_wait_of_a_put_whose_path_has_just_failed() {
+    let faults = [(0, Link::Down), (1, Link::Down), (1, Link::Silent)];
+    for (devices, (victim, link)) in
+        [2, 1].into_iter().flat_map(|it| faults.map(|fault| (it, fault)))
+    {
+        Traffic::run(job(2, devices), |rank, traffic| {
+            traffic.round(8);
+            traffic.change(victim, 0, link);
+            let start = std::time::Instant::now();
+            if rank.me == 0 {
+                traffic.put_with_signal(1, 4096);
+                traffic.gin.flush();
+                rank.announce(&format!(
+                    "{devices} ports, {link:?} at rank {victim}: {:.1?}",
+                    start.elapsed()
+                ));
+            } else {
+                traffic.gin.wait_signal(0, 2);
+                traffic.window.expect(Traffic::inbox(0), &traffic.sources[0][..4096]);
+            }
         });
     }
 }

@@ -4,10 +4,12 @@ mod fabrics;
 mod failover;
 mod failures;
 mod flaps;
+mod net_failover;
 mod on_demand;
 mod ports;
 mod reference;
 mod refusals;
+mod seeded;
 mod set_up;
 #[path = "../faults/status.rs"]
 mod status;

@@ -1,6 +1,7 @@
 //! The receiving end of a net connection.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use genever_verbs::{Operation, RemoteAddress};
 use zerocopy::IntoBytes;
@@ -67,6 +68,15 @@ impl Receiver {
     /// Posts a group of 1 to [`MAX_GROUP`] buffers as one request. Groups are filled in order.
     /// `None` means "not now": [`MAX_RECEIVES`] are outstanding, or the queue is full.
     pub fn receive(&mut self, buffers: &[Buffer<'_>]) -> Result<Option<RequestId>> {
+        self.receive_numbered(buffers, &[0; MAX_GROUP])
+    }
+
+    /// As [`receive`](Self::receive), with a number for each buffer that [`Sender::buffer_number`] returns.
+    pub fn receive_numbered(
+        &mut self,
+        buffers: &[Buffer<'_>],
+        numbers: &[u32; MAX_GROUP],
+    ) -> Result<Option<RequestId>> {
         self.connection.progress()?;
         let count = buffers.len();
         if !(1..=MAX_GROUP).contains(&count) {
@@ -92,6 +102,7 @@ impl Receiver {
                 len: span.len.into(),
                 rkeys: std::array::from_fn(|port| buffer.rkey(port).into()),
                 tag: buffer.tag.into(),
+                number: numbers[index].into(),
             };
         }
         // The slot's previous CTS was answered, so the peer has received it and it may be
@@ -155,6 +166,30 @@ impl Receiver {
             return self.connection.heartbeat().map(|()| None);
         }
         Ok(Some(&receive.sizes[..std::mem::take(&mut receive.count)]))
+    }
+
+    /// Returns for how long the calls of this have found a request of this end's unacknowledged.
+    pub fn silence(&mut self) -> Duration {
+        self.connection.silence()
+    }
+
+    /// Stops receiving for good, also after a failure. Then [`arrived`](Self::arrived) knows every message that the
+    /// sender may have seen complete, and no buffer changes any more.
+    pub fn halt(&mut self) -> Result<()> {
+        let receives = &mut self.receives;
+        let record = |received: RecvCompletion| {
+            if let Some(end) = received.immediate.map(StripeEnd::from) {
+                receives[end.slot].record(end, received.len);
+            }
+        };
+        // A queue pair whose receives are all used up has none to flush.
+        self.connection.halt(record).map(drop)
+    }
+
+    /// Returns the size of the message in one buffer of an outstanding receive, if all of it has come.
+    pub fn arrived(&self, RequestId(id): RequestId, buffer: usize) -> Option<usize> {
+        let receive = self.receives.get(id)?;
+        (*receive.missing.get(buffer)? == Some(0)).then(|| receive.sizes[buffer])
     }
 
     fn accept_stripe(&mut self, received: &RecvCompletion) -> Result<()> {

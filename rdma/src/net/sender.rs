@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use genever_verbs::{LocalSpan, Operation, RemoteAddress};
 use zerocopy::IntoBytes;
@@ -11,7 +12,7 @@ use super::{Buffer, MAX_GROUP, MAX_RECEIVES, MAX_REQUESTS, Receiver, RequestId};
 use crate::connection::{Connection, ConnectionSpec, RecvCompletion};
 use crate::handshake::Role;
 use crate::send_queue::{DATA_QUEUE_DEPTH, part};
-use crate::{Nic, Result};
+use crate::{MAX_MEMBERS, Nic, Result};
 
 /// Messages are not split finer than this: small ones take turns on the queue pairs instead.
 const MIN_STRIPE: u32 = 8 * BLOCK;
@@ -25,10 +26,17 @@ pub struct Sender {
     matched: [bool; MAX_GROUP],
     /// The size of each outstanding send, by id.
     sizes: [Option<usize>; MAX_REQUESTS],
+    /// The number of each one's buffer.
+    numbers: [u32; MAX_REQUESTS],
     free: Vec<usize>,
     /// For each request id and queue, the index of the work request that the send waits for.
     wr_indices: Vec<u64>,
     next_queue: usize,
+    /// By port: its weight, if the ports are not to carry equal shares, and the bytes that it has been given.
+    weights: Option<[u32; MAX_MEMBERS]>,
+    posted_bytes: [u64; MAX_MEMBERS],
+    /// The stripes of the message that is being sent: each one's queue and length.
+    plan: Vec<(usize, u32)>,
 }
 
 impl Role for Sender {
@@ -50,9 +58,13 @@ impl Role for Sender {
             pending_cts: VecDeque::with_capacity(MAX_RECEIVES),
             matched: [false; MAX_GROUP],
             sizes: [None; MAX_REQUESTS],
+            numbers: [0; MAX_REQUESTS],
             free: (0..MAX_REQUESTS).rev().collect(),
             wr_indices: vec![0; MAX_REQUESTS * connection.peer_queue_count],
             next_queue: 0,
+            weights: None,
+            posted_bytes: [0; MAX_MEMBERS],
+            plan: Vec::with_capacity(connection.peer_queue_count),
             connection,
         }
     }
@@ -88,7 +100,7 @@ impl Sender {
             return Ok(None);
         }
         self.free.pop();
-        self.sizes[id] = Some(message.len);
+        (self.sizes[id], self.numbers[id]) = (Some(message.len), target.number.get());
         self.matched[buffer] = true;
         if !self.matched[..count].contains(&false) {
             self.pending_cts.pop_front();
@@ -116,6 +128,29 @@ impl Sender {
         self.sizes[id] = None;
         self.free.push(id);
         Ok(Some(size))
+    }
+
+    /// Returns the number that the receiver has given the buffer of an outstanding send.
+    pub fn buffer_number(&self, RequestId(id): RequestId) -> u32 {
+        self.numbers[id]
+    }
+
+    /// Returns for how long the calls of this have found a request unacknowledged.
+    pub fn silence(&mut self) -> Duration {
+        self.connection.silence()
+    }
+
+    /// For each port that the connection uses: the bytes that it has been given, and whether it still has any.
+    pub fn loads(&self) -> impl ExactSizeIterator<Item = (u64, bool)> {
+        let is_busy =
+            |port| self.connection.queues.iter().any(|it| it.port == port && !it.is_idle());
+        (0..self.connection.ports().len()).map(move |port| (self.posted_bytes[port], is_busy(port)))
+    }
+
+    /// Has the ports carry long messages in proportion to `weights`, and the best one all short messages. With
+    /// `None` they carry equal shares.
+    pub fn set_weights(&mut self, weights: Option<[u32; MAX_MEMBERS]>) {
+        self.weights = weights;
     }
 
     fn accept_cts(&mut self, received: &RecvCompletion) -> Result<()> {
@@ -158,6 +193,31 @@ impl Sender {
         )
     }
 
+    /// Cuts a message of `len` bytes into stripes, at most one for each queue.
+    fn plan_stripes(&mut self, len: u32) {
+        let queues = &self.connection.queues;
+        let in_turn = (self.next_queue..queues.len()).chain(0..self.next_queue);
+        self.plan.clear();
+        let mut rest = len;
+        let Some(weights) = self.weights else {
+            let stripe = len.div_ceil(queues.len() as u32).max(MIN_STRIPE).next_multiple_of(BLOCK);
+            for queue in in_turn.take(len.div_ceil(stripe).max(1) as usize) {
+                self.plan.push((queue, stripe.min(rest)));
+                rest -= stripe.min(rest);
+            }
+            return;
+        };
+        let weight = |queue: &usize| u64::from(weights[queues[*queue].port]);
+        let sum = in_turn.clone().map(|queue| weight(&queue)).sum::<u64>().max(1);
+        let best = in_turn.clone().rev().max_by_key(weight).unwrap_or(0);
+        for queue in in_turn.filter(|&queue| queue != best && len >= 2 * MIN_STRIPE) {
+            let stripe = (u64::from(len) * weight(&queue) / sum) as u32 / BLOCK * BLOCK;
+            self.plan.extend((stripe > 0).then_some((queue, stripe)));
+            rest -= stripe;
+        }
+        self.plan.push((best, rest));
+    }
+
     /// Posts all of a message, or returns false if there is no room for all of it.
     fn post_stripes(
         &mut self,
@@ -166,38 +226,33 @@ impl Sender {
         slot: usize,
         buffer: usize,
     ) -> Result<bool> {
-        let len = message.len as u32;
-        let queue_count = self.connection.peer_queue_count;
+        self.plan_stripes(message.len as u32);
+        let (queue_count, stripes) = (self.connection.peer_queue_count, self.plan.len());
         let max_message = self.connection.peer.max_message;
-        let stripe_len = len.div_ceil(queue_count as u32).max(MIN_STRIPE).next_multiple_of(BLOCK);
-        let stripes = len.div_ceil(stripe_len).max(1) as usize;
-        let first_queue = self.next_queue;
-        let plan = (0..stripes).map(|stripe| {
-            let start = stripe as u32 * stripe_len;
-            let len = stripe_len.min(len - start);
-            let bulk = len.saturating_sub(1) / BLOCK * BLOCK;
-            ((first_queue + stripe) % queue_count, start, bulk, len - bulk)
-        });
-        let queues = &self.connection.queues;
-        if plan
-            .clone()
-            .any(|(queue, _, bulk, _)| queues[queue].room() <= bulk.div_ceil(max_message) as usize)
-        {
+        let bulk_of = |len: u32| len.saturating_sub(1) / BLOCK * BLOCK;
+        let is_full = |&(queue, len): &(usize, u32)| {
+            self.connection.queues[queue].room() <= bulk_of(len).div_ceil(max_message) as usize
+        };
+        if self.plan.iter().any(is_full) {
             return Ok(false);
         }
         // For a queue that this send skips, the index stays that of the id's previous send, which
         // has completed.
-        for (index, start, bulk, tail) in plan {
+        let mut start = 0;
+        for &(index, len) in &self.plan {
+            let bulk = bulk_of(len);
             let end = StripeEnd { slot, buffer, stripes, blocks: bulk / BLOCK };
             let whole = self.keyed(index, message, target);
-            let (tail, tail_target) = part(whole, start + bulk, tail);
+            let (tail, tail_target) = part(whole, start + bulk, len - bulk);
             let queue = &mut self.connection.queues[index];
             queue.push_pieces(Operation::Write, part(whole, start, bulk), max_message);
             queue.push(Operation::WriteWithImmediate(tail_target, end.into()), tail);
             self.wr_indices[id * queue_count + index] = queue.last_index();
+            self.posted_bytes[queue.port] += u64::from(len);
             self.connection.post(index)?;
+            start += len;
         }
-        self.next_queue = (first_queue + stripes) % queue_count;
+        self.next_queue = (self.next_queue + stripes) % queue_count;
         Ok(true)
     }
 }

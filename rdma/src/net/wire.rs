@@ -26,6 +26,8 @@ pub(super) struct Target {
     /// The key with each port of the receiver's NIC.
     pub rkeys: [U32; MAX_MEMBERS],
     pub tag: I32,
+    /// What the receiver calls the buffer.
+    pub number: U32,
 }
 
 impl ClearToSend {

@@ -66,7 +66,7 @@ impl ProvenVerbs {
 
     /// The ports with which windows are registered.
     pub(super) fn sharing_ports(&self) -> &[Port] {
-        let most = self.paths.iter().map(|paths| paths.shared()).max();
+        let most = self.paths.iter().map(|paths| paths.ledger.shared).max();
         &self.manager.connector.ports[..most.unwrap_or(1)]
     }
 }
@@ -129,9 +129,11 @@ pub(crate) fn probe_verbs(
         None => manager.announce_outages(),
     }
     let fails_over = obstacle.is_none();
-    let to_peer =
-        |(peer, (_, ports))| PeerPaths::new(connector, peer, ports, fails_over, setup.span);
-    let paths: Vec<_> = reports.into_iter().enumerate().map(to_peer).collect();
+    let own = &reports[setup.rank].1;
+    let to_peer = |peer: usize| {
+        PeerPaths::new(connector, peer, [own, &reports[peer].1], fails_over, setup.span)
+    };
+    let paths: Vec<_> = (0..reports.len()).map(to_peer).collect();
     Ok(ProvenVerbs { _watch: watch_peers(&paths), paths, has_atomics, manager })
 }
 

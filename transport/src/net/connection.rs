@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use genever_rdma::{Receiver, RequestId, Sender};
 use genever_telemetry::trace::Moment;
 
+use super::rdma::{Receiving, Sending};
 use super::shared::Direction;
 use super::tcp::Messages;
 use super::{Buffer, MAX_REQUESTS, Network};
@@ -36,8 +36,8 @@ enum End {
     /// The network is kept so that later connections find its stripe threads.
     Tcp(Box<Messages>, #[expect(dead_code, reason = "only held")] Arc<Network>),
     /// With the peer's address.
-    Sending(Box<Sender>, String),
-    Receiving(Box<Receiver>),
+    Sending(Sending, String),
+    Receiving(Receiving),
 }
 
 impl Connection {
@@ -49,13 +49,13 @@ impl Connection {
         Self::new(End::Tcp(Box::new(messages), network), watch)
     }
 
-    pub(super) fn sending(sender: Sender, peer: &Handle) -> Self {
-        let end = End::Sending(Box::new(sender), peer.address().ip().to_string());
+    pub(super) fn sending(sender: Sending, peer: &Handle) -> Self {
+        let end = End::Sending(sender, peer.address().ip().to_string());
         Self::new(end, watch("verbs", true, Some(peer)))
     }
 
-    pub(super) fn receiving(receiver: Receiver) -> Self {
-        Self::new(End::Receiving(Box::new(receiver)), watch("verbs", false, None))
+    pub(super) fn receiving(receiver: Receiving) -> Self {
+        Self::new(End::Receiving(receiver), watch("verbs", false, None))
     }
 
     /// The device with which this end's memory must be registered. It is `asked` unless the port was chosen by
@@ -63,8 +63,8 @@ impl Connection {
     pub fn device(&self, asked: &Device) -> Device {
         match &self.end {
             End::Tcp(..) => asked.clone(),
-            End::Sending(sender, _) => asked.with_nic(sender.nic()),
-            End::Receiving(receiver) => asked.with_nic(receiver.nic()),
+            End::Sending(sender, _) => asked.with_nic(&sender.nic),
+            End::Receiving(receiver) => asked.with_nic(&receiver.nic),
         }
     }
 
@@ -84,7 +84,7 @@ impl Connection {
             End::Tcp(tcp, _) if tcp.direction() == Direction::Send => unsafe {
                 tcp.post(message.address, message.len)
             },
-            End::Sending(sender, _) => Ok(sender.send(message)?.map(|RequestId(id)| id)),
+            End::Sending(sender, _) => sender.send(message),
             _ => Err(Error::Usage("a receiving connection cannot send".to_owned())),
         }?;
         Ok(request.inspect(|&request| self.count_post(request, length)))
@@ -96,7 +96,7 @@ impl Connection {
     /// As for [`Connection::send`], and the bytes must be writable.
     pub unsafe fn receive(&mut self, buffers: &[Buffer]) -> Result<Option<usize>> {
         let request = match (&mut self.end, buffers) {
-            (End::Receiving(receiver), _) => Ok(receiver.receive(buffers)?.map(|RequestId(id)| id)),
+            (End::Receiving(receiver), _) => receiver.receive(buffers),
             // SAFETY: passed on to the caller.
             (End::Tcp(tcp, _), [one]) if tcp.direction() == Direction::Receive => unsafe {
                 tcp.post(one.address, one.len)
@@ -113,7 +113,7 @@ impl Connection {
     /// Makes received bytes visible to their GPU. Here `None` means that nothing is needed.
     pub fn flush(&mut self, buffers: &[Buffer]) -> Result<Option<usize>> {
         let End::Receiving(receiver) = &mut self.end else { return Ok(None) };
-        Ok(receiver.flush(buffers)?.map(|RequestId(id)| id))
+        receiver.flush(buffers)
     }
 
     /// Whether the request is done. If so, `report` gets the size of each of its messages, and its id
@@ -140,16 +140,15 @@ impl Connection {
                 done
             }
             End::Sending(sender, _) => {
-                let size = sender.test(RequestId(request)).map_err(Error::from);
+                let size = sender.test(request);
                 // A send is posted only once its receive is, so each one has begun.
                 watch.under_way.set((size == Ok(None)).into());
                 watch.oldest_bytes.set(length);
                 size.map(|size| size.map(|size| finish(SEND, &[size])))
             }
-            End::Receiving(receiver) => receiver
-                .test(RequestId(request))
-                .map(|sizes| sizes.map(|sizes| finish(RECEIVE, sizes)))
-                .map_err(Error::from),
+            End::Receiving(receiver) => {
+                receiver.test(request).map(|sizes| sizes.map(|sizes| finish(RECEIVE, &sizes)))
+            }
         };
         done.map(|done| done.is_some()).inspect_err(|_| watch.failed.set(1))
     }

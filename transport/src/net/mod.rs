@@ -5,6 +5,7 @@
 mod connection;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod rdma;
 mod reconnect;
 mod replay;
 mod setup;
@@ -126,11 +127,18 @@ impl Device {
                 || Error::Usage("over TCP the net table takes host memory only".to_owned());
             return (kind == MemoryKind::Host).then_some(None).ok_or_else(refusal);
         };
+        if length == 0 {
+            return Ok(None);
+        }
         let dma_buf = dma_buf.map(|(fd, offset)| DmaBuf { fd, offset });
         let options = RegisterOptions { ordering: MemoryOrdering::Relaxed, dma_buf };
         // SAFETY: passed on to the caller.
-        Ok((length > 0)
-            .then(|| unsafe { port.nic.register(address, length, options) })
-            .transpose()?)
+        let region = unsafe { port.nic.register(address, length, options) }?;
+        if let Some(DmaBuf { fd, offset }) = dma_buf.filter(|_| !port.spares.is_empty())
+            && let Some(copy) = rdma::copy_descriptor(fd)
+        {
+            region.keep_dma_buf(copy, offset);
+        }
+        Ok(Some(region))
     }
 }

@@ -8,20 +8,21 @@ use parking_lot::Mutex;
 use tracing::Span;
 
 use super::connection::{self, Watch};
+use super::rdma::{Receiving, Sending};
 use super::shared::Direction;
 use super::stream::Stream;
 use super::{Connection, Network};
 use crate::error::{During, Error, Result};
 use crate::settings::MAX_STREAMS;
 use crate::socket::{Accepted, DialTarget, Handle, ListenerSlot, Purpose, ReconnectingSocket};
-use crate::topology::Device;
+use crate::topology::{Device, Port};
 use crate::verbs::{ConnectError, Exchange};
 
 /// The receiving end of a connection that is being made.
 pub struct Acceptor {
     network: Arc<Network>,
     handle: Handle,
-    /// A TCP connection takes the listener along, since its sender reconnects to it.
+    /// The connection takes the listener along, since its sender reconnects to it.
     listener: Option<ListenerSlot>,
     /// Over TCP, by index.
     streams: Vec<Stream>,
@@ -84,7 +85,16 @@ impl Acceptor {
         }
         if let Some(mut attempt) = self.attempt.take() {
             match attempt.exchange.poll() {
-                Ok(Some(receiver)) => return Ok(Some(Connection::receiving(receiver))),
+                Ok(Some(leg)) => {
+                    let Some(listener) = self.listener.take() else { return Ok(None) };
+                    let Some(port) = listener.port().cloned() else { return Ok(None) };
+                    let end = Receiving::start(
+                        (leg, attempt.exchange),
+                        (listener, &port),
+                        &self.network.settings,
+                    )?;
+                    return Ok(Some(Connection::receiving(end)));
+                }
                 Ok(None) => self.attempt = Some(attempt),
                 Err(ConnectError::Abandoned) => {
                     self.abandoned = Some((Instant::now(), attempt.host))
@@ -169,7 +179,15 @@ pub struct Connector {
 enum Attempt {
     /// The listener answers the receiver's liveness probes.
     Tcp(Option<Box<ListenerSlot>>, Vec<Stream>, Watch),
-    Rdma(Box<Exchange<Sender>>),
+    Rdma(Box<RdmaDial>),
+}
+
+struct RdmaDial {
+    exchange: Exchange<Sender>,
+    /// Takes the receiver's reports of trouble, if the connection may fail over.
+    listener: Option<ListenerSlot>,
+    port: Port,
+    options: ConnectOptions,
 }
 
 impl Connector {
@@ -184,8 +202,12 @@ impl Connector {
             let traffic_class = port.traffic_class(Traffic::Net, traffic_class)?;
             let options = ConnectOptions { traffic_class, deadline: timeout };
             let target = DialTarget { handle, purpose: Purpose::RdmaMessages, from: 0, number: 0 };
-            let exchange = Box::new(Exchange::dial(&port.nic, options, target, timeout));
-            return Ok(Self { network, handle, attempt: Attempt::Rdma(exchange) });
+            let listener =
+                network.settings.fails_over().then(|| ListenerSlot::new(device)).transpose()?;
+            let token = listener.as_ref().map_or([0; _], |listener| listener.handle().to_bytes());
+            let exchange = Exchange::dial(&port.nic, options, target, timeout).with_token(token);
+            let dial = Box::new(RdmaDial { exchange, listener, port: port.clone(), options });
+            return Ok(Self { network, handle, attempt: Attempt::Rdma(dial) });
         }
         let listener = ListenerSlot::new(device)?;
         let count = network.streams_to(&handle);
@@ -216,11 +238,14 @@ impl Connector {
     pub fn poll(&mut self) -> Result<Option<Connection>> {
         let to = self.handle.address();
         let (listener, streams, watch) = match &mut self.attempt {
-            Attempt::Rdma(exchange) => {
-                let sender = exchange.poll().map_err(|error| {
+            Attempt::Rdma(dial) => {
+                let first = dial.exchange.poll_confirmed().map_err(|error| {
                     Error::from(error).within(format_args!("connecting to {to}"))
                 })?;
-                return Ok(sender.map(|sender| Connection::sending(sender, &self.handle)));
+                let Some(first) = first else { return Ok(None) };
+                let (own, peer) = ((dial.listener.take(), &dial.port), (self.handle, dial.options));
+                let end = Sending::start(first, own, peer, &self.network.settings)?;
+                return Ok(Some(Connection::sending(end, &self.handle)));
             }
             Attempt::Tcp(listener, streams, watch) => (listener, streams, watch),
         };

@@ -397,6 +397,11 @@ impl Settings {
         !self.rdma.contains_key(FAILOVER)
     }
 
+    /// Returns true if the net table takes any port at the first sign of trouble.
+    pub(crate) fn moves_net_early(&self) -> bool {
+        self.rdma.get("NCCL_IB_RESILIENCY_PORT_FAILOVER").is_some_and(|value| value != "0")
+    }
+
     /// The number of TCP streams over which the engine stripes transfers to one peer.
     pub(crate) fn streams(&self) -> usize {
         self.tcp_streams.unwrap_or(ENGINE_STREAMS)

@@ -32,7 +32,7 @@ impl Device {
     /// Returns this device with another NIC of the host in the place of its own.
     pub(crate) fn with_nic(&self, nic: &Arc<Nic>) -> Self {
         Self {
-            name: names(nic).join("+"),
+            name: nic_name(nic),
             pci_path: nic.properties().pci_path.clone(),
             speed_mbps: nic.properties().speed_mbps,
             address: self.address,
@@ -42,7 +42,14 @@ impl Device {
     }
 }
 
+/// Returns the name of the device that `nic` is.
+pub(crate) fn nic_name(nic: &Arc<Nic>) -> String {
+    names(nic).join("+")
+}
+
 fn names(nic: &Arc<Nic>) -> Vec<String> {
-    let ports = if nic.members().is_empty() { std::slice::from_ref(nic) } else { nic.members() };
-    ports.iter().map(|port| device_name(&port.properties().name, port.properties().port)).collect()
+    nic.ports()
+        .iter()
+        .map(|port| device_name(&port.properties().name, port.properties().port))
+        .collect()
 }

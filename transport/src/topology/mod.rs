@@ -25,6 +25,7 @@ pub use device::{Device, GpuAccess, choose_device, devices};
 pub(crate) use interface::with_local_scope;
 pub use location::Location;
 pub(crate) use location::ProbePeers;
+pub(crate) use merge::nic_name;
 pub(crate) use paths::PathInterface;
 pub(crate) use port::{Port, export_pages};
 pub use seat::launcher_local_rank;

@@ -15,7 +15,12 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute_ref};
 
 use super::outage_patience;
 use crate::error::Error;
-use crate::socket::{Accepted, DialTarget, ReconnectingSocket};
+use crate::socket::{Accepted, DialTarget, Hello, ReconnectingSocket, ResumeToken};
+
+/// How long the probe of a path may take that has others to take its place.
+const HASTY_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A greeting's number is the index of the port that is called. With this bit, that port is not waited for.
+const NO_WAITING: usize = 0x80;
 
 /// Why an RDMA connection could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -54,12 +59,23 @@ pub(crate) enum Patience {
     ForProbe,
     /// It does not wait for a port, since another path can serve.
     ForAddress,
-    /// It does not wait for a port, and tries an address for a second.
+    /// It does not wait for a port, tries an address for a second, and cuts the probe short.
     Hasty,
 }
 
 impl Patience {
-    pub fn waits_for_port(self) -> bool {
+    /// Returns the number of a greeting that calls the peer's port with this index.
+    pub fn call(self, port: usize) -> u8 {
+        (port | if self.waits_for_port() { 0 } else { NO_WAITING }) as u8
+    }
+
+    /// Returns the port that a greeting calls, and the accepting end's patience.
+    pub fn of_call(hello: &Hello) -> (usize, Self) {
+        let number = ReconnectingSocket::number(hello);
+        (number & !NO_WAITING, if number & NO_WAITING == 0 { Self::Full } else { Self::ForAddress })
+    }
+
+    fn waits_for_port(self) -> bool {
         matches!(self, Self::Full | Self::ForProbe)
     }
 
@@ -125,7 +141,8 @@ pub(crate) struct Exchange<T: Endpoint> {
     received: usize,
     has_sent_address: bool,
     /// At the dialler: its end, and what has come of the confirmation.
-    unconfirmed: Option<(T, [u8; 4], usize)>,
+    unconfirmed: Option<(T, Vec<u8>)>,
+    token: ResumeToken,
 }
 
 impl<T: Endpoint> Exchange<T> {
@@ -139,8 +156,21 @@ impl<T: Endpoint> Exchange<T> {
         Self::new(ReconnectingSocket::dialling(target, timeout), true, nic, options, timeout)
     }
 
-    pub fn with_patience(self, patience: Patience) -> Self {
+    pub fn with_patience(mut self, patience: Patience) -> Self {
+        if patience == Patience::Hasty {
+            self.options.deadline = self.options.deadline.min(HASTY_PROBE_TIMEOUT);
+        }
         Self { patience, ..self }
+    }
+
+    /// At the dialler: gives the exchange something to tell the other end.
+    pub fn with_token(self, token: ResumeToken) -> Self {
+        Self { token, ..self }
+    }
+
+    /// At the accepting end: what the dialler has told it.
+    pub fn token(&self) -> &ResumeToken {
+        &self.token
     }
 
     pub fn answer(
@@ -171,6 +201,7 @@ impl<T: Endpoint> Exchange<T> {
             received: 0,
             has_sent_address: false,
             unconfirmed: None,
+            token: [0; _],
         }
     }
 
@@ -191,29 +222,29 @@ impl<T: Endpoint> Exchange<T> {
         Ok(self.handshake.as_mut().map_or(Ok(None), Handshake::poll)?)
     }
 
-    /// At the dialler: as [`poll`](Self::poll), but it also waits for the number that the peer
-    /// [confirms](Self::confirm).
-    pub fn poll_confirmed(&mut self) -> Result<Option<(T, u32)>, ConnectError> {
+    /// At the dialler: as [`poll`](Self::poll), but it also waits for the peer's [confirmation](Self::confirm).
+    pub fn poll_confirmed<C: FromBytes>(&mut self) -> Result<Option<(T, C)>, ConnectError> {
         if self.unconfirmed.is_none() {
-            self.unconfirmed = self.poll()?.map(|end| (end, [0; _], 0));
+            self.unconfirmed = self.poll()?.map(|end| (end, Vec::new()));
         }
-        let Some((end, mut number, before)) = self.unconfirmed.take() else { return Ok(None) };
-        let more =
-            self.socket.receive(&mut number[before..]).map_err(|cause| self.failed(cause))?;
-        if before + more == number.len() {
-            return Ok(Some((end, u32::from_le_bytes(number))));
+        let Some((end, mut bytes)) = self.unconfirmed.take() else { return Ok(None) };
+        let mut rest = vec![0; size_of::<C>() - bytes.len()];
+        let more = self.socket.receive(&mut rest).map_err(|cause| self.failed(cause))?;
+        bytes.extend(&rest[..more]);
+        if let Ok(confirmation) = C::read_from_bytes(&bytes) {
+            return Ok(Some((end, confirmation)));
         } else if self.socket.is_open() {
-            self.unconfirmed = Some((end, number, before + more));
+            self.unconfirmed = Some((end, bytes));
         } else {
             (self.handshake, self.received) = (None, 0);
         }
         Ok(None)
     }
 
-    /// At the accepting end: tells the dialler that its connection is kept under this number.
-    pub fn confirm(&mut self, number: u32) {
+    /// At the accepting end: tells the dialler that its connection is kept.
+    pub fn confirm(&mut self, confirmation: &(impl IntoBytes + Immutable)) {
         // A dialler that misses this starts again.
-        let _ = self.send(&number.to_le_bytes());
+        let _ = self.send(confirmation.as_bytes());
     }
 
     /// Returns true once this end has the peer's address.
@@ -251,12 +282,14 @@ impl<T: Endpoint> Exchange<T> {
         if !self.is_dialler && self.socket.is_idle() {
             return Err(ConnectError::Abandoned);
         }
-        if self.socket.reconnect(&[0; _]).map_err(|cause| self.failed(cause))?.is_none() {
+        let Some(theirs) =
+            self.socket.reconnect(&self.token).map_err(|cause| self.failed(cause))?
+        else {
             return Ok(false);
-        }
+        };
         (self.handshake, self.received, self.has_sent_address) = (None, 0, false);
         if !self.is_dialler {
-            self.received = size_of::<PortList>();
+            (self.token, self.received) = (theirs, size_of::<PortList>());
             self.send(PortList::of(&self.nic).as_bytes())?;
         }
         Ok(true)

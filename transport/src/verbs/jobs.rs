@@ -13,6 +13,11 @@ use crate::runtime::{ServiceName, Task, TaskHandle, Waker};
 const SHORTEST_PERIOD: Duration = Duration::from_micros(100);
 const LONGEST_PERIOD: Duration = Duration::from_millis(10);
 
+/// Returns when to poll again what has been under way since `start`.
+pub(crate) fn next_poll(start: Instant) -> Instant {
+    Instant::now() + (start.elapsed() / 64).clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
+}
+
 /// Takes a step, and returns true if more are needed.
 type Job = Box<dyn FnMut() -> bool + Send>;
 
@@ -92,7 +97,6 @@ impl Task for RunJobs {
             self.latest = now;
         }
         self.jobs.retain_mut(|job| job());
-        let period = ((now - self.latest) / 64).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
-        Ok((!self.jobs.is_empty()).then(|| Instant::now() + period))
+        Ok((!self.jobs.is_empty()).then(|| next_poll(self.latest)))
     }
 }

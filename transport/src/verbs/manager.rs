@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use genever_rdma::{ConnectOptions, Endpoint, Nic, OneSided, RdmaStream, TrafficClass};
 use parking_lot::Mutex;
+use zerocopy::little_endian::U32;
 
 use super::jobs::Jobs;
-use super::requests::Request;
-use super::{ConnectError, Exchange, Halt, PassiveEnds, Patience, Pending, PortMonitor, Progress};
+use super::{
+    ConnectError, Exchange, Halt, PassiveEnds, Patience, Pending, PortMonitor, Progress, Request,
+};
 use crate::bootstrap::Setup;
 use crate::error::Result;
 use crate::runtime::{CONTROL, RDMA, TaskHandle};
@@ -20,10 +22,6 @@ use crate::topology::{MAX_PORTS, Port};
 
 /// A probe that takes longer than this has met a path that drops data.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
-/// The same for a path that has others to take its place.
-const HASTY_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A greeting's number is the index of the port that is called. With this bit, that port is not waited for.
-const NO_WAITING: u8 = 0x80;
 
 /// A kind of connection that a group makes.
 pub(crate) trait Role: Endpoint + 'static {
@@ -85,15 +83,13 @@ impl Connector {
         traffic_class: TrafficClass,
         patience: Patience,
     ) -> Pending<Dialled<T>> {
-        let number = theirs as u8 | if patience.waits_for_port() { 0 } else { NO_WAITING };
-        let mut options = ConnectOptions { traffic_class, ..self.options() };
-        if patience == Patience::Hasty {
-            options.deadline = options.deadline.min(HASTY_PROBE_TIMEOUT);
-        }
-        let target = self.target(peer, T::PURPOSE, number);
+        let options = ConnectOptions { traffic_class, ..self.options() };
+        let target = self.target(peer, T::PURPOSE, patience.call(theirs));
         let mut exchange = Exchange::dial(&self.ports[own].nic, options, target, self.timeout)
             .with_patience(patience);
-        self.on_rdma.start(move || exchange.poll_confirmed())
+        self.on_rdma.start(move || {
+            Ok(exchange.poll_confirmed::<U32>()?.map(|(end, number)| (end, number.get())))
+        })
     }
 
     /// Starts to open a TCP connection that takes the place of an RDMA byte stream.
@@ -135,6 +131,7 @@ impl Connector {
             self.timeout,
             move |request| match request {
                 Request::Halt(number, when) => ends.halt(number, when),
+                Request::Move(..) => Some(Progress::Unknown),
                 Request::PortDown(port) => {
                     alarms.lock().insert((peer, port), Instant::now());
                     Some(Progress::Unknown)
@@ -176,20 +173,18 @@ impl Connector {
         connected: impl Fn(T, &Arc<Nic>) -> u32 + Send + 'static,
     ) {
         let peer = accepted.hello.from.get() as usize;
-        let number = ReconnectingSocket::number(&accepted.hello) as u8;
-        let index = usize::from(number & !NO_WAITING);
+        let (index, patience) = Patience::of_call(&accepted.hello);
         let Some(port) = self.ports.get(index).filter(|_| peer < self.handles.len()) else {
             return;
         };
         self.callers.lock()[index].ranks.insert(peer);
         let nic = port.nic.clone();
-        let patience = if number & NO_WAITING == 0 { Patience::Full } else { Patience::Hasty };
         let mut exchange =
             Exchange::answer(&nic, self.options(), accepted, self.timeout).with_patience(patience);
         self.on_rdma.spawn(move || {
             match exchange.poll() {
                 Ok(None) => return true,
-                Ok(Some(end)) => exchange.confirm(connected(end, &nic)),
+                Ok(Some(end)) => exchange.confirm(&U32::new(connected(end, &nic))),
                 // The peer meets the same error, and reports it.
                 Err(error) => tracing::info!(peer, "an incoming RDMA connection failed: {error}"),
             }

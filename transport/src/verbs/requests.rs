@@ -17,12 +17,23 @@ pub(crate) enum Halt {
     IfAt(u32),
 }
 
+/// What is wrong with one end's connection, the mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Trouble {
+    Silence,
+    PortDown,
+    /// It will never carry anything again.
+    Broken,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Request {
+pub(crate) enum Request {
     /// Names the end by the number that its owner gave it.
     Halt(u32, Halt),
     /// The sender's port with this index has gone down.
     PortDown(usize),
+    /// From a net connection's receiver: its leg with this number is in trouble.
+    Move(u32, Trouble),
 }
 
 /// How far the peer's end of a connection has got.
@@ -44,6 +55,7 @@ enum Kind {
     Halt,
     HaltIfAt,
     PortDown,
+    Move,
 }
 
 /// A request or an answer, as it travels.
@@ -52,6 +64,7 @@ enum Kind {
 struct Message {
     kind: Kind,
     subject: U32,
+    /// A packet sequence number, or a [`Trouble`].
     sequence: U32,
 }
 
@@ -67,6 +80,7 @@ impl Request {
             Self::Halt(end, Halt::Always) => Message::new(Kind::Halt, end, 0),
             Self::Halt(end, Halt::IfAt(sequence)) => Message::new(Kind::HaltIfAt, end, sequence),
             Self::PortDown(port) => Message::new(Kind::PortDown, port as u32, 0),
+            Self::Move(leg, trouble) => Message::new(Kind::Move, leg, trouble as u32),
         };
         let mut token = [0; _];
         token[..size_of::<Message>()].copy_from_slice(message.as_bytes());
@@ -79,6 +93,10 @@ impl Request {
             Kind::Halt => Some(Self::Halt(subject.get(), Halt::Always)),
             Kind::HaltIfAt => Some(Self::Halt(subject.get(), Halt::IfAt(sequence.get()))),
             Kind::PortDown => Some(Self::PortDown(subject.get() as usize)),
+            Kind::Move => {
+                let troubles = [Trouble::Silence, Trouble::PortDown, Trouble::Broken];
+                Some(Self::Move(subject.get(), *troubles.get(sequence.get() as usize)?))
+            }
             Kind::Unknown | Kind::Running | Kind::Halted => None,
         }
     }

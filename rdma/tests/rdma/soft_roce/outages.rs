@@ -59,3 +59,41 @@ fn ends_that_only_wait_notice_a_break_beyond_their_own_ports() {
     assert_mentions(wait(|| sender.send(from.buffer(0, 8, 1)).err()), &both);
     assert!(a.fault().is_none() && b.fault().is_none());
 }
+
+/// The kernel's responder counts the packets, and the target's memory shows which it has executed.
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run ci/test-rdma"]
+fn a_halted_end_tells_to_the_byte_what_has_landed() {
+    const LEN: usize = 100_008;
+    const WRITES: usize = 160;
+    let _network = Network::new();
+    let (a, b) = nics("");
+    let mut cuts_within_a_write = 0;
+    for round in 0..8 {
+        let (from, to) =
+            (Memory::strict(&a, &vec![1; LEN]), Memory::strict(&b, &vec![0; 8 + WRITES * LEN]));
+        let (mut active, passive): (OneSided, OneSided) = connect(&a, &b);
+        let remote = to.region.remote();
+        for write in 0..WRITES {
+            active
+                .write((&from.region, 0), (&remote, (8 + write * LEN) as u64), LEN)
+                .unwrap()
+                .unwrap();
+            active.read_back((&remote, 0)).unwrap().unwrap();
+            active.fetch_add((&remote, 0), 1).unwrap().unwrap();
+        }
+        active.flush().unwrap();
+        wait(|| (to.word(0) > round).then_some(()));
+        let landed = active.landed(passive.halt().unwrap()).unwrap();
+        let (whole, next) = (landed.ticket as usize / 3, landed.ticket % 3);
+        let bytes = whole * LEN + if next == 0 { landed.bytes as usize } else { LEN };
+        assert_eq!(to.word(0), whole as u64, "{landed:?}");
+        assert_eq!(
+            to.bytes()[8..].iter().position(|&byte| byte == 0).unwrap_or(WRITES * LEN),
+            bytes,
+            "{landed:?}"
+        );
+        cuts_within_a_write += usize::from(landed.bytes > 0);
+    }
+    assert!(cuts_within_a_write > 0);
+}

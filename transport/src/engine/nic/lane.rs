@@ -79,7 +79,7 @@ impl Lane {
     /// Returns true if it has a connection on a path that works.
     #[inline(always)]
     pub fn works(&self) -> bool {
-        matches!(self.state, State::Open(_)) && !self.paths.is_down(self.path)
+        matches!(self.state, State::Open(_)) && !self.paths.ledger.is_down(self.path)
     }
 
     /// Returns true if new operations should take this lane. Otherwise it takes a step toward that. Between the ranks'
@@ -90,7 +90,7 @@ impl Lane {
             self.progress(detour);
             self.connect();
             let is_failed = matches!(self.state, State::Failed(_));
-            self.works() || self.path == 0 && (is_failed || !self.paths.is_down(0))
+            self.works() || self.path == 0 && (is_failed || !self.paths.ledger.is_down(0))
         }
     }
 
@@ -107,7 +107,9 @@ impl Lane {
                 })
             }
             State::Failed(_) => return Some(u64::MAX),
-            State::Closed | State::Dialling(_) if has_room && self.paths.is_down(self.path) => {
+            State::Closed | State::Dialling(_)
+                if has_room && self.paths.ledger.is_down(self.path) =>
+            {
                 Some(0)
             }
             _ => None,
@@ -170,7 +172,7 @@ impl Lane {
             State::Dialling(pending) if self.entries.is_empty() => match pending.poll() {
                 Some(Ok((end, number))) => {
                     self.entries.reserve_exact(DEPTH);
-                    let (wire, tenancy) = (Wire::new(end, path), paths.occupy(path));
+                    let (wire, tenancy) = (Wire::new(end, path), paths.ledger.occupy(path));
                     State::Open(
                         Open { wire, number, tenancy, stall: None, request: None, error: None }
                             .into(),
@@ -180,10 +182,10 @@ impl Lane {
                     Ok(()) => State::Closed,
                     Err(error) => State::Failed(Arc::new(error.into())),
                 },
-                None if paths.is_down(path) => return,
+                None if paths.ledger.is_down(path) => return,
                 None => {
                     let Some(outage) = paths.port_outage(path, Instant::now()) else { return };
-                    paths.fail(path, outage);
+                    paths.ledger.fail(path, outage);
                     State::Closed
                 }
             },
@@ -208,14 +210,17 @@ impl Lane {
         }
         if open.wire.end.completed() != before || open.wire.end.is_idle() {
             open.stall = None;
-            if open.request.is_none() && open.error.is_none() && !self.paths.is_down(self.path) {
+            if open.request.is_none()
+                && open.error.is_none()
+                && !self.paths.ledger.is_down(self.path)
+            {
                 return Ok(());
             }
         }
         if self.paths.fails_over
             && let Some((landed, outage)) = open.watch(&self.paths, self.path, &self.entries)?
         {
-            self.paths.fail(self.path, outage);
+            self.paths.ledger.fail(self.path, outage);
             self.state = State::Closed;
             self.entries.retain_mut(|entry| entry.cut_off(landed));
         }
@@ -311,7 +316,7 @@ impl Open {
         let Stall { since, answer } = *self.stall.as_ref()?;
         if let Some(error) = &self.error {
             return Some((Halt::Always, Outage::of(error)));
-        } else if paths.is_down(path) {
+        } else if paths.ledger.is_down(path) {
             return Some((Halt::Always, Outage::Silence));
         } else if now < since + LOOK_AFTER {
             return None;

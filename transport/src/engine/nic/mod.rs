@@ -4,13 +4,12 @@
 //! |---|---|
 //! | `wire` | One connection: posting, and when a completion means that the bytes are visible |
 //! | `lane` | One path: its connection, and finishing what that leaves undone when the path fails |
-//! | `stripes`, `shares` | Spreading long transfers over the lanes, by their speeds |
+//! | `stripes` | Spreading long transfers over the lanes, by their speeds |
 //!
 //! A queue changes its [`Path`] only when it has nothing in flight. So a lane need only finish what it has been
 //! given, and every operation keeps its order through a failover and a return.
 
 mod lane;
-mod shares;
 mod stripes;
 #[cfg(test)]
 mod tests;
@@ -57,7 +56,7 @@ pub(super) struct Nics {
 impl Nics {
     #[cold]
     pub fn new(paths: &Arc<PeerPaths>, class: TrafficClass) -> Self {
-        let lanes = (0..paths.shared()).map(|path| Lane::new(paths, path, class)).collect();
+        let lanes = (0..paths.ledger.shared).map(|path| Lane::new(paths, path, class)).collect();
         Self { class, lanes, stripes: None }
     }
 

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use super::Detour;
 use super::lane::Lane;
-use super::shares::{ByLane, Shares};
 use crate::engine::link::{Failure, LinkError};
+use crate::verbs::{ByLane, Shares};
 use crate::wqe::Operation;
 
 /// The most transfers that wait to be cut, and the most pieces on one lane.
@@ -84,7 +84,7 @@ impl Stripes {
         if is_stale && self.in_flight == [0; _] {
             self.shares.deal(working, now);
             (0..lanes.len())
-                .for_each(|it| lanes[it].paths.set_slowness(it, self.shares.slowness(it)));
+                .for_each(|it| lanes[it].paths.ledger.set_slowness(it, self.shares.slowness(it)));
             is_stale = false;
         }
         while !is_stale && self.start_piece(lanes, detour)? {}

@@ -70,7 +70,7 @@ impl Dialling {
     /// Returns why the current leg must be given up, if so.
     fn trouble(&mut self) -> io::Result<Option<Outage>> {
         let Some(Current { leg, path, .. }) = &mut self.current else { return Ok(None) };
-        Ok(match (leg.broken.take(), &leg.pipe) {
+        Ok(match (leg.broken.take(), &mut leg.pipe) {
             (Some(error), _) if !self.paths.fails_over => return Err(error),
             (Some(error), _) => Some(Outage::of(&error)),
             (None, Pipe::Rdma(stream)) if self.looked.elapsed() > LOOK_PERIOD => {
@@ -87,8 +87,8 @@ impl Dialling {
     fn give_up(&mut self, outage: Outage) -> io::Result<()> {
         let path = self.path();
         self.current = None;
-        if path < self.paths.tcp() {
-            self.paths.fail(path, outage.clone());
+        if path < self.paths.ledger.tcp() {
+            self.paths.ledger.fail(path, outage.clone());
             self.cause = Some(outage);
         } else if self.stuck.get_or_insert_with(Instant::now).elapsed()
             > self.paths.connector.timeout / 2
@@ -109,7 +109,7 @@ impl Dialling {
     #[cold]
     fn improve(&mut self) -> io::Result<()> {
         let now = Instant::now();
-        for path in 0..self.paths.tcp() {
+        for path in 0..self.paths.ledger.tcp() {
             if path < self.path() && self.dial_rdma(path, now)? {
                 break;
             }
@@ -117,9 +117,10 @@ impl Dialling {
         if self.current.is_some() || !self.paths.fails_over {
             return Ok(());
         }
-        let wait = match (0..self.paths.tcp()).find(|&path| !self.paths.is_down(path)) {
+        let wait = match (0..self.paths.ledger.tcp()).find(|&path| !self.paths.ledger.is_down(path))
+        {
             None => Duration::ZERO,
-            Some(0) if self.paths.has_ever_worked(0) => FIRST_WAIT,
+            Some(0) if self.paths.ledger.has_ever_worked(0) => FIRST_WAIT,
             Some(0) => Duration::MAX,
             Some(_) => SPARE_WAIT,
         };
@@ -127,7 +128,7 @@ impl Dialling {
             let dial =
                 self.tcp_dial.get_or_insert_with(|| self.paths.connector.dial_tcp(self.paths.peer));
             if let Some(socket) = dial.poll().transpose().map_err(|error| self.stranded(&error))? {
-                self.turn_to(Pipe::Tcp(socket.into()), self.paths.tcp())?;
+                self.turn_to(Pipe::Tcp(socket.into()), self.paths.ledger.tcp())?;
             }
         }
         Ok(())
@@ -140,19 +141,22 @@ impl Dialling {
         match dial.poll() {
             Some(Ok((stream, _))) => {
                 // Making the connection has shown that the path works.
-                drop(self.paths.occupy(path));
+                drop(self.paths.ledger.occupy(path));
                 self.turn_to(Pipe::Rdma(stream.into()), path)?;
             }
             Some(Err(error)) => {
                 self.cause.get_or_insert_with(|| Outage::of(&error));
                 self.paths.fail_to_connect(path, error).map_err(io::Error::other)?;
             }
-            None => match self.paths.port_outage(path, now).filter(|_| !self.paths.is_down(path)) {
-                Some(outage) => self.paths.fail(path, outage),
-                None => self.rdma_dials[path] = Some(dial),
-            },
+            None => {
+                match self.paths.port_outage(path, now).filter(|_| !self.paths.ledger.is_down(path))
+                {
+                    Some(outage) => self.paths.ledger.fail(path, outage),
+                    None => self.rdma_dials[path] = Some(dial),
+                }
+            }
         }
-        Ok(!self.paths.is_down(path))
+        Ok(!self.paths.ledger.is_down(path))
     }
 
     fn turn_to(&mut self, pipe: Pipe, path: usize) -> io::Result<()> {
@@ -199,7 +203,7 @@ impl ByteStream for Dialling {
         let Some(Current { leg, path, tenancy }) = &mut self.current else { return Ok(None) };
         leg.greet(self.number, mine);
         let Some(greeting) = leg.hear() else { return Ok(None) };
-        *tenancy = Some(self.paths.occupy(*path));
+        *tenancy = Some(self.paths.ledger.occupy(*path));
         Ok(Some(greeting.token))
     }
 

@@ -1,12 +1,13 @@
-//! Which lane carries which bytes of a peer's window, by the lanes' measured speeds.
+//! What share of the long transfers to a peer each lane carries, by the lanes' measured speeds. A lane is a path of
+//! the queues, or a port of a merged NIC.
 //!
-//! The window is cut into periods, and each lane has one stripe of every period. Transfers to the same bytes therefore
-//! take the same lane, and keep their order. A lane's speed is its bytes divided by the time in which it was busy, so
-//! the stripes settle where all lanes are busy equally long.
+//! A lane's speed is its bytes divided by the time in which it was busy, so the shares settle where all lanes are busy
+//! equally long. For the queues, a window is cut into periods, and each lane has one stripe of every period. Transfers to
+//! the same bytes therefore take the same lane, and keep their order.
 
 use std::time::{Duration, Instant};
 
-use crate::topology::MAX_PORTS;
+use genever_rdma::MAX_MEMBERS;
 
 /// A stripe is a whole number of units, so it never ends within a word.
 const UNIT: u64 = 4 << 10;
@@ -17,13 +18,13 @@ const MEASUREMENT: Duration = Duration::from_millis(20);
 const LEAST_GAIN: f64 = 0.04;
 /// A lane that is too slow for one unit gets one again after this long, to be measured.
 const RETRY: Duration = Duration::from_secs(10);
-/// A lane below this part of the best one's stripe is reported as slow.
+/// A lane below this part of the best one's stripe counts as slow.
 const SLOW: f64 = 0.6;
 
-pub(super) type ByLane<T> = [T; MAX_PORTS];
+pub(crate) type ByLane<T> = [T; MAX_MEMBERS];
 
 #[derive(Debug, Default)]
-pub(super) struct Shares {
+pub(crate) struct Shares {
     /// The units of each period.
     units: ByLane<u32>,
     /// The lanes that worked when those were dealt, and when that was.
@@ -39,7 +40,7 @@ pub(super) struct Shares {
 fn divide(speeds: ByLane<f64>) -> ByLane<u32> {
     let sum: f64 = speeds.iter().sum();
     let mut units = speeds.map(|speed| (f64::from(UNITS) * speed / sum) as u32);
-    let fastest = (0..MAX_PORTS).rev().max_by(|&a, &b| speeds[a].total_cmp(&speeds[b]));
+    let fastest = (0..MAX_MEMBERS).rev().max_by(|&a, &b| speeds[a].total_cmp(&speeds[b]));
     units[fastest.unwrap_or(0)] += UNITS - units.iter().sum::<u32>();
     units
 }
@@ -91,7 +92,7 @@ impl Shares {
         if time(units) < (1.0 - LEAST_GAIN) * time(self.units) {
             return Some(units);
         }
-        let idle = (0..MAX_PORTS).find(|&lane| self.working[lane] && self.units[lane] == 0);
+        let idle = (0..MAX_MEMBERS).find(|&lane| self.working[lane] && self.units[lane] == 0);
         let idle = idle.filter(|_| self.dealt.is_some_and(|dealt| now >= dealt + RETRY))?;
         units = self.units;
         *units.iter_mut().max()? -= 1;
@@ -104,6 +105,11 @@ impl Shares {
         let proposal = self.proposal.filter(|_| working == self.working);
         let units = proposal.unwrap_or_else(|| divide(working.map(f64::from)));
         *self = Self { units, working, dealt: Some(now), ..Self::default() };
+    }
+
+    /// Returns the lanes' weights, if any lane is slow.
+    pub fn weights(&self) -> Option<ByLane<u32>> {
+        (0..MAX_MEMBERS).find_map(|lane| self.slowness(lane)).map(|_| self.units)
     }
 
     /// Returns a working lane's part of the best one's speed, if it is slow.
@@ -121,7 +127,8 @@ mod tests {
     /// time, in the last of `seconds`.
     fn speed_after(shares: &mut Shares, now: &mut Instant, speeds: [f64; 2], seconds: u64) -> f64 {
         const LENGTH: u64 = 4 << 20;
-        let (end, working) = (*now + Duration::from_secs(seconds), [true, true, false, false]);
+        let (end, working) =
+            (*now + Duration::from_secs(seconds), std::array::from_fn(|lane| lane < 2));
         loop {
             if shares.is_stale(working, *now) {
                 shares.deal(working, *now);
@@ -163,7 +170,7 @@ mod tests {
     #[test]
     fn a_lane_that_does_not_work_gets_no_bytes() {
         let mut shares = Shares::default();
-        shares.deal([false, true, false, true], Instant::now());
+        shares.deal(std::array::from_fn(|lane| lane == 1 || lane == 3), Instant::now());
         assert_eq!(
             [0, 256 << 10, 513 << 10].map(|at| shares.locate(at)),
             [(1, 256 << 10), (3, 256 << 10), (1, 255 << 10)]
