@@ -268,7 +268,7 @@ fn every_byte_and_signal_lands_once_whatever_the_links_do() {
 }
 
 #[test]
-#[ignore = "a benchmark: see docs/paths.md"]
+#[ignore = "a benchmark: see docs/failover.md"]
 fn benchmark_the_wait_of_a_put_whose_path_has_just_failed() {
     let faults = [(0, Link::Down), (1, Link::Down), (1, Link::Silent)];
     for (devices, (victim, link)) in

@@ -126,7 +126,15 @@ pub(crate) fn probe_verbs(
         Some((rank, why)) => {
             tracing::info!("RDMA traffic keeps to one port: on rank {rank}, {why}")
         }
-        None => manager.announce_outages(),
+        None => {
+            let names = |ports: &[Port]| ports.iter().map(Port::name).collect::<Vec<_>>();
+            let (sharing, standing_by) = connector.ports.split_at(1 + port.partners);
+            let (sharing, standing_by) = (names(sharing), names(standing_by));
+            tracing::info!(
+                "RDMA traffic takes {sharing:?}, and fails over to {standing_by:?} and TCP"
+            );
+            manager.announce_outages();
+        }
     }
     let fails_over = obstacle.is_none();
     let own = &reports[setup.rank].1;

@@ -256,7 +256,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: FAILOVER,
         default: "`auto`",
-        meaning: "`auto`: on RDMA, traffic [leaves a port that fails](paths.md#rdma), and a rank's spare ports share long transfers. \
+        meaning: "`auto`: on RDMA, traffic [leaves a port that fails](failover.md), and a rank's spare ports share long transfers. \
                   `off`: a rank keeps to its port, and the job fails when the NIC's retries run out. One rank's `off` holds for its group.",
         read: |settings, value| {
             if choice(value, &[("auto", false), ("off", true)])? {
@@ -335,7 +335,7 @@ const VARIABLES: &[Variable] = &[
         default: "the best one",
         meaning: "Prefixes of the interfaces to use, separated by commas. A leading `^` excludes them and a \
                   leading `=` asks for exact names. By default [the best](#choosing-the-interface) interface that is up is used, \
-                  and on `tcp` the others are further [paths](paths.md).",
+                  and the others are further TCP [paths](paths.md).",
         read: |settings, value| {
             settings.interfaces = Some(value.to_owned());
             Ok(())

@@ -22,7 +22,7 @@ use crate::topology::with_local_scope;
 
 const MAGIC: [u8; 8] = *b"Genever\0";
 /// The version of the wire protocol. It rises with every change to what ranks send each other.
-const PROTOCOL: u32 = 7;
+const PROTOCOL: u32 = 8;
 /// A local listener accepts at once unless its process is stopped and its backlog full.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause between attempts to pass a descriptor. Nothing announces that there is room again.

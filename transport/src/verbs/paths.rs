@@ -1,4 +1,4 @@
-//! The paths from a rank's RDMA ports to those of one peer in its group. See `docs/paths.md`.
+//! The paths from a rank's RDMA ports to those of one peer in its group. See `docs/failover.md`.
 //!
 //! Path 0 joins the two ranks' own ports. The next ones may share its traffic, and the rest stand by. The last is
 //! TCP.

@@ -1,4 +1,4 @@
-//! Messages over RDMA, on a connection that outlives its path. See `docs/paths.md`.
+//! Messages over RDMA, on a connection that outlives its path. See `docs/failover.md`.
 //!
 //! A connection runs over one *leg* at a time. When either end finds its leg in trouble, the sender makes another,
 //! while the NIC goes on retrying. Only then does the receiver halt the old one. It posts the buffers that are still

@@ -113,7 +113,7 @@ const INFINIBAND: &[Entry] = &[
     ignored("NCCL_IB_AR_THRESHOLD", NET_ON_RDMA, &[-2, 0, 8192], PLAIN_WRITE),
     ignored("NCCL_IB_SPLIT_DATA_ON_QPS", NET_ON_RDMA, &[0], "Messages above 64 KiB are split, and shorter ones take turns"),
     ignored("NCCL_IB_OOO_RQ", NET_ON_RDMA, &[0], USE_NCCLS),
-    read("NCCL_IB_RESILIENCY_PORT_FAILOVER", NET_ON_RDMA, ANY_NUMBER, "Any number but 0 has the net table [take another device's port](paths.md#the-net-table) at once, and not only when the retries have run out"),
+    read("NCCL_IB_RESILIENCY_PORT_FAILOVER", NET_ON_RDMA, ANY_NUMBER, "Any number but 0 has the net table [take another device's port](failover.md#the-net-table) at once, and not only when the retries have run out"),
     meaningless("NCCL_IB_RESILIENCY_PORT_RECOVERY", "Traffic always returns to a port that works again"),
     ignored("NCCL_IB_EVENT_BASED_LB", NET_ON_RDMA, &[0], USE_NCCLS),
     ignored("NCCL_IB_RAIL_POLICY", NET_ON_RDMA, &[], "`NCCL_IB_HCA` can give each port its rail"),
