@@ -145,6 +145,15 @@ struct Poster {
     wqe[3] = data_segment({0, sink_key}, 8);
   }
 
+  // Writes an atomic on the 64-bit word `far` into slot `index`. The old value goes to `near`. `value` is the
+  // addend or the new value, and only a compare-and-swap has an `expected` one.
+  __device__ void atomic(u64 index, u32 opcode, Address far, Address near, u64 value, u64 expected) const {
+    Segment* wqe = begin(index, opcode, 4);
+    wqe[1] = remote_segment(far);
+    wqe[2] = {mlx5::high_word(value), mlx5::low_word(value), mlx5::high_word(expected), mlx5::low_word(expected)};
+    wqe[3] = data_segment(near, 8);
+  }
+
   // Writes a DUMP WQE into slot `index`, to follow a get. It makes the NIC read GPU memory, which flushes the
   // get's PCIe writes to the GPU before this WQE completes. Its fence flag keeps it, and all later WQEs, from
   // starting before the earlier gets have finished.
