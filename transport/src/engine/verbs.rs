@@ -62,7 +62,7 @@ pub(crate) struct ProvenVerbs {
 impl ProvenVerbs {
     /// The ports with which windows are registered.
     pub(super) fn sharing_ports(&self) -> &[Port] {
-        let most = self.paths.iter().map(|paths| paths.shared()).max();
+        let most = self.paths.iter().map(|paths| paths.ledger.shared).max();
         &self.manager.connector.ports[..most.unwrap_or(1)]
     }
 }
@@ -122,12 +122,22 @@ pub(crate) fn probe_verbs(
         Some((rank, why)) => {
             tracing::info!("RDMA traffic keeps to one port: on rank {rank}, {why}")
         }
-        None => manager.announce_outages(),
+        None => {
+            let names = |ports: &[Port]| ports.iter().map(Port::name).collect::<Vec<_>>();
+            let (sharing, standing_by) = connector.ports.split_at(1 + port.partners);
+            let (sharing, standing_by) = (names(sharing), names(standing_by));
+            tracing::info!(
+                "RDMA traffic takes {sharing:?}, and fails over to {standing_by:?} and TCP"
+            );
+            manager.announce_outages();
+        }
     }
     let fails_over = obstacle.is_none();
-    let to_peer =
-        |(peer, (_, ports))| PeerPaths::new(connector, peer, ports, fails_over, setup.span);
-    let paths: Vec<_> = reports.into_iter().enumerate().map(to_peer).collect();
+    let own = &reports[setup.rank].1;
+    let to_peer = |peer: usize| {
+        PeerPaths::new(connector, peer, [own, &reports[peer].1], fails_over, setup.span)
+    };
+    let paths: Vec<_> = (0..reports.len()).map(to_peer).collect();
     Ok(ProvenVerbs { _watch: watch_peers(&paths), paths, has_atomics, manager })
 }
 

@@ -256,7 +256,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: FAILOVER,
         default: "`auto`",
-        meaning: "`auto`: on RDMA, traffic [leaves a port that fails](paths.md#rdma), and a rank's spare ports share long transfers. \
+        meaning: "`auto`: on RDMA, traffic [leaves a port that fails](failover.md), and a rank's spare ports share long transfers. \
                   `off`: a rank keeps to its port, and the job fails when the NIC's retries run out. One rank's `off` holds for its group.",
         read: |settings, value| {
             if choice(value, &[("auto", false), ("off", true)])? {
@@ -335,7 +335,7 @@ const VARIABLES: &[Variable] = &[
         default: "the best one",
         meaning: "Prefixes of the interfaces to use, separated by commas. A leading `^` excludes them and a \
                   leading `=` asks for exact names. By default [the best](#choosing-the-interface) interface that is up is used, \
-                  and on `tcp` the others are further [paths](paths.md).",
+                  and the others are further TCP [paths](paths.md).",
         read: |settings, value| {
             settings.interfaces = Some(value.to_owned());
             Ok(())
@@ -395,6 +395,11 @@ impl Settings {
     /// Returns false if `GENEVER_FAILOVER=off` keeps each rank to one RDMA port.
     pub(crate) fn fails_over(&self) -> bool {
         !self.rdma.contains_key(FAILOVER)
+    }
+
+    /// Returns true if the net table takes any port at the first sign of trouble.
+    pub(crate) fn moves_net_early(&self) -> bool {
+        self.rdma.get("NCCL_IB_RESILIENCY_PORT_FAILOVER").is_some_and(|value| value != "0")
     }
 
     /// The number of TCP streams over which the engine stripes transfers to one peer.
