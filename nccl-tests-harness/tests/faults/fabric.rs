@@ -6,7 +6,7 @@ use std::os::unix::process::parent_id;
 use genever_harness::skip_outside_ci;
 use genever_harness::tables::{Job, Rank, wait_until};
 
-use crate::network::{run, this_test_in_namespaces};
+use crate::network::{run, run_with, this_test_in_namespaces};
 
 const SUBNETS: [&str; 2] = ["192.0.2", "198.51.100"];
 
@@ -40,15 +40,25 @@ pub fn on_a_fabric(job: Job, scenario: impl Fn(&Rank)) {
             .for_each(|it| println!("{it}"));
     }
     // Each job has new switches. The hosts of an earlier one can outlast it, and have the same addresses.
-    let for_each_switch = |action: &str| {
-        if std::env::var_os("HARNESS_ROLE").is_none() {
-            (0..SUBNETS.len())
-                .for_each(|it| _ = run(&format!("ip link {action} switch{it} up type bridge")));
-        }
-    };
     for_each_switch("add");
     job.run(scenario);
     for_each_switch("delete");
+}
+
+/// Adds or deletes the switches, if this is a job's first process.
+pub fn for_each_switch(action: &str) {
+    if std::env::var_os("HARNESS_ROLE").is_none() {
+        (0..SUBNETS.len())
+            .for_each(|it| _ = run(&format!("ip link {action} switch{it} up type bridge")));
+    }
+}
+
+/// The packets of a wire that a fault strikes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    ToHost,
+    FromHost,
+    Both,
 }
 
 /// One of a host's interfaces, with its port.
@@ -131,7 +141,33 @@ impl Wire {
         self.at_switch("link set", "nomaster");
     }
 
-    /// Undoes a fault of the wire's port.
+    /// Makes the wire's port drop packets of more than 1,000 bytes, as a port with a low MTU does.
+    pub fn drop_long_packets(&self, direction: Direction) {
+        // Classic BPF: load the length, and return `TC_ACT_SHOT` if it is over 1,000.
+        const PROGRAM: &str = "4,128 0 0 0,37 0 1 1000,6 0 0 2,6 0 0 0";
+        let (tc, port) = (format!("nsenter --target {} --net tc", parent_id()), self.port());
+        run(&format!("{tc} qdisc add dev {port} clsact"));
+        for (hook, its_own) in [("egress", Direction::ToHost), ("ingress", Direction::FromHost)] {
+            if [its_own, Direction::Both].contains(&direction) {
+                run_with(&format!("{tc} filter add dev {port} {hook} bpf da bytecode"), &[PROGRAM]);
+            }
+        }
+    }
+
+    /// Undoes [`Wire::drop_long_packets`].
+    pub fn pass_long_packets(&self) {
+        let (switch, port) = (parent_id(), self.port());
+        run(&format!("nsenter --target {switch} --net tc qdisc delete dev {port} clsact"));
+    }
+
+    /// Returns how many packets the interface could not send, by Linux's own count.
+    pub fn dropped_packets(&self) -> u64 {
+        let table = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+        let (_, counts) = table.split_once(&format!("{}:", self.name())).unwrap();
+        counts.split_whitespace().nth(11).unwrap().parse().unwrap()
+    }
+
+    /// Undoes [`Wire::unplug`] or [`Wire::silence`].
     pub fn restore(&self) {
         self.at_switch("link set", &format!("master switch{} up", self.switch));
     }

@@ -1,6 +1,5 @@
 //! One rank's part in a seeded job.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -9,6 +8,9 @@ use genever_harness::tables::{
     wait_until,
 };
 
+use crate::fabric::Wire;
+use crate::figures::record;
+use crate::links::Links;
 use crate::network::Host;
 use crate::plan::{Fault, Plan, Round, TIMEOUT, Transfer};
 use crate::sockets;
@@ -24,8 +26,7 @@ const FREEZE_TRAFFIC: Duration = Duration::from_millis(500);
 
 struct SeededRank<'a> {
     rank: &'a Rank,
-    /// This rank's network namespace, which it has only on the `tcp` link.
-    host: Option<Host>,
+    links: Links<'a>,
     /// The process id of each rank.
     processes: Vec<u32>,
     sources: &'a Sources,
@@ -34,28 +35,21 @@ struct SeededRank<'a> {
 }
 
 pub fn play(rank: &Rank, plan: &Plan) {
-    let host = (plan.link == "tcp").then(|| Host::join(rank.me));
+    let links = Links::join(rank, plan);
     let processes = rank.processes();
-    let _hosts = host.as_ref().map(|_| Host::keep_all(rank));
+    let _hosts = (plan.wires > 0).then(|| Host::keep_all(rank));
     let sources = &Sources::new();
     let groups = [Table::LATEST, Table::Rma].map(|table| Group::connect(rank, table));
     let tables = &[0, 1].map(|at| OneSided::new(rank, &groups[at], at == 1, sources));
     let net = Net::new(rank, NetTable::V12);
     net.expect_faults();
-    let player = SeededRank { rank, host, processes, sources, tables, ends: &net.ring() };
+    let player = SeededRank { rank, links, processes, sources, tables, ends: &net.ring() };
     for (number, round) in plan.rounds.iter().enumerate() {
         if rank.me == 0 {
             eprintln!("round {number}: {round:?}");
         }
         player.play(round);
     }
-}
-
-/// Adds to the figures that the test prints.
-fn record(name: &str, value: u128) {
-    let path = std::env::var_os("FAULT_REPORT").unwrap();
-    let mut file = std::fs::OpenOptions::new().append(true).open(path).unwrap();
-    file.write_all(format!("{name}\t{value}\n").as_bytes()).unwrap();
 }
 
 fn expect_in_time(fault: Fault, what: &str, since: Instant) {
@@ -86,7 +80,11 @@ impl SeededRank<'_> {
         };
         let mut random = round.random(&[]);
         let mut strike_at = is_actor.then(|| random.usize(..traffic.steps_left()));
+        let before = self.links.prepare(round);
         rank.barrier();
+        if !round.fault.is_fatal() {
+            self.links.restore_lost_path();
+        }
         let start = Instant::now();
         std::thread::scope(|scope| {
             wait_until("the round's operations", || {
@@ -126,6 +124,7 @@ impl SeededRank<'_> {
                 "a signal followed a bad WQE"
             );
         }
+        self.links.expect_effect(round, &before);
         self.read_log(round);
     }
 
@@ -136,12 +135,14 @@ impl SeededRank<'_> {
         spare: Option<&Contexts>,
         mut random: Rng,
     ) -> impl FnOnce() + Send {
-        let (fault, host, next) =
-            (round.fault, self.host.as_ref(), self.processes[self.rank.next()]);
+        let (fault, wires, next) =
+            (round.fault, self.links.wires(), self.processes[self.rank.next()]);
         match fault {
             Fault::Reset { .. } => reset_some(&mut random),
             Fault::Stall { .. } => signal(next, libc::SIGSTOP),
-            Fault::Partition { .. } | Fault::Silence => host.unwrap().cut_off(),
+            Fault::Partition { .. } | Fault::Silence => wires.iter().for_each(Wire::silence),
+            Fault::Flap { .. } => wires.iter().for_each(Wire::unplug),
+            Fault::LostPath { wire, loss } => self.links.lose_path(wire, loss),
             Fault::BadWqe { on_rma } => self.post_bad_wqe(on_rma, spare.unwrap(), &mut random),
             Fault::Kill => self.rank.die(),
             Fault::Freeze => signal(std::process::id(), libc::SIGSTOP),
@@ -153,7 +154,9 @@ impl SeededRank<'_> {
                     reset_some(&mut random);
                 }
             }
-            Fault::Stall { lasting, with_reset } | Fault::Partition { lasting, with_reset } => {
+            Fault::Stall { lasting, with_reset }
+            | Fault::Partition { lasting, with_reset }
+            | Fault::Flap { lasting, with_reset } => {
                 std::thread::sleep(lasting / 8);
                 if with_reset {
                     reset_some(&mut random);
@@ -161,7 +164,7 @@ impl SeededRank<'_> {
                 std::thread::sleep(lasting);
                 match fault {
                     Fault::Stall { .. } => signal(next, libc::SIGCONT),
-                    _ => host.unwrap().plug_in(),
+                    _ => wires.iter().for_each(Wire::restore),
                 }
             }
             _ => {}
@@ -179,11 +182,14 @@ impl SeededRank<'_> {
         self.read_log_for(&[&format!("peer {peer}"), &format!("offset {place}")]);
     }
 
-    /// Takes the warnings, counts those of resumed connections, and returns the others.
+    /// Takes the warnings, deals with those of resumed connections and of paths, and returns the others.
     fn warnings(&self) -> Vec<String> {
         let (resumed, others): (Vec<_>, _) =
             log::take_warnings().into_iter().partition(|line| line.contains("has resumed"));
         record("connections resumed", resumed.len() as u128);
+        let (of_paths, others): (Vec<_>, _) =
+            others.into_iter().partition(|line| line.starts_with("the path from"));
+        of_paths.iter().for_each(|line| self.links.check_warning(line));
         others
     }
 
@@ -241,8 +247,8 @@ impl SeededRank<'_> {
             let posted = Instant::now();
             assert!(request.and_then(|request| request.unwrap().wait()).is_err());
             expect_in_time(round.fault, "a later net request", posted);
-            let host = self.host.as_ref().map_or("127.0.0.1".to_owned(), |_| Host::address(peer));
-            format!("the connection {way} {host}:")
+            let name = |host| format!("the connection {way} {host}:");
+            self.links.addresses(peer).into_iter().map(name).collect::<Vec<_>>()
         };
         let mut expected = Vec::new();
         if actor == rank.me || actor == rank.next() {
@@ -253,8 +259,9 @@ impl SeededRank<'_> {
             expected.push(fail(rank.previous(), "from", request));
         }
         warnings.extend(self.warnings());
-        for text in expected {
-            assert!(warnings.iter().any(|line| line.contains(&text)), "no {text:?}: {warnings:#?}");
+        for names in expected {
+            let fits = |line: &String| names.iter().any(|name| line.contains(name));
+            assert!(warnings.iter().any(fits), "none of {names:?}: {warnings:#?}");
         }
     }
 }

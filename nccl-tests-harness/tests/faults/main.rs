@@ -3,12 +3,15 @@
 //! | Variable | Default | Meaning |
 //! |---|---|---|
 //! | `FAULT_SEED` | from the clock | The seed of the first job. Each further job has the next |
-//! | `FAULT_COUNT` | 80 | Jobs are run until there have been this many faults |
+//! | `FAULT_COUNT` | 160 | Jobs are run until there have been this many faults |
+//! | `FAULT_JOBS` | 8 | How many jobs run at once |
 
 mod benchmark;
 mod black_holes;
 mod fabric;
+mod figures;
 mod job;
+mod links;
 mod network;
 mod outages;
 mod paths;

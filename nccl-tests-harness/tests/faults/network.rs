@@ -12,8 +12,13 @@ use genever_harness::tables::{Rank, library_path, wait_until};
 pub const INTERFACE: &str = "wire0";
 
 pub fn run(line: &str) -> String {
+    run_with(line, &[])
+}
+
+/// As [`run`], with further arguments that may hold spaces.
+pub fn run_with(line: &str, arguments: &[&str]) -> String {
     let mut words = line.split_whitespace();
-    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
+    let output = Command::new(words.next().unwrap()).args(words).args(arguments).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }

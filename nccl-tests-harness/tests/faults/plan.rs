@@ -4,14 +4,26 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::fabric::Direction;
+
 /// Rank 3 reaches the others only through rank 1 in the bootstrap tree.
 pub const RANKS: usize = 4;
+/// The faults of one job.
+pub const ROUNDS: u64 = 20;
 /// `GENEVER_TIMEOUT`.
 pub const TIMEOUT: Duration = Duration::from_secs(9);
 /// The bytes that every transfer takes a part of.
 pub const SOURCE_BYTES: usize = 2 << 20;
 /// The most that one rank puts to another, or gets from it, in a round.
 pub const INBOX_BYTES: usize = 2 << 20;
+
+/// How one of a host's two links fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Carrier,
+    Silence,
+    BlackHole(Direction),
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -21,6 +33,10 @@ pub enum Fault {
     Stall { lasting: Duration, with_reset: bool },
     /// The actor's host loses every packet.
     Partition { lasting: Duration, with_reset: bool },
+    /// Every link of the actor's host loses its carrier.
+    Flap { lasting: Duration, with_reset: bool },
+    /// One of the two links of the actor's host fails. It returns in the next round, unless that is the last.
+    LostPath { wire: usize, loss: Loss },
     /// The actor posts a bad WQE to a queue of the GIN table, or of the RMA table.
     BadWqe { on_rma: bool },
     /// The actor is killed.
@@ -38,11 +54,19 @@ impl Fault {
             Self::Stall { lasting, .. } if lasting > TIMEOUT => "stall beyond the timeout",
             Self::Stall { .. } => "stall",
             Self::Partition { .. } => "partition",
+            Self::Flap { .. } => "flap",
+            Self::LostPath { loss: Loss::Carrier, .. } => "lost carrier on one path",
+            Self::LostPath { loss: Loss::Silence, .. } => "silent loss on one path",
+            Self::LostPath { loss: Loss::BlackHole(_), .. } => "black hole on one path",
             Self::BadWqe { .. } => "bad WQE",
             Self::Kill => "kill",
             Self::Silence => "lasting partition",
             Self::Freeze => "freeze",
         }
+    }
+
+    pub fn is_fatal(self) -> bool {
+        matches!(self, Self::Kill | Self::Silence | Self::Freeze)
     }
 }
 
@@ -56,34 +80,54 @@ pub struct Round {
 /// One set of processes. Its last round's fault is fatal, and no other.
 pub struct Plan {
     pub link: &'static str,
+    /// How many links each rank's host has. On `local` the ranks share a host, which has none.
+    pub wires: usize,
     pub rounds: Vec<Round>,
 }
 
 impl Plan {
-    /// Four seeds in a row give every link and every fatal fault.
+    /// Eight seeds in a row give every number of links with every fatal fault that it can have.
     pub fn new(seed: u64) -> Self {
-        const ROUNDS: usize = 20;
-        let (link, fatal) = [
-            ("tcp", Fault::Kill),
-            ("local", Fault::Kill),
-            ("tcp", Fault::Silence),
-            ("tcp", Fault::Freeze),
-        ][seed as usize % 4];
+        let (wires, fatal) = [
+            (1, Fault::Kill),
+            (0, Fault::Kill),
+            (1, Fault::Silence),
+            (1, Fault::Freeze),
+            (2, Fault::Kill),
+            (0, Fault::Freeze),
+            (2, Fault::Silence),
+            (2, Fault::Freeze),
+        ][seed as usize % 8];
         let mut random = Rng::with_seed(seed);
-        let mut faults: Vec<_> = (1..ROUNDS).map(|_| passing(&mut random, link)).collect();
+        let mut faults: Vec<_> = (1..ROUNDS).map(|_| passing(&mut random, wires)).collect();
         faults.push(fatal);
         let round = |fault| Round { fault, actor: random.usize(..RANKS), seed: random.u64(..) };
-        Self { link, rounds: faults.into_iter().map(round).collect() }
+        let link = if wires == 0 { "local" } else { "tcp" };
+        Self { link, wires, rounds: faults.into_iter().map(round).collect() }
+    }
+
+    /// Names a fault together with the job's links.
+    pub fn describe(&self, fault: Fault) -> String {
+        format!("{}: {}", ["local", "tcp, one link", "tcp, two links"][self.wires], fault.name())
     }
 }
 
-fn passing(random: &mut Rng, link: &str) -> Fault {
+fn passing(random: &mut Rng, wires: usize) -> Fault {
     let (lasting, with_reset) = (Duration::from_millis(random.u64(1..120)), random.bool());
+    let lose = |random: &mut Rng, loss| Fault::LostPath { wire: random.usize(..2), loss };
     match random.u32(..300) {
         0 => Fault::Stall { lasting: lasting + TIMEOUT, with_reset },
         1..50 => Fault::Stall { lasting, with_reset },
         50..90 => Fault::BadWqe { on_rma: random.bool() },
-        90..135 if link == "tcp" => Fault::Partition { lasting, with_reset },
+        90..120 if wires > 0 => Fault::Partition { lasting, with_reset },
+        120..150 if wires > 0 => Fault::Flap { lasting, with_reset },
+        150..185 if wires == 2 => lose(random, Loss::Carrier),
+        185..210 if wires == 2 => lose(random, Loss::Silence),
+        210..235 if wires == 2 => {
+            let direction =
+                random.choice([Direction::ToHost, Direction::FromHost, Direction::Both]);
+            lose(random, Loss::BlackHole(direction.unwrap()))
+        }
         _ => Fault::Reset { repeats: random.u32(1..5) },
     }
 }

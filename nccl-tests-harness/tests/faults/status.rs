@@ -16,9 +16,13 @@ pub fn read() -> String {
     json
 }
 
+/// Returns the entries of the process's paths.
+pub fn paths() -> Vec<serde_json::Value> {
+    let mut status: serde_json::Value = serde_json::from_str(&read()).unwrap();
+    serde_json::from_value(status["process"]["paths"].take()).unwrap()
+}
+
 /// Returns the entry of the path to `address`, or null.
 pub fn path_to(address: &str) -> serde_json::Value {
-    let status: serde_json::Value = serde_json::from_str(&read()).unwrap();
-    let mut paths = status["process"]["paths"].as_array().unwrap().iter();
-    paths.find(|path| path["peer"] == address).cloned().unwrap_or_default()
+    paths().into_iter().find(|path| path["peer"] == address).unwrap_or_default()
 }
