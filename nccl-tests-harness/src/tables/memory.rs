@@ -233,7 +233,12 @@ impl Memory {
     /// Asserts that `expected` lies at `offset`.
     #[track_caller]
     pub fn expect(&self, offset: usize, expected: &[u8]) {
-        assert_same(&self.read(offset, expected.len()), expected);
+        let (found, length) = (self.span(offset, expected.len()), expected.len());
+        // SAFETY: `span` has checked the range.
+        if unsafe { libc::memcmp(found, expected.as_ptr().cast(), length) } != 0 {
+            assert_same(&self.read(offset, length), expected);
+            panic!("the bytes at {offset} were wrong, and have changed since");
+        }
     }
 }
 
