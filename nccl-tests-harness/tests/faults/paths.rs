@@ -1,13 +1,13 @@
 //! Hosts with two interfaces, of which one fails while all tables carry checked traffic.
 
 use std::cell::Cell;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use genever_harness::tables::{
     Contexts, End, Group, Job, Net, NetTable, Rank, Table, log, wait_until,
 };
 
-use crate::fabric::{Wire, join, new_job, on_a_fabric};
+use crate::fabric::{Direction, Wire, join, new_job, on_a_fabric};
 use crate::network::{Host, run};
 use crate::plan::{Plan, RANKS};
 use crate::status::path_to;
@@ -217,6 +217,33 @@ fn a_path_that_does_not_connect_is_left_out() {
 #[test]
 fn a_path_that_drops_long_packets_is_left_out() {
     is_left_out(0, |_, wires| wires[0].outgrow_switch(), "packets of 9000 bytes do not arrive");
+}
+
+/// The actor's probes lose only their answers, and the others' only their heartbeats. Both must leave the path,
+/// and must not trust it again while it drops the packets.
+#[test]
+fn traffic_leaves_a_path_that_drops_long_packets_one_way() {
+    with_cluster(
+        new_job(RANKS),
+        [0, 1],
+        |_, _| (),
+        |cluster| {
+            cluster.expect_traffic_on(0);
+            cluster.round(|| cluster.wires[0].drop_long_packets(Direction::ToHost));
+            cluster.until("a path that is down", || {
+                cluster.path(0)["reason"].as_str().unwrap().contains("MTU")
+            });
+            // In this time two further probes find the same.
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_secs(3) {
+                assert_eq!(cluster.path(0)["state"], "down");
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            cluster.expect_traffic_on(1);
+            let address = cluster.wires[0].address(cluster.peer());
+            assert_eq!(warnings_with(&format!("to {address} is down (it connects")).len(), 1);
+        },
+    );
 }
 
 #[test]

@@ -215,7 +215,7 @@ impl Task for Probing {
         if is_tick {
             // A late tick must not be followed by the next at once, or a heartbeat would have no time.
             self.due = next_tick(now + TICK / 2, TICK);
-            held.retain(HeldProbe::discard_heartbeats);
+            held.retain(HeldProbe::read_heartbeats);
         }
         for peer in peers.values_mut() {
             peer.probe(is_tick, host, &self.subscription, now);

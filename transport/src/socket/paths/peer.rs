@@ -247,7 +247,7 @@ impl PeerPaths {
                     probe.map(|probe| path.probe = Some(probe)).map_err(ProbeEnd::from)
                 }
             };
-            let has_answer = path.probe.as_ref().is_some_and(|it| it.notices.has_answer);
+            let has_crossed = path.probe.as_ref().is_some_and(Probe::has_crossed);
             // A process that is stopped or gone gives no answer. If no path works, sockets still need one that
             // reaches its host, to find out which it is.
             let is_reached = match &outcome {
@@ -260,7 +260,7 @@ impl PeerPaths {
                 self.news.extend(path.confirm(now));
             }
             self.news.extend(match outcome {
-                Ok(()) if has_answer => path.confirm(now),
+                Ok(()) if has_crossed => path.confirm(now),
                 Ok(()) => None,
                 Err(end) => path.end_probe(end, index == 0, now),
             });
