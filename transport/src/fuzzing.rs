@@ -16,9 +16,11 @@ pub fn wire(bytes: &[u8]) {
         0 | 1 => crate::engine::stream::fuzzing::target_hears_anything(input),
         2 | 3 => crate::engine::stream::fuzzing::both_ends_outlive_breaks(input),
         4 => crate::net::fuzzing::receiver_hears_anything(input),
+        5 if input.skip_mark() => crate::net::fuzzing::a_stream_outlives_moves(input),
         5 => crate::net::fuzzing::replay_buffer_keeps_the_stream(input),
         6 if input.0.first() >= Some(&0xc0) => crate::socket::fuzzing::paths_hear_anything(input),
         6 => crate::socket::fuzzing::listener_hears_anything(input),
+        _ if input.skip_mark() => crate::socket::fuzzing::connections_follow_the_paths(input),
         _ => crate::bootstrap::fuzzing::tree_hears_anything(input),
     }
 }
@@ -33,6 +35,11 @@ impl<'a> Input<'a> {
 
     pub fn take(&mut self, most: usize) -> &'a [u8] {
         self.0.split_off(..most.min(self.0.len())).unwrap_or_default()
+    }
+
+    /// Takes the next byte if it is 0xff, which chooses a slow target. Returns true if it is.
+    fn skip_mark(&mut self) -> bool {
+        self.0.strip_prefix(&[0xff]).map(|rest| self.0 = rest).is_some()
     }
 
     pub fn array<const N: usize>(&mut self) -> [u8; N] {

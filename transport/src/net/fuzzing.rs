@@ -1,8 +1,9 @@
-//! The net table's framing, and what a sender keeps for sending again.
+//! The net table's framing, what a sender keeps for sending again, and a stream that changes paths.
 
 use std::cell::RefCell;
 use std::io::{Read, Write};
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
@@ -13,7 +14,7 @@ use super::stripes::StripeThreads;
 use super::tcp::Messages;
 use crate::error::Error;
 use crate::fuzzing::{Input, loopback};
-use crate::socket::{Accepted, ListenerSlot, Purpose, ReconnectingSocket};
+use crate::socket::{Accepted, DialTarget, Listener, ListenerSlot, Purpose, ReconnectingSocket};
 
 /// A receiver of one stream that never dials, and the socket that feeds it.
 fn receiver() -> (Messages, Socket) {
@@ -110,4 +111,107 @@ pub(crate) fn replay_buffer_keeps_the_stream(mut input: Input) {
             rest == unsent
         });
     }
+}
+
+/// Both ends of a stream over loopback connections, which reach the receiver late and in any order.
+struct MovingStream {
+    sender: Stream,
+    receiver: Stream,
+    listener: Listener,
+    arrivals: Vec<Accepted>,
+    /// How many bytes the sender has been given, and how many have come out of the receiver.
+    written: usize,
+    read: usize,
+}
+
+impl MovingStream {
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    fn new() -> Self {
+        let listener = Listener::new(&loopback().0).unwrap();
+        let handle = listener.handle();
+        let target = DialTarget { handle, purpose: Purpose::Messages, from: 1, number: 0 };
+        Self {
+            sender: Stream::outgoing(
+                ReconnectingSocket::dialling(target, Self::TIMEOUT),
+                0,
+                handle,
+            ),
+            receiver: Stream::incoming(ReconnectingSocket::accepting(None), 0),
+            listener,
+            arrivals: Vec::new(),
+            written: 0,
+            read: 0,
+        }
+    }
+
+    fn bytes(start: usize, length: usize) -> Vec<u8> {
+        (start..start + length).map(|at| (at % 251) as u8).collect()
+    }
+
+    fn acknowledged(&self) -> usize {
+        self.sender.replay.as_ref().unwrap().acknowledged as usize
+    }
+
+    fn run_sender(&mut self) {
+        self.sender.read_acks(&|_| {}).unwrap();
+        self.sender.reconnect(&|_| {}).unwrap();
+        self.sender.send(None).unwrap();
+        assert!(self.acknowledged() <= self.read, "bytes count as received before they are");
+        self.arrivals.extend(self.listener.poll().unwrap());
+    }
+
+    fn run_receiver(&mut self, room: usize) {
+        let mut bytes = vec![0; room];
+        let received = self.receiver.receive(&mut bytes).unwrap();
+        assert_eq!(bytes[..received], Self::bytes(self.read, received));
+        self.read += received;
+    }
+
+    fn admit(&mut self, arrival: usize) {
+        self.receiver.socket.accept(self.arrivals.remove(arrival)).unwrap();
+        self.receiver.reconnect(&|_| {}).unwrap();
+    }
+
+    /// Ends the sender's connection as the monitor of paths does.
+    fn begin_move(&self) {
+        if let Some(socket) = self.sender.socket.socket() {
+            let _ = socket.set_linger(Some(Duration::ZERO));
+            let _ = socket.shutdown(std::net::Shutdown::Read);
+        }
+    }
+}
+
+pub(crate) fn a_stream_outlives_moves(mut input: Input) {
+    let (mut stream, mut input) = (MovingStream::new(), Input(input.take(200)));
+    // Each attempt that is cut short doubles the pause before the next.
+    let mut interruptions = 0..2;
+    while !input.is_empty() {
+        match (input.below(8), input.below(256)) {
+            (0, length) => {
+                let bytes = MovingStream::bytes(stream.written, length);
+                stream.sender.replay.as_mut().unwrap().copy(&bytes);
+                stream.written += length;
+            }
+            (1, room) => stream.run_receiver(1 + room),
+            (2, _) => stream.receiver.acknowledge().unwrap(),
+            (3, at) if !stream.arrivals.is_empty() => stream.admit(at % stream.arrivals.len()),
+            (4, _) if stream.sender.socket.is_open() || interruptions.next().is_some() => {
+                stream.begin_move();
+            }
+            _ => stream.run_sender(),
+        }
+    }
+    let start = Instant::now();
+    while stream.acknowledged() < stream.written {
+        assert!(start.elapsed() < MovingStream::TIMEOUT, "it hangs");
+        stream.run_sender();
+        // The latest comes first, so the others are stale.
+        (0..stream.arrivals.len()).rev().for_each(|arrival| stream.admit(arrival));
+        stream.run_receiver(4096);
+        stream.receiver.acknowledge().unwrap();
+    }
+    assert_eq!(stream.read, stream.written);
+    // A reset leaves no port waiting.
+    stream.begin_move();
 }

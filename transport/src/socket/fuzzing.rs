@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
+pub(crate) use super::paths::fuzzing::connections_follow_the_paths;
 use super::paths::{NoticeReader, PathAddresses};
 use super::{Handle, Listener, Purpose};
 use crate::fuzzing::{Input, loopback};
@@ -29,6 +30,7 @@ pub(crate) fn paths_hear_anything(mut input: Input) {
     input.0.chunks(chunk).for_each(|piece| reader.read(piece, &mut lost));
     let notices = input.0.as_chunks().0;
     assert_eq!(reader.has_answer, !notices.is_empty());
+    assert_eq!(reader.is_within_notice(), input.0.len() > 16 * notices.len());
     assert!(notices.iter().filter(|it| **it != [0; 16]).map(address).eq(lost));
 }
 

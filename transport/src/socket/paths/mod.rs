@@ -15,6 +15,8 @@
 
 mod addresses;
 mod carrier;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzzing;
 mod health;
 mod monitor;
 mod pairing;
