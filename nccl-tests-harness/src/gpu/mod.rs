@@ -14,6 +14,7 @@ mod mlx5_checks;
 mod mps;
 mod nccl_program_checks;
 mod output;
+mod path_checks;
 mod pattern_checks;
 mod plugin_checks;
 mod programs;
@@ -65,7 +66,7 @@ impl Check {
     }
 }
 
-/// The error of a check that needs a folder which the user has not named. It holds the flag.
+/// The error of a check that lacks something, such as a folder which the user has not named. It says what.
 #[derive(Debug)]
 struct Skipped(&'static str);
 
@@ -97,6 +98,7 @@ fn all_checks() -> Vec<Check> {
     checks.extend(mlx5_checks::all());
     checks.extend(channel_checks::all());
     checks.extend(fault_checks::all());
+    checks.extend(path_checks::all());
     checks.extend(pattern_checks::all());
     checks.extend(host_checks::all());
     checks.extend(loading_checks::all());
@@ -114,6 +116,16 @@ pub fn run(mut options: Options) -> Result<bool> {
         checks.iter().for_each(|check| println!("{}", check.name));
         return Ok(true);
     }
+    let gpu = std::process::Command::new("nvidia-smi")
+        .args(["--id=0", "--format=csv,noheader", "--query-gpu=name,driver_version"])
+        .output();
+    if gpu.is_err() {
+        checks.iter().for_each(|check| println!("SKIP {:<40} {}", check.name, Skipped("a GPU")));
+    }
+    println!(
+        "GPU and driver: {}",
+        String::from_utf8_lossy(&gpu.context("running nvidia-smi")?.stdout).trim()
+    );
     std::fs::create_dir_all(&options.logs)?;
     let ours =
         [&mut options.releases, &mut options.build, &mut options.programs, &mut options.logs];
@@ -121,13 +133,6 @@ pub fn run(mut options: Options) -> Result<bool> {
     for path in ours.into_iter().chain(theirs.into_iter().flatten()) {
         *path = path.canonicalize().with_context(|| format!("opening {}", path.display()))?;
     }
-    let gpu = std::process::Command::new("nvidia-smi")
-        .args(["--id=0", "--format=csv,noheader", "--query-gpu=name,driver_version"])
-        .output();
-    println!(
-        "GPU and driver: {}",
-        String::from_utf8_lossy(&gpu.context("running nvidia-smi")?.stdout).trim()
-    );
 
     if options.set.is_some() {
         let start = Instant::now();
