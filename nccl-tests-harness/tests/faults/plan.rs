@@ -103,12 +103,38 @@ impl Plan {
         faults.push(fatal);
         let round = |fault| Round { fault, actor: random.usize(..RANKS), seed: random.u64(..) };
         let link = if wires == 0 { "local" } else { "tcp" };
-        Self { link, wires, rounds: faults.into_iter().map(round).collect() }
+        let mut rounds: Vec<_> = faults.into_iter().map(round).collect();
+        spare_distrusted_paths(&mut rounds);
+        Self { link, wires, rounds }
     }
 
     /// Names a fault together with the job's links.
     pub fn describe(&self, fault: Fault) -> String {
         format!("{}: {}", ["local", "tcp, one link", "tcp, two links"][self.wires], fault.name())
+    }
+}
+
+/// A path must be in use again before it is lost, and the library's wait for that doubles with each outage. To
+/// keep that to 4 s, a loss passes to the other link or gives way to a reset.
+fn spare_distrusted_paths(rounds: &mut [Round]) {
+    const MOST_OUTAGES: u32 = 3;
+    let mut outages = [[0; RANKS]; 2];
+    for Round { fault, actor, .. } in rounds {
+        let is_trusted = |&wire: &usize| {
+            let mut peers = (0..RANKS).filter(|peer| peer != actor);
+            peers.all(|peer| outages[wire][*actor] + outages[wire][peer] <= MOST_OUTAGES)
+        };
+        match *fault {
+            Fault::Flap { .. } => outages.iter_mut().for_each(|of_wire| of_wire[*actor] += 1),
+            Fault::LostPath { wire, loss } => match [wire, 1 - wire].into_iter().find(is_trusted) {
+                Some(wire) => {
+                    outages[wire][*actor] += 1;
+                    *fault = Fault::LostPath { wire, loss };
+                }
+                None => *fault = Fault::Reset { repeats: 1 },
+            },
+            _ => {}
+        }
     }
 }
 
