@@ -42,7 +42,7 @@ struct FarEnd {
     /// The latest probe once it has been answered, and its socket.
     held: Option<(Option<HeldProbe>, Socket)>,
     condition: Condition,
-    /// For how many ticks it has been in that condition.
+    /// For how many ticks it has been in that condition, without a reset of its probe.
     ticks: u32,
     /// Whether anything has happened that may take the path down.
     is_struck: bool,
@@ -63,6 +63,12 @@ impl FarEnd {
         for socket in self.held.iter().map(|(_, socket)| socket).chain([&self.listener]) {
             socket.attach_filter(&filter).unwrap();
         }
+    }
+
+    /// A reset shows that the host can be reached. If no path works, this one is then used until its next probe
+    /// fails, so the time to notice its fault starts again.
+    fn reset_probe(&mut self) {
+        (self.held, self.ticks, self.is_struck) = (None, 0, true);
     }
 
     fn run(&mut self) {
@@ -235,7 +241,7 @@ impl Model {
     fn expect_return(&mut self, sharing: usize) {
         for end in &mut self.ends {
             end.enter(Condition::Sound);
-            (end.held, end.is_struck) = (None, true);
+            end.reset_probe();
         }
         let has_returned = (0..TICKS_TO_RETURN).any(|_| {
             self.run(true);
@@ -271,7 +277,7 @@ pub(crate) fn connections_follow_the_paths(mut input: Input) {
             }
             9 => model.lie(path, input.take(rest % 40)),
             10 => model.report_loss(path, rest % count),
-            _ => (model.ends[path].held, model.ends[path].is_struck) = (None, true),
+            _ => model.ends[path].reset_probe(),
         }
         model.check();
     }
