@@ -67,7 +67,14 @@ impl Backoff {
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {
-        now >= self.deadline.min(self.attempt + ATTEMPT_TIMEOUT)
+        let limit = if self.attempt < self.deadline { self.deadline } else { self.last_moment() };
+        now >= limit.min(self.attempt + ATTEMPT_TIMEOUT)
+    }
+
+    /// Returns when the last attempt ends. That begins at the deadline, since Linux repeats a SYN only after a
+    /// second, and so an earlier one can miss the end of an outage.
+    fn last_moment(&self) -> Instant {
+        self.deadline + ATTEMPT_TIMEOUT.min(self.timeout / 3)
     }
 
     /// Returns how soon the socket should be polled again.
@@ -98,7 +105,7 @@ impl Backoff {
         if self.rejections >= MAX_REJECTIONS {
             return Err(error);
         }
-        if now >= self.deadline {
+        if now >= self.last_moment() {
             let timeout = self.timeout;
             let text = format!("{error}, for {timeout:.1?} (a third of GENEVER_TIMEOUT)");
             if is_shortage(&error) {
@@ -143,7 +150,24 @@ mod tests {
     #[test]
     fn a_host_out_of_reach_has_the_whole_timeout() {
         let lasted = time_to_give_up(ErrorKind::HostUnreachable, false, Duration::ZERO).unwrap();
-        assert!((TIMEOUT..=TIMEOUT + LONGEST_PAUSE).contains(&lasted), "{lasted:?}");
+        let whole = TIMEOUT + ATTEMPT_TIMEOUT;
+        assert!((whole..=whole + LONGEST_PAUSE).contains(&lasted), "{lasted:?}");
+    }
+
+    /// An attempt that begins in an outage gets no answer.
+    #[test]
+    fn an_attempt_begins_after_any_outage_within_the_timeout() {
+        for timeout in [1, 3, 40].map(Duration::from_secs) {
+            let mut now = Instant::now();
+            let (mut backoff, outage_end) = (Backoff::new(now, timeout), now + timeout);
+            while backoff.attempt < outage_end {
+                now += Duration::from_millis(10);
+                if backoff.is_overdue(now) {
+                    backoff.record_failure(ErrorKind::TimedOut.into(), false, now).unwrap();
+                }
+            }
+            assert!(!backoff.is_overdue(backoff.attempt + LONGEST_PAUSE));
+        }
     }
 
     #[test]
