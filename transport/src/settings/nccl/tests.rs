@@ -35,8 +35,8 @@ fn the_rdma_links_read_exactly_the_variables_that_are_said_to_be_honoured() {
     genever_rdma::Settings::from_lookup(record).unwrap();
     let mut asked = asked.into_inner();
     assert!(asked.len() > 10, "{asked:?}");
-    // The transport reads this one itself.
-    asked.push("NCCL_IB_DATA_DIRECT".to_owned());
+    // The transport reads these itself.
+    asked.extend(["NCCL_IB_DATA_DIRECT", "NCCL_IB_RESILIENCY_PORT_FAILOVER"].map(str::to_owned));
     for name in &asked {
         assert!(effective_value(name, "1", &[]).is_some(), "the table does not honour {name}");
     }
