@@ -120,3 +120,5 @@ def steps_with_cuts(count: int, step_bytes: int) -> Iterator[int]:
     yield from take(each)
     yield from cut_and_restore(0, 1)
     yield from cut_and_restore(1, 0)
+    # A rank that ends takes the links with it, and the other still reads their counts.
+    meet("end")
