@@ -66,7 +66,8 @@ impl Role for OneSided {
         striped: false,
         loopback: false,
         adds: true,
-        send_depth: DATA_QUEUE_DEPTH,
+        // One request is kept for `append_read_back`.
+        send_depth: DATA_QUEUE_DEPTH + 1,
         receive_depth: 1,
         receive_len: 0,
         own_len: 0,
@@ -301,7 +302,6 @@ impl OneSided {
         let oldest = self.oldest_packet();
         let queue = &mut self.connection.queues[0];
         let first = queue.packets.next;
-        // One request is kept for `append_read_back`.
         if queue.room() <= requests || first - oldest >= MAX_INCOMPLETE {
             return None;
         }
