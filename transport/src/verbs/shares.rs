@@ -88,16 +88,27 @@ impl Shares {
             let times = units.iter().zip(speeds).filter(|&(&units, _)| units > 0);
             times.map(|(&units, speed)| f64::from(units) / speed).fold(0.0, f64::max)
         };
-        let mut units = divide(speeds);
-        if time(units) < (1.0 - LEAST_GAIN) * time(self.units) {
-            return Some(units);
+        let ideal = divide(speeds);
+        if time(ideal) < (1.0 - LEAST_GAIN) * time(self.units) {
+            return Some(self.step_toward(ideal));
         }
         let idle = (0..MAX_MEMBERS).find(|&lane| self.working[lane] && self.units[lane] == 0);
         let idle = idle.filter(|_| self.dealt.is_some_and(|dealt| now >= dealt + RETRY))?;
-        units = self.units;
+        let mut units = self.units;
         *units.iter_mut().max()? -= 1;
         units[idle] = 1;
         Some(units)
+    }
+
+    /// A small share at most doubles in one step. Buffers on the way can make a slow lane look fast while it has little
+    /// to carry, and too large a share would hold everything up.
+    fn step_toward(&self, ideal: ByLane<u32>) -> ByLane<u32> {
+        let mut units: ByLane<u32> =
+            std::array::from_fn(|lane| ideal[lane].min(2 * self.units[lane]));
+        let largest =
+            (0..MAX_MEMBERS).max_by_key(|&lane| (self.units[lane], ideal[lane])).unwrap_or(0);
+        units[largest] += UNITS - units.iter().sum::<u32>();
+        units
     }
 
     /// Changes the stripes, while nothing is in flight. Lanes start with equal ones. If none works, the first takes all.
@@ -165,6 +176,17 @@ mod tests {
         assert_eq!((shares.slowness(0), shares.slowness(1)), (None, Some(0.0)));
         assert!(speed_after(&mut shares, &mut now, [1e9, 1e9], 12) > 1.9e9);
         assert_eq!(shares.slowness(1), None);
+    }
+
+    #[test]
+    fn one_flattering_measurement_only_doubles_a_slow_lane_s_share() {
+        let (working, now) = (std::array::from_fn(|lane| lane < 2), Instant::now());
+        let mut shares = Shares { working, ..Shares::default() };
+        shares.units[..2].copy_from_slice(&[126, 2]);
+        (0..2).for_each(|lane| shares.record(lane, MEASUREMENT, 1 << 20));
+        assert!(shares.is_stale(working, now));
+        shares.deal(working, now);
+        assert_eq!(shares.units[..2], [124, 4]);
     }
 
     #[test]
