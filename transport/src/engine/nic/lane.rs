@@ -233,8 +233,7 @@ impl Lane {
             return Ok(());
         }
         for entry in self.entries.iter_mut().filter(|entry| entry.carried_as == 0) {
-            let operation =
-                entry.operation.with_remote_key(detour.check(entry.operation)?.part.key);
+            let operation = detour.check(entry.operation)?.for_peer();
             let Some(ticket) = detour.stream.submit(operation, detour.to, detour.pass) else {
                 break;
             };
