@@ -19,7 +19,6 @@ use crate::{DeviceHandle, Error, Result, address};
 const BATCH: usize = 64;
 /// The longest UDP payload over IPv4.
 const MAX_TRAIN_BYTES: usize = 65_507;
-const UDP_SEGMENT: i32 = 103;
 
 /// Packets that are sent as one message.
 #[derive(Clone, Copy, Default)]
@@ -171,7 +170,7 @@ impl<'a> Outbox<'a> {
                 let header = libc::cmsghdr {
                     cmsg_len: size_of::<libc::cmsghdr>() + size_of::<u16>(),
                     cmsg_level: libc::IPPROTO_UDP,
-                    cmsg_type: UDP_SEGMENT,
+                    cmsg_type: libc::UDP_SEGMENT,
                 };
                 let control = control.insert(Segmenting { header, size: train.length as u16 });
                 message.msg_control = std::ptr::from_mut(control).cast();

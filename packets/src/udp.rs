@@ -12,7 +12,6 @@ use crate::inbox::{Arrival, Inbox};
 use crate::socket::{self, blank, failed, set_option};
 use crate::{Error, PortOptions, Result, address};
 
-const UDP_GRO: i32 = 104;
 /// The most messages in one call.
 const BATCH: usize = 64;
 /// The buffers of one call together take no more than this, so that they stay in the core's cache.
@@ -111,7 +110,7 @@ fn configure(address: SocketAddr, options: &PortOptions) -> Result<Socket> {
     set_option(&socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)
         .map_err(failed("setting SO_TIMESTAMPNS"))?;
     if options.gro {
-        set_option(&socket, libc::IPPROTO_UDP, UDP_GRO, 1)
+        set_option(&socket, libc::IPPROTO_UDP, libc::UDP_GRO, 1)
             .map_err(failed("setting UDP_GRO, which needs Linux 5.0,"))?;
     }
     Ok(socket)
@@ -157,7 +156,7 @@ fn time_and_segment(mut control: &[u8]) -> (u64, Option<usize>) {
                     <[u64; 2]>::read_from_prefix(data).unwrap_or_default();
                 time_ns = seconds.wrapping_mul(1_000_000_000).wrapping_add(nanoseconds);
             }
-            (libc::IPPROTO_UDP, UDP_GRO) => {
+            (libc::IPPROTO_UDP, libc::UDP_GRO) => {
                 segment = u32::read_from_prefix(data).ok().map(|(size, _)| size as usize);
             }
             _ => {}

@@ -13,7 +13,6 @@ use super::{LOOPBACK, STALL_TIMEOUT};
 
 pub const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 const SCRAMBLE: u64 = 0xd6e8_feb8_6659_fd93;
-const UDP_SEGMENT: i32 = 103;
 
 fn fill(datagram: &mut [u8], mut word: u64) {
     let (words, rest) = datagram.as_chunks_mut();
@@ -96,7 +95,13 @@ impl Flow {
         let (level, size) = (libc::IPPROTO_UDP, bytes as i32);
         // SAFETY: the call reads the four bytes of `size`.
         let status = unsafe {
-            libc::setsockopt(socket.as_raw_fd(), level, UDP_SEGMENT, (&raw const size).cast(), 4)
+            libc::setsockopt(
+                socket.as_raw_fd(),
+                level,
+                libc::UDP_SEGMENT,
+                (&raw const size).cast(),
+                4,
+            )
         };
         ensure!(status == 0, "setting UDP_SEGMENT failed: {}", std::io::Error::last_os_error());
         let first_number = ((id as u64) << 40) + 1;
